@@ -1,0 +1,24 @@
+"""Wording shared by every message."""
+
+
+def printable(text: object) -> str:
+    """Spells out control characters, so that a name from a file cannot drive a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def quoted(text: object) -> str:
+    """Like `repr`, but a Windows path keeps its single backslashes."""
+    return f"'{printable(text)}'"
+
+
+def byte_size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.95:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"
+
+
+def cause(error: BaseException) -> str:
+    """An error's own words, without the number and the path that `OSError` adds to them."""
+    return printable(getattr(error, "strerror", None) or str(error) or type(error).__name__)
