@@ -1,0 +1,115 @@
+"""Decides which tests run on which Python, and prepares the environment they and their children see.
+
+The markers are declared in pyproject.toml and explained in docs/development.md.
+"""
+
+import ast
+import os
+import re
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def _beside_tensorflow_2_10() -> bool:
+    try:
+        return metadata.version("tensorflow").startswith("2.10.")
+    except metadata.PackageNotFoundError:
+        return False
+
+
+ON_WINDOWS = sys.platform == "win32"
+ON_TF210 = _beside_tensorflow_2_10()
+
+
+def pytest_configure() -> None:
+    # A child process must import this checkout, whichever Surefoot may be installed.
+    paths = [str(ROOT / "src"), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # announces itself at any log level
+    # Several suites share the cores: idle OpenMP threads would spin, and timings mean little.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    hypothesis.settings.register_profile(
+        "surefoot",
+        deadline=None,
+        print_blob=True,
+        suppress_health_check=[hypothesis.HealthCheck.too_slow],
+    )
+    hypothesis.settings.load_profile("surefoot")
+
+
+def _meant_for_windows(markers: set[str]) -> bool:
+    return not markers.isdisjoint({"portable", "windows", "tf210"})
+
+
+def _why_not_here(markers: set[str]) -> str | None:
+    if "windows" in markers and not ON_WINDOWS:
+        return "needs Windows Python"
+    if "tf210" in markers and not ON_TF210:
+        return "needs TensorFlow 2.10"
+    if "current" in markers and ON_TF210:
+        return "needs a current TensorFlow"
+    return None
+
+
+def _markers_in(source: str) -> set[str]:
+    return set(re.findall(r"\bmark\.(\w+)", source))
+
+
+def _module_markers_in(source: str) -> set[str]:
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "pytestmark":
+            return _markers_in(ast.unparse(node.value))
+    return set()
+
+
+def pytest_ignore_collect(collection_path: Path) -> bool | None:
+    """On Windows, leave a file unimported if its text shows that none of its tests would run.
+
+    Importing a framework is slow under Wine, and PyTorch and JAX are not installed there.
+    """
+    if not ON_WINDOWS or not collection_path.match("test_*.py"):
+        return None
+    source = collection_path.read_text(encoding="utf-8")
+    if not _meant_for_windows(_markers_in(source)) or _why_not_here(_module_markers_in(source)):
+        return True
+    return None  # False would overrule --ignore
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    selected, deselected = [], []
+    for item in items:
+        markers = {marker.name for marker in item.iter_markers()}
+        if ON_WINDOWS and not _meant_for_windows(markers):
+            deselected.append(item)
+            continue
+        if reason := _why_not_here(markers):
+            item.add_marker(pytest.mark.skip(reason=reason))
+        selected.append(item)
+    config.hook.pytest_deselected(items=deselected)
+    items[:] = selected
+
+
+def _shared(name: str) -> Path:
+    folder = Path(os.environ.get("SUREFOOT_SHARED") or ROOT.parent / "shared", name).absolute()
+    if not folder.is_dir():
+        pytest.skip(f"{folder} is absent; SUREFOOT_SHARED names the folder that holds it")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def corpus() -> Path:
+    """Files written by real TensorFlow releases, and what they hold. Copy before changing."""
+    return _shared("corpus")
+
+
+@pytest.fixture(scope="session")
+def scenarios() -> Path:
+    """Unchanged training scripts, each of which fails over a file."""
+    return _shared("scenarios")
