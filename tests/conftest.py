@@ -1,4 +1,4 @@
-"""Decides which tests run on which Python, and prepares the environment they and their children see.
+"""Decides which tests run on which Python, and prepares the environment for their children.
 
 The markers are declared in pyproject.toml and explained in docs/development.md.
 """

@@ -1,0 +1,61 @@
+"""Trains a small network on scikit-learn's handwritten digits.
+
+Stop it at any moment, with Ctrl-C or `kill -9`, and run it again. It goes on from its last
+checkpoint, and ends with exactly the weights of a run that was never stopped.
+"""
+
+import argparse
+
+import torch
+from rich.progress import track
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+from torch import nn
+
+import surefoot
+
+BATCH_SIZE = 64
+SAVE_EVERY = 250
+
+
+def train(folder: str, steps: int) -> None:
+    digits = load_digits()
+    split = train_test_split(digits.data.astype("float32") / 16, digits.target, random_state=0)
+    images, test_images, labels, test_labels = map(torch.tensor, split)
+
+    torch.set_num_threads(1)  # a network this small gains nothing from more
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Dropout(0.3), nn.Linear(256, 10))
+    optimizer = torch.optim.Adam(model.parameters())
+
+    # All that the next step depends on. The generator picks the batches and drives dropout.
+    state = {"model": model, "optimizer": optimizer, "random": torch.default_generator}
+
+    with surefoot.Run(folder, keep=3) as run:
+        _, done = run.resume(state)
+        print(f"Resumed from step {done}" if run.resumed else "Starting from scratch")
+
+        for step in track(range(done + 1, steps + 1), "Training", total=steps, completed=done):
+            batch = torch.randint(len(images), (BATCH_SIZE,))
+            loss = nn.functional.cross_entropy(model(images[batch]), labels[batch])
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+
+            if step % SAVE_EVERY == 0 or step == steps:
+                run.save(step, state, metrics={"loss": loss.item()})
+
+    model.eval()
+    accuracy = (model(test_images).argmax(dim=1) == test_labels).float().mean()
+    print(f"Accuracy on {len(test_labels)} unseen digits: {accuracy:.1%}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", default="runs/digits", help="for checkpoints (%(default)s)")
+    parser.add_argument("--steps", type=int, default=15_000, help="in all (%(default)s)")
+    arguments = parser.parse_args()
+    try:
+        train(arguments.folder, arguments.steps)
+    except KeyboardInterrupt:
+        parser.exit(130, "Stopped. Run this again to resume.\n")
