@@ -1,0 +1,80 @@
+"""What a framework's module provides: a `Leaf` for an array, a `Stateful` for an object."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from surefoot._text import printable
+from surefoot.formats.dtypes import Array
+from surefoot.formats.tensors import Source
+
+
+class Leaf(ABC):
+    """A live array. `dtype` is its real type, which may be one that is stored as bytes."""
+
+    value: Any
+    dtype: str
+    shape: tuple[int, ...]
+
+    @abstractmethod
+    def source(self) -> Source:
+        """Asked for once the whole state has been walked. May raise `Refusal`."""
+
+    def annotations(self) -> dict[str, Any]:
+        """What its node needs, beyond the tensor, for the array to come back as it was."""
+        return {}
+
+    def obstacle(self) -> str | None:
+        """Why it cannot be loaded into. Asked once the whole target has been walked."""
+        return None
+
+    @abstractmethod
+    def fill(self, array: Array) -> Any:
+        """Loads in place where that is possible, and returns what goes in the tree."""
+
+    @abstractmethod
+    def like(self, array: Array) -> Any:
+        """Returns what an object that gave this leaf in its state expects to be handed back."""
+
+
+class Stateful:
+    """A live object. As it stands, this adapts any with `state_dict` and `load_state_dict`."""
+
+    type: str | None = None  # Stored. Objects of two different types never match.
+    grows = True  # Whether its state can gain entries as it is used.
+    waits = False  # Whether it is matched only after the rest of the target.
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def state(self) -> Any:
+        return self.value.state_dict()
+
+    def parameters(self, name_of: Callable[[Any], str]) -> list[str] | None:
+        """What an optimizer was made for. `name_of` gives a saved variable's tensor name, or ''."""
+        return None
+
+    def differences(self, peek: Callable[[], Any], parameters: list[str] | None) -> Iterable[str]:
+        """Checks of its own. `peek` gives the saved state with a `TensorInfo` for each array."""
+        return ()
+
+    def template(self, parameters: list[str] | None, find: Callable[[str], Any]) -> Any:
+        """What the saved state is matched against; a None in it takes whatever was saved.
+
+        `find` gives the target's variable for a tensor name, or None. May raise `Refusal`.
+        """
+        return self.state()
+
+    def load(self, state: Any) -> Any:
+        """Returns what goes in the tree."""
+        self.value.load_state_dict(state)
+        return self.value
+
+
+def describe(dtype: str, shape: Iterable[int]) -> str:
+    return f"{printable(dtype)}{list(shape)}"
+
+
+def stock_class(value: Any, package: str) -> str:
+    """The name of the nearest class from `package`, which survives renaming one's own subclass."""
+    return next(cls.__name__ for cls in type(value).__mro__ if cls.__module__.startswith(package))

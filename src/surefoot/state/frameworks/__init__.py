@@ -1,0 +1,62 @@
+"""Finds the adapter for a value. A framework's module is imported only once the framework is."""
+
+import importlib
+import sys
+from typing import Any
+
+from surefoot.formats.dtypes import Array, TensorInfo
+from surefoot.state import containers
+from surefoot.state.adapters import Leaf, Stateful
+from surefoot.state.places import Refusal
+
+# Each is a module here with an `adapt(value)`. Keras comes before its backends, since a Keras layer
+# is also a PyTorch module or a TensorFlow trackable. TensorFlow and JAX belong at the end.
+_FRAMEWORKS = ("numpy", "random", "keras", "torch")
+
+
+def adapt(value: Any) -> Leaf | Stateful | str:
+    """An adapter, or else the kind of container that the value is. Not for scalars."""
+    if isinstance(value, Leaf | Stateful):  # An adapter may put adapters in its state.
+        return value
+    if type(value) in (dict, list, tuple):
+        return type(value).__name__
+    for name in _FRAMEWORKS:
+        if module := _module(name):
+            adapter: Leaf | Stateful | None = module.adapt(value)
+            if adapter:
+                return adapter
+    cls = type(value)
+    # A dict that serves its keys as attributes may raise anything when asked for another.
+    holder = cls if isinstance(value, dict | type) else value
+    if all(callable(getattr(holder, name, None)) for name in ("state_dict", "load_state_dict")):
+        return Stateful(value)
+    if kind := containers.kind_of(value):
+        return kind
+    raise Refusal(
+        f"is a {cls.__module__}.{cls.__qualname__}, and nothing is ever pickled. Convert it to "
+        "arrays, numbers or strings, give it state_dict and load_state_dict, or leave it out."
+    )
+
+
+def is_value(type_: str | None) -> bool:
+    """Whether an object of this stored type can be made from its state alone."""
+    return type_ is not None and type_.partition(".")[2].startswith("value.")
+
+
+def revive_value(type_: str | None, state: Any) -> Any:
+    module = _module((type_ or "").partition(".")[0])
+    return module.revive_value(type_, state) if hasattr(module, "revive_value") else state
+
+
+def revive_array(origin: str | None, info: TensorInfo, array: Array) -> Any:
+    """An array of the framework that saved it if that is imported, and otherwise of NumPy."""
+    if origin == "bytes":
+        return array.tobytes()
+    module = _module(origin or "")
+    return module.revive_array(info, array) if hasattr(module, "revive_array") else array
+
+
+def _module(name: str) -> Any:
+    if name not in _FRAMEWORKS or sys.modules.get(name) is None:
+        return None
+    return sys.modules.get(f"{__name__}.{name}") or importlib.import_module(f"{__name__}.{name}")

@@ -1,0 +1,214 @@
+"""Keras 3, on any backend.
+
+A variable is named by the attributes that lead to it. Its own `name` and `path` hold counters that
+change when a model is built twice in one process.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from surefoot.formats.dtypes import Array
+from surefoot.formats.tensors import Source
+from surefoot.state import elements
+from surefoot.state.adapters import Leaf, Stateful, stock_class
+from surefoot.state.places import Refusal
+from surefoot.state.sources import ArraySource, StringSource
+
+_KERAS_3 = hasattr(keras, "ops")
+_DETACHED = (
+    "has no value just now. During fit on JAX the model holds the values: put the model in the "
+    "state too."
+)
+
+
+def adapt(value: Any) -> Leaf | Stateful | None:
+    if not _KERAS_3:
+        return None
+    if isinstance(value, keras.Variable):
+        return _Variable(value)
+    if isinstance(value, keras.random.SeedGenerator):
+        return _Variable(value.state, widen=True)
+    if isinstance(value, keras.Layer):
+        return _Layer(value)
+    if isinstance(value, keras.optimizers.Optimizer):
+        return _Optimizer(value)
+    return None
+
+
+class _Variable(Leaf):
+    """Seeds and counters are stored as int64 (`widen`), since each backend picks its own type."""
+
+    def __init__(self, value: Any, widen: bool = False) -> None:
+        self.value, self.shape = value, tuple(value.shape)
+        self.dtype = "int64" if widen else value.dtype
+
+    def source(self) -> Source:
+        tensor = self.value._value  # `value` would make one up from the initializer.
+        if tensor is None:
+            raise Refusal(_DETACHED)
+        if self.dtype == "string":
+            return StringSource(np.asarray(tensor.numpy(), object))
+        if self.dtype != self.value.dtype:
+            return ArraySource(keras.ops.convert_to_numpy(tensor).astype(np.int64), "int64", 8)
+        backend = keras.backend.backend()
+        if backend == "torch":
+            from surefoot.state.frameworks.torch_tensors import TensorLeaf
+
+            return TensorLeaf(tensor).source()
+        # Host memory is viewed. A device's tensor is left there, to be fetched a slice at a time.
+        if backend == "tensorflow":
+            # After a sparse update, an ordinary read copies the whole variable.
+            plain = type(tensor).__name__ == "ResourceVariable"
+            tensor = tensor.read_value_no_copy() if plain else tensor.read_value()
+            if "CPU" in tensor.device:
+                tensor = np.asarray(tensor._numpy())
+        elif backend == "jax" and not isinstance(tensor, np.ndarray):
+            if not tensor.is_fully_addressable:
+                raise Refusal("is sharded across processes. Gather it first.")
+            if [device.platform for device in tensor.devices()] == ["cpu"]:
+                tensor = np.asarray(tensor)
+        return ArraySource(tensor, self.dtype, np.dtype(elements.find(self.dtype)).itemsize)
+
+    def obstacle(self) -> str | None:
+        return f"the target {_DETACHED}" if self.value._value is None else None
+
+    def fill(self, array: Array) -> Any:
+        if self.dtype != self.value.dtype:
+            array = array.astype(self.value.dtype)
+        elif keras.backend.backend() == "torch":
+            from surefoot.state.frameworks.torch_tensors import TensorLeaf
+
+            array = TensorLeaf(self.value._value).on_host(array)  # Keras cannot convert float8.
+        self.value.assign(array)
+        return self.value
+
+    like = fill
+
+
+class _Layer(Stateful):
+    type = "keras.Layer"
+    grows = False
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        # During `fit` on JAX the variables are empty. This fills them, and `fit` reads them back.
+        sync = getattr(value, "state_sync", None) or getattr(value, "jax_state_sync", None)
+        if sync:
+            sync()
+
+    def state(self) -> Any:
+        return dict(_contents(self.value, "", set()))
+
+    def differences(self, peek: Callable[[], Any], parameters: list[str] | None) -> Iterator[str]:
+        if not self.value.built and peek().keys() - self.state().keys():
+            yield "the target is not built; call it on one batch first"
+
+    def load(self, state: Any) -> Any:
+        for layer in self.value._flatten_layers():
+            if isinstance(layer, keras.layers.Normalization):
+                layer.finalize_state()  # It computes with copies of its variables.
+        return self.value
+
+
+class _Optimizer(Stateful):
+    grows = False
+    waits = True  # For the variables that it is to be built on.
+
+    def __init__(self, value: Any, model: Any = None) -> None:
+        super().__init__(value)
+        self.type = f"keras.optimizer.{stock_class(value, 'keras.')}"
+        self._model = model
+
+    def state(self) -> Any:
+        state: dict[str, Leaf | Stateful] = {}
+        for name, variable in _named(self.value, self.value._variables, "variables"):
+            state[name] = _Variable(variable, widen="int" in variable.dtype and not variable.shape)
+        if inner := getattr(self.value, "inner_optimizer", None):
+            state["inner_optimizer"] = _Optimizer(inner)
+        return state
+
+    def parameters(self, name_of: Callable[[Any], str]) -> list[str]:
+        return [name_of(variable) for variable in self.value._trainable_variables]
+
+    def template(self, parameters: list[str] | None, find: Callable[[str], Any]) -> Any:
+        if parameters == []:  # Saved before its first step, when it had no moments.
+            state = self.state()
+            count = self.value._iterations._value
+            if count is not None and keras.ops.convert_to_numpy(count) == 0:
+                early = ("iterations", "learning_rate", "inner_optimizer")
+                return {name: state[name] for name in early if name in state}
+        elif not self.value.built:
+            if self._model is not None:
+                variables = self._model.trainable_variables
+            else:
+                variables = [find(name) for name in parameters or ()]
+            if not variables or any(not isinstance(v, keras.Variable) for v in variables):
+                raise Refusal(
+                    "the target optimizer is not built, and its variables are not in the target; "
+                    "add the built model, or call optimizer.build(variables) first"
+                )
+            self.value.build(variables)
+        return self.state()
+
+    def load(self, state: Any) -> Any:
+        return self.value
+
+
+def _contents(layer: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    """Everything to save under a layer. What is shared goes under the first path that finds it."""
+    if isinstance(layer, keras.layers.TorchModuleWrapper):
+        yield f"{prefix}module", layer.module  # Its buffers are not Keras variables.
+        return
+    variables = layer._trainable_variables + layer._non_trainable_variables
+    layers = layer._flatten_layers(include_self=False, recursive=False)
+    if isinstance(layer, keras.Sequential | keras.Function):
+        children = [(f"layers/{i}", child) for i, child in enumerate(layer.layers)]
+        children += _named(layer, [c for c in layers if c not in layer.layers], "others")
+    else:
+        children = _named(layer, layers, "layers")
+    optimizers = [v for v in vars(layer).values() if isinstance(v, keras.optimizers.Optimizer)]
+    for name, part in (
+        *_named(layer, variables, "variables"),
+        *_named(layer, layer._seed_generators, "seed_generators"),
+        *children,
+        *_named(layer, optimizers, "optimizers"),
+    ):
+        if id(part) in seen:
+            continue
+        seen.add(id(part))
+        if isinstance(part, keras.Layer):
+            yield from _contents(part, f"{prefix}{name}/", seen)
+        elif name == "optimizer" and isinstance(part, keras.optimizers.Optimizer):
+            yield prefix + name, _Optimizer(part, layer)
+        else:
+            yield prefix + name, part
+
+
+def _named(owner: Any, parts: list[Any], fallback: str) -> list[tuple[str, Any]]:
+    """Names each part by the owner's attribute that holds it, or else by its position."""
+    if not parts:
+        return []
+    # On PyTorch, sublayers are kept apart from the other attributes.
+    attributes = {**vars(owner), **vars(owner).get("_modules", {})}
+    order = sorted(attributes, key=lambda name: (name.startswith("_"), name))
+    paths = [(name, attributes[name]) for name in order]
+    for name in order:
+        # A layer's private lists are Keras's or the backend's own, and differ between backends.
+        private = name.startswith("_") and (isinstance(owner, keras.Layer) or name == "_variables")
+        held = attributes[name]
+        if not private and isinstance(held, list | tuple | dict):
+            items = held.items() if isinstance(held, dict) else enumerate(held)
+            paths += [(f"{name}/{key}", item) for key, item in items]
+
+    wanted = {id(part) for part in parts}
+    names: dict[int, str] = {}
+    taken: set[str] = set()
+    for path, item in paths:
+        if id(item) in wanted and id(item) not in names:
+            names[id(item)] = path if path.lstrip("_") in taken else path.lstrip("_")
+            taken.add(names[id(item)])
+    # The '#' keeps a position from clashing with an attribute's path.
+    return [(names.get(id(part), f"{fallback}/#{i}"), part) for i, part in enumerate(parts)]

@@ -1,0 +1,90 @@
+"""NumPy's arrays and random generators."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from surefoot.formats.dtypes import Array
+from surefoot.formats.tensors import Source
+from surefoot.state import elements
+from surefoot.state.adapters import Leaf, Stateful
+from surefoot.state.places import Refusal
+from surefoot.state.sources import ArraySource, StringSource
+
+
+def adapt(value: Any) -> Leaf | Stateful | None:
+    if isinstance(value, np.ndarray):
+        if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
+            raise Refusal("is a masked array. Save its data and its mask as two arrays.")
+        return ArrayLeaf(value)
+    if isinstance(value, np.random.Generator | np.random.BitGenerator):
+        return _Generator(value)
+    if isinstance(value, np.random.RandomState) or value is np.random:
+        return _RandomState(value)
+    return None
+
+
+class ArrayLeaf(Leaf):
+    def __init__(self, value: Array) -> None:
+        self.value, self.shape = value, value.shape
+        self.dtype = "string" if value.dtype.kind in "OSTU" else elements.name_of(value.dtype)
+
+    def source(self) -> Source:
+        array = np.asarray(self.value)
+        if self.dtype == "string":
+            return StringSource(array)
+        return ArraySource(array, self.dtype, array.itemsize)
+
+    def annotations(self) -> dict[str, Any]:
+        if self.dtype != "string":
+            return {}
+        if hasattr(self.value.dtype, "na_object"):
+            raise Refusal("is an array of strings that may be missing. Use a list.")
+        return {"strings": elements.string_style(self.value)}
+
+    def fill(self, array: Array) -> Any:
+        # Strings of another width would be cut short.
+        own = self.value.dtype
+        fits = self.dtype != "string" or own.kind == "O" or own.name == array.dtype.name
+        if not (fits and self.value.flags.writeable):
+            return array
+        self.value[...] = array
+        return self.value
+
+    def like(self, array: Array) -> Any:
+        return array
+
+
+class _Generator(Stateful):
+    type = "numpy.Generator"
+    grows = False
+
+    def state(self) -> Any:
+        return getattr(self.value, "bit_generator", self.value).state
+
+    def differences(self, peek: Callable[[], Any], parameters: list[str] | None) -> Iterator[str]:
+        saved, own = _algorithm(peek()), _algorithm(self.state())
+        if saved != own:
+            yield f"saved a {saved} generator, but the target is a {own}"
+
+    def load(self, state: Any) -> Any:
+        getattr(self.value, "bit_generator", self.value).state = state
+        return self.value
+
+
+class _RandomState(_Generator):
+    type = "numpy.RandomState"
+
+    def state(self) -> Any:
+        state = self.value.get_state(legacy=False)
+        # The tuple where there is one, so that a saved `get_state()` fits.
+        return self.value.get_state() if _algorithm(state) == "MT19937" else state
+
+    def load(self, state: Any) -> Any:
+        self.value.set_state(state)
+        return self.value
+
+
+def _algorithm(state: Any) -> Any:
+    return state["bit_generator"] if isinstance(state, dict) else state[0]

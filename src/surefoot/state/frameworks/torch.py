@@ -1,0 +1,268 @@
+"""PyTorch's objects, and the values other than dense tensors that their states hold."""
+
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from surefoot.formats.dtypes import Array, TensorInfo
+from surefoot.state.adapters import Leaf, Stateful, describe, stock_class
+from surefoot.state.frameworks.torch_tensors import DTYPES, NAMES, TensorLeaf, from_array
+from surefoot.state.places import Refusal
+
+# Under these names, every optimizer keeps a tensor of its parameter's shape.
+_MOMENTS = (
+    "exp_avg",
+    "exp_avg_sq",
+    "exp_inf",
+    "momentum_buffer",
+    "square_avg",
+    "sum",
+    "ax",
+    "prev",
+)
+
+
+def adapt(value: Any) -> Leaf | Stateful | None:
+    if isinstance(value, torch.Tensor):
+        return _adapt_tensor(value)
+    if isinstance(value, torch.nn.Module):
+        return _Module(value)
+    if isinstance(value, torch.optim.Optimizer):
+        # Some wrappers derive from Optimizer, but keep a state of their own design.
+        stock = type(value).load_state_dict.__module__.startswith("torch.optim")
+        return _Optimizer(value) if stock or "param_groups" in value.state_dict() else None
+    if isinstance(value, torch.Generator):
+        return _Generator(value)
+    if isinstance(value, torch.dtype | torch.device | torch.Size):
+        return _Value(value, type(value).__name__)
+    if any(cls.__name__ == "GradScaler" for cls in type(value).__mro__):
+        return _GradScaler(value)
+    if any(cls.__module__ == "torch.optim.lr_scheduler" for cls in type(value).__mro__):
+        return _Scheduler(value)
+    return None
+
+
+def _adapt_tensor(tensor: Any) -> Leaf | Stateful:
+    cls = type(tensor)
+    if cls is not torch.Tensor:
+        if is_lazy(tensor):
+            raise Refusal("is a lazy parameter with no values yet. Run one batch through first.")
+        if cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # A DTensor, for one.
+            raise Refusal(f"is a {cls.__name__}. Convert it to a plain, whole tensor.")
+    if tensor.is_quantized:
+        if NAMES[tensor.dtype] not in ("qint8", "quint8", "qint32"):
+            raise Refusal(f"is a packed {tensor.dtype} tensor. Dequantize it.")
+        return _Value(tensor, "quantized")
+    if tensor.layout is torch.strided and not tensor.is_nested:
+        return TensorLeaf(tensor)
+    if tensor.layout in (torch.sparse_coo, torch.sparse_csr):
+        return _Value(tensor, str(tensor.layout).removeprefix("torch."))
+    raise Refusal("is a nested tensor or has an unusual layout. Convert it to dense tensors.")
+
+
+class _Staged(TensorLeaf):
+    """A module copies what it is handed, so a copy on the device would only double its memory."""
+
+    def like(self, array: Array) -> Any:
+        return self.on_host(array)
+
+
+class _Module(Stateful):
+    """Wrappers leave no trace in the names, so a checkpoint loads with or without them."""
+
+    type = "torch.Module"
+    grows = False
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        parallel = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+        compiled = getattr(sys.modules.get("torch._dynamo"), "OptimizedModule", ())
+        while isinstance(value, (parallel, compiled)):
+            value = value.module if isinstance(value, parallel) else value._orig_mod
+        self._module = value
+        self._own = value.state_dict()
+
+    def state(self) -> Any:
+        state: Any = OrderedDict((_uncompiled(key), item) for key, item in self._own.items())
+        if hasattr(self._own, "_metadata"):
+            state._metadata = {_uncompiled(key): item for key, item in self._own._metadata.items()}
+        return state
+
+    def template(self, parameters: list[str] | None, find: Callable[[str], Any]) -> Any:
+        # Observers of quantization resize their buffers as they load.
+        resizing = {
+            _uncompiled(name)
+            for name, module in self._module.named_modules(remove_duplicate=False)
+            if type(module).__module__.startswith("torch.ao.quantization")
+        }
+        state = self.state()
+        for key, item in state.items():
+            prefix, _, name = key.rpartition(".")
+            if is_lazy(item) or name == "_extra_state" or prefix in resizing:
+                state[key] = None
+            elif type(item) is torch.Tensor and item.layout is torch.strided:
+                state[key] = item if item.is_quantized else _Staged(item)
+        return state
+
+    def load(self, state: Any) -> Any:
+        own: Any = OrderedDict((key, state[_uncompiled(key)]) for key in self._own)
+        saved = getattr(state, "_metadata", {})
+        metadata = getattr(self._own, "_metadata", {})
+        own._metadata = {key: saved.get(_uncompiled(key), item) for key, item in metadata.items()}
+        self._module.load_state_dict(own)
+        return self.value
+
+
+def _uncompiled(key: str) -> str:
+    if "_orig_mod" not in key:
+        return key
+    return ".".join(part for part in key.split(".") if part != "_orig_mod")
+
+
+class _Optimizer(Stateful):
+    """A fresh one has no moments to match against, so it is its parameters that are checked."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self.type = f"torch.optimizer.{stock_class(value, 'torch.optim')}"
+        self._parameters = [p for group in value.param_groups for p in group["params"]]
+
+    def parameters(self, name_of: Callable[[Any], str]) -> list[str]:
+        return [_signature(parameter) for parameter in self._parameters]
+
+    def differences(self, peek: Callable[[], Any], parameters: list[str] | None) -> Iterator[str]:
+        state = peek()
+        sizes = [len(group["params"]) for group in state["param_groups"]]
+        own_sizes = [len(group["params"]) for group in self.value.param_groups]
+        if sizes != own_sizes:
+            yield f"saved groups of {sizes} parameters, but the target's have {own_sizes}"
+            return
+        for i, (key, parameter) in enumerate(self._keyed(state)):
+            own = _signature(parameter)
+            if not own:
+                continue
+            if parameters and parameters[i] not in ("", own):
+                yield f"parameter {i} was {parameters[i]}, but the target's is {own}"
+            elif not parameters:  # A bare `state_dict()` has only its moments to go by.
+                for name, info in state["state"].get(key, {}).items():
+                    moment = name in _MOMENTS and isinstance(info, TensorInfo)
+                    if moment and info.shape != parameter.shape:
+                        yield f"saved {name} {describe(*info)}, but parameter {i} is {own}"
+
+    def template(self, parameters: list[str] | None, find: Callable[[str], Any]) -> Any:
+        # A learning rate that is a tensor has to come back on its device.
+        groups = self.value.param_groups
+        tensors = [{k: v for k, v in group.items() if torch.is_tensor(v)} for group in groups]
+        return {"param_groups": tensors}
+
+    def load(self, state: Any) -> Any:
+        self.value.load_state_dict(state)
+        # That cast every tensor to its parameter's type, which rounds what was kept more precisely.
+        for key, parameter in self._keyed(state):
+            for name, saved in state["state"].get(key, {}).items():
+                loaded = self.value.state.get(parameter, {}).get(name)
+                both = torch.is_tensor(saved) and torch.is_tensor(loaded)
+                if both and name != "step" and loaded.dtype == parameter.dtype != saved.dtype:
+                    self.value.state[parameter][name] = saved.to(loaded.device)
+        return self.value
+
+    def _keyed(self, state: Any) -> Iterator[tuple[Any, Any]]:
+        keys = [key for group in state["param_groups"] for key in group["params"]]
+        return zip(keys, self._parameters, strict=True)
+
+
+def _signature(parameter: Any) -> str:
+    return "" if is_lazy(parameter) else describe(NAMES[parameter.dtype], parameter.shape)
+
+
+class _Scheduler(Stateful):
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self.type = f"torch.scheduler.{stock_class(value, 'torch.optim')}"
+
+
+class _GradScaler(Stateful):
+    type = "torch.GradScaler"
+
+    def differences(self, peek: Callable[[], Any], parameters: list[str] | None) -> Iterator[str]:
+        if self.state() and not peek():
+            yield "saved a disabled scaler, but the target is enabled"
+
+
+class _Generator(Stateful):
+    type = "torch.Generator"
+
+    def state(self) -> Any:
+        return self.value.get_state()
+
+    def load(self, state: Any) -> Any:
+        self.value.set_state(state.clone())  # It ignores a view's offset.
+        return self.value
+
+
+class _Value(Stateful):
+    """Saved as its parts, and replaced rather than filled."""
+
+    def __init__(self, value: Any, kind: str) -> None:
+        super().__init__(value)
+        self.type, self._kind = f"torch.value.{kind}", kind
+
+    def state(self) -> Any:
+        value = self.value
+        if not torch.is_tensor(value):
+            return tuple(value) if self._kind == "Size" else str(value).removeprefix("torch.")
+        value = value.detach()
+        parts = {"dtype": NAMES[value.dtype], "shape": tuple(value.shape)}
+        if self._kind == "sparse_coo":
+            parts.update(indices=value._indices(), values=value._values())
+            return {**parts, "coalesced": value.is_coalesced()}
+        if self._kind == "sparse_csr":
+            parts.update(rows=value.crow_indices(), columns=value.col_indices())
+            return {**parts, "values": value.values()}
+        parts.update(values=value.int_repr())
+        if value.qscheme() == torch.per_tensor_affine:
+            return {**parts, "scale": value.q_scale(), "zero": value.q_zero_point()}
+        parts.update(scale=value.q_per_channel_scales(), zero=value.q_per_channel_zero_points())
+        return {**parts, "axis": value.q_per_channel_axis()}
+
+    def differences(self, peek: Callable[[], Any], parameters: list[str] | None) -> Iterator[str]:
+        if torch.is_tensor(self.value):
+            saved, own = describe(peek()["dtype"], peek()["shape"]), _signature(self.value)
+            if saved != own:
+                yield f"saved {saved}, but the target is {own}"
+
+    def template(self, parameters: list[str] | None, find: Callable[[str], Any]) -> Any:
+        return None
+
+    def load(self, state: Any) -> Any:
+        value = revive_value(f"torch.value.{self._kind}", state)
+        return value.to(self.value.device) if torch.is_tensor(self.value) else value
+
+
+def revive_value(type_: str, state: Any) -> Any:
+    kind = type_.removeprefix("torch.value.")
+    if kind == "dtype":
+        return DTYPES[state]
+    if kind in ("device", "Size"):
+        return getattr(torch, kind)(state)
+    if kind == "sparse_coo":
+        parts = state["indices"], state["values"], state["shape"]
+        tensor = torch.sparse_coo_tensor(*parts, check_invariants=True)
+        return tensor.coalesce() if state["coalesced"] else tensor
+    if kind == "sparse_csr":
+        compressed = state["rows"], state["columns"], state["values"], state["shape"]
+        return torch.sparse_csr_tensor(*compressed, check_invariants=True)
+    if kind == "quantized":
+        parts = state["values"], state["scale"], state["zero"]
+        if "axis" in state:
+            return torch._make_per_channel_quantized_tensor(*parts, state["axis"])
+        return torch._make_per_tensor_quantized_tensor(*parts)
+    return state
+
+
+def revive_array(info: TensorInfo, array: Array) -> Any:
+    return from_array(info, array) if info.dtype in DTYPES else array

@@ -1,0 +1,122 @@
+"""PyTorch's dense tensors, on any device."""
+
+import contextlib
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from surefoot.formats.dtypes import Array, TensorInfo
+from surefoot.state.adapters import Leaf
+from surefoot.state.places import Refusal
+from surefoot.state.sources import BlockSource, Index
+
+DTYPES = {
+    str(dtype).removeprefix("torch."): dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
+}
+NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+class TensorLeaf(Leaf):
+    def __init__(self, value: Any) -> None:
+        self.value, self.dtype, self.shape = value, NAMES[value.dtype], tuple(value.shape)
+
+    def source(self) -> BlockSource:
+        if self.value.is_meta:
+            raise Refusal("is on the meta device, so it has no values. Leave it out.")
+        return CudaSource(self) if self.value.is_cuda else TensorSource(self)
+
+    def annotations(self) -> dict[str, Any]:
+        return {"from": "torch"}
+
+    def obstacle(self) -> str | None:
+        if self.value.is_meta:
+            return "the target is on the meta device; give it memory first, with to_empty()"
+        return None
+
+    def fill(self, array: Array) -> Any:
+        if any(n > 1 and not step for n, step in zip(self.shape, self.value.stride(), strict=True)):
+            return self.like(array)  # Expanded: its elements share memory.
+        with torch.inference_mode() if self.value.is_inference() else torch.no_grad():
+            self.value.copy_(self.on_host(array))
+        return self.value
+
+    def like(self, array: Array) -> Any:
+        tensor = self.on_host(array).to(self.value.device)
+        if isinstance(self.value, torch.nn.Parameter):
+            return torch.nn.Parameter(tensor, self.value.requires_grad)
+        return tensor.requires_grad_(self.value.requires_grad and self.value.is_leaf)
+
+    def on_host(self, array: Array) -> Any:
+        return from_array(TensorInfo(self.dtype, self.shape), array)
+
+
+def from_array(info: TensorInfo, array: Array) -> Any:
+    """Shares the array's memory. It goes by way of bytes, since NumPy lacks some of the types."""
+    if not array.size:
+        return torch.empty(info.shape, dtype=DTYPES[info.dtype], device="cpu")
+    data = np.require(array, requirements=["C", "A", "W"]).reshape(-1).view(np.uint8)
+    return torch.from_numpy(data).view(DTYPES[info.dtype]).reshape(info.shape)
+
+
+class TensorSource(BlockSource):
+    def __init__(self, leaf: TensorLeaf) -> None:
+        tensor = leaf.value
+        super().__init__(leaf.dtype, leaf.shape, tensor.element_size())
+        self._tensor = tensor.detach() if tensor.requires_grad else tensor
+
+    def read(self, index: Index) -> Array:
+        block = self._block(index).cpu()
+        # Not `block.numpy()`, after which the user's tensor could never be resized again.
+        interface = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (block.numel() * self._width,),
+            "data": (block.data_ptr(), True),
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=block))
+
+    def _block(self, index: Index) -> Any:
+        block = self._tensor[index] if index else self._tensor
+        if block.is_conj() or block.is_neg():
+            block = block.resolve_conj().resolve_neg()
+        return block.contiguous()
+
+
+class CudaStream(NamedTuple):
+    stream: Any
+
+    def pinned(self, size: int) -> Array:
+        # Where that much cannot be locked, ordinary memory is slower but just as right.
+        with contextlib.suppress(RuntimeError), torch.cuda.stream(self.stream):
+            return np.asarray(torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True))
+        return np.empty(size, np.uint8)
+
+    def synchronize(self) -> None:
+        self.stream.synchronize()
+
+
+class CudaSource(TensorSource):
+    """Copies on the stream that was current at the save, and so after the work queued on it.
+
+    Each thread has a current stream of its own, and the copying may be done by another.
+    """
+
+    stream: CudaStream
+
+    def __init__(self, leaf: TensorLeaf) -> None:
+        super().__init__(leaf)
+        self.stream = CudaStream(torch.cuda.current_stream(leaf.value.device))
+
+    def read(self, index: Index) -> Array:
+        with torch.cuda.stream(self.stream.stream):
+            return super().read(index)
+
+    def copy(self, index: Index, out: Array) -> None:
+        with torch.cuda.stream(self.stream.stream):
+            block = self._block(index)
+            host = torch.from_numpy(out).view(block.dtype).view(block.shape)
+            host.copy_(block, non_blocking=True)

@@ -1,0 +1,234 @@
+"""Matches a stored tree against a live target, and works out every assignment in advance."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from surefoot._text import cause, printable
+from surefoot.errors import SurefootError
+from surefoot.formats.dtypes import Array
+from surefoot.state import containers, elements, frameworks, nodes, scalars
+from surefoot.state.adapters import Leaf, Stateful, describe
+from surefoot.state.flat import ABSENT
+from surefoot.state.nodes import Branch, Object, Tensor
+from surefoot.state.places import Place, Refusal
+
+# Does the assignments under one node, and returns the value that goes in its place.
+Step = Callable[[], Any]
+
+
+class Plan:
+    """If there are no `problems`, read the `needed` tensors and `assign` them.
+
+    Below an object (the `owner`) nothing is filled in place: a new state is put together and handed
+    to it. Its own state may be its live insides, which it is free to clear before it loads.
+    """
+
+    def __init__(self, root: Any, target: Any) -> None:
+        self.problems: list[str] = []
+        self.needed: list[Tensor] = []
+        self._arrays: dict[str, Array] = {}
+        self._variables: dict[str, Any] = {}
+        self._leaves: list[tuple[Leaf, Place]] = []
+        self._waiting: list[Callable[[], None]] = []
+        self._root = self._match(root, target, Place(), None)
+        for match in self._waiting:
+            match()
+        for leaf, place in self._leaves:
+            if obstacle := leaf.obstacle():
+                self._problem(place, obstacle)
+
+    def assign(self, arrays: dict[str, Array]) -> Any:
+        self._arrays = arrays
+        try:
+            return self._root()
+        finally:
+            arrays.clear()  # The steps and the plan form a cycle, which would keep these in memory.
+
+    def _match(self, node: Any, target: Any, place: Place, owner: Stateful | None) -> Step:
+        if node is ABSENT:
+            return self._problem(place, "not in the checkpoint")
+        if scalars.is_scalar(target):
+            return self._scalar(node, target, place, owner)
+        adapter = _adapt(target, place)
+        if isinstance(adapter, Leaf):
+            return self._leaf(node, adapter, place, owner)
+        if isinstance(adapter, str):
+            return self._container(node, target, adapter, place.inside(target), owner)
+        place = place.inside(adapter.value)
+        if not adapter.waits:
+            return self._object(node, adapter, place)
+        steps: list[Step] = []
+        self._waiting.append(lambda: steps.append(self._object(node, adapter, place)))
+        return lambda: steps[0]()
+
+    def _scalar(self, node: Any, target: Any, place: Place, owner: Stateful | None) -> Step:
+        if target is None or owner or _is_plain_node(node):
+            return self._new(node, place)
+        if not isinstance(node, Tensor) or node.info.shape:
+            return self._differ(place, node, f"a value of type {type(target).__name__}")
+        self.needed.append(node)
+        if isinstance(target, np.generic):
+            return lambda: self._arrays[node.name][()]
+        return lambda: self._arrays[node.name].item()
+
+    def _leaf(self, node: Any, leaf: Leaf, place: Place, owner: Stateful | None) -> Step:
+        if owner and owner.grows and 0 in leaf.shape:  # An empty array that has grown since.
+            return self._new(node, place)
+        self._leaves.append((leaf, place))
+        load = leaf.like if owner else leaf.fill
+        if isinstance(node, Tensor):
+            self._variables[node.name] = leaf.value
+            if node.info == (leaf.dtype, leaf.shape):
+                self.needed.append(node)
+                return lambda: load(self._arrays[node.name])
+        elif not leaf.shape and (array := elements.from_scalar(node, leaf.dtype)) is not None:
+            return functools.partial(load, array)
+        return self._differ(place, node, describe(leaf.dtype, leaf.shape))
+
+    def _object(self, node: Any, adapter: Stateful, place: Place) -> Step:
+        # What was saved as `x.state_dict()` loads into `x`.
+        saved = node if isinstance(node, Object) else Object(None, node)
+        wanted = adapter.type or type(adapter.value).__name__
+        if saved.type and adapter.type and saved.type != adapter.type:
+            return self._differ(place, saved, f"a {wanted}")
+        try:
+            peek = functools.partial(nodes.build, saved.state, lambda tensor: tensor.info)
+            for difference in adapter.differences(peek, saved.parameters):
+                self._problem(place, difference)
+        except nodes.MALFORMED:
+            return self._problem(place, f"what was saved is not the state of a {wanted}")
+        try:
+            template = adapter.template(saved.parameters, self._variables.get)
+        except Refusal as refusal:
+            return self._problem(place, str(refusal))
+        if kind := containers.kind_of(template):
+            state = self._container(saved.state, template, kind, place, adapter, whole=True)
+        else:
+            state = self._match(saved.state, template, place, adapter)
+
+        def load() -> Any:
+            value = state()
+            try:
+                return adapter.load(value)
+            except Exception as error:
+                raise SurefootError(
+                    f"The {wanted} at {place} refused its saved state: {cause(error)}. "
+                    "What comes before it in the target has been loaded, so do not train on."
+                ) from error
+
+        return load
+
+    def _container(
+        self,
+        node: Any,
+        target: Any,
+        kind: str,
+        place: Place,
+        owner: Stateful | None,
+        whole: bool = False,  # Whether the target is its owner's whole state.
+    ) -> Step:
+        if isinstance(node, Object):  # What was saved as `x` loads into `x.state_dict()`.
+            node = node.state
+        wanted = containers.entries(target, kind)
+        sequence = kind in containers.SEQUENCES
+        top = owner is None and not place.keys
+        if not isinstance(node, Branch) or sequence != (node.kind in containers.SEQUENCES):
+            if not (top or whole) and _is_plain_node(node) and _are_plain(wanted, place):
+                return self._new(node, place)
+            return self._differ(place, node, f"a {kind}")
+
+        saved = node.entries
+        # An elastic container takes the saved entries, whichever it has now.
+        if wanted.keys() == saved.keys() or kind in containers.RECORDS or (top and not sequence):
+            elastic = False
+        elif owner:
+            elastic = owner.grows
+        else:
+            elastic = _are_plain(wanted, place)
+
+        for key, item in wanted.items():
+            if key not in saved and not (elastic and (sequence or _is_plain(item, place))):
+                self._problem(place.child(key), "not in the checkpoint")
+        steps = {}
+        for key, child in saved.items():
+            if key in wanted:
+                steps[key] = self._match(child, wanted[key], place.child(key), owner)
+            elif elastic:
+                steps[key] = self._new(child, place.child(key))
+            elif sequence or not (top or _is_optimizer(child)):
+                self._problem(place.child(key), f"saved {_describe(child)}, not in the target")
+        has_metadata = node.metadata is not None and kind == "OrderedDict"
+        metadata = self._new(node.metadata, place) if has_metadata else None
+
+        def fill() -> Any:
+            # In the target's order, which matters where one object's loading affects another's.
+            loaded = {key: steps[key]() for key in {**wanted, **steps} if key in steps}
+            items = {key: loaded[key] for key in (wanted if top and not elastic else steps)}
+            value = containers.refill(target, kind, items, in_place=owner is None)
+            if metadata:
+                value._metadata = metadata()
+            return value
+
+        return fill
+
+    def _new(self, node: Any, place: Place) -> Step:
+        """For what has no counterpart in the target, and so comes back as it was saved."""
+        for part in nodes.descendants(node):
+            if isinstance(part, Tensor):
+                self.needed.append(part)
+            elif not frameworks.is_value(part.type):
+                return self._problem(place, f"saved {_describe(part)}, which the target lacks")
+        return lambda: nodes.build(
+            node,
+            lambda part: frameworks.revive_array(part.origin, part.info, self._arrays[part.name]),
+            lambda part, state: frameworks.revive_value(part.type, state),
+        )
+
+    def _differ(self, place: Place, node: Any, wanted: str) -> Step:
+        return self._problem(place, f"saved {_describe(node)}, but the target is {wanted}")
+
+    def _problem(self, place: Place, text: str) -> Step:
+        self.problems.append(f"{place}: {printable(text)}")
+        return lambda: None
+
+
+def _adapt(target: Any, place: Place) -> Leaf | Stateful | str:
+    try:
+        return frameworks.adapt(target)
+    except Refusal as refusal:
+        raise place.unsupported(refusal) from None
+
+
+def _is_plain(target: Any, place: Place) -> bool:
+    """Whether it holds no array and no object, so that replacing it loses nothing."""
+    if scalars.is_scalar(target):
+        return True
+    kind = _adapt(target, place)
+    if not isinstance(kind, str):
+        return False
+    return _are_plain(containers.entries(target, kind), place.inside(target))
+
+
+def _are_plain(entries: dict[Any, Any], place: Place) -> bool:
+    return all(_is_plain(item, place.child(key)) for key, item in entries.items())
+
+
+def _is_plain_node(node: Any) -> bool:
+    return all(isinstance(n, Tensor) and n.origin == "bytes" for n in nodes.descendants(node))
+
+
+def _is_optimizer(node: Any) -> bool:
+    return isinstance(node, Object) and ".optimizer." in (node.type or "")
+
+
+def _describe(node: Any) -> str:
+    if isinstance(node, Tensor):
+        return describe(*node.info)
+    if isinstance(node, Object):
+        return f"a {node.type}" if node.type else "an object's state"
+    if isinstance(node, Branch):
+        return f"a {node.kind} of {len(node.entries)}"
+    return f"a value of type {type(node).__name__}"

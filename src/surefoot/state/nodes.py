@@ -1,0 +1,147 @@
+"""A stored tree, checked once so that the code that uses it can trust it.
+
+A node is a `Tensor`, a `Branch`, an `Object`, or any other value, which stands for itself.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from surefoot._text import cause, quoted
+from surefoot.errors import DamagedError, SurefootError
+from surefoot.formats.dtypes import Array, TensorInfo
+from surefoot.formats.tensors import Stored
+from surefoot.state import containers, elements, scalars
+from surefoot.state.places import MAX_DEPTH
+
+T = TypeVar("T")
+
+# What Python raises when data has the wrong form.
+MALFORMED = (ArithmeticError, AttributeError, LookupError, SyntaxError, TypeError, ValueError)
+
+
+@dataclass
+class Tensor:
+    name: str
+    info: TensorInfo  # The real type and shape, even if it is stored as bytes.
+    origin: str | None = None
+    as_bytes: bool = False
+    strings: str = "bytes"
+
+    def decode(self, array: Array) -> Array:
+        if self.as_bytes:
+            return elements.from_bytes(array, self.info.dtype)
+        return elements.from_strings(array, self.strings) if self.info.dtype == "string" else array
+
+
+@dataclass
+class Branch:
+    kind: str
+    entries: dict[Any, Any]
+    make: Callable[[dict[Any, Any]], Any] = dict
+    metadata: Any = None
+
+
+@dataclass
+class Object:
+    type: str | None
+    state: Any
+    parameters: list[str] | None = None
+
+
+def parse(stored: Stored) -> Any:
+    try:
+        return _parse(stored.tree, stored, 0)
+    except SurefootError:
+        raise
+    except (*MALFORMED, RecursionError) as error:
+        raise malformed(stored, error) from error
+
+
+def malformed(stored: Stored, error: Exception) -> DamagedError:
+    return DamagedError(
+        f"Cannot load {quoted(stored.path)}: its tree is malformed "
+        f"({type(error).__name__}: {cause(error)}). Load an earlier checkpoint."
+    )
+
+
+def descendants(node: Any) -> Iterator[Tensor | Object]:
+    if isinstance(node, Branch):
+        for child in (*node.entries.values(), node.metadata):
+            if isinstance(child, Tensor | Branch | Object):
+                yield from descendants(child)
+    elif isinstance(node, Object):
+        yield node
+        yield from descendants(node.state)
+    elif isinstance(node, Tensor):
+        yield node
+
+
+def build(
+    node: Any,
+    tensor: Callable[[Tensor], Any],
+    revive: Callable[[Object, Any], Any] = lambda _, state: state,
+) -> Any:
+    """Makes a node's value with no target to go by."""
+    if isinstance(node, Tensor):
+        return tensor(node)
+    if isinstance(node, Object):
+        return revive(node, build(node.state, tensor, revive))
+    if not isinstance(node, Branch):
+        return node
+    value = node.make({key: build(child, tensor, revive) for key, child in node.entries.items()})
+    if node.metadata is not None:
+        value._metadata = build(node.metadata, tensor, revive)
+    return value
+
+
+def _parse(node: Any, stored: Stored, depth: int) -> Any:
+    if isinstance(node, list):
+        node = {"kind": "list", "items": node}
+    if not isinstance(node, dict) or node["kind"] in scalars.DECODERS:
+        return scalars.decode(node)
+    kind = _expect(node["kind"], str)
+    if kind == "tensor":
+        return _tensor(node, stored)
+    if depth >= MAX_DEPTH:
+        raise ValueError("nested too deeply")
+    if kind == "object":
+        parameters = node.get("parameters")
+        return Object(
+            None if node["type"] is None else _expect(node["type"], str),
+            _parse(node["state"], stored, depth + 1),
+            None if parameters is None else [_expect(p, str) for p in _expect(parameters, list)],
+        )
+    if kind not in containers.SEQUENCES + containers.MAPPINGS + containers.RECORDS:
+        raise SurefootError(
+            f"Cannot load {quoted(stored.path)}: it holds a value of kind {quoted(kind)}, "
+            "which a newer Surefoot wrote. Upgrade Surefoot."
+        )
+    items = [_parse(item, stored, depth + 1) for item in _expect(node["items"], list)]
+    if kind in containers.SEQUENCES:
+        keys = list(range(len(items)))
+    else:
+        keys = [scalars.decode(key) for key in _expect(node["keys"], list)]
+    metadata = _parse(node.get("metadata"), stored, depth + 1) if kind == "OrderedDict" else None
+    return Branch(kind, dict(zip(keys, items, strict=True)), containers.maker(node, keys), metadata)
+
+
+def _tensor(node: dict[str, Any], stored: Stored) -> Tensor:
+    info = stored.tensors[node["name"]]
+    strings = node.get("strings", "bytes")
+    if not re.fullmatch(r"bytes|str|T|[SU]\d{1,9}", strings):
+        raise ValueError(f"{strings!r} is not a type of string")
+    if "dtype" in node:
+        dtype = elements.find(_expect(node["dtype"], str))
+        width = info.shape[-1]
+        if info.dtype != "uint8" or (dtype is not None and dtype.itemsize != width):
+            raise ValueError(f"{node['name']!r} does not hold {node['dtype']!r}")
+        info = TensorInfo(node["dtype"], info.shape[:-1])
+    return Tensor(node["name"], info, _expect(node.get("from", ""), str), "dtype" in node, strings)
+
+
+def _expect(value: Any, cls: type[T]) -> T:
+    if not isinstance(value, cls):
+        raise TypeError(f"expected {cls.__name__}, found {type(value).__name__}")
+    return value

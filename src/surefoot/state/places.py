@@ -1,0 +1,54 @@
+"""Where in a state a value is: for its tensor's name, for messages, and to catch cycles."""
+
+from typing import Any, NamedTuple
+
+from surefoot._text import printable, quoted
+from surefoot.errors import SurefootError
+
+MAX_DEPTH = 64
+
+
+class UnsupportedError(SurefootError, TypeError):
+    """The state holds something that a checkpoint cannot."""
+
+
+class Refusal(Exception):
+    """What a value is and what to do about it, from code that does not know where it is."""
+
+
+class Place(NamedTuple):
+    keys: tuple[Any, ...] = ()
+    ancestors: tuple[int, ...] = ()
+
+    def child(self, key: Any) -> "Place":
+        return Place((*self.keys, key), self.ancestors)
+
+    def inside(self, value: Any) -> "Place":
+        if id(value) in self.ancestors:
+            raise self.unsupported("contains itself. Break the cycle.")
+        if len(self.ancestors) >= MAX_DEPTH:
+            raise self.unsupported(f"is nested more than {MAX_DEPTH} deep. Flatten the state.")
+        return Place(self.keys, (*self.ancestors, id(value)))
+
+    def unsupported(self, reason: object) -> UnsupportedError:
+        return UnsupportedError(f"Cannot checkpoint {self}: it {reason}")
+
+    @property
+    def path(self) -> str:
+        return "/".join(map(_spell, self.keys))
+
+    @property
+    def tensor_name(self) -> str:
+        """Never empty, and free of NULs and lone surrogates."""
+        path = self.path or "value"
+        return path if path.isprintable() else printable(path)
+
+    def __str__(self) -> str:
+        return quoted(self.path) if self.keys else "the state"
+
+
+def _spell(key: Any) -> str:
+    try:
+        return key.decode("utf-8", "backslashreplace") if isinstance(key, bytes) else str(key)
+    except ValueError:  # Python refuses to print an integer of thousands of digits.
+        return "?"

@@ -1,0 +1,92 @@
+"""Values that live in the tree itself, as JSON that any strict parser reads without loss."""
+
+import base64
+import enum
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from surefoot.state import elements
+from surefoot.state.places import MAX_DEPTH, Refusal
+
+_TYPES = (type(None), int, float, complex, str, bytes, np.generic, range, set, frozenset)
+
+
+def is_scalar(value: Any) -> bool:
+    # An enum would come back as a bare number or string.
+    return isinstance(value, _TYPES) and not isinstance(value, enum.Enum)
+
+
+def encode(value: Any, depth: int = 0) -> Any:
+    """Encodes a scalar, or a dict's key, which may also be a tuple of scalars."""
+    if depth > MAX_DEPTH or not (is_scalar(value) or isinstance(value, tuple)):
+        raise Refusal(
+            f"has a key or set member of type {type(value).__name__}. "
+            "Use strings, numbers or shallow tuples of them."
+        )
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        try:
+            return value.encode().decode()  # Also sheds a subclass.
+        except UnicodeEncodeError:
+            return _node("str", _base64(value.encode("utf-8", "surrogatepass")))
+    if isinstance(value, bytes):
+        return _node("bytes", _base64(value))
+    if isinstance(value, np.generic):
+        data = np.asarray(value).astype(value.dtype.newbyteorder("<")).tobytes()
+        return _node("numpy", [elements.name_of(value.dtype), _base64(data)])
+    if isinstance(value, int):
+        return int(value) if abs(value) < 2**53 else _node("int", hex(value))
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else _node("float", str(float(value)))
+    if isinstance(value, complex):
+        return _node("complex", [encode(value.real), encode(value.imag)])
+    if isinstance(value, range):
+        return _node("range", [encode(n) for n in (value.start, value.stop, value.step)])
+    kind = "key" if isinstance(value, tuple) else "set" if isinstance(value, set) else "frozenset"
+    return _node(kind, [encode(item, depth + 1) for item in value])
+
+
+def decode(node: Any) -> Any:
+    if node is None or isinstance(node, int | float | str):
+        return node
+    return DECODERS[node["kind"]](node["value"])
+
+
+def _node(kind: str, value: Any) -> dict[str, Any]:
+    return {"kind": kind, "value": value}
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def _bytes(text: str) -> bytes:
+    return base64.b64decode(text, validate=True)
+
+
+def _numpy(value: list[str]) -> Any:
+    name, data = value
+    dtype = elements.find(name)
+    if dtype is None:
+        return _bytes(data)
+    (scalar,) = np.frombuffer(bytearray(_bytes(data)), dtype)
+    return scalar
+
+
+DECODERS: dict[str, Callable[[Any], Any]] = {
+    "none": lambda _: None,
+    "str": lambda text: _bytes(text).decode("utf-8", "surrogatepass"),
+    "bytes": _bytes,
+    "numpy": _numpy,
+    "int": lambda text: int(text, 16),
+    "float": float,
+    "complex": lambda parts: complex(*map(decode, parts)),
+    "range": lambda parts: range(*map(decode, parts)),
+    "key": lambda items: tuple(map(decode, items)),
+    "set": lambda items: set(map(decode, items)),
+    "frozenset": lambda items: frozenset(map(decode, items)),
+}

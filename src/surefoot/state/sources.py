@@ -1,0 +1,99 @@
+"""Tensors' bytes, a bounded block at a time."""
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import numpy as np
+
+from surefoot.formats.dtypes import BY_NAME, Array
+
+# Half of what a chunk may be, since a block can be copied twice on its way out.
+BLOCK_BYTES = 8 << 20
+_STRINGS_PER_CHUNK = 4096
+
+Index = tuple[int | slice, ...]
+
+
+class Stream(Protocol):
+    """A device's queue, whose copies to the host finish some time after they are asked for."""
+
+    def pinned(self, size: int) -> Array:
+        """Allocates host memory that the device can copy to directly."""
+
+    def synchronize(self) -> None: ...
+
+
+class BlockSource(ABC):
+    """A tensor of fixed-width elements, whose blocks can be read in any order."""
+
+    stream: Stream | None = None
+
+    def __init__(self, dtype: str, shape: tuple[int, ...], width: int) -> None:
+        self._extent, self._width = shape, width
+        self.size = math.prod(shape) * width
+        known = dtype in BY_NAME
+        self.dtype = dtype if known else "uint8"
+        self.shape = shape if known else (*shape, width)
+
+    @abstractmethod
+    def read(self, index: Index) -> Array:
+        """A block's little-endian bytes. The empty index is the whole tensor."""
+
+    def copy(self, index: Index, out: Array) -> None:
+        """Where there is a `stream`, `out` is filled only once that has been synchronized."""
+        out[:] = self.read(index)
+
+    def blocks(self) -> Iterator[tuple[Index, int]]:
+        """Each block's index and size in bytes, in C order."""
+        if self.size <= BLOCK_BYTES or not self._extent:
+            if self.size:
+                yield (), self.size
+            return
+        # Cut along the first axis whose rows fit in a block.
+        axis, row = 0, self.size // self._extent[0]
+        while row > BLOCK_BYTES and axis + 1 < len(self._extent):
+            axis += 1
+            row //= self._extent[axis]
+        length, step = self._extent[axis], max(1, BLOCK_BYTES // row)
+        for outer in itertools.product(*map(range, self._extent[:axis])):
+            for start in range(0, length, step):
+                stop = min(start + step, length)
+                yield (*outer, slice(start, stop)), (stop - start) * row
+
+    def chunks(self) -> Iterator[Array]:
+        return (self.read(index) for index, _ in self.blocks())
+
+
+class ArraySource(BlockSource):
+    """A NumPy array, or anything whose slices NumPy can convert."""
+
+    def __init__(self, array: Any, dtype: str, width: int) -> None:
+        super().__init__(dtype, tuple(array.shape), width)
+        self._array = array
+
+    def read(self, index: Index) -> Array:
+        block = np.asarray(self._array[index] if index else self._array)
+        if block.dtype.byteorder == ">" or block.dtype.names:
+            block = block.astype(block.dtype.newbyteorder("<"), order="C", copy=False)
+        return block.ravel().view(np.uint8)
+
+
+class StringSource:
+    dtype = "string"
+
+    def __init__(self, array: Array) -> None:
+        self.shape: tuple[int, ...] = array.shape
+        self._array = array
+
+    def chunks(self) -> Iterator[Array]:
+        items = iter(self._array.flat)
+        count = max(1, min(_STRINGS_PER_CHUNK, BLOCK_BYTES // max(1, self._array.itemsize)))
+        while batch := [_as_bytes(item) for item in itertools.islice(items, count)]:
+            yield np.array(batch, object)
+
+
+def _as_bytes(item: str | bytes) -> bytes:
+    return item.encode("utf-8", "surrogatepass") if isinstance(item, str) else bytes(item)

@@ -1,0 +1,73 @@
+"""A checkpoint with no files, which holds every source to its contract."""
+
+import json
+
+import numpy as np
+import pytest
+
+from surefoot.errors import MismatchError
+from surefoot.formats.dtypes import TensorInfo, numpy_dtype
+from surefoot.state import Captured, capture, restore
+
+
+class InMemory:
+    path = "runs/test/ckpt-1"
+
+    def __init__(self, tree, arrays):
+        self.tree = json.loads(json.dumps(tree, allow_nan=False, ensure_ascii=False).encode())
+        self.arrays = arrays
+        self.tensors = {
+            name: TensorInfo("string" if array.dtype == object else array.dtype.name, array.shape)
+            for name, array in arrays.items()
+        }
+        self.reads = []
+
+    def read(self, names):
+        self.reads.append(list(names))
+        return {name: self.arrays[name].copy() for name in self.reads[-1]}
+
+
+def gather(source):
+    if source.dtype == "string":
+        items = [item for chunk in source.chunks() for item in chunk]
+        assert all(type(item) is bytes for item in items)
+        return np.array(items, object).reshape(source.shape)
+    data = bytearray()
+    for chunk in source.chunks():
+        assert chunk.dtype == np.uint8 and chunk.ndim == 1 and chunk.flags.c_contiguous
+        assert chunk.size <= 16 << 20 or not chunk.flags.owndata
+        data += chunk.tobytes()
+    return np.frombuffer(data, numpy_dtype(source.dtype)).reshape(source.shape)
+
+
+def save(state):
+    captured = state if isinstance(state, Captured) else capture(state)
+    assert captured.tree is not None
+    return InMemory(captured.tree, {name: gather(s) for name, s in captured.tensors.items()})
+
+
+def round_trip(state, into=None):
+    return restore(save(state), into)
+
+
+def mismatch(stored, into):
+    """The error's message, having checked that nothing was read."""
+    with pytest.raises(MismatchError) as caught:
+        restore(stored, into)
+    assert stored.reads == []
+    assert stored.path in str(caught.value)
+    return str(caught.value)
+
+
+class Holder:
+    """Hands out its live insides, and clears them before it loads."""
+
+    def __init__(self, **state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state.clear()
+        self.state.update(state)
