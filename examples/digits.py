@@ -7,7 +7,7 @@ checkpoint, and ends with exactly the weights of a run that was never stopped.
 import argparse
 
 import torch
-from rich.progress import track
+from rich.progress import Progress
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import nn
@@ -31,16 +31,18 @@ def train(folder: str, steps: int) -> None:
     # All that the next step depends on. The generator picks the batches and drives dropout.
     state = {"model": model, "optimizer": optimizer, "random": torch.default_generator}
 
-    with surefoot.Run(folder, keep=3) as run:
+    with surefoot.Run(folder, keep=3) as run, Progress() as progress:
         _, done = run.resume(state)
         print(f"Resumed from step {done}" if run.resumed else "Starting from scratch")
+        bar = progress.add_task("Training", total=steps, completed=done)
 
-        for step in track(range(done + 1, steps + 1), "Training", total=steps, completed=done):
+        for step in range(done + 1, steps + 1):
             batch = torch.randint(len(images), (BATCH_SIZE,))
             loss = nn.functional.cross_entropy(model(images[batch]), labels[batch])
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
+            progress.advance(bar)
 
             if step % SAVE_EVERY == 0 or step == steps:
                 run.save(step, state, metrics={"loss": loss.item()})
@@ -53,7 +55,7 @@ def train(folder: str, steps: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", default="runs/digits", help="for checkpoints (%(default)s)")
-    parser.add_argument("--steps", type=int, default=15_000, help="in all (%(default)s)")
+    parser.add_argument("--steps", type=int, default=12_000, help="in all (%(default)s)")
     arguments = parser.parse_args()
     try:
         train(arguments.folder, arguments.steps)

@@ -45,6 +45,7 @@ def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(tmp_path):
 
     assert "Starting from scratch" in unbroken
     assert 0 < int(re.search(r"Resumed from step (\d+)", resumed)[1]) < STEPS
+    assert "100%" in resumed  # the progress bar counts the steps done before
     assert float(re.search(r"Accuracy .*: ([\d.]+)%", resumed)[1]) > 95
 
     weights = final_weights(tmp_path / "killed")
