@@ -19,7 +19,11 @@ numpy = keras.ops.convert_to_numpy
 class Block(keras.Layer):
     def __init__(self):
         super().__init__()
-        self.steps = [keras.layers.BatchNormalization(), keras.layers.Dropout(0.3, noise_shape=(1, 4))]
+        # With neither a seed nor a shape, dropout on PyTorch draws from the global generator.
+        self.steps = [
+            keras.layers.BatchNormalization(),
+            keras.layers.Dropout(0.3, noise_shape=(1, 4)),
+        ]
         self.head = keras.layers.Dense(1)
         self.gain = self.add_weight(shape=(), initializer="ones")
 
@@ -110,12 +114,14 @@ def test_a_separate_optimizer_is_built_on_the_same_variables(scaled):
 
     saved, target = make(0), make(1)
     variables = saved["model"].layers[1].trainable_variables
-    saved["optimizer"].apply([keras.ops.ones(v.shape) for v in variables], variables)
+    saved["optimizer"].build(variables)
+    for i, variable in enumerate(saved["optimizer"].variables):
+        variable.assign(np.full(variable.shape, i + 1, variable.dtype))
     assert "optimizer.build" in mismatch(save(saved), {"optimizer": target["optimizer"]})
     round_trip(saved, target)
     assert_equal(saved["optimizer"], target["optimizer"])
     variables = target["model"].layers[1].trainable_variables
-    target["optimizer"].apply([keras.ops.ones(v.shape) for v in variables], variables)
+    assert list(map(id, target["optimizer"]._trainable_variables)) == list(map(id, variables))
 
 
 def test_a_save_before_the_first_step():

@@ -120,6 +120,14 @@ def test_an_optimizer_is_checked_against_its_parameters():
     assert list(round_trip({"a": state}, {"a": {"model": model}})["a"]) == ["model"]
 
 
+def test_moments_keep_their_precision():
+    weight = nn.Parameter(torch.ones(1).bfloat16())
+    saved = optim.SGD([weight], momentum=0.9)
+    saved.state[weight]["momentum_buffer"] = torch.tensor([1 + 2**-20])
+    loaded = round_trip(saved, optim.SGD([weight], momentum=0.9))
+    assert loaded.state[weight]["momentum_buffer"].item() == 1 + 2**-20
+
+
 def test_modules_are_named_and_matched_strictly():
     stored = save({"model": nn.ModuleDict({"fc": nn.Linear(2, 3)})})
     assert list(stored.tensors) == ["model/fc.weight", "model/fc.bias"]
@@ -330,3 +338,10 @@ def test_training_on_cuda_resumes():
     target = round_trip(state, {"model": second, "optimizer": optim.Adam(second.parameters())})
     assert_equal(first, second)
     torch.testing.assert_close(target["optimizer"].state_dict()["state"], moments, rtol=0, atol=0)
+
+
+def test_copied_chunks_are_bounded():
+    z = torch.zeros(3_000_000, dtype=torch.cfloat)
+    for tensor in (z.conj(), z.view(2, -1).T, torch.zeros(1).expand(2, 6_000_000)):
+        sizes = [chunk.size for chunk in capture(tensor).tensors["value"].chunks()]
+        assert sum(sizes) == tensor.nbytes and max(sizes) <= 16 << 20

@@ -35,7 +35,7 @@ class Place(NamedTuple):
 
     @property
     def path(self) -> str:
-        return "/".join(map(_spell, self.keys))
+        return "/".join([key if type(key) is str else _spell(key) for key in self.keys])
 
     @property
     def tensor_name(self) -> str:

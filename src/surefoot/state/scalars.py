@@ -21,6 +21,8 @@ def is_scalar(value: Any) -> bool:
 
 def encode(value: Any, depth: int = 0) -> Any:
     """Encodes a scalar, or a dict's key, which may also be a tuple of scalars."""
+    if type(value) is float and math.isfinite(value):  # A long history is mostly these.
+        return value
     if depth > MAX_DEPTH or not (is_scalar(value) or isinstance(value, tuple)):
         raise Refusal(
             f"has a key or set member of type {type(value).__name__}. "

@@ -10,8 +10,8 @@ import numpy as np
 
 from surefoot.formats.dtypes import BY_NAME, Array
 
-# Half of what a chunk may be, since a block can be copied twice on its way out.
-BLOCK_BYTES = 8 << 20
+# Well under what a chunk may be, since an allocator holds on to several freed blocks.
+BLOCK_BYTES = 4 << 20
 _STRINGS_PER_CHUNK = 4096
 
 Index = tuple[int | slice, ...]
@@ -31,7 +31,9 @@ class BlockSource(ABC):
 
     stream: Stream | None = None
 
-    def __init__(self, dtype: str, shape: tuple[int, ...], width: int) -> None:
+    def __init__(self, dtype: str, shape: tuple[int, ...], width: int, viewed: bool) -> None:
+        # Blocks that are views cost no memory, and memcpy is faster on large ones.
+        self._limit = BLOCK_BYTES * (8 if viewed else 1)
         self._extent, self._width = shape, width
         self.size = math.prod(shape) * width
         known = dtype in BY_NAME
@@ -48,16 +50,16 @@ class BlockSource(ABC):
 
     def blocks(self) -> Iterator[tuple[Index, int]]:
         """Each block's index and size in bytes, in C order."""
-        if self.size <= BLOCK_BYTES or not self._extent:
+        if self.size <= self._limit or not self._extent:
             if self.size:
                 yield (), self.size
             return
         # Cut along the first axis whose rows fit in a block.
         axis, row = 0, self.size // self._extent[0]
-        while row > BLOCK_BYTES and axis + 1 < len(self._extent):
+        while row > self._limit and axis + 1 < len(self._extent):
             axis += 1
             row //= self._extent[axis]
-        length, step = self._extent[axis], max(1, BLOCK_BYTES // row)
+        length, step = self._extent[axis], max(1, self._limit // row)
         for outer in itertools.product(*map(range, self._extent[:axis])):
             for start in range(0, length, step):
                 stop = min(start + step, length)
@@ -71,12 +73,13 @@ class ArraySource(BlockSource):
     """A NumPy array, or anything whose slices NumPy can convert."""
 
     def __init__(self, array: Any, dtype: str, width: int) -> None:
-        super().__init__(dtype, tuple(array.shape), width)
+        viewed = isinstance(array, np.ndarray) and array.flags.c_contiguous and not _may_swap(array)
+        super().__init__(dtype, tuple(array.shape), width, viewed)
         self._array = array
 
     def read(self, index: Index) -> Array:
         block = np.asarray(self._array[index] if index else self._array)
-        if block.dtype.byteorder == ">" or block.dtype.names:
+        if _may_swap(block):
             block = block.astype(block.dtype.newbyteorder("<"), order="C", copy=False)
         return block.ravel().view(np.uint8)
 
@@ -93,6 +96,10 @@ class StringSource:
         count = max(1, min(_STRINGS_PER_CHUNK, BLOCK_BYTES // max(1, self._array.itemsize)))
         while batch := [_as_bytes(item) for item in itertools.islice(items, count)]:
             yield np.array(batch, object)
+
+
+def _may_swap(array: Array) -> bool:
+    return array.dtype.byteorder == ">" or array.dtype.names is not None
 
 
 def _as_bytes(item: str | bytes) -> bytes:

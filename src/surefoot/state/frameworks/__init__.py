@@ -1,5 +1,6 @@
 """Finds the adapter for a value. A framework's module is imported only once the framework is."""
 
+import functools
 import importlib
 import sys
 from typing import Any
@@ -16,15 +17,15 @@ _FRAMEWORKS = ("numpy", "random", "keras", "torch")
 
 def adapt(value: Any) -> Leaf | Stateful | str:
     """An adapter, or else the kind of container that the value is. Not for scalars."""
-    if isinstance(value, Leaf | Stateful):  # An adapter may put adapters in its state.
-        return value
     if type(value) in (dict, list, tuple):
         return type(value).__name__
     for name in _FRAMEWORKS:
-        if module := _module(name):
-            adapter: Leaf | Stateful | None = module.adapt(value)
+        if sys.modules.get(name):
+            adapter: Leaf | Stateful | None = _import(name).adapt(value)
             if adapter:
                 return adapter
+    if isinstance(value, Leaf | Stateful):  # An adapter may put adapters in its state.
+        return value
     cls = type(value)
     # A dict that serves its keys as attributes may raise anything when asked for another.
     holder = cls if isinstance(value, dict | type) else value
@@ -57,6 +58,9 @@ def revive_array(origin: str | None, info: TensorInfo, array: Array) -> Any:
 
 
 def _module(name: str) -> Any:
-    if name not in _FRAMEWORKS or sys.modules.get(name) is None:
-        return None
-    return sys.modules.get(f"{__name__}.{name}") or importlib.import_module(f"{__name__}.{name}")
+    return _import(name) if name in _FRAMEWORKS and sys.modules.get(name) else None
+
+
+@functools.cache
+def _import(name: str) -> Any:
+    return importlib.import_module(f"{__name__}.{name}")

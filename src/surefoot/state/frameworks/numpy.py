@@ -12,13 +12,15 @@ from surefoot.state.adapters import Leaf, Stateful
 from surefoot.state.places import Refusal
 from surefoot.state.sources import ArraySource, StringSource
 
+_GENERATORS = (np.random.Generator, np.random.BitGenerator)
+
 
 def adapt(value: Any) -> Leaf | Stateful | None:
     if isinstance(value, np.ndarray):
         if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
             raise Refusal("is a masked array. Save its data and its mask as two arrays.")
         return ArrayLeaf(value)
-    if isinstance(value, np.random.Generator | np.random.BitGenerator):
+    if isinstance(value, _GENERATORS):
         return _Generator(value)
     if isinstance(value, np.random.RandomState) or value is np.random:
         return _RandomState(value)

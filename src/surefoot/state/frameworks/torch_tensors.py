@@ -65,7 +65,8 @@ def from_array(info: TensorInfo, array: Array) -> Any:
 class TensorSource(BlockSource):
     def __init__(self, leaf: TensorLeaf) -> None:
         tensor = leaf.value
-        super().__init__(leaf.dtype, leaf.shape, tensor.element_size())
+        viewed = tensor.is_cpu and tensor.is_contiguous() and not _is_lazy_view(tensor)
+        super().__init__(leaf.dtype, leaf.shape, tensor.element_size(), viewed)
         self._tensor = tensor.detach() if tensor.requires_grad else tensor
 
     def read(self, index: Index) -> Array:
@@ -81,9 +82,14 @@ class TensorSource(BlockSource):
 
     def _block(self, index: Index) -> Any:
         block = self._tensor[index] if index else self._tensor
-        if block.is_conj() or block.is_neg():
+        if _is_lazy_view(block):
             block = block.resolve_conj().resolve_neg()
         return block.contiguous()
+
+
+def _is_lazy_view(tensor: Any) -> bool:
+    """Whether its memory holds values that have yet to be conjugated or negated."""
+    return bool(tensor.is_conj() or tensor.is_neg())
 
 
 class CudaStream(NamedTuple):
