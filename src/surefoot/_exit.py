@@ -1,0 +1,75 @@
+"""Makes the process exit non-zero if it ends with lost work that its code never heard of."""
+
+import atexit
+import os
+import sys
+import threading
+from typing import Any
+
+_unsettled: set[object] = set()
+_watched_pid = 0
+
+
+def shutting_down() -> bool:
+    """True once the main script has ended, after which nothing waits for a new thread."""
+    return not threading.main_thread().is_alive()
+
+
+def owe(key: object) -> None:
+    """Unless `settle(key)` follows, the process exits non-zero. The caller logs the reason."""
+    global _watched_pid
+    _unsettled.add(key)
+    if _watched_pid != os.getpid():
+        _watched_pid = os.getpid()
+        multiprocessing = sys.modules.get("multiprocessing")
+        if multiprocessing and multiprocessing.parent_process():
+            from multiprocessing.util import Finalize
+
+            Finalize(None, _end_child, exitpriority=-1000)
+    if shutting_down():
+        _arm()
+
+
+def settle(key: object) -> None:
+    _unsettled.discard(key)
+
+
+class _FailsLastFlush:
+    """Stands in for `sys.stderr`.
+
+    An exception in `atexit` still exits 0, and `os._exit` would skip the user's own clean-up.
+    But Python exits 120 if its last flush of a standard stream fails.
+    """
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def flush(self) -> None:
+        if self._stream is not None:
+            self._stream.flush()
+        if _unsettled and sys.is_finalizing():
+            raise OSError("work was lost")
+
+
+@atexit.register
+def _arm() -> None:
+    if not isinstance(sys.stderr, _FailsLastFlush) and _unsettled:
+        sys.stderr = _FailsLastFlush(sys.stderr)
+
+
+def _end_child() -> None:
+    """A child of `multiprocessing` may leave through `os._exit`, with no last flush."""
+    for thread in threading.enumerate():
+        if thread.name == "surefoot-save":
+            thread.join()
+    if _unsettled:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            stream.flush()
+        os._exit(120)
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_unsettled.clear)

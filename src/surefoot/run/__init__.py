@@ -1,0 +1,1 @@
+"""Commit, resume, retention, and finding what is in a folder."""

@@ -1,0 +1,99 @@
+"""Writes one checkpoint. The index is the commit."""
+
+import contextlib
+import errno
+from collections.abc import Mapping
+from typing import Any
+
+from surefoot.formats import bundle, dtypes, manifest, strings, table
+from surefoot.formats.bundle import Piece
+from surefoot.formats.crc import crc32c, mask, masked_crc
+from surefoot.formats.dtypes import TensorInfo
+from surefoot.formats.manifest import Manifest, Shard
+from surefoot.formats.tensors import Source
+from surefoot.run import names
+from surefoot.run.folder import Folder
+from surefoot.run.names import Name
+from surefoot.storage import Store, write_bytes
+
+_STRIDE = 512 << 10  # Checksummed and then written while it is still in the processor's cache.
+
+
+def size_of(tensors: Mapping[str, Source]) -> int:
+    """Roughly the bytes that a checkpoint takes."""
+    return sum(dtypes.byte_count(t.dtype, t.shape) + 2 * len(n) + 128 for n, t in tensors.items())
+
+
+def commit(
+    store: Store, name: Name, tensors: Mapping[str, Source], tree: Any, about: Manifest
+) -> tuple[Manifest, list[Piece], Folder]:
+    """Returns once the checkpoint is on the device and lists at its right sizes."""
+    prefix = name.prefix
+    data_file = names.data_file(prefix, 0, 1)
+    try:
+        # Tells an index that a crash tore from one that was damaged later, which is kept. The
+        # data's flush makes it durable; should it be lost all the same, the torn index is kept.
+        write_bytes(store, prefix + names.PENDING, b"", flush=False)
+        # A crash up to here or in here leaves no index, and readers see nothing.
+        shard, pieces = write_shard(store, data_file, 0, tensors)
+        about = about._replace(shards=(shard,))
+        infos = {key: TensorInfo(source.dtype, source.shape) for key, source in tensors.items()}
+        contents = bundle.Contents(1, infos, {piece.name: [piece] for piece in pieces})
+        index = table.build(bundle.index_items(contents), manifest.blocks(about, tree))
+        # The data is flushed, so an index that parses always has its data.
+        write_bytes(store, prefix + names.INDEX, index)
+        folder = Folder(store)
+        listed = folder.saves.get(name)
+        if not (listed and listed.index_size == len(index) and listed.has_all_data(about)):
+            raise OSError(errno.EIO, "The storage accepted the files, but does not list them whole")
+    except BaseException:
+        with contextlib.suppress(OSError):  # What stays is swept after the next commit.
+            remove(store, prefix, [data_file])
+        raise
+    return about, pieces, folder
+
+
+def remove(store: Store, prefix: str, data_files: list[str]) -> None:
+    """Deletes a save, stopping at the first file that will not go."""
+    # The index goes first, and for good: without its data it would be a damaged checkpoint.
+    store.delete(prefix + names.INDEX, flush=True)
+    for file in [*data_files, prefix + names.PENDING]:
+        store.delete(file)
+
+
+def write_shard(
+    store: Store, file: str, number: int, tensors: Mapping[str, Source]
+) -> tuple[Shard, list[Piece]]:
+    """Writes and flushes a data file, checksumming on the way."""
+    ordered = sorted(tensors.items(), key=lambda item: -bundle.alignment(item[1].dtype))
+    encoded: dict[str, tuple[bytes, int]] = {}
+    layout = []
+    for name, source in ordered:
+        size = dtypes.byte_count(source.dtype, source.shape)
+        if not dtypes.BY_NAME[source.dtype].width:
+            items = [item for chunk in source.chunks() for item in chunk]
+            encoded[name] = strings.encode(source.dtype, items)
+            size = len(encoded[name][0])
+        layout.append((name, source.dtype, source.shape, size))
+    header = bundle.safetensors_header(layout)
+    pieces, offset = [], len(header)
+    with store.create(file, len(header) + sum(size for *_, size in layout)) as sink:
+        sink.write(header)
+        for name, dtype, shape, size in layout:
+            if name in encoded:
+                data, checksum = encoded.pop(name)
+                sink.write(data)
+            else:
+                crc = written = 0
+                for chunk in tensors[name].chunks():
+                    view = chunk.data
+                    for start in range(0, len(view), _STRIDE):
+                        crc = crc32c(view[start : start + _STRIDE], crc)
+                        sink.write(view[start : start + _STRIDE])
+                    written += len(view)
+                if written != size:
+                    raise ValueError(f"Tensor {name!r} changed size while it was being saved")
+                checksum = mask(crc)
+            pieces.append(Piece(number, offset, size, checksum, dtype, shape, name))
+            offset += size
+    return Shard(offset, len(header), masked_crc(header)), pieces

@@ -1,0 +1,71 @@
+"""One listing of a run folder, sorted into saves."""
+
+import contextlib
+import dataclasses
+
+from surefoot.errors import NotFoundError
+from surefoot.formats import state_file
+from surefoot.formats.manifest import Manifest
+from surefoot.formats.wire import MalformedError
+from surefoot.run import names, reading
+from surefoot.run.names import Name
+from surefoot.storage import Store, read_bytes
+
+
+@dataclasses.dataclass
+class Save:
+    """The files under one of Surefoot's names, whether or not they make a checkpoint."""
+
+    name: Name
+    index_size: int | None = None
+    pending: bool = False
+    data: dict[str, int] = dataclasses.field(default_factory=dict)  # sizes by file name
+
+    def has_all_data(self, manifest: Manifest) -> bool:
+        count = len(manifest.shards)
+        return all(
+            self.data.get(names.data_file(self.name.prefix, number, count), -1) >= shard.size
+            for number, shard in enumerate(manifest.shards)
+        )
+
+
+class Folder:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        with reading.explained(store, ""):
+            self.entries = store.list()
+        self.others: list[str] = []  # files that are not under one of Surefoot's names
+        saves: dict[Name, Save] = {}
+        for file, entry in self.entries.items():
+            if entry.is_folder:
+                continue
+            prefix, suffix = names.split(file)
+            name = names.parse(prefix)
+            if name is None or suffix in ("", ".meta"):
+                self.others.append(file)
+                continue
+            save = saves.get(name) or saves.setdefault(name, Save(name))
+            if suffix == names.INDEX:
+                save.index_size = entry.size
+            elif suffix == names.PENDING:
+                save.pending = True
+            else:
+                save.data[file] = entry.size
+        self.saves = {name: saves[name] for name in sorted(saves)}  # oldest first
+
+    def has_file(self, name: str) -> bool:
+        return name in self.entries and not self.entries[name].is_folder
+
+    def read_state_file(self) -> state_file.StateFile | None:
+        """None if there is none. Raises `MalformedError`, or `PathError` if it is unreadable."""
+        if not self.has_file(state_file.NAME):
+            return None
+        with contextlib.suppress(NotFoundError):
+            # It may have been replaced since the listing, so leave room for a longer one.
+            size = min(self.entries[state_file.NAME].size + (64 << 10), state_file.MAX_SIZE + 1)
+            with reading.explained(self.store, state_file.NAME):
+                data = read_bytes(self.store, state_file.NAME, 0, size)
+            if len(data) > state_file.MAX_SIZE:
+                raise MalformedError("it is over 16 MiB, so it is some other kind of file")
+            return state_file.parse(data)
+        return None

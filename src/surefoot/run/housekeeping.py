@@ -1,0 +1,191 @@
+"""What follows a commit: the state file, pruning and sweeping. None of it can fail a save."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+from surefoot._text import cause, quoted
+from surefoot.errors import DamagedError, PathError, SurefootError
+from surefoot.formats import manifest, state_file
+from surefoot.formats.manifest import Manifest
+from surefoot.formats.wire import MalformedError
+from surefoot.run import commit, names, reading, retention
+from surefoot.run.bundle_reader import BundleReader
+from surefoot.run.checkpoint import Location
+from surefoot.run.folder import Folder, Save
+from surefoot.run.names import Name
+from surefoot.run.rivals import Rivals
+from surefoot.storage import local, write_bytes
+
+_log = logging.getLogger("surefoot")
+
+_STATE_FILE = "update the state file"
+_DELETE = "delete"
+_LOOK = "look through"
+
+
+class Housekeeper:
+    def __init__(self, folder: Folder, writer: str, keep: int | None) -> None:
+        self._store = folder.store
+        self._writer = writer
+        self._keep = keep
+        self.rivals = Rivals(folder, writer)
+        self._manifests: dict[Name, Manifest | None] = {}  # An index never changes.
+        self._damaged: set[str] = set()
+        self._named: set[str] = set()  # by the state file, as last seen
+        self._newest: tuple[Name, Manifest] | None = None
+        self._failing: set[str] = set()
+        self._warned: set[str] = set()
+
+    def note_damage(self, location: Location) -> None:
+        """Keeps a checkpoint out of retention's count and hands, in later processes too."""
+        if names.parse(location.prefix) and location.prefix not in self._damaged:
+            self._damaged.add(location.prefix)
+            with contextlib.suppress(OSError):
+                write_bytes(self._store, names.private(names.DAMAGED + location.prefix), b"")
+
+    def note_sound(self, location: Location) -> None:
+        """Takes back a note of damage: someone has mended the checkpoint, or the fault passed."""
+        if location.store.locate() == self._store.locate():
+            self._damaged.discard(location.prefix)
+            with contextlib.suppress(OSError):
+                self._store.delete(names.private(names.DAMAGED + location.prefix))
+
+    def before_first_save(self, folder: Folder) -> None:
+        """Frees the room that killed writers left, lest a full disk keep every save from ending."""
+        self.rivals.announce()
+        with self._chore(_LOOK, ""):
+            self._read_private(folder)
+            self._read_state_file(folder)
+            for save in folder.saves.values():
+                if save.pending and save.name.writer in self.rivals.dead:
+                    self._sweep(save)
+
+    def after_commit(self, folder: Folder, name: Name, committed: Manifest) -> None:
+        self._newest = name, committed
+        self._manifests[name] = committed
+        self._tidy(folder, name, committed.history)
+
+    def close(self) -> None:
+        """Has one more try at what failed, since no later save will."""
+        if self._newest and self._failing:
+            with self._chore(_LOOK, ""):
+                folder = Folder(self._store)
+                if self._newest[0] in folder.saves:
+                    self._tidy(folder, self._newest[0], self._newest[1].history)
+
+    def _tidy(self, folder: Folder, newest: Name, history: str) -> None:
+        self._failing = set()
+        with self._chore(_LOOK, ""):
+            if folder.saves[newest].pending:
+                self._delete(newest.prefix + names.PENDING)
+            self._update_state_file(folder, newest)
+            stale = self._read_private(folder)
+            older = [
+                save
+                for save in folder.saves.values()
+                if save.name < newest and (save.name.writer == self._writer or not self.rivals.seen)
+            ]
+            for save in older:
+                self._sweep(save)
+            if self._keep is not None:
+                good = [save.name for save in older if self._counts(save, history)]
+                for name in sorted(set(good) - retention.kept([*good, newest], self._keep)):
+                    self._remove(folder.saves[name])
+            stale += [file for file in folder.others if _is_litter(file)]
+            for file in [] if self.rivals.seen else stale:
+                self._delete(file)
+            self._manifests = {n: m for n, m in self._manifests.items() if n in folder.saves}
+        self._warned &= self._failing
+
+    def _read_private(self, folder: Folder) -> list[str]:
+        """Takes in what other processes left in `.surefoot`, and returns what is out of date."""
+        files = list(self._store.list(names.PRIVATE))
+        stale = self.rivals.look(folder, files)
+        for file in files:
+            prefix = file.removeprefix(names.DAMAGED)
+            if prefix != file and names.parse(prefix) in folder.saves:
+                self._damaged.add(prefix)
+            elif prefix != file or _is_litter(file):
+                stale.append(names.private(file))
+        return stale
+
+    def _update_state_file(self, folder: Folder, newest: Name) -> None:
+        if state_file.NAME in folder.entries and not folder.has_file(state_file.NAME):
+            return  # A folder of the user's, of which `check` has warned.
+        with self._chore(_STATE_FILE, state_file.NAME):
+            with self._store.replace(state_file.NAME) as sink:
+                sink.write(state_file.render([newest.prefix]))
+            self._named = {newest.prefix}
+            return
+        self._read_state_file(folder)
+
+    def _read_state_file(self, folder: Folder) -> None:
+        with contextlib.suppress(MalformedError, PathError):
+            if state := folder.read_state_file():
+                self._named = {state_file.base_name(path) for path in (state.latest, *state.all)}
+
+    def _sweep(self, save: Save) -> None:
+        """Clears away a save that never finished, or that pruning got only partway through."""
+        if save.index_size is None:
+            self._remove(save)
+        elif save.pending:
+            try:
+                BundleReader(self._store, save.name.prefix)
+            except DamagedError:
+                self._remove(save)
+            except SurefootError:
+                return  # Unreadable, or newer than this release: neither proves anything.
+            else:
+                self._delete(save.name.prefix + names.PENDING)
+
+    def _counts(self, save: Save, history: str) -> bool:
+        """Whether a save is a checkpoint of this history that is not known to be damaged."""
+        prefix = save.name.prefix
+        if save.index_size is None or prefix in self._damaged:
+            return False
+        if save.name not in self._manifests:
+            try:
+                found = reading.from_table(self._store, prefix + names.INDEX, manifest.read)
+            except DamagedError as error:
+                _log.warning("%s It is left alone.", error)
+                found = None
+            except SurefootError:
+                return False
+            self._manifests[save.name] = found
+        found = self._manifests[save.name]
+        return found is not None and found.history == history and save.has_all_data(found)
+
+    def _remove(self, save: Save) -> None:
+        prefix = save.name.prefix
+        if prefix not in self._named and prefix not in self._damaged:
+            files = [prefix + names.INDEX] if save.index_size is not None else list(save.data)
+            with self._chore(_DELETE, next(iter(files), prefix + names.PENDING)):
+                commit.remove(self._store, prefix, list(save.data))
+
+    def _delete(self, file: str) -> None:
+        with self._chore(_DELETE, file):
+            self._store.delete(file)
+
+    @contextlib.contextmanager
+    def _chore(self, what: str, file: str) -> Iterator[None]:
+        """Turns a failure into one warning for as long as that kind of chore keeps failing."""
+        try:
+            yield
+        except Exception as error:
+            self._failing.add(what)
+            if what not in self._warned:
+                self._warned.add(what)
+                _log.warning(
+                    "Could not %s %s: %s%s. No checkpoint is harmed, and it will be tried again "
+                    "after the next save.",
+                    what,
+                    quoted(self._store.locate(file)),
+                    cause(error),
+                    reading.held_by(self._store, file, error),
+                    exc_info=not isinstance(error, (OSError, SurefootError)),
+                )
+
+
+def _is_litter(file: str) -> bool:
+    return file.startswith(names.PROBE) or local.is_leftover(file, of=state_file.NAME)

@@ -1,0 +1,67 @@
+"""Finds TensorFlow's own checkpoints in a folder."""
+
+import ntpath
+import os
+import posixpath
+
+from surefoot.errors import NotFoundError, PathError
+from surefoot.formats import state_file, table
+from surefoot.formats.state_file import StateFile
+from surefoot.run import names, reading
+from surefoot.run.checkpoint import Location
+from surefoot.run.folder import Folder
+from surefoot.storage import Store, open_store, paths, read_bytes
+
+
+def is_table(store: Store, file: str, size: int) -> bool:
+    """Whether a file ends as an index or a V1 checkpoint does."""
+    length = len(table.MAGIC)
+    try:
+        with reading.explained(store, file):
+            return size >= length and read_bytes(store, file, size - length, length) == table.MAGIC
+    except NotFoundError:
+        return False
+
+
+def find(folder: Folder, state: StateFile | None) -> list[Location]:
+    """Oldest first: by step, except that the state file's own order stands for what it lists.
+
+    TensorFlow reuses names, so a high step may be left from an abandoned run.
+    """
+    listed = [*state.all, state.latest] if state else []
+    rank = {names.stem(state_file.base_name(path)): n for n, path in enumerate(listed)}
+    members = [names.split(file) for file in folder.others]
+    with_data = {prefix for prefix, suffix in members if suffix.startswith(".data-")}
+    found = {}
+    for file, (prefix, suffix) in zip(folder.others, members, strict=True):
+        size = folder.entries[file].size
+        if suffix == names.INDEX:
+            # Other programs write `.index` files too.
+            if prefix in with_data or prefix in rank or is_table(folder.store, file, size):
+                found[prefix] = Location(folder.store, prefix)
+        elif not suffix and not file.startswith(".") and ".temp" not in file:
+            pattern = names.v1_pattern(file)
+            likely = "ckpt" in file or pattern != file or file in rank
+            if likely and is_table(folder.store, file, size):
+                found.setdefault(names.stem(pattern), Location(folder.store, pattern, is_v1=True))
+    order = sorted(found, key=lambda stem: (rank.get(stem, -1), names.step_in(stem), stem))
+    return [found[stem] for stem in order]
+
+
+def find_elsewhere(store: Store, path: str) -> Location | None:
+    """The V2 checkpoint that a state file names in another folder, if it is there.
+
+    A file's contents never send Surefoot to a bucket or to another host's share.
+    """
+    folder, base = posixpath.split(path.replace("\\", "/"))
+    if not folder or paths.url_scheme(path) or folder.startswith("//"):
+        return None
+    if paths.url_scheme(store.locate()) and (ntpath.isabs(path) or ".." in folder):
+        return None
+    try:
+        is_absolute = os.path.isabs(folder)
+        there = open_store(folder if is_absolute else store.locate(folder))
+        there.stat(base + names.INDEX)
+    except (PathError, OSError, ValueError):
+        return None
+    return Location(there, base)

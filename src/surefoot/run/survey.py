@@ -1,0 +1,78 @@
+"""The checkpoints that a folder offers a reader, in order."""
+
+import logging
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from surefoot._text import quoted
+from surefoot.errors import DamagedError, PathError
+from surefoot.formats import state_file
+from surefoot.formats.wire import MalformedError
+from surefoot.run import names, stock
+from surefoot.run.checkpoint import Location
+from surefoot.run.folder import Folder
+from surefoot.storage import Store
+
+_log = logging.getLogger("surefoot")
+
+
+class Candidate(NamedTuple):
+    location: Location
+    unfinished: bool = False  # Damage to it would mean only that its save never finished.
+
+
+class Survey:
+    """What a folder offers a reader. The listing is the truth, and the state file a hint."""
+
+    def __init__(self, store: Store) -> None:
+        self.folder = Folder(store)
+        state = None
+        try:
+            state = self.folder.read_state_file()
+        except (MalformedError, PathError) as error:
+            if not self.folder.saves:  # Surefoot's own checkpoints have no need of it.
+                where = quoted(store.locate(state_file.NAME))
+                _log.warning("Ignoring %s and going by the listing: %s", where, error)
+        self.named = state_file.base_name(state.latest) if state else None
+        self.candidates = [Candidate(location) for location in stock.find(self.folder, state)]
+        indexed = [save for save in self.folder.saves.values() if save.index_size is not None]
+        for save in indexed:
+            prefix = save.name.prefix
+            unfinished = save.pending and prefix != self.named
+            self.candidates.append(Candidate(Location(store, prefix), unfinished))
+        self.lost = None  # what the state file names, if that is nowhere
+        stems = {names.stem(candidate.location.prefix) for candidate in self.candidates}
+        if state and self.named is not None and names.stem(self.named) not in stems:
+            if elsewhere := stock.find_elsewhere(store, state.latest):
+                self.candidates.insert(len(self.candidates) - len(indexed), Candidate(elsewhere))
+            elif not indexed or ((name := names.parse(self.named)) and name > indexed[-1].name):
+                self.lost = self.named
+
+    def is_torn_first_save(self) -> bool:
+        """Whether the only index is Surefoot's, does not parse, and has no state file beside it."""
+        if len(self.candidates) != 1 or self.folder.has_file(state_file.NAME):
+            return False
+        location = self.candidates[0].location
+        try:
+            location.reader()
+        except DamagedError:
+            return names.parse(location.prefix) is not None
+        return False
+
+    def passed_over(self, used: Location | None) -> Iterator[str]:
+        """Warnings about what looks newer than `used` but was never a candidate."""
+        name = names.parse(used.prefix) if used else None
+        for save in self.folder.saves.values():
+            newer = name is None or save.name > name
+            if newer and save.index_size is None and save.name.prefix != self.lost:
+                where = quoted(self.folder.store.locate(save.name.prefix))
+                yield f"The save {where} has no index: it never finished, or the index was lost."
+        if used and name is None:
+            step = names.step_in(used.prefix)
+            position = [candidate.location for candidate in self.candidates].index(used)
+            for other, _ in self.candidates[:position]:
+                if names.step_in(other.prefix) > step:
+                    yield (
+                        f"{quoted(other.prefix)} has a higher step, but the state file puts "
+                        f"{quoted(used.prefix)} later. Pass its path to use it instead."
+                    )

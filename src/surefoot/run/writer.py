@@ -1,0 +1,215 @@
+"""`Run`: the training loop's side of saving and resuming."""
+
+import concurrent.futures
+import contextlib
+import logging
+import os
+import threading
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future
+from types import TracebackType
+from typing import Any, TypeVar, cast
+
+from surefoot import _exit, _threads
+from surefoot._text import quoted
+from surefoot.errors import SaveError, SurefootError
+from surefoot.formats.manifest import Manifest
+from surefoot.run import arguments, fallback, finding, workers
+from surefoot.run.checkpoint import Checkpoint
+from surefoot.run.destination import check_store
+from surefoot.run.folder import Folder
+from surefoot.run.saver import Saver
+from surefoot.state import Captured, Snapshotter, capture
+from surefoot.storage import open_store
+from surefoot.storage.paths import PathArgument
+
+State = TypeVar("State")
+
+_log = logging.getLogger("surefoot")
+
+
+class Run:
+    """Saves and resumes a training run in one folder.
+
+    Opening checks the destination, raises `PathError` if saving would fail, and never waits for
+    another process.
+
+    Args:
+        path: The folder. It is made if need be.
+        keep: How many of this history's newest steps to keep, or None for all.
+        background: Whether `save` returns once the state is copied, rather than committed.
+        max_failures: How many saves in a row may fail before the next one raises.
+        distributed: False to save from this process alone where there are several workers.
+    """
+
+    def __init__(
+        self,
+        path: PathArgument,
+        *,
+        keep: int | None = 5,
+        background: bool = True,
+        max_failures: int = 3,
+        distributed: bool | None = None,
+    ) -> None:
+        keep = None if keep is None else arguments.whole_number("keep", keep, 1)
+        self._max_failures = arguments.whole_number("max_failures", max_failures, 1)
+        self._background = background
+        self._store = open_store(path, writing=True)
+        if distributed is not False and (evidence := workers.detect()):
+            raise SurefootError(
+                f"Cannot open {quoted(self._store.locate())}: {evidence}, and saving from all "
+                "workers together (distributed=True) is not supported. Pass distributed=False to "
+                "save from this process alone, on one worker or to a folder for each."
+            )
+        report, folder = check_store(self._store)
+        for warning in report.warnings:
+            _log.warning("%s", warning)
+        self._saver = Saver(folder, keep)
+        self._snapshotter = Snapshotter()
+        self._lock = threading.RLock()  # Reentrant, for a signal handler that saves.
+        self._pid = os.getpid()
+        self._last: Future[Checkpoint] | None = None
+        self._failures = 0
+        self._raised_at = 0  # the count of failures when `save` last raised for them
+        self._debt = object()  # owed at exit while the last save is neither committed nor raised
+        self._closed = False
+        self._resumed: Checkpoint | None = None
+
+    @property
+    def resumed(self) -> Checkpoint | None:
+        """The checkpoint that `resume` used."""
+        return self._resumed
+
+    def resume(
+        self, state: State, checkpoint: "Checkpoint | PathArgument | None" = None
+    ) -> tuple[State, int]:
+        """Restores the newest checkpoint that verifies, or the one given, to continue its history.
+
+        Returns the state and its step: 0, with the state untouched, if nothing was ever saved.
+        Raises `DamagedError` if something was and none verifies.
+        """
+
+        def restore(candidate: Checkpoint) -> State:
+            return cast(State, candidate.load(state))
+
+        with self._lock:
+            self._settle_last()
+            housekeeper = self._saver.housekeeper
+            found: tuple[Checkpoint, State] | None
+            if isinstance(checkpoint, Checkpoint):
+                found = checkpoint, restore(checkpoint)
+            elif checkpoint is not None:
+                found = finding.use_path(checkpoint, restore)
+            else:
+                housekeeper.rivals.accept(Folder(self._store))
+                found = fallback.use_newest(self._store, restore, housekeeper.note_damage)
+            if found is None:
+                return state, 0
+            self._resumed, restored = found
+            housekeeper.note_sound(self._resumed._location)
+            self._saver.continue_from(self._resumed)
+            return restored, self._resumed.step
+
+    def save(
+        self, step: int, state: Any, *, metrics: Mapping[str, Any] | None = None
+    ) -> Future[Checkpoint]:
+        """Saves `state`, first waiting for the save in flight.
+
+        A save that fails is retried, then logged and set on the future, and training goes on.
+        Raises at once for a value that cannot be saved, and `SaveError` after `max_failures`.
+        """
+        about = Manifest(
+            "", arguments.step_number(step), time.time(), arguments.plain_metrics(metrics), ()
+        )
+        with self._lock:
+            self._require_open()
+            error = self._settle_last()
+            captured = capture(state)
+            if error and self._failures >= self._max_failures and self._failures > self._raised_at:
+                self._raised_at = self._failures  # A caller who mends the cause may save again.
+                _exit.settle(self._debt)
+                raise SaveError(f"The last {self._failures} saves failed. {error}") from error
+            background = self._background and not _exit.shutting_down()
+            if background:
+                try:
+                    captured = self._snapshotter.take(captured)
+                except MemoryError:
+                    _log.warning("There is no memory to copy step %d, so training waits.", step)
+                    background = False
+            future: Future[Checkpoint] = Future()
+            future.set_running_or_notify_cancel()
+            _exit.owe(self._debt)
+            if background and _threads.start(lambda: self._write(captured, about, future), "save"):
+                self._last = future
+            else:
+                self._write(captured, about, future)
+                self._last = future
+            return future
+
+    def wait(self) -> None:
+        """Finishes the pending save. Raises `SaveError` if the last save did not commit."""
+        if error := self._settle_last():
+            _exit.settle(self._debt)
+            raise error
+
+    def close(self) -> None:
+        """Like `wait`, then frees the snapshot's memory. Closing again does nothing."""
+        with self._lock:
+            if self._closed or os.getpid() != self._pid:
+                return
+            self._settle_last()
+            self._closed = True
+            self._saver.close()
+            self._snapshotter.release()
+            self.wait()
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        # A failed save has been logged, and must not hide the error that is ending the run.
+        exits_cleanly = isinstance(error, SystemExit) and not error.code
+        with contextlib.suppress(*([] if error is None or exits_cleanly else [SaveError])):
+            self.close()
+
+    def __repr__(self) -> str:
+        return f"Run({self._store.locate()!r})"
+
+    def _require_open(self) -> None:
+        if self._closed or os.getpid() != self._pid:
+            why = "is closed" if self._closed else "was opened by another process, before a fork"
+            raise SaveError(
+                f"Cannot save to {quoted(self._store.locate())}: this Run {why}. Open a new one."
+            )
+
+    def _settle_last(self) -> BaseException | None:
+        """Waits for the last save, and returns its error."""
+        if self._last is None or os.getpid() != self._pid:
+            return None
+        while not self._last.done():  # In short waits: on Windows, Ctrl-C cannot end a long one.
+            concurrent.futures.wait([self._last], timeout=0.2)
+        return self._last.exception()
+
+    def _write(self, captured: Captured, about: Manifest, future: Future[Checkpoint]) -> None:
+        try:
+            checkpoint = self._saver.save(captured, about)
+        except SaveError as error:
+            self._failures += 1
+            _log.error("%s", error)
+            future.set_exception(error)
+        except BaseException as error:
+            # Ctrl-C in a blocking save reaches the caller, who thus knows that it did not finish.
+            if threading.current_thread().name != "surefoot-save":
+                _exit.settle(self._debt)
+            future.set_exception(error)
+            raise
+        else:
+            self._failures = self._raised_at = 0
+            _exit.settle(self._debt)
+            future.set_result(checkpoint)

@@ -1,0 +1,139 @@
+"""Large files on Linux, written past the page cache so that the final flush has little to do."""
+
+import ctypes
+import errno
+import mmap
+import os
+import queue
+import sys
+import threading
+
+import numpy as np
+
+from surefoot import _threads
+from surefoot.storage.system import PlainFile
+
+assert sys.platform == "linux"
+
+import fcntl  # noqa: E402
+
+WORTHWHILE_SIZE = 16 << 20
+_BLOCK = 4 << 20
+_BLOCKS = 6
+_THREADS = 3
+_ALIGNMENT = 4096
+
+
+def _reserve(descriptor: int, size: int) -> bool:
+    """False where room cannot be reserved. (`os.posix_fallocate` would then write every block.)"""
+    libc = ctypes.CDLL(None, use_errno=True)
+    fallocate = getattr(libc, "fallocate64", None) or libc.fallocate
+    if fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size)) == 0:
+        return True
+    code = ctypes.get_errno()
+    if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        raise OSError(code, os.strerror(code))
+    return False
+
+
+def _set_direct(descriptor: int, direct: bool) -> bool:
+    try:
+        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & ~os.O_DIRECT
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | (os.O_DIRECT if direct else 0))
+    except OSError:
+        return False
+    return True
+
+
+class DirectFile(PlainFile):
+    """The caller copies into aligned blocks, and threads write the blocks out.
+
+    Blocks land out of order, which mounts of buckets refuse. Those cannot reserve room either,
+    so where reserving or direct I/O is refused this is a `PlainFile`.
+    """
+
+    def __init__(self, descriptor: int, size: int) -> None:
+        super().__init__(descriptor)
+        self._size = size
+        self._threads: list[threading.Thread] | None = None
+        self._free: queue.SimpleQueue[memoryview] = queue.SimpleQueue()
+        self._full: queue.SimpleQueue[tuple[memoryview, int, int] | None] = queue.SimpleQueue()
+        self._block: memoryview | None = None
+        self._filled = self._offset = 0
+        self._error: BaseException | None = None
+
+    def _begin(self) -> list[threading.Thread]:
+        if not (_reserve(self._descriptor, self._size) and _set_direct(self._descriptor, True)):
+            return []
+        memory = memoryview(mmap.mmap(-1, _BLOCK * _BLOCKS, flags=mmap.MAP_PRIVATE))
+        for start in range(0, len(memory), _BLOCK):
+            self._free.put(memory[start : start + _BLOCK])
+        threads = list(filter(None, (_threads.start(self._drain, "disk") for _ in range(_THREADS))))
+        if not threads:
+            _set_direct(self._descriptor, False)
+        return threads
+
+    def write(self, data: memoryview, /) -> int:
+        if self._threads is None:
+            self._threads = self._begin()
+        if not self._threads:
+            return super().write(data)
+        if self._error:
+            raise self._error
+        if self._block is None:
+            self._block = self._free.get()
+        count = min(len(data), _BLOCK - self._filled)
+        # NumPy copies without the GIL; a memoryview would hold it.
+        np.asarray(self._block)[self._filled : self._filled + count] = np.asarray(data[:count])
+        self._filled += count
+        if self._filled == _BLOCK:
+            self._send()
+        return count
+
+    def _send(self) -> None:
+        if self._block is not None:
+            self._full.put((self._block, self._filled + -self._filled % _ALIGNMENT, self._offset))
+            self._offset += self._filled
+            self._block, self._filled = None, 0
+
+    def _drain(self) -> None:
+        while job := self._full.get():
+            block, count, offset = job
+            try:
+                if not self._error:
+                    self._write_at(block[:count], offset)
+            except BaseException as error:
+                self._error = error
+            self._free.put(block)
+
+    def _write_at(self, data: memoryview, offset: int) -> None:
+        while data:
+            try:
+                count = os.pwrite(self._descriptor, data, offset)
+            except OSError as error:
+                # The device wants another alignment, or a short write has spoilt ours.
+                if error.errno != errno.EINVAL or not _set_direct(self._descriptor, False):
+                    raise
+                count = os.pwrite(self._descriptor, data, offset)
+            if not count:
+                raise OSError(errno.EIO, "The file system accepted no bytes")
+            data, offset = data[count:], offset + count
+
+    def _stop(self) -> None:
+        for _ in self._threads or ():
+            self._full.put(None)
+        for thread in self._threads or ():
+            thread.join()
+
+    def finish(self, flush: bool) -> None:
+        if self._threads:
+            self._send()
+            self._stop()
+            if self._error:
+                raise self._error
+            os.ftruncate(self._descriptor, self._offset)  # The last block was padded.
+        super().finish(flush)
+
+    def close(self) -> None:
+        self._stop()  # First, or a late block could land in whichever file gets this descriptor.
+        super().close()

@@ -1,0 +1,121 @@
+"""Turns what the user typed into one absolute path, or says why it cannot be what they meant."""
+
+import functools
+import logging
+import ntpath
+import os
+import re
+from typing import TypeAlias
+
+from surefoot._text import quoted
+from surefoot.errors import PathError
+
+PathArgument: TypeAlias = "str | os.PathLike[str]"
+
+_log = logging.getLogger("surefoot")
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
+_FLATTENED_URL = re.compile(r"(gs|gcs|s3a?|az|abfss?|hdfs|https?):[/\\]", re.IGNORECASE)
+_DRIVE = re.compile(r"[A-Za-z]:")
+_DEVICE = re.compile(r"(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[1-9¹²³]) *(\..*)?", re.I)
+_CONTROL = re.compile(r"[\x00-\x1f\x7f]")
+_CONTROL_NAMES = {
+    "\a": ("a bell", "a"),
+    "\b": ("a backspace", "b"),
+    "\t": ("a tab", "t"),
+    "\n": ("a newline", "n"),
+    "\v": ("a vertical tab", "v"),
+    "\f": ("a form feed", "f"),
+    "\r": ("a carriage return", "r"),
+}
+
+
+def as_text(path: object) -> str:
+    if isinstance(path, (str, bytes, os.PathLike)) and (text := os.fsdecode(path)).strip():
+        return text
+    raise PathError(
+        f"Cannot use {path!r} as a path. Pass a path such as 'runs/first'. If this one came from "
+        "a flag or an environment variable, check that it is set and spelt correctly."
+    )
+
+
+def url_scheme(text: str) -> str | None:
+    match = _URL.match(text)
+    return match[1].lower() if match else None
+
+
+def resolve(path: object, *, windows: bool, writing: bool) -> str:
+    """The absolute form of a local path. An odd name that exists can still be read."""
+    text = as_text(path)
+    if (problem := _problem(text, windows)) and (writing or not os.path.lexists(text)):
+        raise PathError(f"Cannot use {quoted(text)}: {problem}")
+    text = os.path.expanduser(text)
+    try:
+        if not windows:
+            # Dropping `link/..` as text would lead somewhere else than the system does.
+            return os.path.realpath(text) if ".." in text.split("/") else os.path.abspath(text)
+        absolute = ntpath.abspath(text)
+    except FileNotFoundError:
+        raise PathError(
+            f"Cannot use {quoted(text)}: the working directory no longer exists. "
+            "Pass an absolute path."
+        ) from None
+    if _DRIVE.match(text) and text[2:3] not in ("/", "\\"):
+        _say_drive_relative(text, absolute)
+    return absolute
+
+
+@functools.cache
+def _say_drive_relative(text: str, absolute: str) -> None:
+    _log.warning(
+        "%s has no slash after its drive, so it is relative to that drive's current folder. "
+        "Using %s.",
+        quoted(text),
+        quoted(absolute),
+    )
+
+
+def _problem(text: str, windows: bool) -> str | None:
+    if controls := dict.fromkeys(_CONTROL.findall(text)):
+        known = [_CONTROL_NAMES.get(c, (f"character {ord(c)}", f"{ord(c):o}")) for c in controls]
+        meant = text.translate({ord(c): f"\\{k[1]}" for c, k in zip(controls, known, strict=True)})
+        return (
+            f"it contains {' and '.join(name for name, _ in known)}. If a backslash was meant, "
+            f"write r{quoted(meant)} or use forward slashes; if the path was read from a file, "
+            "strip it."
+        )
+    if scheme := url_scheme(text):
+        return f"{scheme}:// is not a kind of storage that Surefoot knows. Pass a folder's path."
+    if _FLATTENED_URL.match(text):
+        return "it looks like a URL that lost a slash. Pass URLs as str, never through pathlib."
+    if windows:
+        names = re.split(r"[/\\]", ntpath.splitdrive(text)[1])
+        return next(filter(None, map(windows_name_problem, names)), None)
+    if _DRIVE.match(text) or "\\" in text:
+        return (
+            "it is a Windows path, and this is not Windows, where it would become one oddly named "
+            "folder. Use a path of this system, with forward slashes and no drive."
+        )
+    return None
+
+
+def windows_name_problem(name: str) -> str | None:
+    if name in ("", ".", ".."):
+        return None
+    if forbidden := re.search(r'[<>:"|?*]', name):
+        return f"Windows forbids {quoted(forbidden[0])} in a name ({quoted(name)}). Use '-' or '_'."
+    if _DEVICE.fullmatch(name):
+        return f"Windows reserves the name {quoted(name)} for a device. Choose another."
+    if name[-1] in ". ":
+        ending = "dot" if name[-1] == "." else "space"
+        return f"Windows drops the {ending} that ends {quoted(name)}. Remove it."
+    if len(name) > 255:
+        return "Windows limits a name to 255 characters. Shorten it."
+    return None
+
+
+def extended(path: str) -> str:
+    """An absolute Windows path in the form that has no limit of 260 characters."""
+    if path.startswith(("\\\\?\\", "\\\\.\\")):
+        return path
+    return "\\\\?\\UNC" + path[1:] if path.startswith("\\\\") else "\\\\?\\" + path

@@ -1,0 +1,88 @@
+"""What every store can do. A commit needs only `create`, `read_into`, `list` and `delete`."""
+
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from numpy.typing import NDArray
+
+Buffer: TypeAlias = bytes | bytearray | memoryview | NDArray[Any]  # flat, one byte an item
+
+
+class Entry(NamedTuple):
+    size: int
+    modified: float
+    is_folder: bool = False
+
+
+class Sink(Protocol):
+    def write(self, data: Buffer) -> None:
+        """Appends all of `data` or raises. The caller may reuse `data` at once."""
+
+
+class Store(Protocol):
+    """A folder. Names are relative to it, literal, and use `/`.
+
+    Calls raise `OSError`, may be made from any thread, and leave nothing open.
+    """
+
+    def locate(self, name: str = "") -> str:
+        """The path or URL by which a person or another program reaches `name`."""
+
+    def parent(self) -> "tuple[Store, str]":
+        """The folder above, and this one's name in it. The name is empty at the root."""
+
+    def child(self, name: str) -> "Store":
+        """A folder below, which need not exist."""
+
+    def list(self, folder: str = "") -> dict[str, Entry]:
+        """What is directly in `folder`; nothing if it is absent.
+
+        Not a snapshot: what is created or deleted meanwhile may or may not show.
+        """
+
+    def stat(self, name: str) -> Entry:
+        """Raises `FileNotFoundError` if absent. A bucket knows only its files."""
+
+    def read_into(self, name: str, offset: int, buffer: bytearray | memoryview) -> int:
+        """Fills `buffer` and returns the count, which falls short only at the end of the file."""
+
+    def create(
+        self, name: str, size: int | None = None, *, flush: bool = True
+    ) -> AbstractContextManager[Sink]:
+        """Writes a file under a name never used before, making its folders.
+
+        Once the block ends, the file and its name survive a power cut, if `flush`. An error
+        removes the file where it can; a crash may leave any part of it. `size`, if known, lets
+        the store reserve room, and must be exact.
+        """
+
+    def replace(self, name: str, size: int | None = None) -> AbstractContextManager[Sink]:
+        """Like `create`, but the name may exist, and shows the new file only once it is whole.
+
+        Fails while another process holds the old file, which then stays. On a mount that cannot
+        rename, the old file is deleted first, and a crash may leave part of the new one.
+        """
+
+    def delete(self, name: str, *, flush: bool = False) -> None:
+        """Removes a file; one that is absent is no error.
+
+        Unless `flush`, a power cut may bring it back even if later deletions hold, and it may
+        stay listed for as long as another process has it open.
+        """
+
+    def free_space(self) -> int | None:
+        """Bytes that can still be written, where the store can tell."""
+
+    def holders(self, name: str) -> tuple[str, ...]:
+        """The processes known to have the file open, as `name (pid N)`. Slow: for messages."""
+
+
+def read_bytes(store: Store, name: str, offset: int, size: int) -> bytes:
+    """Up to `size` bytes. Allocates that many, so check a size that came from a file first."""
+    buffer = bytearray(size)
+    return bytes(memoryview(buffer)[: store.read_into(name, offset, buffer)])
+
+
+def write_bytes(store: Store, name: str, data: bytes, *, flush: bool = True) -> None:
+    with store.create(name, len(data), flush=flush) as sink:
+        sink.write(data)

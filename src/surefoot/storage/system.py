@@ -1,0 +1,130 @@
+"""The boundary to the operating system: the few calls that the local store is made of."""
+
+import contextlib
+import errno
+import io
+import os
+import shutil
+import stat
+import sys
+from typing import Protocol
+
+from surefoot.storage.protocol import Entry
+
+UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
+
+
+class NewFile(Protocol):
+    def write(self, data: memoryview, /) -> int:
+        """Appends some of `data`, and returns how much."""
+
+    def finish(self, flush: bool) -> None:
+        """Ends the writing; if `flush`, returns only once the bytes are on the device."""
+
+    def close(self) -> None: ...
+
+
+class PlainFile:
+    """Written in order through the page cache, which every file system and mount accepts."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def write(self, data: memoryview, /) -> int:
+        return os.write(self._descriptor, data)
+
+    def finish(self, flush: bool) -> None:
+        if flush:
+            flush_descriptor(self._descriptor)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+def flush_descriptor(descriptor: int) -> None:
+    if sys.platform == "darwin":
+        import fcntl
+
+        # There, fsync stops at the drive's cache. Some mounts have nothing better.
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+
+
+def _entry(status: os.stat_result) -> Entry:
+    is_folder = stat.S_ISDIR(status.st_mode)
+    return Entry(0 if is_folder else status.st_size, status.st_mtime, is_folder)
+
+
+class System:
+    """Linux and macOS. Windows and the tests' simulated disk override what differs."""
+
+    windows = False
+
+    def open_existing(self, path: str) -> io.RawIOBase:
+        return io.FileIO(path, "r")
+
+    def open_new(self, path: str, size: int | None) -> NewFile:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        if sys.platform == "linux" and size is not None:
+            from surefoot.storage import direct
+
+            if size >= direct.WORTHWHILE_SIZE:
+                return direct.DirectFile(descriptor, size)
+        return PlainFile(descriptor)
+
+    def rename(self, source: str, target: str) -> None:
+        os.replace(source, target)
+
+    def remove(self, path: str) -> None:
+        os.remove(path)
+
+    def make_folder(self, path: str) -> None:
+        os.mkdir(path)
+
+    def flush_folder(self, path: str) -> None:
+        """Makes the names in a folder durable, where the file system has a way to."""
+        try:
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                flush_descriptor(descriptor)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EPERM, errno.EBADF, *UNSUPPORTED):
+                raise
+
+    def scan(self, path: str) -> dict[str, Entry]:
+        found = {}
+        with os.scandir(path) as entries:
+            for entry in entries:
+                try:
+                    found[entry.name] = _entry(entry.stat())
+                except OSError:
+                    # A broken link or an unreadable file must show, or it would pass for absent.
+                    if os.path.lexists(entry.path):
+                        found[entry.name] = Entry(0, 0.0)
+        return found
+
+    def stat(self, path: str) -> Entry:
+        return _entry(os.stat(path))
+
+    def free_space(self, path: str) -> int | None:
+        usage = shutil.disk_usage(path)
+        return usage.free if usage.total else None  # Mounts of buckets often report all zeros.
+
+    def holders(self, path: str) -> tuple[str, ...]:
+        import psutil
+
+        wanted = os.path.realpath(path)
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, OSError):
+                if any(file.path == wanted for file in process.open_files()):
+                    found.append(f"{process.name()} (pid {process.pid})")
+        return tuple(found)

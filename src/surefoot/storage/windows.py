@@ -1,0 +1,101 @@
+"""Windows: handles that never stand in another program's way, and the names of those that do."""
+
+import contextlib
+import ctypes
+import io
+import os
+import sys
+from ctypes import wintypes
+
+from surefoot.storage.system import NewFile, PlainFile, System
+
+assert sys.platform == "win32"
+
+import msvcrt  # noqa: E402
+
+_GENERIC_READ, _GENERIC_WRITE = 0x80000000, 0x40000000
+_SHARE_READ_WRITE_DELETE = 7
+_CREATE_NEW, _OPEN_EXISTING = 1, 3
+_ATTRIBUTE_NORMAL = 0x80
+_ANY_FOLDER = 0x02000000  # FILE_FLAG_BACKUP_SEMANTICS
+_ERROR_MORE_DATA = 234
+
+# Not _winapi.CreateFile, which takes only the ANSI code page in older Pythons.
+_create_file = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW
+_create_file.restype = wintypes.HANDLE
+_create_file.argtypes = (
+    wintypes.LPCWSTR,
+    wintypes.DWORD,
+    wintypes.DWORD,
+    wintypes.LPVOID,
+    wintypes.DWORD,
+    wintypes.DWORD,
+    wintypes.HANDLE,
+)
+
+
+def _open(
+    path: str, access: int, disposition: int, flags: int, kind: int = _ATTRIBUTE_NORMAL
+) -> int:
+    handle = _create_file(path, access, _SHARE_READ_WRITE_DELETE, None, disposition, kind, None)
+    if handle == wintypes.HANDLE(-1).value:
+        code = ctypes.get_last_error()
+        raise OSError(0, ctypes.FormatError(code).rstrip(". "), path, code)
+    return msvcrt.open_osfhandle(handle, flags | os.O_BINARY | os.O_NOINHERIT)
+
+
+class _ProcessInfo(ctypes.Structure):
+    """The Restart Manager's RM_PROCESS_INFO."""
+
+    _fields_ = (
+        ("pid", wintypes.DWORD),
+        ("started", wintypes.FILETIME),
+        ("name", wintypes.WCHAR * 256),
+        ("service", wintypes.WCHAR * 64),
+        ("kind", ctypes.c_int),
+        ("status", wintypes.ULONG),
+        ("terminal_session", wintypes.DWORD),
+        ("restartable", wintypes.BOOL),
+    )
+
+
+class WindowsSystem(System):
+    windows = True
+
+    def open_existing(self, path: str) -> io.RawIOBase:
+        return io.FileIO(_open(path, _GENERIC_READ, _OPEN_EXISTING, os.O_RDONLY), "r")
+
+    def open_new(self, path: str, size: int | None) -> NewFile:
+        return PlainFile(_open(path, _GENERIC_WRITE, _CREATE_NEW, os.O_WRONLY))
+
+    def flush_folder(self, path: str) -> None:
+        """Not every file system allows it. NTFS needs it least: it journals names in order."""
+        with contextlib.suppress(OSError):
+            descriptor = _open(path, _GENERIC_WRITE, _OPEN_EXISTING, os.O_WRONLY, _ANY_FOLDER)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def holders(self, path: str) -> tuple[str, ...]:
+        manager = ctypes.WinDLL("rstrtmgr")
+        session = wintypes.DWORD()
+        if manager.RmStartSession(ctypes.byref(session), 0, ctypes.create_unicode_buffer(33)):
+            return ()
+        try:
+            files = (wintypes.LPCWSTR * 1)(path)
+            if manager.RmRegisterResources(session, 1, files, 0, None, 0, None):
+                return ()
+            needed, reasons = wintypes.UINT(), wintypes.DWORD()
+            for _ in range(3):  # More processes may open the file between two calls.
+                count = wintypes.UINT(needed.value + 8)
+                found = (_ProcessInfo * count.value)()
+                code = manager.RmGetList(
+                    session, ctypes.byref(needed), ctypes.byref(count), found, ctypes.byref(reasons)
+                )
+                if code != _ERROR_MORE_DATA:
+                    break
+            listed = () if code else found[: count.value]
+            return tuple(f"{each.name} (pid {each.pid})" for each in listed if each.pid)
+        finally:
+            manager.RmEndSession(session)

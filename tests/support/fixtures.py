@@ -1,0 +1,38 @@
+"""Fixtures for faults. A folder's conftest.py imports those that its tests use."""
+
+import itertools
+
+import pytest
+
+from support.simulated_disk import SimulatedDisk
+from surefoot.run import saver
+from surefoot.storage import local, processes
+
+
+@pytest.fixture
+def no_pauses(monkeypatch):
+    """Retries happen, but take no time."""
+    monkeypatch.setattr(saver, "RETRY_PAUSES", (0, 0))
+    monkeypatch.setattr(local, "PATIENCE_SECONDS", 0.01)
+
+
+@pytest.fixture
+def mount(monkeypatch, no_pauses):
+    """Puts every path on a simulated disk, as a machine that has just started sees it."""
+    boots = itertools.count()
+
+    def mount(disk):
+        host = f"boot {next(boots)}"
+        monkeypatch.setattr(processes, "_host", lambda: host)
+        monkeypatch.setattr(local, "SYSTEM", disk)
+        disk.folder = "C:\\runs\\a" if disk.windows else "/runs/a"
+        return disk
+
+    return mount
+
+
+@pytest.fixture(params=["posix", "windows"])
+def disk(request, mount):
+    if request.param == "posix" and local.SYSTEM.windows:
+        pytest.skip("POSIX paths cannot be resolved on Windows")
+    return mount(SimulatedDisk(windows=request.param == "windows"))
