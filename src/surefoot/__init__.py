@@ -1,5 +1,8 @@
 """A training run never dies, and never loses work, over a file."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from surefoot.errors import (
     DamagedError,
     MismatchError,
@@ -8,10 +11,12 @@ from surefoot.errors import (
     SaveError,
     SurefootError,
 )
-from surefoot.run.checkpoint import Checkpoint
-from surefoot.run.destination import Report, check
-from surefoot.run.finding import checkpoints, load
-from surefoot.run.writer import Run
+
+if TYPE_CHECKING:
+    from surefoot.run.checkpoint import Checkpoint
+    from surefoot.run.destination import Report, check
+    from surefoot.run.finding import checkpoints, load
+    from surefoot.run.writer import Run
 
 __all__ = [
     "Checkpoint",
@@ -27,3 +32,24 @@ __all__ = [
     "checkpoints",
     "load",
 ]
+
+# Imported on first use: NumPy and protobuf take time, and read settings that a script may yet make.
+_HOMES = {
+    "Checkpoint": "run.checkpoint",
+    "Report": "run.destination",
+    "Run": "run.writer",
+    "check": "run.destination",
+    "checkpoints": "run.finding",
+    "load": "run.finding",
+}
+
+if not TYPE_CHECKING:  # A type checker would take every misspelt name for one of these.
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'surefoot' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"surefoot.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -14,6 +14,7 @@ from support.simulated_disk import Crash, SimulatedDisk
 
 import surefoot
 from surefoot import _exit
+from surefoot.formats import table
 
 
 @pytest.fixture(autouse=True)
@@ -108,13 +109,13 @@ def test_a_dead_writers_unfinished_save_goes_before_it_can_fill_the_disk(tmp_pat
     assert python(code, tmp_path).returncode == 9
     assert len(list(tmp_path.glob("ckpt.*"))) == 2
     during = []
-    build = surefoot.formats.table.build
+    build = table.build
 
     def look(*arguments):
         during.extend(tmp_path.glob("ckpt.*-1.*"))
         return build(*arguments)
 
-    monkeypatch.setattr(surefoot.formats.table, "build", look)
+    monkeypatch.setattr(table, "build", look)
     train(tmp_path, [2])
     assert during == []
 

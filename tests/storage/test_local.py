@@ -186,7 +186,7 @@ def test_a_holder_that_stays_is_waited_for_only_once(disk):
         disk.log.clear()
         with pytest.raises(PermissionError):
             store.delete(name)
-    assert sum(operation in ("remove", "rename") for operation, _ in disk.log) == 1
+    assert sum(operation == "remove" for operation, _ in disk.log) == 1
 
 
 @pytest.mark.windows

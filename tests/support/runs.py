@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import surefoot
+from surefoot.storage import open_store
 
 
 def state_at(step, size=64):
@@ -56,7 +57,7 @@ def flip(path, offset, bit=0x10):
 
 def litter(path):
     """Every file that is neither the state file nor part of a listed checkpoint."""
-    store = surefoot.storage.open_store(path)
+    store = open_store(path)
     wanted = {"checkpoint", ".surefoot"}
     for checkpoint in surefoot.checkpoints(path):
         prefix = checkpoint.path[len(store.locate()) + 1 :]

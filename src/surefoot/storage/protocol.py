@@ -1,11 +1,12 @@
 """What every store can do. A commit needs only `create`, `read_into`, `list` and `delete`."""
 
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
-from numpy.typing import NDArray
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
-Buffer: TypeAlias = bytes | bytearray | memoryview | NDArray[Any]  # flat, one byte an item
+Buffer: TypeAlias = "bytes | bytearray | memoryview | NDArray[Any]"  # flat, one byte an item
 
 
 class Entry(NamedTuple):
