@@ -1,0 +1,1 @@
+"""Protection for scripts that keep their own savers."""
