@@ -13,6 +13,7 @@ from surefoot.errors import (
 )
 
 if TYPE_CHECKING:
+    from surefoot.protection import protect
     from surefoot.run.checkpoint import Checkpoint
     from surefoot.run.destination import Report, check
     from surefoot.run.finding import checkpoints, load
@@ -31,6 +32,7 @@ __all__ = [
     "check",
     "checkpoints",
     "load",
+    "protect",
 ]
 
 # Imported on first use: NumPy and protobuf take time, and read settings that a script may yet make.
@@ -41,6 +43,7 @@ _HOMES = {
     "check": "run.destination",
     "checkpoints": "run.finding",
     "load": "run.finding",
+    "protect": "protection",
 }
 
 if not TYPE_CHECKING:  # A type checker would take every misspelt name for one of these.

@@ -221,6 +221,25 @@ class SimulatedDisk(System):
             directory, name = self._parent(path)
             del directory.entries[name]
 
+    def remove_folder(self, path):
+        self.operate("remove_folder", path)
+        if self.find(path).entries:
+            raise os_error(errno.ENOTEMPTY, path)
+        directory, name = self._parent(path)
+        del directory.entries[name]
+
+    def flush_file(self, path):
+        NewFile(self, path, self._file(path)).finish(flush=True)
+
+    def names(self, path):
+        return list(self.scan(path))
+
+    def is_link(self, path):
+        return False
+
+    def is_read_only(self, path):
+        return False
+
     def flush_folder(self, path):
         if not self.windows:
             self.operate("flush_folder", path)

@@ -43,7 +43,7 @@ def may_be_held(error: OSError) -> bool:
     return error.errno in (errno.EACCES, errno.EBUSY, errno.ETXTBSY)
 
 
-def _outwait(call: Callable[[], T], seconds: float) -> T:
+def outwait(call: Callable[[], T], seconds: float) -> T:
     """Retries through a passing lock, such as a virus scanner's."""
     deadline, pause = time.monotonic() + seconds, 0.002
     while True:
@@ -107,19 +107,19 @@ class LocalStore:
 
     def list(self, folder: str = "") -> dict[str, Entry]:
         try:
-            return _outwait(lambda: self._system.scan(self._native(folder)), PATIENCE_SECONDS)
+            return outwait(lambda: self._system.scan(self._native(folder)), PATIENCE_SECONDS)
         except (FileNotFoundError, NotADirectoryError):
             return {}
 
     def stat(self, name: str) -> Entry:
         try:
-            return _outwait(lambda: self._system.stat(self._native(name)), PATIENCE_SECONDS)
+            return outwait(lambda: self._system.stat(self._native(name)), PATIENCE_SECONDS)
         except NotADirectoryError as error:
             raise FileNotFoundError(errno.ENOENT, error.strerror, error.filename) from None
 
     def read_into(self, name: str, offset: int, buffer: bytearray | memoryview) -> int:
         path, view, filled = self._native(name), memoryview(buffer), 0
-        with _outwait(lambda: self._system.open_existing(path), PATIENCE_SECONDS) as file:
+        with outwait(lambda: self._system.open_existing(path), PATIENCE_SECONDS) as file:
             file.seek(offset)
             while filled < len(view):
                 count = file.readinto(view[filled : filled + _LARGEST_CALL])
@@ -133,7 +133,7 @@ class LocalStore:
         path = self._native(name)
         folder = self._flavour.dirname(path)
         try:
-            file = _outwait(lambda: self._system.open_new(path, size), PATIENCE_SECONDS)
+            file = outwait(lambda: self._system.open_new(path, size), PATIENCE_SECONDS)
         except FileNotFoundError:
             self._make_folders(folder)
             file = self._system.open_new(path, size)
@@ -222,7 +222,7 @@ class LocalStore:
         """Outwaits a passing lock. A holder that stays, stays on many files: it gets one wait."""
         patient = time.monotonic() >= self._impatient_until
         try:
-            _outwait(call, PATIENCE_SECONDS if patient else 0)
+            outwait(call, PATIENCE_SECONDS if patient else 0)
         except OSError as error:
             if patient and may_be_held(error):
                 self._impatient_until = time.monotonic() + _IMPATIENT_SECONDS

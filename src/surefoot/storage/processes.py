@@ -47,3 +47,16 @@ def is_alive(who: Any) -> bool | None:
         return started is not None and bool(abs(started - who["started"]) < 2)
     except (psutil.Error, OSError, LookupError, TypeError, ValueError, OverflowError):
         return None
+
+
+def was_running_at(pid: int, moment: float) -> bool:
+    """Whether a process of this host lives, and is old enough to have written a file then."""
+    import psutil
+
+    try:
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE and process.create_time() < moment + 2
+    except psutil.AccessDenied:
+        return True
+    except (psutil.Error, OverflowError, ValueError):
+        return False

@@ -87,6 +87,28 @@ class System:
     def make_folder(self, path: str) -> None:
         os.mkdir(path)
 
+    def remove_folder(self, path: str) -> None:
+        os.rmdir(path)
+
+    def flush_file(self, path: str) -> None:
+        """For a file that other code wrote and closed."""
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            flush_descriptor(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def names(self, path: str) -> list[str]:
+        return os.listdir(path)
+
+    def is_link(self, path: str) -> bool:
+        status = os.lstat(path)
+        is_junction = getattr(status, "st_reparse_tag", 0) == 0xA0000003
+        return stat.S_ISLNK(status.st_mode) or is_junction
+
+    def is_read_only(self, path: str) -> bool:
+        return os.path.exists(path) and not os.access(path, os.W_OK)
+
     def flush_folder(self, path: str) -> None:
         """Makes the names in a folder durable, where the file system has a way to."""
         try:

@@ -68,6 +68,13 @@ class WindowsSystem(System):
     def open_new(self, path: str, size: int | None) -> NewFile:
         return PlainFile(_open(path, _GENERIC_WRITE, _CREATE_NEW, os.O_WRONLY))
 
+    def flush_file(self, path: str) -> None:
+        descriptor = _open(path, _GENERIC_WRITE, _OPEN_EXISTING, os.O_WRONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
     def flush_folder(self, path: str) -> None:
         """Not every file system allows it. NTFS needs it least: it journals names in order."""
         with contextlib.suppress(OSError):

@@ -1,0 +1,153 @@
+"""Changes a library's module when the script imports it, and never imports one itself."""
+
+import functools
+import importlib.machinery
+import inspect
+import os
+import sys
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+from surefoot._text import cause
+from surefoot.protection import report
+
+Hook = Callable[[ModuleType], None]
+
+_hooks: dict[str, list[tuple[str, Hook]]] = {}
+_late = False  # Other modules may already have copies of what is being replaced.
+
+
+def on_import(*modules: str, protects: str) -> Callable[[Hook], Hook]:
+    def register(hook: Hook) -> Hook:
+        for module in modules:
+            _hooks.setdefault(module, []).append((protects, hook))
+        return hook
+
+    return register
+
+
+def start() -> None:
+    global _late
+    if any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        return
+    sys.meta_path.insert(0, _Finder())
+    _late = True
+    try:
+        for name in _hooks:
+            if module := sys.modules.get(name):
+                _apply(name, module)
+    finally:
+        _late = False
+
+
+def _apply(name: str, module: ModuleType) -> None:
+    for protects, hook in _hooks[name]:
+        try:
+            hook(module)
+        except (AttributeError, ImportError, LookupError, TypeError, ValueError) as error:
+            report.warn(
+                f"This version of {name.partition('.')[0]} is not one that Surefoot knows "
+                f"({cause(error)}). Unprotected: {protects}."
+            )
+
+
+class _Finder:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name not in _hooks:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
+                if hasattr(spec.loader, "exec_module"):
+                    spec.loader = _Loader(spec)  # type: ignore[assignment]
+                return spec
+        return None
+
+
+class _Loader:
+    """Hooks a module before any other can copy a name from it."""
+
+    def __init__(self, spec: importlib.machinery.ModuleSpec) -> None:
+        self._spec = spec
+        self._loader: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._spec.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        _apply(self._spec.name, module)
+
+
+def replace(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """Calls to `owner.name` become `around(original, ...)`."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    setattr(owner, name, hooked)
+    if _late and isinstance(owner, ModuleType):
+        for module in list(sys.modules.values()):
+            if isinstance(module, ModuleType):
+                # Not `getattr`, which would wake lazy modules.
+                namespace = object.__getattribute__(module, "__dict__")
+                for copy in [key for key, value in list(namespace.items()) if value is original]:
+                    setattr(module, copy, hooked)
+
+
+class Call:
+    """One call to a hooked function, whose arguments can be read and changed by name."""
+
+    def __init__(self, function: Callable[..., Any], bound: inspect.BoundArguments) -> None:
+        self._function, self._bound = function, bound
+
+    def __getitem__(self, name: str) -> Any:
+        """None if it was not given."""
+        return self._bound.arguments.get(name, self._bound.kwargs.get(name))
+
+    def __call__(self, **changes: Any) -> Any:
+        bound = self._bound.signature.bind(*self._bound.args, **self._bound.kwargs)
+        bound.arguments.update(changes)
+        return self._function(*bound.args, **bound.kwargs)
+
+
+def intercept(owner: Any, name: str, around: Callable[[Call], Any], *needs: str) -> None:
+    """Like `replace`, for a function that has the parameters `needs`."""
+    signature = inspect.signature(getattr(owner, name))
+    if missing := set(needs) - set(signature.parameters):
+        raise LookupError(f"{name} has no parameter {min(missing)}")
+
+    def bind(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            bound = signature.bind(*args, **kwargs)
+        except TypeError:
+            bound = None
+        return around(Call(original, bound)) if bound else original(*args, **kwargs)
+
+    replace(owner, name, bind)
+
+
+def map_argument(owner: Any, name: str, parameter: str, change: Callable[[Any], Any]) -> None:
+    def around(call: Call) -> Any:
+        given = call[parameter]
+        changed = change(given)
+        return call() if changed is given else call(**{parameter: changed})
+
+    intercept(owner, name, around, parameter)
+
+
+def require_modules(package: ModuleType) -> None:
+    """Says what goes unprotected because this version of `package` lacks a hooked module."""
+    for name, hooks in _hooks.items():
+        first, *rest = name.split(".")
+        if first == package.__name__ and rest and name not in sys.modules:
+            *folders, last = rest
+            places = [os.path.join(root, *folders) for root in package.__path__]
+            if not importlib.machinery.PathFinder.find_spec(last, places):
+                what = "; ".join(protects for protects, _ in hooks)
+                report.warn(f"This version of {first} has no {name}. Unprotected: {what}.")

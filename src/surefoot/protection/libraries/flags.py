@@ -1,0 +1,121 @@
+"""absl and argparse: flags that are accepted and then ignored."""
+
+import difflib
+import linecache
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType, ModuleType
+from typing import Any
+
+from surefoot._text import printable, quoted
+from surefoot.protection import hooks, report
+
+_DESTINATION = re.compile(
+    r"(.*_)?((model|train|training|out|output|save|log|job|work|run|export|checkpoints?|ckpt)"
+    r"_?(dir|directory|folder)|(out|output|save|export)_?path)|output|out"
+)
+_PLACE = re.compile(r"(dir|directory|folder|path)$")
+_PATH = re.compile(r"[/\\]|^[A-Za-z]:|^[.~]$")
+_FLAG = re.compile(r"(--[A-Za-z][^=\s]*|-[A-Za-z][\w-]+)(?:=(.*))?", re.DOTALL)
+
+_understood: set[str] = set()  # A script may have several parsers, each ignoring the others' flags.
+_unset: list[str] = []
+
+
+@hooks.on_import("absl.app", protects="flags that absl ignores")
+def _absl(module: ModuleType) -> None:
+    hooks.intercept(module, "_run_main", _run_main, "main", "argv")
+
+
+def _run_main(call: hooks.Call) -> Any:
+    argv, main = call["argv"], call["main"]
+    if isinstance(argv, list):  # A parser of the script's own may return anything.
+        flags = sys.modules["absl.flags"].FLAGS
+        own = [
+            flag
+            for module, defined in flags.flags_by_module_dict().items()
+            if not module.startswith(("absl.", "tensorflow."))
+            for flag in defined
+        ]
+        unset = [f"--{flag.name}" for flag in own if not flag.present]
+        source = getattr(getattr(main, "__code__", None), "co_filename", "")
+        _check(argv[1:], [*unset, *_unset], source)
+    return call()
+
+
+@hooks.on_import("argparse", protects="flags that parse_known_args ignores")
+def _argparse(module: ModuleType) -> None:
+    hooks.replace(module.ArgumentParser, "parse_known_args", _parse_known_args)
+
+
+def _parse_known_args(original: Callable[..., Any], parser: Any, *args: Any, **kwargs: Any) -> Any:
+    values, ignored = original(parser, *args, **kwargs)
+    _understood.update(parser._option_string_actions)
+    caller = sys._getframe(2)
+    if _is_the_scripts(caller) and "ipykernel" not in sys.modules:  # A kernel has flags of its own.
+        given = args[0] if args else kwargs.get("args")
+        typed = {word.partition("=")[0] for word in (sys.argv if given is None else given)}
+        unset = [
+            max(action.option_strings, key=len)
+            for action in parser._actions
+            if action.option_strings
+            and typed.isdisjoint(action.option_strings)
+            and getattr(values, action.dest, None) in (None, action.default)
+        ]
+        _unset.extend(unset)
+        # A parser without --help only takes a first look, for a full one that is yet to be made.
+        if parser.add_help:
+            _check(ignored, unset, caller.f_code.co_filename)
+    return values, ignored
+
+
+def _is_the_scripts(frame: FrameType) -> bool:
+    """Libraries, and `parse_args` itself, look at what was left over."""
+    module = frame.f_globals.get("__name__", "")
+    package = getattr(sys.modules["__main__"], "__package__", None)
+    if module == "__main__" or (package and module.split(".")[0] == package.split(".")[0]):
+        return True
+    installed = re.search(r"(site|dist)-packages", frame.f_code.co_filename)
+    return not installed and module.partition(".")[0] not in sys.stdlib_module_names
+
+
+def _flags_in(words: Sequence[object]) -> Iterator[tuple[str, str]]:
+    texts = [word for word in words if isinstance(word, str)]
+    for word, following in zip(texts, [*texts[1:], ""], strict=False):
+        if word == "--":
+            return
+        if match := _FLAG.fullmatch(word):
+            yield match[1], match[2] or ("" if following.startswith("-") else following)
+
+
+def _is_understood(flag: str, source: str) -> bool:
+    absl = getattr(sys.modules.get("absl.flags"), "FLAGS", ())
+    name = flag.lstrip("-")
+    if flag in _understood or name in absl or name.removeprefix("no") in absl:
+        return True
+    # The script may give it to a parser that it has not made yet.
+    defined = rf"""add_argument\([^)]*["']{re.escape(flag)}["']"""
+    after_dashes = "--" in sys.argv and flag in " ".join(sys.argv[sys.argv.index("--") :])
+    return after_dashes or re.search(defined, "".join(linecache.getlines(source))) is not None
+
+
+def _check(ignored: Sequence[object], unset: list[str], source: str) -> None:
+    places = [flag for flag in unset if _DESTINATION.fullmatch(flag.lstrip("-").replace("-", "_"))]
+    for flag, value in _flags_in(ignored):
+        if _is_understood(flag, source):
+            continue
+        problem = f"{printable(flag)} is not a flag of this script"
+        is_path = value and (_PATH.search(value) or _PLACE.search(flag) or os.path.isdir(value))
+        if places and is_path:
+            [meant] = difflib.get_close_matches(flag, places, n=1, cutoff=0)
+            report.stop(
+                f"{problem}, so {quoted(value)} would be ignored, and {meant} is not set. "
+                f"Did you mean {meant}?",
+                lambda message: SystemExit(f"surefoot: {message}"),
+            )
+        else:
+            close = difflib.get_close_matches(flag, unset, n=1, cutoff=0.8)
+            hint = f" Did you mean {close[0]}?" if close else ""
+            report.warn(f"{problem}, and may be ignored.{hint}")

@@ -1,0 +1,290 @@
+"""`tf.io.gfile`, and with it TensorFlow's state file, pruning, Estimator, the tuner and the hub.
+
+All of them reach the disk through one compiled module, which `file_io` looks up on every call.
+"""
+
+import contextlib
+import errno
+import fnmatch
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+from surefoot._text import cause, quoted
+from surefoot.protection import backlog, deleting, destinations, hooks, publishing, recovery
+from surefoot.storage import staging
+from surefoot.storage.files import is_special
+
+_ERRORS = {
+    errno.ENOENT: "NotFoundError",
+    errno.EEXIST: "AlreadyExistsError",
+    errno.EACCES: "PermissionDeniedError",
+    errno.EPERM: "PermissionDeniedError",
+    errno.EROFS: "PermissionDeniedError",
+    errno.ENOSPC: "ResourceExhaustedError",
+    errno.EDQUOT: "ResourceExhaustedError",
+}
+
+
+@hooks.on_import("tensorflow.python.lib.io.file_io", protects="tf.io.gfile and the state file")
+def _file_io(module: ModuleType) -> None:
+    stock = module._pywrap_file_io
+    for name in vars(_FileSystem):
+        if name[0].isupper():
+            getattr(stock, name)
+    vars(module)["_pywrap_file_io"] = _FileSystem(stock)
+
+
+def errors() -> Any:
+    return sys.modules["tensorflow.python.framework.errors_impl"]
+
+
+def _local(path: Any) -> str | None:
+    text = destinations.local_text(destinations.respelt(path))
+    return destinations.absolute(text) if text else None
+
+
+@contextlib.contextmanager
+def _as_tensorflow_error(action: str, path: str) -> Iterator[None]:
+    """Callers catch TensorFlow's own classes, and the hub's lock depends on which."""
+    try:
+        yield
+    except OSError as error:
+        kind = getattr(errors(), _ERRORS.get(error.errno or 0, "FailedPreconditionError"))
+        raise kind(None, None, f"Cannot {action} {quoted(path)}: {cause(error)}") from None
+
+
+def _fail(code: int) -> OSError:
+    return OSError(code, os.strerror(code))
+
+
+def _exists(path: str) -> bool:
+    files = backlog.files()
+    if recovery.staged_version(path, lend=False):
+        return True
+    return bool(files.stat(path) or files.is_link(path)) and not deleting.is_deleted(path)
+
+
+def matching(folder: str, accept: Callable[[str], object]) -> list[str]:
+    """The paths in a folder whose name is to be taken literally."""
+    whole = destinations.absolute(folder or ".")
+    names = filter(accept, backlog.files().names(whole))
+    found = (name for name in names if not deleting.is_hidden(os.path.join(whole, name)))
+    return [os.path.join(folder, name) for name in found]
+
+
+class _FileSystem:
+    def __init__(self, stock: Any) -> None:
+        self._stock = stock
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stock, name)
+
+    def _newest(self, path: Any, *, lend: bool = True) -> Any:
+        if not (whole := _local(path)):
+            return path
+        if not backlog.files().is_folder(whole):
+            recovery.recover(os.path.dirname(whole))
+            if staged := recovery.staged_version(whole, lend=lend):
+                if backlog.files().stat(staged):  # and not a checkpoint's prefix
+                    return staged
+        if deleting.is_deleted(whole):
+            with _as_tensorflow_error("find", whole):
+                raise _fail(errno.ENOENT)
+        return destinations.respelt(path)
+
+    def _outwait(self, path: str, call: Callable[[], Any]) -> Any:
+        """TensorFlow's class and words for a held file differ between versions."""
+        files, failures = backlog.files(), []
+
+        def attempt() -> Any:
+            try:
+                return call()
+            except (errors().OpError, UnicodeDecodeError) as error:  # Windows' words may be ANSI.
+                failures.append(error)
+                entry = files.stat(path)
+                other = isinstance(error, (errors().NotFoundError, errors().ResourceExhaustedError))
+                if not entry or entry.is_folder or files.is_read_only(path) or other:
+                    raise
+                raise _fail(errno.EBUSY) from None
+
+        try:
+            return files.outwait(path, attempt)
+        except OSError:
+            raise _StillHeldError(failures[-1]) from None
+
+    def FileExists(self, path: Any) -> Any:
+        with backlog.locked() if backlog.jobs else contextlib.nullcontext():
+            return self._stock.FileExists(self._newest(path, lend=False))
+
+    def Stat(self, path: Any) -> Any:
+        with backlog.locked() if backlog.jobs else contextlib.nullcontext():
+            return self._stock.Stat(self._newest(path, lend=False))
+
+    def IsDirectory(self, path: Any) -> Any:
+        whole = _local(path) if backlog.jobs else None
+        return not (whole and deleting.is_deleted(whole)) and self._stock.IsDirectory(path)
+
+    def BufferedInputStream(self, path: Any, *rest: Any) -> Any:
+        if not (whole := _local(path)):
+            return self._stock.BufferedInputStream(path, *rest)
+        newest = self._newest(path)
+        try:
+            return self._outwait(whole, lambda: self._stock.BufferedInputStream(newest, *rest))
+        except _StillHeldError as held:
+            raise held.error from None
+
+    def GetChildren(self, path: Any) -> Any:
+        names = self._stock.GetChildren(destinations.respelt(path))
+        if not (whole := _local(path)):
+            return names
+        return [n for n in names if not deleting.is_hidden(os.path.join(whole, os.fsdecode(n)))]
+
+    def GetMatchingFiles(self, pattern: Any) -> Any:
+        if not (text := destinations.local_text(destinations.respelt(pattern))):
+            return self._stock.GetMatchingFiles(pattern)
+        files, (folder, name) = backlog.files(), os.path.split(text)
+        recovery.recover(destinations.absolute(folder or "."))
+        if "[" in text and files.stat(destinations.absolute(text)):
+            return matching(folder, name.__eq__)
+        if "[" in folder and files.is_folder(destinations.absolute(folder)):
+            return matching(folder, lambda each: fnmatch.fnmatchcase(each, name))
+        found = self._stock.GetMatchingFiles(os.fsencode(text))
+        return [each for each in found if not _is_hidden(os.fsdecode(each))]
+
+    def CreateDir(self, path: Any) -> Any:
+        return self._stock.CreateDir(self._new_folder(path))
+
+    def RecursivelyCreateDir(self, path: Any) -> Any:
+        return self._stock.RecursivelyCreateDir(self._new_folder(path))
+
+    def _new_folder(self, path: Any) -> Any:
+        if not (whole := _local(path)):
+            return path
+        deleting.revive_folder(whole)
+        exists = backlog.files().is_folder(whole)
+        return destinations.respelt(path) if exists else destinations.checked(path)
+
+    def WritableFile(self, path: Any, mode: bytes) -> Any:
+        """Writes in place, as a log needs, unless a holder forbids that."""
+        if not (whole := _local(path)) or is_special(whole):
+            return self._stock.WritableFile(path, mode)
+        appending = b"a" in mode and not deleting.is_deleted(whole)
+        newest = recovery.staged_version(whole)
+        if not newest and not deleting.is_deleted(whole):
+            with contextlib.suppress(_StillHeldError):
+                spelt = destinations.respelt(path)
+                return self._outwait(whole, lambda: self._stock.WritableFile(spelt, mode))
+        return _StagedFile(self._stock, whole, mode, (newest or whole) if appending else None)
+
+    def CopyFile(self, source: Any, target: Any, overwrite: bool) -> Any:
+        source, whole = self._newest(source), _local(target)
+        files = backlog.files()
+        if not whole or files.is_folder(whole) or files.is_link(whole) or is_special(whole):
+            return self._stock.CopyFile(source, target, overwrite)
+        if not files.stat(whole) or (not overwrite and _exists(whole)) or files.is_read_only(whole):
+            return self._stock.CopyFile(source, destinations.respelt(target), overwrite)
+        with _as_tensorflow_error("copy to", whole), publishing.staged(whole) as stage:
+            self._stock.CopyFile(source, stage.staged(stage.subject), True)
+
+    def RenameFile(self, source: Any, target: Any, overwrite: bool) -> Any:
+        old, new, files = _local(source), _local(target), backlog.files()
+        if not (old and new):
+            return self._stock.RenameFile(source, target, overwrite)
+        with _as_tensorflow_error(f"rename {quoted(old)} to", new):
+            if not overwrite and _exists(new):
+                raise _fail(errno.EEXIST)
+            if not _exists(old) or not files.is_folder(files.parent(new)):
+                raise _fail(errno.ENOENT)
+            if files.is_folder(old):
+                try:
+                    publishing.rename_folder(old, new)
+                except OSError:
+                    if not overwrite and _exists(new):  # Another process was quicker.
+                        raise _fail(errno.EEXIST) from None
+                    raise
+            elif files.is_folder(new):
+                raise _fail(errno.EISDIR)
+            elif staged := recovery.staged_version(old):
+                with publishing.staged(new) as stage:
+                    files.copy(staged, stage.staged(stage.subject))
+                self.DeleteFile(old)
+            else:
+                publishing.rename(old, new)
+
+    def DeleteFile(self, path: Any) -> Any:
+        whole, files = _local(path), backlog.files()
+        if not whole or (files.is_folder(whole) and not files.is_link(whole)):
+            return self._stock.DeleteFile(path)
+        with _as_tensorflow_error("delete", whole), backlog.locked():
+            if not _exists(whole):
+                raise _fail(errno.ENOENT)
+            publishing.withdraw(whole)
+            if _is_named_by_stale_state(whole):
+                deleting.delete_later(whole, lambda: _is_named_by_stale_state(whole))
+            else:
+                deleting.delete(whole, patient=not backlog.jobs)
+
+    def DeleteRecursively(self, path: Any) -> Any:
+        whole, files = _local(path), backlog.files()
+        if not whole or not (files.stat(whole) or files.is_link(whole)):
+            return self._stock.DeleteRecursively(path)
+        with _as_tensorflow_error("delete", whole), backlog.locked():
+            publishing.withdraw(whole)
+            if files.is_folder(whole) and not files.is_link(whole):
+                deleting.delete_tree(whole)
+            else:
+                deleting.delete(whole, patient=True)
+
+
+def _is_hidden(match: str) -> bool:
+    if staging.PRIVATE in match and not publishing.is_staged(os.path.dirname(match)):
+        return staging.is_private(os.path.basename(match))
+    return bool(backlog.jobs) and deleting.is_deleted(destinations.absolute(match))
+
+
+def _is_named_by_stale_state(path: str) -> bool:
+    """While the state file is held, other programs still need the checkpoint that it names."""
+    folder, name = os.path.split(path)
+    prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", name)
+    for job in publishing.waiting():
+        if job.stage.subject in publishing.STATE_FILES and job.stage.folder == folder:
+            from surefoot.formats import state_file
+            from surefoot.formats.wire import MalformedError
+
+            with contextlib.suppress(OSError, MalformedError):
+                state = state_file.parse(backlog.files().read(job.subject, state_file.MAX_SIZE))
+                return state_file.base_name(state.latest) == prefix
+    return False
+
+
+class _StillHeldError(Exception):
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+class _StagedFile:
+    """Stands in for TensorFlow's `WritableFile`, and is published when it is closed."""
+
+    def __init__(self, stock: Any, path: str, mode: bytes, beginning: str | None) -> None:
+        self._path, self._file, self._staging = path, None, contextlib.ExitStack()
+        with _as_tensorflow_error("write", path), contextlib.ExitStack() as stack:
+            stage = stack.enter_context(publishing.staged(path))
+            if beginning:
+                backlog.files().copy(beginning, stage.staged(stage.subject))
+            self._file = stock.WritableFile(stage.staged(stage.subject), mode)
+            self._staging = stack.pop_all()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            with _as_tensorflow_error("write", self._path), self._staging:
+                file.close()
+
+    __del__ = close  # `GFile(path, "w").write(text)` relies on it.

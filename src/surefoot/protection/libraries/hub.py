@@ -1,0 +1,129 @@
+"""TF-Hub's cache: entries that a disk cleaner has half emptied, and locks of dead downloaders."""
+
+import contextlib
+import json
+import os
+import re
+import socket
+import sys
+import time
+from types import ModuleType
+from typing import Any
+
+from surefoot._text import quoted
+from surefoot.protection import backlog, deleting, destinations, hooks, publishing, report
+from surefoot.storage import processes, staging
+
+_MODULE = "tensorflow_hub.resolver"
+_RECORD = b"\nFiles: "  # added to the hub's own description of an entry, which nothing else reads
+_GRAPHS = ("saved_model.pb", "saved_model.pbtxt")
+_MAX_READ = 64 << 20
+
+
+@hooks.on_import(_MODULE, protects="TF-Hub's cache")
+def _resolver(module: ModuleType) -> None:
+    hooks.intercept(module, "_wait_for_lock_to_disappear", _wait, "lock_file")
+    hooks.intercept(module, "atomic_download", _download, "download_fn", "module_dir")
+
+
+def _download(call: hooks.Call) -> Any:
+    if not (text := destinations.local_text(call["module_dir"])):
+        return call()
+    entry, sizes = destinations.absolute(text), {}
+    if _is_incomplete(entry):
+        _evict(entry, call["handle"])
+
+    def download(handle: Any, folder: Any) -> Any:
+        result = call["download_fn"](handle, folder)
+        sizes.update(_sizes(destinations.absolute(os.fsdecode(folder))))
+        return result
+
+    result = call(download_fn=download)
+    if sizes:
+        files, path = backlog.files(), _descriptor(entry)
+        with contextlib.suppress(OSError), publishing.staged(path) as stage:
+            description = files.read(path, _MAX_READ).partition(_RECORD)[0]
+            record = description + _RECORD + json.dumps(sizes).encode()
+            files.write(stage.staged(stage.subject), record, flush=False)
+    return result
+
+
+def _descriptor(entry: str) -> str:
+    return f"{entry}.descriptor.txt"
+
+
+def _sizes(folder: str) -> dict[str, int]:
+    files = backlog.files()
+    names = (name for name, is_folder in files.walk(folder) if not is_folder)
+    found = {n: files.stat(files.join(folder, n)) for n in names if not staging.is_private(n)}
+    return {name: entry.size for name, entry in found.items() if entry}
+
+
+def _is_incomplete(entry: str) -> bool:
+    files = backlog.files()
+    if not files.names(entry):
+        return False  # The hub sees that much for itself.
+    sizes = _sizes(entry)
+    with contextlib.suppress(OSError, ValueError, AttributeError, RecursionError):
+        recorded = json.loads(files.read(_descriptor(entry), _MAX_READ).partition(_RECORD)[2])
+        return any(sizes.get(name) != size for name, size in recorded.items())
+    # Cached without protection, so there is only its shape to go by.
+    if not files.is_folder(files.join(entry, "variables")):
+        return not sizes
+    graph = next((name for name in _GRAPHS if sizes.get(name)), None)
+    if graph is None:
+        return True
+    shards = [match for name in sizes if (match := re.search(r"\.data-\d+-of-(\d+)$", name))]
+    if shards or "variables/variables.index" in sizes:
+        return not (shards and sizes.get("variables/variables.index")) or len(shards) < int(
+            shards[0][1]
+        )
+    return bool(
+        re.search(b"VarHandleOp|VariableV2", files.read(files.join(entry, graph), _MAX_READ))
+    )
+
+
+def _evict(entry: str, handle: Any) -> None:
+    """Under the hub's own lock, or one process could delete what another has just fetched."""
+    files, resolver = backlog.files(), sys.modules[_MODULE]
+    lock = resolver._lock_filename(entry)
+    while _is_incomplete(entry):
+        try:
+            files.write(lock, resolver._lock_file_contents("repair").encode(), flush=False)
+        except FileExistsError:
+            resolver._wait_for_lock_to_disappear(handle, lock, 600)
+            continue
+        except OSError as error:
+            raise publishing.refusal(entry, error) from error
+        try:
+            if _is_incomplete(entry):
+                report.warn(f"Files are missing from {quoted(entry)}. Fetching it again.")
+                report.averted(f"Fetched the half-emptied cache entry {quoted(entry)} again.")
+                deleting.delete_tree(entry)
+            return
+        finally:
+            deleting.delete(lock, patient=True)
+
+
+def _wait(call: hooks.Call) -> Any:
+    """The hub waits ten minutes or more to find out what this host can tell at once."""
+    if not (text := destinations.local_text(call["lock_file"])):
+        return call()
+    files, lock = backlog.files(), destinations.absolute(text)
+    start = time.monotonic()
+    while time.monotonic() - start < (call["lock_file_timeout_sec"] or 0):
+        try:
+            entry, content = files.stat(lock), files.read(lock, 1000)
+            owner = re.fullmatch(r"(.*)\.(\d+)\.\w+", content.decode(errors="replace"))
+            if owner and entry and owner[1] == socket.gethostname():
+                if not processes.was_running_at(int(owner[2]), entry.modified):
+                    if files.stat(lock) == entry:
+                        deleting.delete(lock, patient=True)
+                        report.averted(f"Took over {quoted(lock)} from a dead downloader.")
+                    return None
+            elif content or time.monotonic() - start > 5:  # If empty, it is just being written.
+                break
+        except FileNotFoundError:
+            return None
+        time.sleep(0.1)
+    return call()

@@ -1,0 +1,144 @@
+"""Keras 2 and 3: models and weights in every format, and the callbacks that save them.
+
+Keras 2's TensorFlow format, and its `BackupAndRestore`, go through TensorFlow's own savers.
+"""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+from surefoot.protection import backlog, deleting, destinations, hooks, publishing, recovery, saving
+
+_ROOTS = ("keras", "keras.src", "tf_keras.src")  # up to 2.12; from 2.13; Keras 2 beside Keras 3
+_OWN_FORMATS = (".h5", ".hdf5", ".keras", ".weights.json")
+_BACKUP = ("_weights_path", "_training_metadata_path")
+_PREVIOUS = ("_prev_weights_path", "_prev_training_metadata_path")
+
+
+def _in_every_keras(*modules: str) -> list[str]:
+    return [f"{root}.{module}" for root in _ROOTS for module in modules]
+
+
+def _save(call: hooks.Call) -> Any:
+    text = destinations.local_text(call["filepath"])
+    if text and call["overwrite"] is False and backlog.files().stat(destinations.absolute(text)):
+        return call()  # Keras has to see the file, to ask about it.
+    return saving.save(call, "filepath")
+
+
+def _save_weights(call: hooks.Call) -> Any:
+    text = destinations.local_text(call["filepath"]) or ""
+    is_hdf5 = str(call["save_format"]).lower().strip() in ("h5", "hdf5", "keras")
+    return _save(call) if is_hdf5 or text.endswith(_OWN_FORMATS) else call()
+
+
+@hooks.on_import(
+    "keras.saving.save",
+    "keras.saving.legacy.save",
+    *_in_every_keras("saving.saving_api"),
+    protects="model.save",
+)
+def _models(module: ModuleType) -> None:
+    saving.protect_loader(module, "load_model", "filepath")
+    hooks.intercept(module, "save_model", _save, "filepath")
+
+
+@hooks.on_import("keras.src.saving.saving_api", protects="model.save_weights")
+def _weights(module: ModuleType) -> None:
+    saving.protect_loader(module, "load_weights", "filepath")
+    hooks.intercept(module, "save_weights", _save_weights, "filepath")
+
+
+@hooks.on_import(*_in_every_keras("engine.training"), protects="model.save_weights")
+def _weights_of_keras_2(module: ModuleType) -> None:
+    saving.protect_loader(module.Model, "load_weights", "filepath")
+    hooks.intercept(module.Model, "save_weights", _save_weights, "filepath")
+
+
+@hooks.on_import(*_in_every_keras("callbacks"), protects="early checks of ModelCheckpoint's path")
+def _callbacks(module: ModuleType) -> None:
+    if hasattr(module, "ModelCheckpoint") and module.ModelCheckpoint.__module__.startswith(
+        module.__name__
+    ):
+        hooks.map_argument(module.ModelCheckpoint, "__init__", "filepath", _checked_template)
+
+
+def _checked_template(path: Any) -> Any:
+    if text := destinations.local_text(path):
+        destinations.run_folder(re.sub(r"\{[^{}]*\}", "0", text))  # as in `{epoch:02d}`
+        if os.name == "nt" and re.match(r"[A-Za-z]:(?![/\\])", text):
+            return os.path.join(destinations.respelt(text[:2]), text[2:])
+    return path
+
+
+@hooks.on_import("keras.src.callbacks.backup_and_restore", protects="BackupAndRestore")
+def _backup(module: ModuleType) -> None:
+    callback = module.BackupAndRestore
+    hooks.map_argument(callback, "__init__", "backup_dir", destinations.run_folder)
+    hooks.intercept(callback, "on_train_begin", _restore_backup)
+    hooks.intercept(callback, "on_train_end", _delete_backup)
+    hooks.intercept(callback, "_save_model", _back_up)
+
+
+@contextlib.contextmanager
+def _changed(callback: Any, values: dict[str, Any]) -> Iterator[None]:
+    before = {name: getattr(callback, name) for name in values}
+    vars(callback).update(values)
+    try:
+        yield
+    finally:
+        vars(callback).update(before)
+
+
+def _current(path: str) -> str:
+    """A name that does not exist, if the file is a finished run's that could not be deleted."""
+    newest = destinations.absolute(recovery.readable(path))
+    return newest + ".deleted" if deleting.is_deleted(newest) else newest
+
+
+def _restore_backup(call: hooks.Call) -> Any:
+    callback = call["self"]
+    if not destinations.local_text(callback.backup_dir):
+        return call()
+    recovery.recover_around(destinations.absolute(os.fspath(callback.backup_dir)), again=True)
+    names = [name for name in (*_BACKUP, *_PREVIOUS) if hasattr(callback, name)]
+    with _changed(callback, {name: _current(getattr(callback, name)) for name in names}):
+        return call()
+
+
+def _back_up(call: hooks.Call) -> Any:
+    """The weights and the epoch number are one set, or the number could run ahead."""
+    callback, files = call["self"], backlog.files()
+    if not (text := destinations.local_text(callback.backup_dir)):
+        return call()
+    folder = destinations.absolute(text)
+    deleting.revive_folder(folder)
+    with publishing.staged(folder, inside=True) as stage:
+
+        def staged(name: str) -> str:
+            return stage.staged(os.path.basename(getattr(callback, name)))
+
+        if getattr(callback, "double_checkpoint", False):
+            for name, previous in zip(_BACKUP, _PREVIOUS, strict=True):
+                if files.stat(source := _current(getattr(callback, name))):
+                    files.copy(source, staged(previous))
+        with _changed(callback, {name: staged(name) for name in _BACKUP}):
+            return call()
+
+
+def _delete_backup(call: hooks.Call) -> Any:
+    callback = call["self"]
+    text = destinations.local_text(callback.backup_dir)
+    if not text or not callback.delete_checkpoint:
+        return call()
+    folder, files = destinations.absolute(text), backlog.files()
+    if not files.is_folder(folder) or files.is_link(folder):
+        return call()
+    with backlog.locked():
+        publishing.withdraw(folder)
+        deleting.delete_tree(folder)
+    with _changed(callback, {"delete_checkpoint": False}):
+        return call()

@@ -1,0 +1,217 @@
+"""How TensorFlow finds "the latest" checkpoint, and prunes the others."""
+
+import contextlib
+import fnmatch
+import os
+import re
+import sys
+import time
+from types import ModuleType
+from typing import Any
+
+from surefoot._text import quoted
+from surefoot.errors import DamagedError, NotFoundError, SurefootError
+from surefoot.protection import backlog, deleting, destinations, hooks, publishing, recovery, report
+from surefoot.protection.libraries import gfile
+from surefoot.storage import local
+
+_MODULE = "tensorflow.python.checkpoint.checkpoint_management"
+_USUAL, _OTHER = publishing.STATE_FILES
+_PAUSES = (0.02, 0.1, 0.3)  # for a writer that is replacing the state file, or pruning
+_MISSING = "it is not there"
+
+_verified: dict[str, tuple[object, str | None]] = {}
+
+
+@hooks.on_import(_MODULE, protects="the `checkpoint` state file and CheckpointManager")
+def _management(module: ModuleType) -> None:
+    hooks.intercept(module, "_GetCheckpointFilename", _state_path)
+    hooks.intercept(module, "get_checkpoint_state", _read_state, "checkpoint_dir")
+    hooks.intercept(module, "update_checkpoint_state_internal", _write_state, "save_dir")
+    hooks.replace(module, "_delete_file_if_exists", _prune)
+    hooks.map_argument(module.CheckpointManager, "__init__", "directory", destinations.run_folder)
+
+
+def _state_path(call: hooks.Call) -> Any:
+    path = call()
+    text = destinations.local_text(path)
+    if not text or not backlog.files().is_folder(destinations.absolute(text)):
+        return path
+    return text + _OTHER.removeprefix(_USUAL)
+
+
+def _write_state(call: hooks.Call) -> Any:
+    folder = destinations.respelt(call["save_dir"])
+    name = call["latest_filename"] or _USUAL
+    usual = destinations.local_text(os.path.join(os.fsdecode(folder), name))
+    if usual and backlog.files().is_folder(destinations.absolute(usual)):
+        other = name + _OTHER.removeprefix(_USUAL)
+        report.warn(
+            f"{quoted(usual)} is a folder, where TensorFlow's state file belongs. It is left alone "
+            f"and the state goes in {quoted(other)}. Unprotected tools will not find the latest "
+            f"checkpoint unless they are given latest_filename={quoted(other)}."
+        )
+        report.averted(f"Saved beside the folder {quoted(usual)}.")
+    if folder is call["save_dir"]:
+        return call()
+    listed = call["all_model_checkpoint_paths"]
+    return call(
+        save_dir=folder,
+        model_checkpoint_path=destinations.respelt(call["model_checkpoint_path"]),
+        all_model_checkpoint_paths=listed and [*map(destinations.respelt, listed)],
+    )
+
+
+def _prune(original: Any, filespec: Any) -> None:
+    """Only the shard numbers are a pattern. TensorFlow would take `run[1]` to mean `run1`."""
+    text = destinations.local_text(filespec)
+    if not text or not re.search(r"[\[*?]", text.replace("?????", "")):
+        original(filespec)
+        return
+    folder, name = os.path.split(text)
+    pattern = "?????".join(re.sub(r"[\[*?]", r"[\g<0>]", part) for part in name.split("?????"))
+    for path in gfile.matching(folder, lambda each: fnmatch.fnmatchcase(each, pattern)):
+        with contextlib.suppress(gfile.errors().NotFoundError):
+            sys.modules[_MODULE].file_io.delete_file(path)
+
+
+def _read_state(call: hooks.Call) -> Any:
+    given = destinations.respelt(call["checkpoint_dir"])
+    if not (text := destinations.local_text(given)):
+        return call()
+    folder, name = destinations.absolute(text), call["latest_filename"] or _USUAL
+    for pause in (*_PAUSES, None):
+        recovery.recover(folder, again=True)
+        try:
+            state, failure = call(checkpoint_dir=given), None
+        except ValueError as error:  # It is empty, or not UTF-8.
+            state, failure = None, error
+        latest = state.model_checkpoint_path if state else None
+        if latest and _problem(latest) is None:
+            return state
+        # A state file under a name of the script's own may be about only some of the checkpoints.
+        listed = list(state.all_model_checkpoint_paths) if state else []
+        found = [os.path.join(text, n) for n in _prefixes_in(folder)] if name == _USUAL else []
+        if not (found or listed):
+            if failure:
+                raise failure
+            return state
+        if pause:
+            time.sleep(pause)
+    return _fall_back(text, state, listed, found)
+
+
+def _fall_back(folder: str, state: Any, listed: list[str], found: list[str]) -> Any:
+    known = {os.path.normpath(prefix) for prefix in listed}
+    unlisted = [prefix for prefix in found if os.path.normpath(prefix) not in known]
+    present = [prefix for prefix in [*unlisted, *listed] if _problem(prefix, quick=True) is None]
+    good = next((prefix for prefix in reversed(present) if _problem(prefix) is None), None)
+    for prefix in dict.fromkeys(
+        [*([state.model_checkpoint_path] if state else []), *present[::-1]]
+    ):
+        if prefix == good:
+            break
+        instead = f"Falling back to {quoted(good)}." if good else "No earlier one is whole."
+        report.warn(
+            f"The checkpoint {quoted(prefix)} cannot be used: {_problem(prefix)}. {instead}"
+        )
+        if good:
+            report.averted(f"Fell back from {quoted(prefix)} to {quoted(good)}.")
+    if not present:
+        return state
+    # With nothing whole, name a damaged one: restoring it raises, where None would mean step 0.
+    chosen = good or present[-1]
+    result = sys.modules[_MODULE].CheckpointState(model_checkpoint_path=chosen)
+    if chosen in listed:
+        count = listed.index(chosen) + 1
+        result.all_model_checkpoint_paths.extend(listed[:count])
+        result.all_model_checkpoint_timestamps.extend(state.all_model_checkpoint_timestamps[:count])
+        result.last_preserved_timestamp = state.last_preserved_timestamp
+    else:
+        result.all_model_checkpoint_paths.extend(present[: present.index(chosen) + 1])
+    if state is None and good:
+        _rebuild(folder, [os.path.basename(p) for p in result.all_model_checkpoint_paths])
+    return result
+
+
+def _rebuild(folder: str, prefixes: list[str]) -> None:
+    """Without timestamps, so that no manager prunes checkpoints that may not be its own."""
+    from surefoot.formats import state_file
+
+    files = backlog.files()
+    path = destinations.absolute(sys.modules[_MODULE]._GetCheckpointFilename(folder, None))
+    condition = "broken" if files.stat(path) else "missing"
+    report.warn(
+        f"{quoted(path)} is {condition}. Going by the files beside it, the latest checkpoint is "
+        f"{quoted(prefixes[-1])}. To start over, use another folder."
+    )
+    report.averted(f"Found {quoted(prefixes[-1])}, though {quoted(path)} was {condition}.")
+    with contextlib.suppress(OSError):  # A reader may have no leave to write.
+        if files.stat(path) and files.read(path, 1 << 20).strip(b"\0"):
+            files.copy(path, f"{path}.broken-{os.urandom(2).hex()}")  # It may be a person's work.
+        with publishing.staged(path) as stage:
+            files.write(stage.staged(stage.subject), state_file.render(prefixes), flush=False)
+
+
+def _prefixes_in(folder: str) -> list[str]:
+    """Oldest first."""
+    from surefoot.formats import state_file
+    from surefoot.formats.wire import MalformedError
+    from surefoot.run import names, stock
+    from surefoot.run.folder import Folder
+
+    try:
+        listing = Folder(local.LocalStore(folder, local.SYSTEM))
+        state: state_file.StateFile | None = None
+        with contextlib.suppress(MalformedError, SurefootError):
+            state = listing.read_state_file()  # This parser forgives more than TensorFlow's.
+        prefixes = [location.prefix for location in stock.find(listing, state)]
+    except SurefootError:
+        return []
+
+    def written(prefix: str) -> float:
+        entry = listing.entries.get(prefix + names.INDEX)
+        return entry.modified if entry else 0.0
+
+    # Steps order one series. Names such as `epoch_09.ckpt` have only their times to go by.
+    if state is None and len({re.sub(r"-\d+(\.ckpt)?$", "", names.stem(p)) for p in prefixes}) > 1:
+        prefixes.sort(key=written)
+    prefixes += [save.name.prefix for save in listing.saves.values() if save.index_size]
+    return [
+        prefix
+        for prefix in prefixes
+        if not deleting.is_deleted(os.path.join(folder, prefix + names.INDEX))
+        and (os.path.basename(folder), prefix) != ("variables", "variables")  # a SavedModel's
+    ]
+
+
+def _problem(prefix: str, *, quick: bool = False) -> str | None:
+    """Why a checkpoint cannot be restored. Its bytes are read once, unless its files change."""
+    from surefoot.run import names
+    from surefoot.run.checkpoint import Location
+
+    if not destinations.local_text(prefix):
+        return None
+    files, whole = backlog.files(), destinations.absolute(prefix)
+    if prefix.endswith(("/", os.sep)):
+        whole = os.path.join(whole, "")
+    if recovery.staged_version(whole + names.INDEX, lend=False):
+        return None
+    folder, base = os.path.split(whole)
+    if not files.stat(whole + names.INDEX) or deleting.is_deleted(whole + names.INDEX):
+        is_v1 = base and files.stat(os.path.join(folder, names.v1_files(base)[0]))
+        return None if is_v1 else _MISSING
+    if quick:
+        return None
+    members = [name for name in files.names(folder) if names.split(name)[0] == base]
+    fingerprint = [(name, files.stat(os.path.join(folder, name))) for name in members]
+    if whole not in _verified or _verified[whole][0] != fingerprint:
+        problem = None
+        try:
+            Location(local.LocalStore(folder, local.SYSTEM), base).reader().verify()
+        except (DamagedError, NotFoundError) as error:
+            problem = str(error).partition(". Use an earlier")[0]
+        except SurefootError:
+            return None  # Unreadable is not damaged. TensorFlow will say what it makes of it.
+        _verified[whole] = fingerprint, problem
+    return _verified[whole][1]

@@ -1,0 +1,261 @@
+"""TensorFlow's savers and loaders: `Saver`, `Checkpoint`, SavedModel and Estimator.
+
+Its save operations rename files in C++, out of reach. All that can be changed is their prefix.
+"""
+
+import atexit
+import contextlib
+import copy
+import functools
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from surefoot._text import quoted
+from surefoot.protection import backlog, destinations, hooks, publishing, recovery, report, saving
+from surefoot.protection.libraries.gfile import errors
+from surefoot.storage.files import alias
+from surefoot.storage.staging import Stage
+
+_PYTHON = "tensorflow.python."
+_CHUNK = 16 << 20
+
+_scanned: set[str] = set()  # folders where TensorFlow cannot rename even its own new files
+
+
+def _tf(module: str) -> Any:
+    return sys.modules[_PYTHON + module]
+
+
+def _write_bundle(prefix: str, write: Callable[[str], str]) -> str:
+    """`write` saves to the prefix that it is given, and returns what TensorFlow did."""
+    path = destinations.absolute(prefix)
+    if prefix.endswith(("/", os.sep)):  # TensorFlow then writes `.index` inside the folder.
+        path = os.path.join(path, "")
+    folder = os.path.dirname(path)
+    recovery.recover(folder)
+    failure = None
+    if folder not in _scanned:
+        kinds = ("FailedPrecondition", "Unknown", "PermissionDenied", "NotFound", "AlreadyExists")
+        try:
+            with publishing.staged(path) as stage:
+                staged = os.path.join(stage.path, stage.subject)
+                return prefix + write(staged).removeprefix(staged)
+        except (
+            *(getattr(errors(), f"{kind}Error") for kind in kinds),
+            UnicodeDecodeError,
+        ) as error:
+            failure = error
+    try:
+        with publishing.staged(path) as stage:
+            suffix = _write_through_memory(stage, write)
+    except errors().OpError:
+        _scanned.discard(folder)
+        if failure is None:
+            raise
+        raise failure from None  # No scanner was to blame, or another host does the writing.
+    _scanned.add(folder)
+    if failure and not publishing.is_staged(folder):
+        report.averted(
+            f"TensorFlow could not rename its own new files in {quoted(folder)}, as when a "
+            "scanner opens them. Saves there went through memory."
+        )
+    return prefix + suffix
+
+
+def _write_through_memory(stage: Stage, write: Callable[[str], str]) -> str:
+    file_io, stem = _tf("lib.io.file_io"), f"surefoot{os.urandom(8).hex()}"
+    prefix = f"ram://{stem}/{stem}"
+    try:
+        returned = write(prefix)
+        for source in file_io.get_matching_files_v2(prefix + "*"):
+            suffix = source.rpartition(stem)[2]
+            if not suffix.startswith("_temp"):
+                reader = file_io.FileIO(prefix + suffix, "rb")
+                with reader, backlog.files().create(stage.staged(stage.subject + suffix)) as sink:
+                    while chunk := reader.read(_CHUNK):
+                        sink.write(chunk)
+        if not stage.written():
+            raise errors().NotFoundError(None, None, "The save did not arrive in this process.")
+        return returned.removeprefix(prefix)
+    finally:
+        for source in file_io.get_matching_files_v2(prefix + "*"):
+            with contextlib.suppress(errors().OpError):
+                file_io.delete_file_v2(prefix + source.rpartition(stem)[2])
+
+
+def _readable_prefix(prefix: Any) -> Any:
+    """TensorFlow's C++ takes a prefix for a pattern, so `run[1]` needs a plainer name."""
+    prefix = recovery.readable(prefix)
+    text = destinations.local_text(prefix)
+    if not text or "[" not in text:
+        return prefix
+    files, (folder, name) = backlog.files(), os.path.split(destinations.absolute(text))
+    members = [n for n in files.names(folder) if n.startswith((f"{name}.index", f"{name}.data-"))]
+    if not members or _tf("lib.io._pywrap_file_io").GetMatchingFiles(os.fsencode(text + ".index")):
+        return prefix
+    plain = tempfile.mkdtemp(prefix="surefoot")
+    atexit.register(files.remove_scratch, plain)  # A restore may be deferred until any time.
+    for member in members:
+        alias(os.path.join(folder, member), os.path.join(plain, "alias" + member[len(name) :]))
+    return os.path.join(plain, "alias")
+
+
+@hooks.on_import("tensorflow", protects="TensorFlow")
+def _tensorflow(module: ModuleType) -> None:
+    hooks.require_modules(module)
+
+
+@hooks.on_import(_PYTHON + "checkpoint.checkpoint", protects="tf.train.Checkpoint")
+def _checkpoint(module: ModuleType) -> None:
+    hooks.map_argument(module.TrackableSaver, "restore", "save_path", _readable_prefix)
+    hooks.intercept(module.TrackableSaver, "save", _save_trackable, "file_prefix", "options")
+    hooks.map_argument(module.Checkpoint, "save", "file_prefix", destinations.run_folder)
+    hooks.map_argument(module.Checkpoint, "restore", "save_path", _recovered)
+
+
+def _recovered(path: Any) -> Any:
+    """`restore` looks for a SavedModel at the path before it reads."""
+    if text := destinations.local_text(path):
+        recovery.recover_around(destinations.absolute(text))
+    return path
+
+
+def _save_trackable(call: hooks.Call) -> Any:
+    context, ops = _tf("eager.context"), _tf("framework.ops")
+    given = call["file_prefix"]
+    eager = context.executing_eagerly()
+    if eager and isinstance(given, ops.EagerTensor):
+        given = given.numpy()
+    if not eager and ops.inside_function():
+        report.warn("A checkpoint that is written inside tf.function is not protected.")
+        return call()
+    has_session = call["session"] or ops.get_default_session() or eager
+    if not (destinations.local_text(given) and has_session):
+        return call()
+    prefix, changes = os.fsdecode(destinations.checked(given)), {}
+    if call["checkpoint_number"]:
+        prefix, changes = f"{prefix}-{call['checkpoint_number']:d}", {"checkpoint_number": None}
+    # TensorFlow 2.10 would start a thread from here, and return before there was anything to publish.
+    options = call["options"]
+    was_async = getattr(options, "experimental_enable_async_checkpoint", False)
+    if was_async:
+        changes["options"] = options = copy.copy(options)
+        options.experimental_enable_async_checkpoint = False
+
+    def write(staged: str) -> str:
+        call(file_prefix=staged, **changes)
+        if eager:
+            context.async_wait()
+        return staged
+
+    _write_bundle(prefix, write)
+    if was_async and call["update_ckpt_state"]:
+        _tf("checkpoint.checkpoint")._update_checkpoint_state_internal(prefix)
+    if not eager:
+        return os.fsencode(prefix)
+    with ops.device("/cpu:0"):
+        return ops.convert_to_tensor(prefix)
+
+
+@hooks.on_import(_PYTHON + "training.saver", protects="tf.compat.v1.train.Saver")
+def _saver(module: ModuleType) -> None:
+    hooks.map_argument(module.Saver, "restore", "save_path", _readable_prefix)
+    hooks.intercept(module.Saver, "save", _save_v1, "sess", "save_path")
+    hooks.intercept(module.Saver, "_build_eager", _save_v1_eagerly, "checkpoint_path", "build_save")
+
+
+def _save_v1(call: hooks.Call) -> Any:
+    if not destinations.local_text(call["save_path"]):
+        return call()
+    is_export = call["write_state"] is False
+    path = (destinations.checked if is_export else destinations.run_folder)(call["save_path"])
+    session = call["sess"]
+    if isinstance(session, _tf("client.session").SessionInterface):
+        session = _staging_session()(session, call["self"])
+    return call(sess=session, save_path=path)
+
+
+@functools.cache
+def _staging_session() -> Any:
+    class StagingSession(_tf("client.session").SessionInterface):  # type: ignore[misc]
+        """Swaps the prefix that the save operation is fed. `Saver` never learns of the stage."""
+
+        def __init__(self, session: Any, saver: Any) -> None:
+            self._session, self._saver = session, saver
+
+        @property
+        def graph(self) -> Any:
+            return self._session.graph
+
+        def run(self, fetches: Any, feed_dict: Any = None, *args: Any, **kwargs: Any) -> Any:
+            names = self._saver.saver_def
+            if not (isinstance(fetches, str) and fetches == names.save_tensor_name):
+                return self._session.run(fetches, feed_dict, *args, **kwargs)
+
+            def write(staged: str) -> str:
+                return os.fsdecode(self._session.run(fetches, {names.filename_tensor_name: staged}))
+
+            return _write_bundle(feed_dict[names.filename_tensor_name], write)
+
+    return StagingSession
+
+
+def _save_v1_eagerly(call: hooks.Call) -> None:
+    prefix, saver = destinations.local_text(call["checkpoint_path"]), call["self"]
+    if not (prefix and call["build_save"]):
+        call()
+        return
+
+    def write(staged: str) -> str:
+        call(checkpoint_path=staged)
+        return os.fsdecode(saver.saver_def.save_tensor_name)
+
+    written = _write_bundle(prefix, write)
+    saver.saver_def.save_tensor_name = written
+
+
+@hooks.on_import(_PYTHON + "training.py_checkpoint_reader", protects="tf.train.load_checkpoint")
+def _reader(module: ModuleType) -> None:
+    hooks.map_argument(module, "NewCheckpointReader", "filepattern", _readable_prefix)
+
+
+@hooks.on_import(_PYTHON + "training.checkpoint_utils", protects="warm starts")
+def _checkpoint_utils(module: ModuleType) -> None:
+    hooks.intercept(module, "_get_checkpoint_filename", lambda call: _readable_prefix(call()))
+
+
+@hooks.on_import(_PYTHON + "training.basic_session_run_hooks", protects="early checks of a folder")
+def _session_hooks(module: ModuleType) -> None:
+    saver_hook = module.CheckpointSaverHook
+    hooks.map_argument(saver_hook, "__init__", "checkpoint_dir", destinations.run_folder)
+
+
+@hooks.on_import(_PYTHON + "saved_model.save", protects="tf.saved_model.save")
+def _export(module: ModuleType) -> None:
+    saving.protect_saver(module, "save_and_return_nodes", "export_dir")
+
+
+@hooks.on_import(_PYTHON + "saved_model.load", protects="tf.saved_model.load")
+def _load(module: ModuleType) -> None:
+    saving.protect_loader(module, "load_partial", "export_dir")
+
+
+@hooks.on_import(_PYTHON + "saved_model.loader_impl", protects="tf.compat.v1.saved_model.load")
+def _load_v1(module: ModuleType) -> None:
+    saving.protect_loader(module.SavedModelLoader, "__init__", "export_dir")
+
+
+@hooks.on_import(
+    "tensorflow_estimator.python.estimator.estimator", protects="Estimator's model_dir"
+)
+def _estimator(module: ModuleType) -> None:
+    def settle_folder(call: hooks.Call) -> Any:
+        config = call()
+        folder = destinations.run_folder(config.model_dir)
+        return config if folder is config.model_dir else config.replace(model_dir=folder)
+
+    hooks.intercept(module, "maybe_overwrite_model_dir_and_session_config", settle_folder)

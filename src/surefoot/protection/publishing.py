@@ -1,0 +1,246 @@
+"""A save is staged, flushed, then published. One that a holder keeps out waits in its stage."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+
+from surefoot import _exit
+from surefoot._text import byte_size, cause, quoted
+from surefoot.errors import SaveError, SurefootError
+from surefoot.protection import backlog, deleting, report
+from surefoot.protection.destinations import identity
+from surefoot.storage import staging
+from surefoot.storage.staging import HeldError, Stage
+
+STATE_FILES = ("checkpoint", "checkpoint.state")
+
+_NEARLY_FULL = 1 << 20
+_FULL_WORDS = ("No space left", "not enough space", "Disk full", "quota exceeded")
+
+
+class Waiting:
+    """A whole, flushed set, whose names another process holds."""
+
+    def __init__(self, stage: Stage, blocker: str, *, ours: bool) -> None:
+        self.stage, self.blocker = stage, blocker
+        self.subject = stage.target(stage.subject)
+        self.identity = identity(self.subject)
+        self.lent = False  # The script has been given a staged path, and may read it at any time.
+        # The state file is only a hint, and what an earlier process left is not this one's loss.
+        self.is_work = ours and stage.subject not in STATE_FILES
+
+    def attempt(self, *, last: bool) -> bool:
+        stage = self.stage
+        if stage.is_sealed():
+            if not stage.claim():
+                return False
+            if stage.is_overtaken():
+                set_aside(stage)
+                _exit.settle(self)
+                return True
+            try:
+                stage.publish(patient=False, keep=self.lent and not last)
+            except HeldError as held:
+                self.blocker = held.path
+                return False
+        _exit.settle(self)
+        clean_up(stage, at_exit=self.lent and not last)
+        return True
+
+    def withdraw(self) -> None:
+        self.stage.unseal()
+        _exit.settle(self)
+        backlog.drop(self)
+        clean_up(self.stage)
+
+    def give_up(self) -> None:
+        say = report.error if self.is_work else report.warn
+        say(
+            f"{quoted(self.subject)} is still the OLD version, because "
+            f"{report.holder(self.blocker)} has {quoted(self.blocker)} open. The new one is whole "
+            f"at {quoted(self.stage.staged(self.stage.subject))}. Close that program; the next "
+            "protected run that uses the path puts the new one in place."
+        )
+
+
+class _Litter:
+    def __init__(self, stage: Stage, at_exit: bool) -> None:
+        self.stage, self._at_exit = stage, at_exit
+
+    def attempt(self, *, last: bool) -> bool:
+        return (last or not self._at_exit) and self.stage.discard()
+
+    def give_up(self) -> None:
+        """A later process sweeps it."""
+
+
+def clean_up(stage: Stage, *, at_exit: bool = False) -> None:
+    if at_exit or not stage.discard():
+        backlog.add(_Litter(stage, at_exit))
+
+
+def set_aside(stage: Stage) -> None:
+    """Neither publishes nor deletes a set that may be older, or newer, than what is in place."""
+    report.warn(
+        f"{quoted(stage.target(stage.subject))} or its staged copy has changed since a save was "
+        f"staged at {quoted(stage.path)}, so that save stays there. Delete the folder if you do "
+        "not need it."
+    )
+
+
+def is_in_hand(path: str) -> bool:
+    """Whether this process is already looking after a stage."""
+    jobs = list(backlog.jobs)
+    return any(isinstance(job, (Waiting, _Litter)) and job.stage.path == path for job in jobs)
+
+
+def waiting() -> list[Waiting]:
+    """Newest first."""
+    return [job for job in reversed(list(backlog.jobs)) if isinstance(job, Waiting)]
+
+
+def is_staged(path: str) -> bool:
+    return any(staging.NAME.fullmatch(part) for part in path.split(os.sep))
+
+
+def publish(stage: Stage) -> None:
+    stage.flush()
+    with backlog.locked():
+        backlog.retry()
+        subject = identity(stage.target(stage.subject))
+        earlier = [job for job in waiting() if job.identity == subject]
+        blocker = None
+        # An earlier set's journal must be outranked by a later journal before names change.
+        if stage.sizes and (earlier or not stage.replace_at_once(patient=True)):
+            stage.seal()
+            for job in earlier:
+                job.withdraw()
+            if not (earlier and stage.replace_at_once(patient=False)):
+                try:
+                    # A lone file has had its wait, and so has a holder that was there last time.
+                    stage.publish(patient=not earlier and len(stage.sizes) > 1)
+                except HeldError as held:
+                    blocker = held.path
+        if blocker:
+            wait(stage, blocker, ours=True)
+        else:
+            clean_up(stage)
+
+
+def wait(stage: Stage, blocker: str, *, ours: bool) -> None:
+    job = Waiting(stage, blocker, ours=ours)
+    if job.is_work:
+        _exit.owe(job)
+    backlog.add(job)
+    report.warn(
+        f"{quoted(blocker)} is open in {report.holder(blocker)}. The new version is safe beside "
+        "it, and takes its name when that is free. Until then other programs see the old one."
+    )
+
+
+@contextlib.contextmanager
+def staged(path: str, *, inside: bool = False) -> Iterator[Stage]:
+    """Publishes whatever the block writes at or beside `stage.staged(stage.subject)`.
+
+    `inside` is for a folder that exists, which may be a mount or have a parent that is read-only.
+    """
+    folder, subject = (path, "") if inside else os.path.split(path)
+    try:
+        stage = Stage.begin(backlog.files(), folder, subject)
+    except OSError as error:
+        raise refusal(path, error) from error
+    try:
+        yield stage
+    except BaseException as error:
+        free = backlog.files().free_space(folder)
+        clean_up(stage)
+        if _is_full(error, free):
+            raise refusal(path, OSError(errno.ENOSPC, "The disk is full")) from error
+        raise
+    try:
+        publish(stage)
+    except OSError as error:
+        # Once old files have left, the stage is the checkpoint, and has to stay.
+        if not (stage.is_sealed() and stage.is_half_published() and stage.replaces_files()):
+            clean_up(stage)
+        raise refusal(path, error) from error
+
+
+def _is_full(error: BaseException, free: int | None) -> bool:
+    """Savers wrap the system's error in their own, and PyTorch leaves its cause out."""
+    if isinstance(error, SurefootError) or not isinstance(error, Exception):
+        return False
+    little = free is not None and free < _NEARLY_FULL and isinstance(error, (OSError, RuntimeError))
+    return little or any(words in str(error) for words in _FULL_WORDS)
+
+
+def refusal(path: str, error: OSError) -> SaveError:
+    free = backlog.files().free_space(os.path.dirname(path))
+    remedy = "Check the folder's permissions and its disk, or choose another path."
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        room = "" if free is None else f" ({byte_size(free)} free)"
+        remedy = f"A save needs room beside the one it replaces{room}; free some space."
+    refused = SaveError(
+        f"Cannot save {quoted(path)}: {cause(error)}. Earlier saves are untouched. {remedy}"
+    )
+    refused.errno = error.errno
+    return refused
+
+
+def withdraw(path: str) -> bool:
+    """The script deletes a file or a folder: what waits to appear there no longer should."""
+    found, wanted = False, os.path.join(identity(path), "")
+    for job in waiting():
+        stage = job.stage
+        for name in list(stage.sizes):
+            if os.path.join(identity(stage.target(name)), "").startswith(wanted):
+                found = True
+                del stage.sizes[name]
+        if not stage.sizes:
+            job.withdraw()
+    return found
+
+
+def rename(source: str, target: str) -> None:
+    """Gives a file a name that may be taken. Unlike TensorFlow's own, it never loses both."""
+    files = backlog.files()
+    flushed = files.is_link(source) or files.flush(source)
+    with backlog.locked():
+        backlog.retry()
+        if flushed and not any(job.identity == identity(target) for job in waiting()):
+            try:
+                files.rename(source, target)
+                return files.flush_folder(files.parent(target))
+            except OSError as error:
+                if not (files.is_held(error, target) and files.is_held(error, source)):
+                    raise
+        with staged(target) as stage:
+            files.copy(source, stage.staged(stage.subject))
+        deleting.delete(source)
+
+
+def rename_folder(source: str, target: str) -> None:
+    files = backlog.files()
+    contents = [entry for entry in files.walk(source) if not staging.is_private(entry[0])]
+    if not deleting.is_deleted(target):
+        try:
+            backlog.retry()
+            files.rename(source, target)
+            return files.flush_folder(files.parent(target))
+        except OSError as error:
+            if not files.is_held(error, source) or files.stat(target):
+                raise
+    with staged(target) as stage:
+        copy = stage.staged(stage.subject)
+        files.make_folders(copy)
+        for name, is_folder in contents:
+            if is_folder:
+                files.make_folders(files.join(copy, name))
+            elif not deleting.is_deleted(files.join(source, name)):
+                files.copy(files.join(source, name), files.join(copy, name))
+        # If the copy is held as well, its files are published one by one.
+        with contextlib.suppress(OSError):
+            files.rename(copy, target)
+    deleting.revive_folder(target)
+    deleting.delete_tree(source)

@@ -1,0 +1,109 @@
+"""Finishes what a killed process left in a folder, and finds the newest version of a path."""
+
+import os
+import time
+from typing import Any
+
+from surefoot._text import cause, quoted
+from surefoot.protection import backlog, deleting, destinations, publishing, report
+from surefoot.storage import local, staging
+from surefoot.storage.staging import HeldError, Stage
+
+_visited: set[str] = set()
+
+
+def recover(folder: str, *, again: bool = False) -> None:
+    """Lists the folder only once, unless `again`: some hold a file for every sample."""
+    if (folder in _visited and not again) or publishing.is_staged(folder):
+        return
+    files = backlog.files()
+    with backlog.locked():
+        _visited.add(folder)
+        sealed = []
+        for name in files.names(folder):
+            if name.startswith(deleting.TOMBSTONE):
+                deleting.adopt(folder, name)
+            elif staging.NAME.fullmatch(name):
+                stage = Stage(files, folder, name)
+                if publishing.is_in_hand(stage.path) or files.is_link(stage.path):
+                    continue
+                try:
+                    if stage.read_journal():
+                        sealed.append(stage)
+                    elif stage.is_abandoned():
+                        stage.discard()
+                except OSError as error:
+                    _cannot_finish(stage, error)
+        newest = {stage.subject: stage for stage in sorted(sealed, key=lambda s: s.sealed_at)}
+        # The outranked go first, or a crash here would leave them to be published later.
+        for stage in sorted(sealed, key=lambda stage: stage is newest[stage.subject]):
+            try:
+                _finish(stage, outranked=stage is not newest[stage.subject])
+            except OSError as error:
+                _cannot_finish(stage, error)
+        backlog.retry()
+
+
+def _finish(stage: Stage, *, outranked: bool) -> None:
+    if not stage.claim():
+        deadline = time.monotonic() + 2 * local.PATIENCE_SECONDS
+        while stage.is_sealed() and stage.is_half_published() and time.monotonic() < deadline:
+            time.sleep(0.01)
+    elif outranked:
+        publishing.clean_up(stage)
+    elif stage.is_overtaken() or not stage.is_whole():
+        publishing.set_aside(stage)
+    else:
+        try:
+            stage.publish(patient=True)
+        except HeldError as held:
+            return publishing.wait(stage, held.path, ours=False)
+        publishing.clean_up(stage)
+        subject = quoted(stage.target(stage.subject))
+        report.averted(f"Finished the save of {subject} that an earlier process left.")
+
+
+def _cannot_finish(stage: Stage, error: OSError) -> None:
+    report.warn(
+        f"An earlier process left a save in {quoted(stage.path)}, which cannot be put in place: "
+        f"{cause(error)}. What is in {quoted(stage.folder)} may be older. Run again with leave to "
+        "write there."
+    )
+
+
+def recover_around(path: str, *, again: bool = False) -> None:
+    """Looks wherever a stage for `path` could be."""
+    folder = os.path.dirname(path)
+    if os.path.basename(folder) == "variables":  # part of a SavedModel
+        recover_around(os.path.dirname(folder), again=again)
+    recover(folder, again=again)
+    if backlog.files().is_folder(path):
+        recover(path, again=again)
+
+
+def staged_version(path: str, *, lend: bool = True) -> str | None:
+    """Where a file, a checkpoint's prefix or an export is, while it waits for its name."""
+    if not publishing.waiting():
+        return None
+    with backlog.locked():
+        backlog.retry()
+        wanted = destinations.identity(path)
+        for job in publishing.waiting():
+            stage = job.stage
+            names = {stage.subject, *stage.sizes, *(n.removesuffix(".index") for n in stage.sizes)}
+            for name in names:
+                if destinations.identity(stage.target(name)) == wanted:
+                    job.lent |= lend
+                    return stage.staged(name)
+    return None
+
+
+def readable(path: Any) -> Any:
+    """What to give a library's loader in place of `path`: as a rule, `path` itself."""
+    path = destinations.respelt(path)
+    if not (text := destinations.local_text(path)):
+        return path
+    whole, files = destinations.absolute(text), backlog.files()
+    is_lone_file = files.stat(whole) is not None and not files.is_folder(whole)
+    recover_around(whole, again=not is_lone_file)
+    return staged_version(whole) or path

@@ -1,0 +1,49 @@
+"""Protects any saver that takes a path and writes files at or beside it."""
+
+import errno
+import os
+from typing import Any
+
+from surefoot._text import quoted
+from surefoot.protection import backlog, destinations, hooks, publishing, recovery, report
+from surefoot.storage import files as file_tools
+
+
+def save(call: hooks.Call, parameter: str) -> Any:
+    files = backlog.files()
+    text = destinations.local_text(call[parameter])
+    if text is None or file_tools.is_special(text):
+        return call()
+    path = destinations.absolute(os.fsdecode(destinations.checked(text)))
+    if publishing.is_staged(path):
+        return call()  # An outer saver is already being protected.
+    if problem := destinations.unshared(os.path.dirname(path)):
+        report.warn(problem)  # Not a stop: one file may be on its way to somewhere else.
+    name = os.path.basename(path)
+    if files.is_link(path):
+        path = os.path.realpath(path)  # Savers write through a link.
+    is_folder = files.is_folder(path)
+    if files.is_read_only(path):  # A rename would get past that, and must not.
+        raise publishing.refusal(path, PermissionError(errno.EACCES, "It is read-only"))
+    if not is_folder and files.stat(path) and files.is_read_only(files.parent(path)):
+        report.warn(f"The folder of {quoted(path)} is read-only, so it is saved unprotected.")
+        return call()
+    recovery.recover_around(path)
+    with publishing.staged(path, inside=is_folder) as stage:
+        new = stage.staged(stage.subject)
+        # The name that was asked for, since a saver may go by its suffix or record it.
+        written = new if is_folder else stage.staged(name)
+        result = call(**{parameter: written})
+        if written != new:
+            files.rename(written, new)
+        if not is_folder:
+            file_tools.copy_permissions(path, new)
+    return result
+
+
+def protect_saver(owner: Any, name: str, parameter: str) -> None:
+    hooks.intercept(owner, name, lambda call: save(call, parameter), parameter)
+
+
+def protect_loader(owner: Any, name: str, parameter: str) -> None:
+    hooks.map_argument(owner, name, parameter, recovery.readable)

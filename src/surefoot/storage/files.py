@@ -1,0 +1,216 @@
+"""Moving, copying and removing files that other code named, by their absolute paths."""
+
+import contextlib
+import errno
+import ntpath
+import os
+import posixpath
+import shutil
+import stat
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from surefoot.storage import local, paths
+from surefoot.storage.protocol import Entry, Sink, read_bytes, write_bytes
+from surefoot.storage.system import UNSUPPORTED, System
+
+T = TypeVar("T")
+
+_CHUNK = 4 << 20
+
+
+class Files:
+    """`on_held(path)` hears of each file that another process stands in the way of."""
+
+    def __init__(self, system: System, on_held: Callable[[str], None] = lambda path: None) -> None:
+        self._system = system
+        self._on_held = on_held
+        self._flavour = ntpath if system.windows else posixpath
+
+    def _native(self, path: str) -> str:
+        return paths.extended(path) if self._system.windows else path
+
+    def _at(self, path: str) -> tuple[local.LocalStore, str]:
+        return local.LocalStore(path, self._system).parent()
+
+    def join(self, folder: str, name: str) -> str:
+        return local.LocalStore(folder, self._system).locate(name)
+
+    def parent(self, path: str) -> str:
+        return str(self._flavour.dirname(path))
+
+    def stat(self, path: str) -> Entry | None:
+        try:
+            return self._system.stat(self._native(path))
+        except OSError:
+            return None
+
+    def is_folder(self, path: str) -> bool:
+        return bool((entry := self.stat(path)) and entry.is_folder)
+
+    def is_link(self, path: str) -> bool:
+        try:
+            return self._system.is_link(self._native(path))
+        except OSError:
+            return False
+
+    def is_read_only(self, path: str) -> bool:
+        return self._system.is_read_only(self._native(path))
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return sorted(self._system.names(self._native(folder)))
+        except OSError:
+            return []
+
+    def walk(self, folder: str) -> Iterator[tuple[str, bool]]:
+        """Each name below, and whether it is a folder, contents first. Links are not followed."""
+        for name in self.names(folder):
+            path = self.join(folder, name)
+            is_folder = self.is_folder(path) and not self.is_link(path)
+            if is_folder:
+                yield from ((f"{name}/{below}", kind) for below, kind in self.walk(path))
+            yield name, is_folder
+
+    def read(self, path: str, limit: int) -> bytes:
+        store, name = self._at(path)
+        return read_bytes(store, name, 0, min(store.stat(name).size, limit))
+
+    def write(self, path: str, data: bytes, *, flush: bool) -> None:
+        """Raises `FileExistsError` if the name is taken."""
+        write_bytes(*self._at(path), data, flush=flush)
+
+    def create(self, path: str) -> contextlib.AbstractContextManager[Sink]:
+        store, name = self._at(path)
+        return store.create(name)
+
+    def copy(self, source: str, target: str) -> None:
+        """Flushed. The target must not exist."""
+        buffer = memoryview(bytearray(_CHUNK))
+        file = self.outwait(source, lambda: self._system.open_existing(self._native(source)))
+        with file, self.create(target) as sink:
+            while count := file.readinto(buffer):
+                sink.write(buffer[:count])
+
+    def make_folders(self, folder: str) -> None:
+        if self.is_folder(folder) or self.parent(folder) == folder:
+            return
+        self.make_folders(self.parent(folder))
+        try:
+            self._system.make_folder(self._native(folder))
+        except FileExistsError:
+            if not self.is_folder(folder):
+                raise NotADirectoryError(
+                    errno.ENOTDIR, "A file is where a folder is needed", folder
+                ) from None
+        self.flush_folder(self.parent(folder))
+
+    def is_held(self, error: OSError, path: str) -> bool:
+        """Whether to blame another process. Windows has one error for that and for permissions."""
+        return (
+            local.may_be_held(error)
+            and not self.is_read_only(self.parent(path))
+            and not (self._system.windows and self.is_read_only(path))
+        )
+
+    def outwait(self, path: str, call: Callable[[], T], *, patient: bool = True) -> T:
+        try:
+            return call()
+        except OSError as error:
+            if not self.is_held(error, path):
+                raise
+            self._on_held(path)
+            if not patient:
+                raise
+        return local.outwait(call, local.PATIENCE_SECONDS)
+
+    def rename(self, source: str, target: str, *, patient: bool = True) -> None:
+        """Replaces the target, or leaves both as they were."""
+        self.outwait(
+            target if self.stat(target) else source,
+            lambda: self._system.rename(self._native(source), self._native(target)),
+            patient=patient,
+        )
+
+    def flush(self, path: str) -> bool:
+        """False if a holder forbids it: Windows flushes only through a handle that may write."""
+        try:
+            self.outwait(path, lambda: self._system.flush_file(self._native(path)))
+        except OSError as error:
+            if not local.may_be_held(error):
+                raise
+            return False
+        return True
+
+    def flush_folder(self, folder: str) -> None:
+        self._system.flush_folder(self._native(folder))
+
+    def remove(self, path: str, *, patient: bool = True, via: str | None = None) -> None:
+        """Frees the name at once. A file that is open lingers in `via`, or else beside it."""
+        native = self._native(path)
+
+        def remove() -> None:
+            if self._system.windows or via:
+                if self._system.windows and self.is_read_only(path):
+                    raise PermissionError(errno.EACCES, "The file is read-only", path)
+                name = f".{os.urandom(4).hex()}.surefoot-old"
+                aside = self._native(self.join(via or self.parent(path), name))
+                with contextlib.suppress(OSError):
+                    self._system.rename(native, aside)
+                    with contextlib.suppress(OSError):
+                        self._system.remove(aside)
+                    return
+            self._system.remove(native)
+
+        with contextlib.suppress(FileNotFoundError):
+            self.outwait(path, remove, patient=patient)
+
+    def remove_folder(self, folder: str) -> bool:
+        """Only if it is empty. True once it is gone."""
+        with contextlib.suppress(OSError):
+            self._system.remove_folder(self._native(folder))
+        return self.stat(folder) is None
+
+    def remove_scratch(self, folder: str) -> bool:
+        """Removes what it can of a folder of our own, without waiting. True once it is gone."""
+        for name, is_folder in list(self.walk(folder)):
+            remove = self._system.remove_folder if is_folder else self._system.remove
+            with contextlib.suppress(OSError):
+                remove(self._native(self.join(folder, name)))
+        return self.remove_folder(folder)
+
+    def holders(self, path: str) -> tuple[str, ...]:
+        store, name = self._at(path)
+        return store.holders(name)
+
+    def free_space(self, folder: str) -> int | None:
+        return local.LocalStore(folder, self._system).free_space()
+
+
+def cannot_rename(error: OSError) -> bool:
+    """Whether the file system has no rename, or none between these two places."""
+    return error.errno in (errno.EXDEV, *UNSUPPORTED)
+
+
+def is_special(path: str) -> bool:
+    """A device or a pipe, such as /dev/null, which must be written to and never replaced."""
+    try:
+        mode = os.stat(path).st_mode
+    except (OSError, ValueError):
+        return False
+    return not (stat.S_ISREG(mode) or stat.S_ISDIR(mode))
+
+
+def copy_permissions(source: str, target: str) -> None:
+    with contextlib.suppress(OSError):
+        shutil.copymode(source, target)
+
+
+def alias(source: str, target: str) -> None:
+    """Makes a file readable under a second name, as cheaply as the system allows."""
+    for link in (os.symlink, os.link):
+        with contextlib.suppress(OSError):
+            link(source, target)
+            if os.path.exists(target):
+                return
+    shutil.copyfile(source, target)
