@@ -88,9 +88,9 @@ class _FileSystem:
             return path
         if not backlog.files().is_folder(whole):
             recovery.recover(os.path.dirname(whole))
-            if staged := recovery.staged_version(whole, lend=lend):
-                if backlog.files().stat(staged):  # and not a checkpoint's prefix
-                    return staged
+            staged = recovery.staged_version(whole, lend=lend)
+            if staged and backlog.files().stat(staged):  # and not a checkpoint's prefix
+                return staged
         if deleting.is_deleted(whole):
             with _as_tensorflow_error("find", whole):
                 raise _fail(errno.ENOENT)

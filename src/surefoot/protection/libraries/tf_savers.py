@@ -40,14 +40,12 @@ def _write_bundle(prefix: str, write: Callable[[str], str]) -> str:
     failure = None
     if folder not in _scanned:
         kinds = ("FailedPrecondition", "Unknown", "PermissionDenied", "NotFound", "AlreadyExists")
+        refusals: Any = (*(getattr(errors(), f"{kind}Error") for kind in kinds), UnicodeDecodeError)
         try:
             with publishing.staged(path) as stage:
                 staged = os.path.join(stage.path, stage.subject)
                 return prefix + write(staged).removeprefix(staged)
-        except (
-            *(getattr(errors(), f"{kind}Error") for kind in kinds),
-            UnicodeDecodeError,
-        ) as error:
+        except refusals as error:
             failure = error
     try:
         with publishing.staged(path) as stage:
@@ -139,7 +137,7 @@ def _save_trackable(call: hooks.Call) -> Any:
     prefix, changes = os.fsdecode(destinations.checked(given)), {}
     if call["checkpoint_number"]:
         prefix, changes = f"{prefix}-{call['checkpoint_number']:d}", {"checkpoint_number": None}
-    # TensorFlow 2.10 would start a thread from here, and return before there was anything to publish.
+    # TensorFlow 2.10 would start a thread from here, and return with nothing yet to publish.
     options = call["options"]
     was_async = getattr(options, "experimental_enable_async_checkpoint", False)
     if was_async:

@@ -1,0 +1,13 @@
+import pytest
+
+from support.fixtures import disk, mount, no_pauses  # noqa: F401
+
+
+@pytest.fixture
+def said(caplog):
+    """What protection has said during this test."""
+    from surefoot.protection import report
+
+    report._said.clear()
+    report.forget()
+    return lambda: "\n".join(r.getMessage() for r in caplog.records if r.name == "surefoot")

@@ -1,0 +1,113 @@
+"""TF-Hub's cache under protection. test_libraries.py runs this file."""
+
+import importlib.util
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import types
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from support.protected import files_in, held, names_in
+from surefoot.protection import backlog
+
+pytestmark = [pytest.mark.portable, pytest.mark.current, pytest.mark.usefixtures("no_pauses")]
+CONTENTS = {
+    "saved_model.pb": b"VarHandleOp",
+    "variables/variables.index": b"index",
+    "variables/variables.data-00000-of-00001": b"data",
+}
+
+
+@pytest.fixture
+def fetch(tmp_path, monkeypatch):
+    if "pkg_resources" not in sys.modules and not importlib.util.find_spec("pkg_resources"):
+        from packaging.version import parse  # all that the hub wants of it
+
+        monkeypatch.setitem(
+            sys.modules, "pkg_resources", types.SimpleNamespace(parse_version=parse)
+        )
+    from tensorflow_hub import resolver
+
+    def fetch(meanwhile=lambda folder: None):
+        def download(handle, folder):
+            fetch.count += 1
+            os.mkdir(Path(folder, "variables"))
+            for name, data in CONTENTS.items():
+                Path(folder, name).write_bytes(data)
+            meanwhile(folder)
+
+        entry = Path(resolver.atomic_download("handle", download, str(tmp_path / "entry")))
+        assert {name: (entry / name).read_bytes() for name in CONTENTS} == CONTENTS
+        return entry
+
+    fetch.count = 0
+    return fetch
+
+
+@pytest.mark.parametrize("has_record", [True, False])
+@pytest.mark.parametrize("lost", [*([name] for name in CONTENTS), [*CONTENTS][1:], [*CONTENTS]])
+def test_a_half_emptied_entry_is_fetched_again(fetch, tmp_path, lost, has_record):
+    entry = fetch()
+    if not has_record:
+        (tmp_path / "entry.descriptor.txt").unlink()
+    fetch()
+    assert fetch.count == 1
+    for name in lost:
+        (entry / name).unlink()
+    fetch()
+    assert fetch.count == 2
+    assert sorted(os.listdir(tmp_path)) == ["entry", "entry.descriptor.txt"]
+
+
+def test_a_held_download_folder(fetch, tmp_path):
+    holding = []
+
+    def hold(folder):
+        if os.name == "nt":
+            import _winapi
+
+            handle = _winapi.CreateFile(folder, _winapi.GENERIC_READ, 3, 0, 3, 0x02000000, 0)
+            holding.append(lambda: _winapi.CloseHandle(handle))
+        else:
+            holder = held(folder)
+            holder.__enter__()
+            holding.append(lambda: holder.__exit__(None, None, None))
+
+    fetch(hold)
+    holding[0]()
+    backlog.finish()
+    assert sorted(os.listdir(tmp_path)) == ["entry", "entry.descriptor.txt"]
+
+
+def test_a_dead_downloaders_lock(fetch, tmp_path):
+    pid = subprocess.check_output([sys.executable, "-c", "import os; print(os.getpid())"])
+    (tmp_path / "entry.lock").write_text(f"{socket.gethostname()}.{int(pid)}.0123abcd")
+    os.utime(tmp_path / "entry.lock", (1e9, 1e9))  # Its pid may be in use again.
+    fetch()
+    assert "entry.lock" not in names_in(tmp_path)
+
+
+@pytest.mark.parametrize("half_emptied", [False, True])
+def test_eight_at_once(fetch, tmp_path, half_emptied):
+    """Processes where forking spares eight imports of TensorFlow, and threads elsewhere."""
+    if half_emptied:
+        shutil.rmtree(fetch() / "variables")
+    if hasattr(os, "fork"):
+        import multiprocessing
+
+        children = [multiprocessing.get_context("fork").Process(target=fetch) for _ in range(8)]
+        for child in children:
+            child.start()
+        for child in children:
+            child.join()
+        assert [child.exitcode for child in children] == [0] * 8
+    else:
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda _: fetch(), range(8)))
+    backlog.finish()
+    assert len(files_in(tmp_path)) == len(CONTENTS) + 1
