@@ -1,5 +1,4 @@
 import pytest
-
 from support.fixtures import disk, mount, no_pauses  # noqa: F401
 
 

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-
 from support.protected import files_in, held, names_in
+
 from surefoot.protection import backlog
 
 pytestmark = [pytest.mark.portable, pytest.mark.current, pytest.mark.usefixtures("no_pauses")]

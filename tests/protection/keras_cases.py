@@ -5,8 +5,8 @@ import importlib.util
 
 import numpy as np
 import pytest
-
 from support.protected import files_in, held, names_in
+
 from surefoot.protection import backlog
 
 pytestmark = [pytest.mark.portable, pytest.mark.usefixtures("no_pauses")]
@@ -87,10 +87,10 @@ def test_a_tuner_whose_files_are_held(tmp_path):
 
     def search(trials):
         def model(choices):
-            choices.Choice("unused", [1, 2])
+            choices.Int("unused", 0, 10**9)
             return build(keras)
 
-        tuner = keras_tuner.GridSearch(model, "loss", trials, directory=str(tmp_path))
+        tuner = keras_tuner.RandomSearch(model, "loss", trials, directory=str(tmp_path))
         tuner.search(X, X[:, 0], epochs=2, verbose=0)
         return [trial.status for trial in tuner.oracle.trials.values()]
 

@@ -11,10 +11,10 @@ import threading
 import numpy as np
 import pytest
 import tensorflow as tf
-
-import surefoot
 from support import mounts
 from support.protected import files_in, held, names_in, wait_until_tidy
+
+import surefoot
 from surefoot.protection import backlog, recovery
 from surefoot.protection.libraries import tf_savers
 
@@ -476,7 +476,9 @@ def test_train_and_evaluate_with_best_exporter(tmp_path, monkeypatch):
         estimator = tf.estimator.Estimator(model, f"{tmp_path.drive}./run", config)
         best = tf.estimator.BestExporter("best", serving, exports_to_keep=1)
         evaluation = tf.estimator.EvalSpec(inputs, 1, exporters=best, throttle_secs=0)
-        tf.estimator.train_and_evaluate(estimator, tf.estimator.TrainSpec(inputs, steps), evaluation)
+        tf.estimator.train_and_evaluate(
+            estimator, tf.estimator.TrainSpec(inputs, steps), evaluation
+        )
 
     monkeypatch.chdir(tmp_path)
     run = tmp_path / "run"

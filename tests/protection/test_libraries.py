@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 
 import pytest
-
 from support.protected import run
 
 pytestmark = [pytest.mark.portable, pytest.mark.timeout(900)]

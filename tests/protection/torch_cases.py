@@ -6,10 +6,10 @@ import shutil
 
 import pytest
 import torch
-
-import surefoot
 from support import mounts
 from support.protected import held, names_in, wait_until_tidy
+
+import surefoot
 
 pytestmark = pytest.mark.usefixtures("no_pauses")
 

@@ -35,8 +35,19 @@ def _on_held(path: str) -> None:
     _finish_in_child()
 
 
+class _Leftover:
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def attempt(self, *, last: bool) -> bool:
+        return files().remove_leftover(self._path)
+
+    def give_up(self) -> None:
+        """A later process sweeps it."""
+
+
 def files() -> Files:
-    return Files(local.SYSTEM, _on_held)
+    return Files(local.SYSTEM, _on_held, lambda path: add(_Leftover(path)))
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from surefoot.protection import backlog, report
 from surefoot.protection.destinations import identity
 from surefoot.storage import staging
 
-TOMBSTONE = ".surefoot-deleted."  # before the file's name
+TOMBSTONE = ".surefoot-deleted"  # after a dot and the file's name
 
 
 def _fingerprint(path: str) -> bytes:
@@ -25,7 +25,8 @@ def _fingerprint(path: str) -> bytes:
 class _Deletion:
     def __init__(self, path: str, fingerprint: bytes, spared: Callable[[], bool]) -> None:
         self.path, self.identity, self.fingerprint = path, identity(path), fingerprint
-        self.tombstone = os.path.join(os.path.dirname(path), TOMBSTONE + os.path.basename(path))
+        folder, name = os.path.split(path)
+        self.tombstone = os.path.join(folder, f".{name}{TOMBSTONE}")
         self._spared = spared
 
     def stands(self) -> bool:
@@ -89,7 +90,7 @@ def revive_folder(path: str) -> None:
 
 def adopt(folder: str, tombstone: str) -> None:
     """Takes over a deletion that another process had to leave."""
-    path = os.path.join(folder, tombstone.removeprefix(TOMBSTONE))
+    path = os.path.join(folder, tombstone[1:].removesuffix(TOMBSTONE))
     with contextlib.suppress(OSError):
         if not _waiting(path):
             fingerprint = backlog.files().read(os.path.join(folder, tombstone), 100)
@@ -130,7 +131,7 @@ def delete_tree(folder: str) -> None:
                 if not staging.is_private(name):
                     # A holder that stays, stays on many files: it gets one wait.
                     patient &= delete(path, patient=patient, via=via)
-                elif not os.path.basename(path).startswith(TOMBSTONE):
+                elif not name.endswith(TOMBSTONE):
                     with contextlib.suppress(OSError):
                         files.remove(path, patient=False, via=via)
             elif not files.remove_folder(path):

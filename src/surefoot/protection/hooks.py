@@ -86,11 +86,15 @@ def replace(owner: Any, name: str, around: Callable[..., Any]) -> None:
     """Calls to `owner.name` become `around(original, ...)`."""
     original = getattr(owner, name)
 
-    @functools.wraps(original)
     def hooked(*args: Any, **kwargs: Any) -> Any:
         return around(original, *args, **kwargs)
 
-    setattr(owner, name, hooked)
+    _install(owner, name, hooked)
+
+
+def _install(owner: Any, name: str, hooked: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+    setattr(owner, name, functools.update_wrapper(hooked, original))
     if _late and isinstance(owner, ModuleType):
         for module in list(sys.modules.values()):
             if isinstance(module, ModuleType):
@@ -118,18 +122,19 @@ class Call:
 
 def intercept(owner: Any, name: str, around: Callable[[Call], Any], *needs: str) -> None:
     """Like `replace`, for a function that has the parameters `needs`."""
-    signature = inspect.signature(getattr(owner, name))
+    original = getattr(owner, name)
+    signature = inspect.signature(original)
     if missing := set(needs) - set(signature.parameters):
         raise LookupError(f"{name} has no parameter {min(missing)}")
 
-    def bind(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def hooked(*args: Any, **kwargs: Any) -> Any:
         try:
             bound = signature.bind(*args, **kwargs)
         except TypeError:
             bound = None
         return around(Call(original, bound)) if bound else original(*args, **kwargs)
 
-    replace(owner, name, bind)
+    _install(owner, name, hooked)
 
 
 def map_argument(owner: Any, name: str, parameter: str, change: Callable[[Any], Any]) -> None:

@@ -66,10 +66,10 @@ class Waiting:
 
 class _Litter:
     def __init__(self, stage: Stage, at_exit: bool) -> None:
-        self.stage, self._at_exit = stage, at_exit
+        self.stage, self.at_exit = stage, at_exit
 
     def attempt(self, *, last: bool) -> bool:
-        return (last or not self._at_exit) and self.stage.discard()
+        return (last or not self.at_exit) and self.stage.discard()
 
     def give_up(self) -> None:
         """A later process sweeps it."""
@@ -109,6 +109,12 @@ def publish(stage: Stage) -> None:
     with backlog.locked():
         backlog.retry()
         subject = identity(stage.target(stage.subject))
+        for job in backlog.jobs:  # Whoever was lent an older version would now see this one anyway.
+            if (
+                isinstance(job, _Litter)
+                and identity(job.stage.target(job.stage.subject)) == subject
+            ):
+                job.at_exit = False
         earlier = [job for job in waiting() if job.identity == subject]
         blocker = None
         # An earlier set's journal must be outranked by a later journal before names change.

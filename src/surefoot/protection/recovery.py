@@ -21,8 +21,10 @@ def recover(folder: str, *, again: bool = False) -> None:
         _visited.add(folder)
         sealed = []
         for name in files.names(folder):
-            if name.startswith(deleting.TOMBSTONE):
+            if name.startswith(".") and name.endswith(deleting.TOMBSTONE):
                 deleting.adopt(folder, name)
+            elif local.is_leftover(name, of=""):
+                files.remove_leftover(files.join(folder, name))
             elif staging.NAME.fullmatch(name):
                 stage = Stage(files, folder, name)
                 if publishing.is_in_hand(stage.path) or files.is_link(stage.path):

@@ -20,9 +20,17 @@ _CHUNK = 4 << 20
 
 
 class Files:
-    """`on_held(path)` hears of each file that another process stands in the way of."""
+    """`on_held` hears of each file that another process stands in the way of, and `on_leftover`
+    of each that `remove` could only rename.
+    """
 
-    def __init__(self, system: System, on_held: Callable[[str], None] = lambda path: None) -> None:
+    def __init__(
+        self,
+        system: System,
+        on_held: Callable[[str], None] = lambda path: None,
+        on_leftover: Callable[[str], None] = lambda path: None,
+    ) -> None:
+        self._on_leftover = on_leftover
         self._system = system
         self._on_held = on_held
         self._flavour = ntpath if system.windows else posixpath
@@ -154,16 +162,23 @@ class Files:
                 if self._system.windows and self.is_read_only(path):
                     raise PermissionError(errno.EACCES, "The file is read-only", path)
                 name = f".{os.urandom(4).hex()}.surefoot-old"
-                aside = self._native(self.join(via or self.parent(path), name))
+                aside = self.join(via or self.parent(path), name)
                 with contextlib.suppress(OSError):
-                    self._system.rename(native, aside)
-                    with contextlib.suppress(OSError):
-                        self._system.remove(aside)
+                    self._system.rename(native, self._native(aside))
+                    if not self.remove_leftover(aside):
+                        self._on_leftover(aside)
                     return
             self._system.remove(native)
 
         with contextlib.suppress(FileNotFoundError):
             self.outwait(path, remove, patient=patient)
+
+    def remove_leftover(self, path: str) -> bool:
+        try:
+            self._system.remove(self._native(path))
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
+        return True
 
     def remove_folder(self, folder: str) -> bool:
         """Only if it is empty. True once it is gone."""

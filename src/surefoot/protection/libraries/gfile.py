@@ -131,9 +131,13 @@ class _FileSystem:
     def BufferedInputStream(self, path: Any, *rest: Any) -> Any:
         if not (whole := _local(path)):
             return self._stock.BufferedInputStream(path, *rest)
-        newest = self._newest(path)
+
+        def open_newest() -> Any:
+            with backlog.locked():
+                return self._stock.BufferedInputStream(self._newest(path, lend=False), *rest)
+
         try:
-            return self._outwait(whole, lambda: self._stock.BufferedInputStream(newest, *rest))
+            return self._outwait(whole, open_newest)
         except _StillHeldError as held:
             raise held.error from None
 

@@ -1,0 +1,147 @@
+"""Publishing a set of files on a simulated disk, with a crash or a holder at every step."""
+
+import contextlib
+import errno
+import itertools
+import json
+
+import pytest
+from support.simulated_disk import Crash, os_error
+
+from surefoot import SaveError, _exit
+from surefoot.protection import backlog, publishing, recovery
+from surefoot.storage import staging
+
+pytestmark = pytest.mark.portable
+NAMES = ["saved_model.pb", "variables/variables.data", "variables/variables.index"]
+
+
+@pytest.fixture(autouse=True)
+def no_background(monkeypatch):
+    monkeypatch.setattr(staging, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(backlog, "_retrying", True)
+    yield
+    end_process()
+
+
+def end_process():
+    backlog.jobs.clear()
+    recovery._visited.clear()
+    _exit._unsettled.clear()
+
+
+def save(disk, version, names=NAMES):
+    with publishing.staged(disk.folder, inside=True) as stage:
+        for name in names:
+            backlog.files().write(stage.staged(name), b"version %d" % version, flush=False)
+
+
+def path(disk, name):
+    return backlog.files().join(disk.folder, name)
+
+
+def versions(disk, names=NAMES):
+    files = backlog.files()
+    found = (path(disk, name) for name in names)
+    return [files.read(each, 99).decode()[8:] if files.stat(each) else None for each in found]
+
+
+def restart(mount, disk, *, power_cut=False):
+    end_process()
+    disk = mount(disk.restarted(lambda: not power_cut))
+    recovery.recover(disk.folder)
+    return disk
+
+
+def hold_nothing(disk):
+    pass
+
+
+def hold_sharing_delete(disk):
+    for name in NAMES:
+        disk.hold(path(disk, name), shares_delete=True)
+
+
+def hold_the_last_to_leave(disk):
+    disk.hold(path(disk, NAMES[1]))
+
+
+def hold_with_a_save_waiting(disk):
+    hold_the_last_to_leave(disk)
+    save(disk, 1)
+
+
+@pytest.mark.parametrize(
+    "hold", [hold_nothing, hold_sharing_delete, hold_the_last_to_leave, hold_with_a_save_waiting]
+)
+@pytest.mark.parametrize("names", [NAMES, NAMES[1:2]])
+def test_a_kill_at_each_step_leaves_one_whole_set(disk, mount, hold, names):
+    save(disk, 1)
+    outcomes = []
+    for step in itertools.count():
+        doomed = restart(mount, disk)
+        hold(doomed)
+        steps = itertools.count()
+
+        def before(operation, path, steps=steps, step=step):
+            if operation not in ("stat", "scan") and next(steps) == step:
+                raise Crash
+
+        doomed.before = before
+        with contextlib.suppress(Crash):
+            save(doomed, 2, names)
+        finished = not doomed.crashed
+        # Even with no protection, what loads is not a mix.
+        seen = versions(mount(doomed.restarted(lambda: True)), names)
+        assert len(set(seen) - {None}) <= 1
+        [outcome] = set(versions(restart(mount, doomed), names))
+        outcomes.append(outcome)
+        if finished:
+            break
+    assert outcomes == sorted(outcomes) and set(outcomes) == {"1", "2"}
+
+
+@pytest.mark.parametrize("hold", [hold_nothing, hold_sharing_delete, hold_the_last_to_leave])
+def test_a_power_cut_once_the_save_has_returned(disk, mount, hold):
+    save(disk, 1)
+    hold(disk)
+    save(disk, 2)
+    assert versions(restart(mount, disk, power_cut=True)) == ["2"] * 3
+
+
+def test_new_files_that_a_scanner_keeps_are_copied(disk):
+    save(disk, 1)
+    with publishing.staged(disk.folder, inside=True) as stage:
+        for name in NAMES:
+            backlog.files().write(stage.staged(name), b"version 2", flush=False)
+            disk.hold(stage.staged(name))
+    assert versions(disk) == ["2"] * 3
+    disk.release_all()
+    backlog.retry()
+    assert backlog.files().names(disk.folder) == ["saved_model.pb", "variables"]
+
+
+def test_a_mount_that_cannot_rename(disk):
+    def before(operation, path):
+        if operation == "rename":
+            raise os_error(errno.ENOTSUP)
+
+    disk.before = before
+    for version in (1, 2):
+        save(disk, version)
+    assert versions(disk) == ["2"] * 3
+
+
+def test_a_full_disk_raises(disk):
+    save(disk, 1)
+    disk.capacity = 200
+    with pytest.raises(SaveError, match=r"Earlier saves are untouched.*free some space"):
+        save(disk, 2)
+    assert versions(disk) == ["1"] * 3
+
+
+@pytest.mark.parametrize("name", ["../outside", "/outside", "C:outside", "..\\outside"])
+def test_a_journal_cannot_reach_outside_its_folder(disk, name):
+    files, journal = backlog.files(), json.dumps([1, "", {name: 0}, 0, 0]).encode()
+    files.write(path(disk, ".surefoot-0123abcd/.surefoot-ready"), journal, flush=True)
+    assert not staging.Stage(files, disk.folder, ".surefoot-0123abcd").read_journal()
