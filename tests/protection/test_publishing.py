@@ -6,10 +6,10 @@ import itertools
 import json
 
 import pytest
-from support.simulated_disk import Crash, os_error
+from support.simulated_disk import Crash, File, os_error
 
 from surefoot import SaveError, _exit
-from surefoot.protection import backlog, publishing, recovery
+from surefoot.protection import backlog, publishing, recovery, report
 from surefoot.storage import staging
 
 pytestmark = pytest.mark.portable
@@ -26,6 +26,7 @@ def no_background(monkeypatch):
 
 def end_process():
     backlog.jobs.clear()
+    report.forget()
     recovery._visited.clear()
     _exit._unsettled.clear()
 
@@ -49,6 +50,8 @@ def versions(disk, names=NAMES):
 def restart(mount, disk, *, power_cut=False):
     end_process()
     disk = mount(disk.restarted(lambda: not power_cut))
+    for file in disk.nodes(File):
+        file.delete_pending = False
     recovery.recover(disk.folder)
     return disk
 

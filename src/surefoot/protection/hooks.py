@@ -15,7 +15,7 @@ from surefoot.protection import report
 Hook = Callable[[ModuleType], None]
 
 _hooks: dict[str, list[tuple[str, Hook]]] = {}
-_late = False  # Other modules may already have copies of what is being replaced.
+_replacements: dict[int, Callable[..., Any]] = {}  # by the original's id; each keeps it alive
 
 
 def on_import(*modules: str, protects: str) -> Callable[[Hook], Hook]:
@@ -28,17 +28,19 @@ def on_import(*modules: str, protects: str) -> Callable[[Hook], Hook]:
 
 
 def start() -> None:
-    global _late
     if any(isinstance(finder, _Finder) for finder in sys.meta_path):
         return
     sys.meta_path.insert(0, _Finder())
-    _late = True
-    try:
-        for name in _hooks:
-            if module := sys.modules.get(name):
-                _apply(name, module)
-    finally:
-        _late = False
+    for name in _hooks:
+        if module := sys.modules.get(name):
+            _apply(name, module)
+    # A library that was imported before has handed out copies of what has just been replaced.
+    for module in list(sys.modules.values()):
+        if isinstance(module, ModuleType):
+            namespace = object.__getattribute__(module, "__dict__")  # `vars` wakes lazy modules.
+            for name, value in list(namespace.items()):
+                if id(value) in _replacements:
+                    setattr(module, name, _replacements[id(value)])
 
 
 def _apply(name: str, module: ModuleType) -> None:
@@ -95,13 +97,8 @@ def replace(owner: Any, name: str, around: Callable[..., Any]) -> None:
 def _install(owner: Any, name: str, hooked: Callable[..., Any]) -> None:
     original = getattr(owner, name)
     setattr(owner, name, functools.update_wrapper(hooked, original))
-    if _late and isinstance(owner, ModuleType):
-        for module in list(sys.modules.values()):
-            if isinstance(module, ModuleType):
-                # Not `getattr`, which would wake lazy modules.
-                namespace = object.__getattribute__(module, "__dict__")
-                for copy in [key for key, value in list(namespace.items()) if value is original]:
-                    setattr(module, copy, hooked)
+    if isinstance(owner, ModuleType):
+        _replacements[id(original)] = hooked
 
 
 class Call:

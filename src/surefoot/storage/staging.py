@@ -133,7 +133,9 @@ class Stage:
     def _move_aside(self, names: list[str], patient: bool) -> None:
         files, moved = self._files, []
         # The file that was held last time goes first, so that a vain attempt disturbs nothing.
-        for name in sorted(names[::-1], key=lambda name: name != self._blocker):
+        leaving = names[::-1]
+        leaving.sort(key=lambda name: name != self._blocker)
+        for name in leaving:
             target, aside = self.target(name), self.staged(f"{PRIVATE}old-{os.urandom(4).hex()}")
             if files.is_folder(target):
                 error: OSError = IsADirectoryError(errno.EISDIR, "A folder has that name", target)
