@@ -1,5 +1,6 @@
 """Keras 2 and 3 under protection. test_libraries.py runs this file."""
 
+import gc
 import importlib
 import importlib.util
 
@@ -51,6 +52,7 @@ def test_model_checkpoint_in_every_format(keras, name, tmp_path):
         assert same(load(), model)
     backlog.finish()
     assert same(load(), model)
+    gc.collect()  # TensorFlow keeps open what it has restored from.
     assert names_in(tmp_path) == names
 
 

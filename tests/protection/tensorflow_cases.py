@@ -190,7 +190,14 @@ def test_the_other_ways_to_save(tmp_path):
 
 
 @portable
-def test_saving_through_memory_writes_the_same_files(tmp_path):
+def test_saving_through_memory_writes_the_same_files(tmp_path, monkeypatch):
+    def spy(stage, write):
+        return real(
+            stage, lambda prefix: folders.append(prefix.rpartition("/")[0]) or write(prefix)
+        )
+
+    folders, real = [], tf_savers._write_through_memory
+    monkeypatch.setattr(tf_savers, "_write_through_memory", spy)
     tf_savers._scanned.add(str(tmp_path / "memory"))
     for folder in (tmp_path / "memory", tmp_path / "disk"):
         train(folder, 1)
@@ -200,7 +207,9 @@ def test_saving_through_memory_writes_the_same_files(tmp_path):
     assert names_in(tmp_path / "memory") == names_in(tmp_path / "disk")
     for name in names_in(tmp_path / "disk")[1:]:
         assert (tmp_path / "memory" / name).read_bytes() == (tmp_path / "disk" / name).read_bytes()
-    assert tf.io.gfile.glob("ram://surefoot*/*") == []
+    in_memory = tf_savers._tf("lib.io._pywrap_file_io").GetChildren
+    assert len(folders) == 2
+    assert not [name for folder in folders for name in in_memory(folder) if b"_temp" not in name]
 
 
 @pytest.mark.windows

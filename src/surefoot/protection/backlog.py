@@ -75,10 +75,14 @@ def drop(job: Job) -> None:
 
 def retry(*, last: bool = False) -> None:
     with _lock:
-        for job in list(jobs):
-            with contextlib.suppress(OSError):
-                if job in jobs and job.attempt(last=last):
-                    drop(job)
+        for _ in range(3):  # One job's end may free another, or leave a stage to remove.
+            before = list(jobs)
+            for job in before:
+                with contextlib.suppress(OSError):
+                    if job in jobs and job.attempt(last=last):
+                        drop(job)
+            if jobs == before:
+                return
 
 
 def _keep_retrying() -> None:

@@ -124,7 +124,7 @@ def delete(path: str, *, patient: bool = False, via: str | None = None) -> bool:
 def delete_tree(folder: str) -> None:
     files, patient = backlog.files(), True
     with backlog.locked():
-        via = way_out(folder)
+        via = files.way_out(folder)
         for name, is_folder in [*files.walk(folder), ("", True)]:
             path = files.join(folder, name)
             if not is_folder:
@@ -138,14 +138,3 @@ def delete_tree(folder: str) -> None:
                 if files.is_read_only(files.parent(path)):
                     raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
                 backlog.add(_EmptyFolder(path))
-
-
-def way_out(folder: str) -> str | None:
-    """Where Windows may keep the names of open files, so that their folder can go."""
-    if os.name != "nt":
-        return None
-    temporary = os.path.abspath(os.environ.get("TEMP", folder))
-    same_drive = os.path.splitdrive(temporary)[0].lower() == os.path.splitdrive(folder)[0].lower()
-    inside = os.path.join(identity(temporary), "").startswith(os.path.join(identity(folder), ""))
-    usable = same_drive and not inside and backlog.files().is_folder(temporary)
-    return temporary if usable else os.path.dirname(folder)

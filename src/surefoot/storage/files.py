@@ -188,11 +188,25 @@ class Files:
 
     def remove_scratch(self, folder: str) -> bool:
         """Removes what it can of a folder of our own, without waiting. True once it is gone."""
+        quietly = Files(self._system, on_leftover=self._on_leftover)
+        via = self.way_out(folder)
         for name, is_folder in list(self.walk(folder)):
-            remove = self._system.remove_folder if is_folder else self._system.remove
-            with contextlib.suppress(OSError):
-                remove(self._native(self.join(folder, name)))
+            if is_folder:
+                self.remove_folder(self.join(folder, name))
+            else:
+                with contextlib.suppress(OSError):
+                    quietly.remove(self.join(folder, name), patient=False, via=via)
         return self.remove_folder(folder)
+
+    def way_out(self, folder: str) -> str | None:
+        """Where Windows may keep the names of open files, so that their folder can go."""
+        if not self._system.windows:
+            return None
+        temporary = os.environ.get("TEMP", "")
+        there, here = (ntpath.join(ntpath.normcase(path), "") for path in (temporary, folder))
+        same_drive = ntpath.splitdrive(there)[0] == ntpath.splitdrive(here)[0]
+        usable = same_drive and not there.startswith(here) and self.is_folder(temporary)
+        return ntpath.normpath(temporary) if usable else self.parent(folder)
 
     def holders(self, path: str) -> tuple[str, ...]:
         store, name = self._at(path)

@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from surefoot._text import quoted
-from surefoot.protection import backlog, deleting, destinations, hooks, publishing, recovery, report
+from surefoot.protection import backlog, destinations, hooks, publishing, recovery, report
 from surefoot.storage import local
 
 
@@ -33,7 +33,7 @@ def _rmtree(call: hooks.Call) -> Any:
         publishing.withdraw(folder)
     if local.SYSTEM.windows:
         # It has to come first: a file that is deleted while open can no longer be moved.
-        _move_files_out(folder, deleting.way_out(folder), patient=not call["ignore_errors"])
+        _move_files_out(folder, files.way_out(folder), patient=not call["ignore_errors"])
         return call()
     try:
         return call()

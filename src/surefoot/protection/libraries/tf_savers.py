@@ -65,12 +65,17 @@ def _write_bundle(prefix: str, write: Callable[[str], str]) -> str:
 
 
 def _write_through_memory(stage: Stage, write: Callable[[str], str]) -> str:
-    file_io, stem = _tf("lib.io.file_io"), f"surefoot{os.urandom(8).hex()}"
-    prefix = f"ram://{stem}/{stem}"
+    file_io, folder = _tf("lib.io.file_io"), f"ram://surefoot{os.urandom(8).hex()}"
+    prefix = f"{folder}/saved"
+
+    def suffixes() -> list[str]:
+        # Not by pattern, which finds nothing in memory on Windows with TensorFlow 2.10.
+        names = map(os.fsdecode, file_io._pywrap_file_io.GetChildren(folder.encode()))
+        return [name.rpartition("saved")[2] for name in names if "saved" in name]
+
     try:
         returned = write(prefix)
-        for source in file_io.get_matching_files_v2(prefix + "*"):
-            suffix = source.rpartition(stem)[2]
+        for suffix in suffixes():
             if not suffix.startswith("_temp"):
                 reader = file_io.FileIO(prefix + suffix, "rb")
                 with reader, backlog.files().create(stage.staged(stage.subject + suffix)) as sink:
@@ -80,9 +85,9 @@ def _write_through_memory(stage: Stage, write: Callable[[str], str]) -> str:
             raise errors().NotFoundError(None, None, "The save did not arrive in this process.")
         return returned.removeprefix(prefix)
     finally:
-        for source in file_io.get_matching_files_v2(prefix + "*"):
+        for suffix in suffixes():
             with contextlib.suppress(errors().OpError):
-                file_io.delete_file_v2(prefix + source.rpartition(stem)[2])
+                file_io.delete_file_v2(prefix + suffix)
 
 
 def _readable_prefix(prefix: Any) -> Any:
