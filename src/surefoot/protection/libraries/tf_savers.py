@@ -49,7 +49,10 @@ def _write_bundle(prefix: str, write: Callable[[str], str]) -> str:
             failure = error
     try:
         with publishing.staged(path) as stage:
-            suffix = _write_through_memory(stage, write)
+            detour = _write_through_memory if _can_read_memory() else _write_through_temporary
+            suffix = detour(stage, write)
+            if not stage.written():
+                raise errors().NotFoundError(None, None, "The save did not arrive on this host.")
     except errors().OpError:
         _scanned.discard(folder)
         if failure is None:
@@ -59,9 +62,43 @@ def _write_bundle(prefix: str, write: Callable[[str], str]) -> str:
     if failure and not publishing.is_staged(folder):
         report.averted(
             f"TensorFlow could not rename its own new files in {quoted(folder)}, as when a "
-            "scanner opens them. Saves there went through memory."
+            "scanner opens them. Saves there were written elsewhere first."
         )
     return prefix + suffix
+
+
+@functools.cache
+def _can_read_memory() -> bool:
+    """In TensorFlow 2.10 for Windows, Python and the save operation each have their own ram://."""
+    file_io, probe = _tf("lib.io.file_io"), "ram://surefoot/probe"
+    file_io.write_string_to_file(f"{probe}.index", "not an index")
+    try:
+        _tf("training.py_checkpoint_reader").NewCheckpointReader(probe)
+    except errors().OpError as error:
+        return not isinstance(error, errors().NotFoundError)
+    finally:
+        file_io.delete_file_v2(f"{probe}.index")
+    return False
+
+
+def _write_through_temporary(stage: Stage, write: Callable[[str], str]) -> str:
+    """Sync clients and indexers do not watch that folder, though a virus scanner may."""
+    files = backlog.files()
+    for tries_left in (2, 1, 0):
+        scratch = Stage.begin(files, tempfile.gettempdir(), "saved")
+        prefix = scratch.staged(scratch.subject)
+        try:
+            returned = write(prefix)
+            for name in scratch.written():
+                suffix = name.removeprefix(scratch.subject)
+                files.copy(scratch.staged(name), stage.staged(stage.subject + suffix))
+            break
+        except errors().OpError:
+            if not tries_left:
+                raise
+        finally:
+            publishing.clean_up(scratch)
+    return returned.removeprefix(prefix)
 
 
 def _write_through_memory(stage: Stage, write: Callable[[str], str]) -> str:
@@ -69,7 +106,6 @@ def _write_through_memory(stage: Stage, write: Callable[[str], str]) -> str:
     prefix = f"{folder}/saved"
 
     def suffixes() -> list[str]:
-        # Not by pattern, which finds nothing in memory on Windows with TensorFlow 2.10.
         names = map(os.fsdecode, file_io._pywrap_file_io.GetChildren(folder.encode()))
         return [name.rpartition("saved")[2] for name in names if "saved" in name]
 
@@ -81,8 +117,6 @@ def _write_through_memory(stage: Stage, write: Callable[[str], str]) -> str:
                 with reader, backlog.files().create(stage.staged(stage.subject + suffix)) as sink:
                     while chunk := reader.read(_CHUNK):
                         sink.write(chunk)
-        if not stage.written():
-            raise errors().NotFoundError(None, None, "The save did not arrive in this process.")
         return returned.removeprefix(prefix)
     finally:
         for suffix in suffixes():
