@@ -376,7 +376,8 @@ def test_gfile(tmp_path):
         gfile.rename(a + "bsent", b, overwrite=True)
     with held(a, b):
         gfile.rename(a, b, overwrite=True)
-        assert (gfile.GFile(b).read(), gfile.exists(a)) == ("new", False)
+        with gfile.GFile(b) as file:
+            assert (file.read(), gfile.exists(a)) == ("new", False)
         assert gfile.listdir(str(tmp_path)) == ["b"]
         put(b, "newer")
         assert (tmp_path / "b").read_text() == "old"

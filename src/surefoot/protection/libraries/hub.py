@@ -125,5 +125,7 @@ def _wait(call: hooks.Call) -> Any:
                 break
         except FileNotFoundError:
             return None
+        except OSError:
+            break
         time.sleep(0.1)
     return call()
