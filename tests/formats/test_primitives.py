@@ -42,6 +42,15 @@ def test_an_index_is_read_and_written_as_tensorflow_does():
     assert strings.encode("string", [b"ab", b""]) == (bytes.fromhex("020078270b346162"), piece.crc)
 
 
+def test_every_flipped_bit_of_a_table_shows():
+    for bit in range(8 * len(STOCK_INDEX)):
+        data = bytearray(STOCK_INDEX)
+        data[bit // 8] ^= 1 << bit % 8
+        with pytest.raises(MalformedError):
+            parsed = parse(bytes(data))
+            parsed.meta(), list(parsed.items())
+
+
 @seeded
 @given(st.dictionaries(st.binary(max_size=200), st.binary(max_size=200)), st.binary())
 def test_tables_round_trip(items, extra):

@@ -28,8 +28,12 @@ def build(items: Iterable[tuple[bytes, bytes]], meta: Mapping[bytes, bytes]) -> 
 
     index = [(group[-1][0], add(_block(group))) for group in _grouped(sorted(items))]
     metaindex = sorted((name, add(value)) for name, value in meta.items())
-    handles = add(_block(metaindex)) + add(_block(index))
-    return bytes(out) + handles.ljust(_FOOTER_SIZE - len(MAGIC), b"\0") + MAGIC
+    footer = _footer(add(_block(metaindex)) + add(_block(index)))
+    return bytes(out) + footer
+
+
+def _footer(handles: bytes) -> bytes:
+    return handles.ljust(_FOOTER_SIZE - len(MAGIC), b"\0") + MAGIC
 
 
 def _grouped(items: list[tuple[bytes, bytes]]) -> Iterator[list[tuple[bytes, bytes]]]:
@@ -66,8 +70,9 @@ class Table:
         if len(footer) != _FOOTER_SIZE or not footer.endswith(MAGIC):
             raise MalformedError("it does not end as a checkpoint does, so it may be cut short")
         self._metaindex, position = _handle(footer, 0)
-        self._index, position = _handle(footer, position)
-        if any(footer[position : -len(MAGIC)]):  # No checksum covers the footer.
+        self._index = _handle(footer, position)[0]
+        # No checksum covers the footer, but it has only one spelling.
+        if footer != _footer(b"".join(map(varint, self._metaindex + self._index))):
             raise MalformedError("its footer is overwritten")
 
     def meta(self) -> dict[bytes, Handle]:

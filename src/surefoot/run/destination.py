@@ -83,11 +83,14 @@ def is_temporary(path: str) -> bool:
     # Not `tempfile.gettempdir()`, which writes a file, and may settle on the working directory.
     roots = [tempfile.tempdir, *map(os.environ.get, ("TMPDIR", "TEMP", "TMP"))]
     roots += ["/tmp", "/var/tmp", "/dev/shm"] if os.name == "posix" else []
-    here = os.path.join(os.path.normcase(os.path.realpath(path)), "")
-    return os.path.isabs(path) and any(
-        here.startswith(os.path.join(os.path.normcase(os.path.realpath(root)), ""))
-        for root in filter(None, roots)
-    )
+    inside = tuple(map(_comparable, filter(None, roots)))
+    return os.path.isabs(path) and _comparable(path).startswith(inside)
+
+
+def _comparable(folder: str) -> str:
+    with contextlib.suppress(OSError):  # Windows cannot resolve every path that it can use.
+        folder = os.path.realpath(folder)
+    return os.path.join(os.path.normcase(folder), "")
 
 
 def _probe(store: Store) -> list[str]:

@@ -21,7 +21,8 @@ def name_of(dtype: np.dtype[Any]) -> str:
         elif issubclass(dtype.type, np.void):
             name = dtype.str
         found = find(name)
-        if found is not None and found == little:
+        # TensorFlow 2.10 registers a bfloat16 of its own, with the same bits as ml_dtypes'.
+        if found is not None and (found == little or name == "bfloat16"):
             return name
     raise Refusal(f"has elements of type {dtype}. Convert it to numbers or strings.")
 

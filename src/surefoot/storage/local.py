@@ -43,6 +43,12 @@ def may_be_held(error: OSError) -> bool:
     return error.errno in (errno.EACCES, errno.EBUSY, errno.ETXTBSY)
 
 
+def _is_absent(error: OSError) -> bool:
+    """Also true of a path that leads through a file, or whose name Windows cannot have."""
+    invalid_name = getattr(error, "winerror", None) == 123
+    return invalid_name or isinstance(error, (FileNotFoundError, NotADirectoryError))
+
+
 def _outwait(call: Callable[[], T], seconds: float) -> T:
     """Retries through a passing lock, such as a virus scanner's."""
     deadline, pause = time.monotonic() + seconds, 0.002
@@ -108,14 +114,18 @@ class LocalStore:
     def list(self, folder: str = "") -> dict[str, Entry]:
         try:
             return _outwait(lambda: self._system.scan(self._native(folder)), PATIENCE_SECONDS)
-        except (FileNotFoundError, NotADirectoryError):
-            return {}
+        except OSError as error:
+            if _is_absent(error):
+                return {}
+            raise
 
     def stat(self, name: str) -> Entry:
         try:
             return _outwait(lambda: self._system.stat(self._native(name)), PATIENCE_SECONDS)
-        except NotADirectoryError as error:
-            raise FileNotFoundError(errno.ENOENT, error.strerror, error.filename) from None
+        except OSError as error:
+            if _is_absent(error):
+                raise FileNotFoundError(errno.ENOENT, error.strerror, error.filename) from None
+            raise
 
     def read_into(self, name: str, offset: int, buffer: bytearray | memoryview) -> int:
         path, view, filled = self._native(name), memoryview(buffer), 0

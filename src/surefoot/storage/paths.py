@@ -88,8 +88,8 @@ def _problem(text: str, windows: bool) -> str | None:
         return f"{scheme}:// is not a kind of storage that Surefoot knows. Pass a folder's path."
     if _FLATTENED_URL.match(text):
         return "it looks like a URL that lost a slash. Pass URLs as str, never through pathlib."
-    if windows:
-        names = re.split(r"[/\\]", ntpath.splitdrive(text)[1])
+    if windows:  # `-?????-of-` is how TensorFlow names a V1 checkpoint in several files.
+        names = re.split(r"[/\\]", ntpath.splitdrive(text.replace("-?????-of-", "-"))[1])
         return next(filter(None, map(windows_name_problem, names)), None)
     if _DRIVE.match(text) or "\\" in text:
         return (
