@@ -206,3 +206,16 @@ def test_a_pickle_is_refused_and_never_run(tmp_path):
     shutil.copy(tmp_path / "model.ckpt", tmp_path / "ckpt.0001.abcdef-1.index")
     assert surefoot.checkpoints(tmp_path) == []
     assert not (tmp_path / "marker").exists()
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda index: index.unlink(), lambda index: index.write_text("")]
+)
+def test_a_later_commit_is_never_taken_for_an_unfinished_first_save(tmp_path, spoil):
+    _, saved = train(tmp_path, [1, 2], keep=1)
+    spoil(index_of(saved))
+    (tmp_path / "checkpoint").unlink()
+    with pytest.raises(surefoot.DamagedError):
+        resumed_step(tmp_path)
+    train(tmp_path, [1], resume=False)
+    assert data_of(saved).exists()

@@ -53,6 +53,7 @@ def test_a_file_where_a_folder_should_be(here, path):
         ("C:\temp\new", r"a tab and a newline. If a backslash was meant, write r'C:\temp\new'"),
         ("runs\x00x", "character 0"),
         ("runs/\x1b[2J", r"'runs/\x1b[2J'"),
+        *([("\ud800", "cannot hold")] if os.name == "posix" else []),
         ("ftp://host/run", "ftp://"),
         (pathlib.Path("gs://bucket/run"), "lost a slash"),
     ],
@@ -199,3 +200,25 @@ def test_a_folder_named_checkpoint_is_left_alone(tmp_path, caplog):
     assert "folder named 'checkpoint'" in warning
     assert (resumed_step(tmp_path), steps_in(tmp_path)) == (3, [3])
     assert (tmp_path / "checkpoint" / "x").read_text() == "mine"
+
+
+@pytest.mark.parametrize("content", [b"PK\3\4" + bytes(range(256)) * 400, b"epoch 5\n"], ids=len)
+def test_a_users_own_file_named_checkpoint_is_left_alone(tmp_path, caplog, content):
+    (tmp_path / "checkpoint").write_bytes(content)
+    train(tmp_path, [1, 2], keep=1)
+    (warning,) = warnings_in(caplog)
+    assert "file of another kind" in warning
+    assert (steps_in(tmp_path), (tmp_path / "checkpoint").read_bytes()) == ([2], content)
+
+
+@pytest.mark.parametrize("content", [b"", bytes(90), b"model_che", b'model_checkpoint_path: "c'])
+def test_a_torn_state_file_is_replaced(tmp_path, content):
+    (tmp_path / "checkpoint").write_bytes(content)
+    (saved,) = train(tmp_path, [1])
+    assert os.path.basename(saved.path) in (tmp_path / "checkpoint").read_text()
+
+
+def test_a_checkpoints_prefix_is_no_folder(tmp_path):
+    (saved,) = train(tmp_path, [1])
+    assert "one checkpoint" in refusal(saved.path)
+    assert not os.path.exists(saved.path)

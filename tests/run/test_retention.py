@@ -150,3 +150,15 @@ def test_a_run_that_a_notebook_dropped_is_no_rival(tmp_path, caplog):
         run.resume(state_at(0))
         run.save(step, state_at(step))
     assert (steps_in(tmp_path), warnings_in(caplog)) == ([2], [])
+
+
+def test_rerunning_a_fine_tuning_script_cannot_erase_the_finished_run(tmp_path, caplog):
+    train(tmp_path / "pretrained", [9])
+    for steps in ([100, 200], [1, 2, 3]):
+        with surefoot.Run(tmp_path / "tuned", keep=2) as run:
+            run.resume(state_at(0), tmp_path / "pretrained")
+            for step in steps:
+                run.save(step, state_at(step))
+    assert steps_in(tmp_path / "tuned") == [100, 200, 2, 3]
+    (warning,) = warnings_in(caplog)
+    assert "new history" in warning

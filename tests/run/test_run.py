@@ -148,12 +148,14 @@ def test_a_moved_run_resumes(tmp_path):
     assert resumed_step(tmp_path / "b") == 1
 
 
-def test_a_folder_deleted_under_the_run_is_made_again(tmp_path):
+def test_a_folder_deleted_under_the_run_is_made_again(tmp_path, caplog):
     with surefoot.Run(tmp_path / "run", background=False) as run:
         run.save(1, state_at(1))
         shutil.rmtree(tmp_path / "run")
         run.save(2, state_at(2))
     assert resumed_step(tmp_path / "run") == 2
+    (warning,) = warnings_in(caplog)
+    assert "vanished" in warning
 
 
 def test_nothing_stays_open_and_loaded_arrays_are_the_callers_own(tmp_path):
@@ -246,3 +248,12 @@ def test_several_workers_must_choose(tmp_path, monkeypatch, environment, several
             surefoot.Run(tmp_path)
     train(tmp_path, [1], **({"distributed": False} if several else {}))
     assert steps_in(tmp_path) == [1]
+
+
+def test_resuming_into_an_optimizers_state_dict_draws_a_warning(tmp_path, caplog):
+    state = {"optimizer": {"state": {}, "param_groups": []}}
+    with surefoot.Run(tmp_path) as run:
+        run.save(1, state)
+        run.resume(state)
+    (warning,) = warnings_in(caplog)
+    assert "Pass the optimizer itself" in warning

@@ -52,6 +52,12 @@ def parse(data: bytes) -> StateFile:
     )
 
 
+def resembles(start: bytes) -> bool:
+    """Whether a file that begins so is a state file, if perhaps a torn, blank or damaged one."""
+    text = re.sub(rb"[\0\s\xef\xbb\xbf\xfe\xff]", b"", start)
+    return b"checkpoint_path" in text or b"model_checkpoint_path".startswith(text)
+
+
 def base_name(path: str) -> str:
     """The last part of a path, whichever system wrote it."""
     return re.split(r"[/\\]|^[A-Za-z]:", path)[-1]

@@ -51,6 +51,7 @@ def check(path: PathArgument) -> Report:
 
 
 def check_store(store: Store) -> tuple[Report, Folder]:
+    _refuse_prefix(store)
     warnings = _probe(store)
     folder, where, free = Folder(store), quoted(store.locate()), store.free_space()
     if is_temporary(store.locate()):
@@ -63,9 +64,10 @@ def check_store(store: Store) -> tuple[Report, Folder]:
             f"{where} is in a synced folder ({quoted(synced[1])}), where the sync program holds "
             "files open and uploads every checkpoint. Saving works, but another folder is better."
         )
-    if state_file.NAME in folder.entries and not folder.has_file(state_file.NAME):
+    if folder.state_file_is_foreign():
+        kind = "file of another kind" if folder.has_file(state_file.NAME) else "folder"
         warnings.append(
-            f"{where} has a folder named 'checkpoint', where TensorFlow's state file belongs. It "
+            f"{where} has a {kind} named 'checkpoint', where TensorFlow's state file belongs. It "
             "is left alone and saving works, but TensorFlow's tools will not find the latest "
             "checkpoint until you rename it."
         )
@@ -91,6 +93,20 @@ def _comparable(folder: str) -> str:
     with contextlib.suppress(OSError):  # Windows cannot resolve every path that it can use.
         folder = os.path.realpath(folder)
     return os.path.join(os.path.normcase(folder), "")
+
+
+def _refuse_prefix(store: Store) -> None:
+    """A new folder beside the checkpoint that was meant would start from scratch, and hide it."""
+    above, name = store.parent()
+    try:
+        is_prefix = not above.stat(name + names.INDEX).is_folder and not store.list()
+    except OSError:
+        return
+    if is_prefix:
+        raise PathError(
+            f"Cannot save to {quoted(store.locate())}: that is one checkpoint, not a folder. Open "
+            f"{quoted(above.locate())}, and pass the checkpoint to `resume`."
+        )
 
 
 def _probe(store: Store) -> list[str]:

@@ -7,7 +7,6 @@ from typing import TypeVar
 
 from surefoot._text import quoted
 from surefoot.errors import DamagedError, NotFoundError
-from surefoot.formats import state_file
 from surefoot.run.checkpoint import Checkpoint, Location
 from surefoot.run.survey import Survey
 from surefoot.storage import Store
@@ -55,8 +54,7 @@ def _use_newest_listed(
     damage = []
     if survey.lost:
         damage.append(
-            f"{quoted(store.locate(state_file.NAME))} names {quoted(survey.lost)}, whose index is "
-            "missing."
+            f"The last save was {quoted(store.locate(survey.lost))}, whose index is missing."
         )
         if on_damage:
             on_damage(Location(store, survey.lost))

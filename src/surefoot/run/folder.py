@@ -56,6 +56,15 @@ class Folder:
     def has_file(self, name: str) -> bool:
         return name in self.entries and not self.entries[name].is_folder
 
+    def state_file_is_foreign(self) -> bool:
+        """Whether the name `checkpoint` belongs to a folder, or a file that is no state file."""
+        if not self.has_file(state_file.NAME):
+            return state_file.NAME in self.entries
+        try:
+            return not state_file.resembles(read_bytes(self.store, state_file.NAME, 0, 4096))
+        except OSError:
+            return False
+
     def read_state_file(self) -> state_file.StateFile | None:
         """None if there is none. Raises `MalformedError`, or `PathError` if it is unreadable."""
         if not self.has_file(state_file.NAME):

@@ -111,8 +111,8 @@ class Housekeeper:
         return stale
 
     def _update_state_file(self, folder: Folder, newest: Name) -> None:
-        if state_file.NAME in folder.entries and not folder.has_file(state_file.NAME):
-            return  # A folder of the user's, of which `check` has warned.
+        if folder.state_file_is_foreign():
+            return  # The user's own, of which `check` has warned.
         with self._chore(_STATE_FILE, state_file.NAME):
             with self._store.replace(state_file.NAME) as sink:
                 sink.write(state_file.render([newest.prefix]))

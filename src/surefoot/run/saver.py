@@ -4,6 +4,7 @@ import errno
 import logging
 import time
 import weakref
+from collections.abc import Callable
 
 from surefoot._text import byte_size, cause, quoted
 from surefoot.errors import SaveError
@@ -21,6 +22,10 @@ _log = logging.getLogger("surefoot")
 RETRY_PAUSES = (0.1, 0.5)  # seconds before the second try and the third
 
 
+class OvertakenError(Exception):
+    """A signal handler made a later save in the middle of this one, which must now not commit."""
+
+
 class Saver:
     """Not for two threads at once; `Run` has one save in flight."""
 
@@ -29,6 +34,7 @@ class Saver:
         self._writer = names.new_id()
         self._history: str | None = None
         self._commit = max((name.commit for name in folder.saves), default=0)
+        self._committed: Name | None = None
         self._begun = False
         self._last: tuple[int, int] | None = None  # a step, and a digest of its tensors
         self._stale = False
@@ -37,34 +43,51 @@ class Saver:
         self._withdraw = weakref.finalize(self, self.housekeeper.rivals.withdraw)
 
     def continue_from(self, checkpoint: Checkpoint) -> None:
-        self._history = checkpoint._manifest.history or self._history or _new_history()
+        """A checkpoint from elsewhere starts a history: many runs may start from that one."""
+        folder, location = Folder(self._store), checkpoint._location
+        if names.parse(location.prefix) in folder.saves:
+            self._history = checkpoint._manifest.history or None
+        elif folder.has_file(location.prefix + names.INDEX) and not folder.saves:
+            self._history = self._history or _new_history()  # One of TensorFlow's, in this folder.
 
-    def save(self, captured: Captured, about: Manifest) -> Checkpoint:
+    def save(
+        self, captured: Captured, about: Manifest, overtaken: Callable[[], bool]
+    ) -> Checkpoint:
         """Raises `SaveError` once the retries are spent."""
-        for pause in RETRY_PAUSES:
+        pauses = list(RETRY_PAUSES)
+        while True:
             try:
-                return self._attempt(captured, about)
-            except OSError as error:
-                _log.info("Saving step %d failed, and will be retried: %s", about.step, error)
+                return self._attempt(captured, about, overtaken)
             except Exception as error:
-                raise self._failure(captured, about.step, error) from error
-            time.sleep(pause)
-        try:
-            return self._attempt(captured, about)
-        except Exception as error:
-            raise self._failure(captured, about.step, error) from error
+                if overtaken():
+                    raise OvertakenError from error
+                if not (pauses and isinstance(error, OSError)):
+                    raise self._failure(captured, about.step, error) from error
+                _log.info("Saving step %d failed, and will be retried: %s", about.step, error)
+            time.sleep(pauses.pop(0))
 
     def close(self) -> None:
         self.housekeeper.close()
         self._withdraw()
 
-    def _attempt(self, captured: Captured, about: Manifest) -> Checkpoint:
+    def _attempt(
+        self, captured: Captured, about: Manifest, overtaken: Callable[[], bool]
+    ) -> Checkpoint:
         folder = Folder(self._store)
         if not self._begun:
             self._begin(folder)
+        if self._committed and self._committed.commit > max(folder.saves, default=(0,))[0]:
+            self._committed = None
+            _log.warning(
+                "The last checkpoint has vanished from %s. Saving goes on there; check that the "
+                "folder was not moved, and that its disk is still mounted.",
+                quoted(self._store.locate()),
+            )
         # A new name for every try: the last one's files may be held, or may yet appear.
         self._commit = max([self._commit, *(name.commit for name in folder.saves)]) + 1
         name = Name(self._commit, self._writer, about.step)
+        if overtaken():  # Only now: a save that begins after this line gets a higher number.
+            raise OvertakenError
         self._history = self._history or _new_history()
         about, pieces, folder = commit.commit(
             self._store,
@@ -73,7 +96,9 @@ class Saver:
             captured.tree,
             about._replace(history=self._history),
         )
-        self.housekeeper.after_commit(folder, name, about)
+        self._committed = name
+        if not overtaken():
+            self.housekeeper.after_commit(folder, name, about)
         self._warn_if_stale(about.step, pieces)
         return Checkpoint(Location(self._store, name.prefix), about)
 
@@ -85,7 +110,7 @@ class Saver:
         )
         if earlier and self._history is None:
             _log.warning(
-                "%s already holds %d checkpoint(s), and this run did not resume from one. It "
+                "%s already holds %d checkpoint(s), and this run did not resume from them. It "
                 "starts a new history, and leaves those alone. To continue them, call "
                 "run.resume(state) before saving.",
                 quoted(self._store.locate()),

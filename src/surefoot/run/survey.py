@@ -30,7 +30,8 @@ class Survey:
         try:
             state = self.folder.read_state_file()
         except (MalformedError, PathError) as error:
-            if not self.folder.saves:  # Surefoot's own checkpoints have no need of it.
+            # Surefoot's own checkpoints have no need of it.
+            if not (self.folder.saves or self.folder.state_file_is_foreign()):
                 where = quoted(store.locate(state_file.NAME))
                 _log.warning("Ignoring %s and going by the listing: %s", where, error)
         self.named = state_file.base_name(state.latest) if state else None
@@ -40,23 +41,28 @@ class Survey:
             prefix = save.name.prefix
             unfinished = save.pending and prefix != self.named
             self.candidates.append(Candidate(Location(store, prefix), unfinished))
-        self.lost = None  # what the state file names, if that is nowhere
+        self.lost = None  # the prefix of the newest commit, if that has lost its index
         stems = {names.stem(candidate.location.prefix) for candidate in self.candidates}
         if state and self.named is not None and names.stem(self.named) not in stems:
             if elsewhere := stock.find_elsewhere(store, state.latest):
                 self.candidates.insert(len(self.candidates) - len(indexed), Candidate(elsewhere))
             elif not indexed or ((name := names.parse(self.named)) and name > indexed[-1].name):
                 self.lost = self.named
+        if not (self.candidates or self.lost):
+            # Data that is not pending, and that other commits came before, once had an index.
+            orphans = [s.name for s in self.folder.saves.values() if not s.pending]
+            self.lost = orphans[-1].prefix if orphans and orphans[-1].commit > 1 else None
 
     def is_torn_first_save(self) -> bool:
-        """Whether the only index is Surefoot's, does not parse, and has no state file beside it."""
+        """Whether the only index is commit 1's, does not parse, and has no state file beside it."""
         if len(self.candidates) != 1 or self.folder.has_file(state_file.NAME):
             return False
         location = self.candidates[0].location
         try:
             location.reader()
         except DamagedError:
-            return names.parse(location.prefix) is not None
+            name = names.parse(location.prefix)
+            return name is not None and name.commit == 1
         return False
 
     def passed_over(self, used: Location | None) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """`Run`: the training loop's side of saving and resuming."""
 
-import concurrent.futures
 import contextlib
 import logging
 import os
@@ -19,7 +18,8 @@ from surefoot.run import arguments, fallback, finding, workers
 from surefoot.run.checkpoint import Checkpoint
 from surefoot.run.destination import check_store
 from surefoot.run.folder import Folder
-from surefoot.run.saver import Saver
+from surefoot.run.job import Job
+from surefoot.run.saver import OvertakenError, Saver
 from surefoot.state import Captured, Snapshotter, capture
 from surefoot.storage import open_store
 from surefoot.storage.paths import PathArgument
@@ -69,7 +69,8 @@ class Run:
         self._snapshotter = Snapshotter()
         self._lock = threading.RLock()  # Reentrant, for a signal handler that saves.
         self._pid = os.getpid()
-        self._last: Future[Checkpoint] | None = None
+        self._last: Job | None = None
+        self._saving = False
         self._failures = 0
         self._raised_at = 0  # the count of failures when `save` last raised for them
         self._debt = object()  # owed at exit while the last save is neither committed nor raised
@@ -125,27 +126,41 @@ class Run:
         with self._lock:
             self._require_open()
             error = self._settle_last()
-            captured = capture(state)
             if error and self._failures >= self._max_failures and self._failures > self._raised_at:
                 self._raised_at = self._failures  # A caller who mends the cause may save again.
                 _exit.settle(self._debt)
                 raise SaveError(f"The last {self._failures} saves failed. {error}") from error
-            background = self._background and not _exit.shutting_down()
-            if background:
-                try:
-                    captured = self._snapshotter.take(captured)
-                except MemoryError:
-                    _log.warning("There is no memory to copy step %d, so training waits.", step)
-                    background = False
-            future: Future[Checkpoint] = Future()
-            future.set_running_or_notify_cancel()
+            interrupting, self._saving = self._saving, True
+            try:
+                # A signal handler that interrupts a save must leave that save's buffer alone.
+                background = self._background and not (interrupting or _exit.shutting_down())
+                return self._start(state, about, background).future
+            finally:
+                self._saving = interrupting
+
+    def _start(self, state: Any, about: Manifest, background: bool) -> Job:
+        before = self._last
+        captured = capture(state)
+        if background:
+            try:
+                captured = self._snapshotter.take(captured)
+            except MemoryError:
+                _log.warning("There is no memory to copy step %d, so training waits.", about.step)
+                background = False
+        job: Job = Job(lambda: self._write(captured, about, job))
+        if self._last is not before and self._last:
+            return self._last  # A signal handler has saved since, and this must not come after.
+        self._last = job
+        try:
             _exit.owe(self._debt)
-            if background and _threads.start(lambda: self._write(captured, about, future), "save"):
-                self._last = future
-            else:
-                self._write(captured, about, future)
-                self._last = future
-            return future
+            if not (background and _threads.start(job.run, "save")):
+                job.run()
+        except BaseException:
+            if not background:  # The caller has the error, and may now change the live state.
+                self._last = before if self._last is job else self._last
+                _exit.settle(self._debt)
+            raise
+        return job
 
     def wait(self) -> None:
         """Finishes the pending save. Raises `SaveError` if the last save did not commit."""
@@ -192,24 +207,18 @@ class Run:
         """Waits for the last save, and returns its error."""
         if self._last is None or os.getpid() != self._pid:
             return None
-        while not self._last.done():  # In short waits: on Windows, Ctrl-C cannot end a long one.
-            concurrent.futures.wait([self._last], timeout=0.2)
-        return self._last.exception()
+        return self._last.finish()
 
-    def _write(self, captured: Captured, about: Manifest, future: Future[Checkpoint]) -> None:
+    def _write(self, captured: Captured, about: Manifest, job: Job) -> Checkpoint:
         try:
-            checkpoint = self._saver.save(captured, about)
+            checkpoint = self._saver.save(captured, about, lambda: self._last is not job)
+        except OvertakenError:
+            assert self._last is not None
+            return self._last.future.result()
         except SaveError as error:
             self._failures += 1
             _log.error("%s", error)
-            future.set_exception(error)
-        except BaseException as error:
-            # Ctrl-C in a blocking save reaches the caller, who thus knows that it did not finish.
-            if threading.current_thread().name != "surefoot-save":
-                _exit.settle(self._debt)
-            future.set_exception(error)
             raise
-        else:
-            self._failures = self._raised_at = 0
-            _exit.settle(self._debt)
-            future.set_result(checkpoint)
+        self._failures = self._raised_at = 0
+        _exit.settle(self._debt)
+        return checkpoint

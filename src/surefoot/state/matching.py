@@ -1,6 +1,7 @@
 """Matches a stored tree against a live target, and works out every assignment in advance."""
 
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -140,6 +141,12 @@ class Plan:
                 return self._new(node, place)
             return self._differ(place, node, f"a {kind}")
 
+        if owner is None and wanted.keys() == {"state", "param_groups"}:
+            logging.getLogger("surefoot").warning(
+                "%s is an optimizer's state_dict(), and loading into that does not reach the "
+                "optimizer. Pass the optimizer itself, or call its load_state_dict afterwards.",
+                place,
+            )
         saved = node.entries
         # An elastic container takes the saved entries, whichever it has now.
         if wanted.keys() == saved.keys() or kind in containers.RECORDS or (top and not sequence):

@@ -55,27 +55,31 @@ class DirectFile(PlainFile):
     def __init__(self, descriptor: int, size: int) -> None:
         super().__init__(descriptor)
         self._size = size
-        self._threads: list[threading.Thread] | None = None
+        self._begun = False
+        self._threads: list[threading.Thread] = []
         self._free: queue.SimpleQueue[memoryview] = queue.SimpleQueue()
         self._full: queue.SimpleQueue[tuple[memoryview, int, int] | None] = queue.SimpleQueue()
         self._block: memoryview | None = None
         self._filled = self._offset = 0
         self._error: BaseException | None = None
 
-    def _begin(self) -> list[threading.Thread]:
+    def _begin(self) -> None:
+        self._begun = True
         if not (_reserve(self._descriptor, self._size) and _set_direct(self._descriptor, True)):
-            return []
-        memory = memoryview(mmap.mmap(-1, _BLOCK * _BLOCKS, flags=mmap.MAP_PRIVATE))
+            return
+        # Shared, since direct I/O from private memory is unsafe while a data loader forks.
+        memory = memoryview(mmap.mmap(-1, _BLOCK * _BLOCKS, flags=mmap.MAP_SHARED))
         for start in range(0, len(memory), _BLOCK):
             self._free.put(memory[start : start + _BLOCK])
-        threads = list(filter(None, (_threads.start(self._drain, "disk") for _ in range(_THREADS))))
-        if not threads:
+        self._threads.extend(
+            filter(None, (_threads.start(self._drain, "disk") for _ in range(_THREADS)))
+        )
+        if not self._threads:
             _set_direct(self._descriptor, False)
-        return threads
 
     def write(self, data: memoryview, /) -> int:
-        if self._threads is None:
-            self._threads = self._begin()
+        if not self._begun:
+            self._begin()
         if not self._threads:
             return super().write(data)
         if self._error:
@@ -120,9 +124,9 @@ class DirectFile(PlainFile):
             data, offset = data[count:], offset + count
 
     def _stop(self) -> None:
-        for _ in self._threads or ():
+        for _ in range(_THREADS):  # Ctrl-C may have kept a started thread off the list.
             self._full.put(None)
-        for thread in self._threads or ():
+        for thread in self._threads:
             thread.join()
 
     def finish(self, flush: bool) -> None:

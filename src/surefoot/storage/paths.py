@@ -84,6 +84,10 @@ def _problem(text: str, windows: bool) -> str | None:
             f"write r{quoted(meant)} or use forward slashes; if the path was read from a file, "
             "strip it."
         )
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        return "this system's file names cannot hold one of its characters. Choose another name."
     if scheme := url_scheme(text):
         return f"{scheme}:// is not a kind of storage that Surefoot knows. Pass a folder's path."
     if _FLATTENED_URL.match(text):
