@@ -113,3 +113,13 @@ def corpus() -> Path:
 def scenarios() -> Path:
     """Unchanged training scripts, each of which fails over a file."""
     return _shared("scenarios")
+
+
+@pytest.fixture(autouse=True)
+def no_lost_work():
+    """Lost work makes the process exit 120, long after the test that lost it. Name that test."""
+    yield
+    owed = getattr(sys.modules.get("surefoot._exit"), "_unsettled", set())
+    count = len(owed)
+    owed.clear()
+    assert not count, "a save failed or never ended, and no call raised that"

@@ -73,7 +73,7 @@ class Run:
         self._saving = False
         self._failures = 0
         self._raised_at = 0  # the count of failures when `save` last raised for them
-        self._debt = object()  # owed at exit while the last save is neither committed nor raised
+        self._debt = object()  # owed at exit while the last save's failure has not been raised
         self._closed = False
         self._resumed: Checkpoint | None = None
 
@@ -148,17 +148,18 @@ class Run:
                 _log.warning("There is no memory to copy step %d, so training waits.", about.step)
                 background = False
         job: Job = Job(lambda: self._write(captured, about, job))
+        _exit.owe(job)
         if self._last is not before and self._last:
+            _exit.settle(job)
             return self._last  # A signal handler has saved since, and this must not come after.
         self._last = job
         try:
-            _exit.owe(self._debt)
             if not (background and _threads.start(job.run, "save")):
                 job.run()
         except BaseException:
             if not background:  # The caller has the error, and may now change the live state.
                 self._last = before if self._last is job else self._last
-                _exit.settle(self._debt)
+                _exit.settle(job)
             raise
         return job
 
@@ -217,8 +218,11 @@ class Run:
             return self._last.future.result()
         except SaveError as error:
             self._failures += 1
+            _exit.owe(self._debt)
             _log.error("%s", error)
             raise
+        finally:
+            _exit.settle(job)
         self._failures = self._raised_at = 0
         _exit.settle(self._debt)
         return checkpoint
