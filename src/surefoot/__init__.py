@@ -16,11 +16,14 @@ if TYPE_CHECKING:
     from surefoot.run.checkpoint import Checkpoint
     from surefoot.run.destination import Report, check
     from surefoot.run.finding import checkpoints, load
+    from surefoot.run.retention import Keep
+    from surefoot.run.watching import watch
     from surefoot.run.writer import Run
 
 __all__ = [
     "Checkpoint",
     "DamagedError",
+    "Keep",
     "MismatchError",
     "NotFoundError",
     "PathError",
@@ -31,16 +34,19 @@ __all__ = [
     "check",
     "checkpoints",
     "load",
+    "watch",
 ]
 
 # Imported on first use: NumPy and protobuf take time, and read settings that a script may yet make.
 _HOMES = {
     "Checkpoint": "run.checkpoint",
+    "Keep": "run.retention",
     "Report": "run.destination",
     "Run": "run.writer",
     "check": "run.destination",
     "checkpoints": "run.finding",
     "load": "run.finding",
+    "watch": "run.watching",
 }
 
 if not TYPE_CHECKING:  # A type checker would take every misspelt name for one of these.

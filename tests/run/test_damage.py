@@ -19,6 +19,7 @@ from support.simulated_disk import os_error
 
 import surefoot
 from surefoot.formats import manifest
+from surefoot.run import leases
 
 pytestmark = pytest.mark.portable
 
@@ -163,7 +164,8 @@ def test_a_newer_format_raises_and_is_never_pruned(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("suffix", [".index", ".data-00000-of-00001"])
-def test_a_reader_that_loses_a_race_with_pruning_lists_again(disk, caplog, suffix):
+def test_an_unleased_reader_that_loses_a_race_lists_again(disk, caplog, suffix, monkeypatch):
+    monkeypatch.setattr(leases.Lease, "cover", lambda self, claim: None)
     with surefoot.Run(disk.folder, keep=1, background=False) as run:
         run.save(1, state_at(1))
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+from support.runs import steps_in
 
 import surefoot
-from support.runs import steps_in
 
 pytestmark = pytest.mark.portable
 

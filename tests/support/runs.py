@@ -14,7 +14,11 @@ from surefoot.storage import open_store
 
 
 def state_at(step, size=64):
-    return {"w": np.full(size, step, np.float32), "b": np.arange(3, dtype=np.int64) + step, "seen": step}
+    return {
+        "w": np.full(size, step, np.float32),
+        "b": np.arange(3, dtype=np.int64) + step,
+        "seen": step,
+    }
 
 
 def assert_state_at(state, step, size=64):

@@ -1,14 +1,16 @@
 """One checkpoint, Surefoot's or TensorFlow's."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from surefoot import state
 from surefoot.formats import manifest
 from surefoot.formats.dtypes import Array, TensorInfo
 from surefoot.formats.manifest import Manifest
-from surefoot.run import names, reading
+from surefoot.run import arguments, leases, names, reading, reports
 from surefoot.run.bundle_reader import BundleReader
+from surefoot.run.reports import Reports
 from surefoot.run.v1_reader import V1Reader
 from surefoot.storage import Store
 
@@ -23,14 +25,19 @@ class Location(NamedTuple):
     def reader(self) -> reading.Reader:
         return (V1Reader if self.is_v1 else BundleReader)(self.store, self.prefix)
 
-    def open(self) -> "Checkpoint":
+    @property
+    def first_file(self) -> str:
+        return names.v1_files(self.prefix)[0] if self.is_v1 else self.prefix + names.INDEX
+
+    def modified(self) -> float:
+        with reading.explained(self.store, self.first_file):
+            return self.store.stat(self.first_file).modified
+
+    def open(self, reported: Reports | None = None) -> "Checkpoint":
         """Reads just enough to describe the checkpoint."""
-        file = names.v1_files(self.prefix)[0] if self.is_v1 else self.prefix + names.INDEX
-        if found := reading.from_table(self.store, file, manifest.read):
-            return Checkpoint(self, found)
-        with reading.explained(self.store, file):
-            modified = self.store.stat(file).modified
-        return Checkpoint(self, Manifest("", names.step_in(self.prefix), modified, {}, ()))
+        found = reading.from_table(self.store, self.first_file, manifest.read)
+        found = found or Manifest("", names.step_in(self.prefix), self.modified(), {}, ())
+        return Checkpoint(self, found, reported)
 
 
 class Checkpoint:
@@ -40,9 +47,12 @@ class Checkpoint:
     checkpoint has since been pruned.
     """
 
-    def __init__(self, location: Location, described: Manifest) -> None:
+    def __init__(
+        self, location: Location, described: Manifest, reported: Reports | None = None
+    ) -> None:
         self._location = location
         self._manifest = described
+        self._reported = reported
         self._kept_reader: reading.Reader | None = None
 
     @property
@@ -62,7 +72,9 @@ class Checkpoint:
 
     @property
     def metrics(self) -> dict[str, float]:
-        return dict(self._manifest.metrics)
+        """Those given to `save`, and those reported before this was listed or first asked."""
+        self._reported = self._reported or Reports(self._location.store).refresh()
+        return self._manifest.metrics | self._reported.metrics(names.stem(self._location.prefix))
 
     @property
     def tensors(self) -> Mapping[str, TensorInfo]:
@@ -71,15 +83,28 @@ class Checkpoint:
 
     def load(self, into: Any = None) -> Any:
         """Returns the state. Nothing in `into` is assigned until all has verified and matched."""
-        return state.restore(self._location.reader(), into)
+        with self._leased():
+            return state.restore(self._location.reader(), into)
 
     def read(self, name: str) -> Array:
         """One tensor, as NumPy. Strings and variants are object arrays of `bytes`."""
-        return self._reader().read([name])[name]
+        with self._leased():
+            return self._reader().read([name])[name]
 
     def verify(self) -> None:
         """Checks every byte against its checksum, in bounded memory. Raises `DamagedError`."""
-        self._location.reader().verify()
+        with self._leased():
+            self._location.reader().verify()
+
+    def report(self, metrics: Mapping[str, Any]) -> None:
+        """Adds or overrides metrics, from any process. They count for `Keep(best=...)`."""
+        plain = arguments.plain_metrics(metrics)
+        self._location.modified()  # Raises if it is gone, since the score would be lost with it.
+        reports.add(self._location.store, names.stem(self._location.prefix), plain)
+        self._reported = None
+
+    def _leased(self) -> AbstractContextManager[None]:
+        return leases.while_reading(self._location.store, self._location.prefix)
 
     def _reader(self) -> reading.Reader:
         """Parsed once, so that reading tensors one by one does not parse the index for each."""

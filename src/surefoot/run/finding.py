@@ -11,6 +11,7 @@ from surefoot.run import names, reading, stock
 from surefoot.run.checkpoint import Checkpoint, Location
 from surefoot.run.fallback import use_newest
 from surefoot.run.folder import Folder
+from surefoot.run.reports import Reports
 from surefoot.run.survey import Survey
 from surefoot.storage import Store, open_store, read_bytes
 from surefoot.storage.paths import PathArgument
@@ -29,10 +30,10 @@ def checkpoints(path: PathArgument) -> list[Checkpoint]:
     target = resolve(path)
     if isinstance(target, Location):
         return [target.open()]
-    found = []
+    found, reports = [], Reports(target).refresh()
     for location, unfinished in Survey(target).candidates:
         try:
-            found.append(location.open())
+            found.append(location.open(reports))
         except NotFoundError:
             continue
         except DamagedError as error:

@@ -2,18 +2,21 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from surefoot._text import cause, quoted
 from surefoot.errors import DamagedError, PathError, SurefootError
-from surefoot.formats import manifest, state_file
+from surefoot.formats import state_file
 from surefoot.formats.manifest import Manifest
 from surefoot.formats.wire import MalformedError
-from surefoot.run import commit, names, reading, retention
+from surefoot.run import commit, leases, names, reading
 from surefoot.run.bundle_reader import BundleReader
 from surefoot.run.checkpoint import Location
 from surefoot.run.folder import Folder, Save
 from surefoot.run.names import Name
+from surefoot.run.pruning import Pruner
+from surefoot.run.reports import Reports
+from surefoot.run.retention import Keep
 from surefoot.run.rivals import Rivals
 from surefoot.storage import local, write_bytes
 
@@ -25,12 +28,12 @@ _LOOK = "look through"
 
 
 class Housekeeper:
-    def __init__(self, folder: Folder, writer: str, keep: int | None) -> None:
+    def __init__(self, folder: Folder, writer: str, keep: Keep | None) -> None:
         self._store = folder.store
         self._writer = writer
-        self._keep = keep
+        self._pruner = keep and Pruner(self._store, keep)
+        self._reports = Reports(self._store)
         self.rivals = Rivals(folder, writer)
-        self._manifests: dict[Name, Manifest | None] = {}  # An index never changes.
         self._damaged: set[str] = set()
         self._named: set[str] = set()  # by the state file, as last seen
         self._newest: tuple[Name, Manifest] | None = None
@@ -55,7 +58,7 @@ class Housekeeper:
         """Frees the room that killed writers left, lest a full disk keep every save from ending."""
         self.rivals.announce()
         with self._chore(_LOOK, ""):
-            self._read_private(folder)
+            self._take_in(folder, self._store.list(names.PRIVATE))
             self._read_state_file(folder)
             for save in folder.saves.values():
                 if save.pending and save.name.writer in self.rivals.dead:
@@ -63,24 +66,23 @@ class Housekeeper:
 
     def after_commit(self, folder: Folder, name: Name, committed: Manifest) -> None:
         self._newest = name, committed
-        self._manifests[name] = committed
-        self._tidy(folder, name, committed.history)
+        self._tidy(folder, name, committed)
 
     def close(self) -> None:
-        """Has one more try at what failed, since no later save will."""
-        if self._newest and self._failing:
+        """Tidies once more, since holders and readers may have left and no later save will."""
+        if self._newest:
             with self._chore(_LOOK, ""):
                 folder = Folder(self._store)
-                if self._newest[0] in folder.saves:
-                    self._tidy(folder, self._newest[0], self._newest[1].history)
+                save = folder.saves.get(self._newest[0])
+                if save and save.index_size and save.has_all_data(self._newest[1]):
+                    self._tidy(folder, *self._newest)
 
-    def _tidy(self, folder: Folder, newest: Name, history: str) -> None:
+    def _tidy(self, folder: Folder, newest: Name, committed: Manifest) -> None:
         self._failing = set()
         with self._chore(_LOOK, ""):
-            if folder.saves[newest].pending:
-                self._delete(newest.prefix + names.PENDING)
             self._update_state_file(folder, newest)
-            stale = self._read_private(folder)
+            private = self._store.list(names.PRIVATE)
+            stale = self._take_in(folder, private)
             older = [
                 save
                 for save in folder.saves.values()
@@ -88,31 +90,45 @@ class Housekeeper:
             ]
             for save in older:
                 self._sweep(save)
-            if self._keep is not None:
-                good = [save.name for save in older if self._counts(save, history)]
-                for name in sorted(set(good) - retention.kept([*good, newest], self._keep)):
-                    self._remove(folder.saves[name])
+            now = folder.entries[newest.prefix + names.INDEX].modified
+            claims = leases.live(self._store, private, now)
+            if self._pruner:
+                sound = [save for save in older if save.name.prefix not in self._damaged]
+                for name in self._pruner.surplus(sound, newest, committed, self._reports):
+                    # One listing can miss a lease that is being renewed, or has just been taken.
+                    if not leases.covered(name, claims) and not leases.covered(
+                        name, leases.live(self._store, self._store.list(names.PRIVATE), now)
+                    ):
+                        self._remove(folder.saves[name])
             stale += [file for file in folder.others if _is_litter(file)]
-            for file in [] if self.rivals.seen else stale:
+            expired = [file for file in private if names.parse_lease(file) and file not in claims]
+            for file in [*map(names.private, expired), *([] if self.rivals.seen else stale)]:
                 self._delete(file)
-            self._manifests = {n: m for n, m in self._manifests.items() if n in folder.saves}
+        # Last, since to a watcher that is starting, the mark means that pruning may be going on.
+        if folder.saves[newest].pending:
+            self._delete(newest.prefix + names.PENDING)
         self._warned &= self._failing
 
-    def _read_private(self, folder: Folder) -> list[str]:
-        """Takes in what other processes left in `.surefoot`, and returns what is out of date."""
-        files = list(self._store.list(names.PRIVATE))
-        stale = self.rivals.look(folder, files)
-        for file in files:
+    def _take_in(self, folder: Folder, private: Collection[str]) -> list[str]:
+        """Notes what other processes left in `.surefoot`, and returns what is out of date."""
+        stale = self.rivals.look(folder, list(private))
+        for file in private:
             prefix = file.removeprefix(names.DAMAGED)
             if prefix != file and names.parse(prefix) in folder.saves:
                 self._damaged.add(prefix)
             elif prefix != file or _is_litter(file):
                 stale.append(names.private(file))
+        for prefix, files in self._reports.refresh(private).files.items():
+            name = names.parse(prefix)
+            if name and name not in folder.saves and name < max(folder.saves, default=name):
+                stale += map(names.private, files)
         return stale
 
     def _update_state_file(self, folder: Folder, newest: Name) -> None:
         if state_file.NAME in folder.entries and not folder.has_file(state_file.NAME):
             return  # A folder of the user's, of which `check` has warned.
+        if self._named == {newest.prefix}:
+            return
         with self._chore(_STATE_FILE, state_file.NAME):
             with self._store.replace(state_file.NAME) as sink:
                 sink.write(state_file.render([newest.prefix]))
@@ -139,29 +155,14 @@ class Housekeeper:
             else:
                 self._delete(save.name.prefix + names.PENDING)
 
-    def _counts(self, save: Save, history: str) -> bool:
-        """Whether a save is a checkpoint of this history that is not known to be damaged."""
-        prefix = save.name.prefix
-        if save.index_size is None or prefix in self._damaged:
-            return False
-        if save.name not in self._manifests:
-            try:
-                found = reading.from_table(self._store, prefix + names.INDEX, manifest.read)
-            except DamagedError as error:
-                _log.warning("%s It is left alone.", error)
-                found = None
-            except SurefootError:
-                return False
-            self._manifests[save.name] = found
-        found = self._manifests[save.name]
-        return found is not None and found.history == history and save.has_all_data(found)
-
     def _remove(self, save: Save) -> None:
         prefix = save.name.prefix
         if prefix not in self._named and prefix not in self._damaged:
             files = [prefix + names.INDEX] if save.index_size is not None else list(save.data)
             with self._chore(_DELETE, next(iter(files), prefix + names.PENDING)):
                 commit.remove(self._store, prefix, list(save.data))
+                for report in self._reports.files.get(prefix, ()):
+                    self._store.delete(names.private(report))
 
     def _delete(self, file: str) -> None:
         with self._chore(_DELETE, file):

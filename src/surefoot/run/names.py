@@ -1,6 +1,7 @@
 """Every file name in a run folder."""
 
 import functools
+import hashlib
 import os
 import re
 from typing import NamedTuple
@@ -16,6 +17,8 @@ _ID_LETTERS = "0123456789abcdefghijklmnopqrstuvwxyz"
 _OURS = re.compile(r"ckpt\.(\d{4}|[1-9]\d{4,18})\.([0-9a-z]{6})-(0|[1-9]\d{0,18})", re.ASCII)
 _MEMBER = re.compile(r"(.+)(\.index|\.pending|\.meta|\.data-\d{5}-of-\d{5})", re.ASCII)
 _V1_SHARD = re.compile(r"(.+)-(?:\d{5}|\?{5})-of-(\d{5})", re.ASCII)
+_LEASE = re.compile(r"lease\.(at|from)\.(\d{1,19})\.[0-9a-z]{6}", re.ASCII)
+_REPORT = re.compile(r"metrics\.(.+)\.(\d{20})\.[0-9a-z]{6}", re.ASCII)
 _STEP = re.compile(r"-(\d{1,18})(?:\.ckpt)?$", re.ASCII)
 
 
@@ -30,6 +33,13 @@ class Name(NamedTuple):
     def prefix(self) -> str:
         # TensorFlow's tools take what follows the last hyphen for the step.
         return f"ckpt.{self.commit:04d}.{self.writer}-{self.step}"
+
+
+class Claim(NamedTuple):
+    """What a lease covers: "at" one commit number, or "from" it on."""
+
+    extent: str
+    commit: int
 
 
 def new_id() -> str:
@@ -49,6 +59,29 @@ def data_file(prefix: str, shard: int, count: int) -> str:
 
 def private(name: str) -> str:
     return f"{PRIVATE}/{name}"
+
+
+def lease_file(claim: Claim) -> str:
+    return f"lease.{claim.extent}.{claim.commit}.{new_id()}"
+
+
+def parse_lease(file: str) -> Claim | None:
+    match = _LEASE.fullmatch(file)
+    return Claim(match[1], int(match[2])) if match else None
+
+
+def report_file(prefix: str, order: int) -> str:
+    return f"metrics.{prefix}.{order:020d}.{new_id()}"
+
+
+def parse_report(file: str) -> tuple[str, int] | None:
+    match = _REPORT.fullmatch(file)
+    return (match[1], int(match[2])) if match else None
+
+
+def cursor_start(watcher: str) -> str:
+    """Hashed, since a watcher's name is any text and a file's is not."""
+    return f"cursor.{hashlib.sha256(watcher.encode('utf-8', 'replace')).hexdigest()[:16]}."
 
 
 def split(file: str) -> tuple[str, str]:

@@ -5,11 +5,9 @@ import logging
 import os
 
 from surefoot._text import quoted
-from surefoot.formats.manifest import dump_json, parse_json
-from surefoot.formats.wire import MalformedError
-from surefoot.run import names
+from surefoot.run import names, notes
 from surefoot.run.folder import Folder
-from surefoot.storage import Store, processes, read_bytes, write_bytes
+from surefoot.storage import Store, processes
 
 _log = logging.getLogger("surefoot")
 
@@ -27,8 +25,7 @@ class Rivals:
 
     def announce(self) -> None:
         with contextlib.suppress(OSError):
-            note = dump_json(processes.identity())
-            write_bytes(self._store, self._note(self._writer), note, flush=False)
+            notes.write(self._store, names.WRITER + self._writer, processes.identity(), flush=False)
 
     def withdraw(self) -> None:
         if os.getpid() == self._pid:  # A forked child ends without speaking for its parent.
@@ -44,7 +41,7 @@ class Rivals:
         stale = []
         noted = [f.removeprefix(names.WRITER) for f in private_files if f.startswith(names.WRITER)]
         for writer in set(noted) - {self._writer}:
-            alive = _is_alive(self._store, self._note(writer))
+            alive = _is_alive(self._store, names.WRITER + writer)
             if alive:
                 self._saw(writer)
             else:
@@ -73,6 +70,6 @@ class Rivals:
 
 def _is_alive(store: Store, note: str) -> bool | None:
     try:
-        return processes.is_alive(parse_json(read_bytes(store, note, 0, 4096)))
-    except (OSError, MalformedError):
+        return processes.is_alive(notes.read(store, note))
+    except OSError:
         return None

@@ -14,6 +14,7 @@ from surefoot.run.checkpoint import Checkpoint, Location
 from surefoot.run.folder import Folder
 from surefoot.run.housekeeping import Housekeeper
 from surefoot.run.names import Name
+from surefoot.run.retention import Keep
 from surefoot.state import Captured
 
 _log = logging.getLogger("surefoot")
@@ -24,7 +25,7 @@ RETRY_PAUSES = (0.1, 0.5)  # seconds before the second try and the third
 class Saver:
     """Not for two threads at once; `Run` has one save in flight."""
 
-    def __init__(self, folder: Folder, keep: int | None) -> None:
+    def __init__(self, folder: Folder, keep: Keep | None) -> None:
         self._store = folder.store
         self._writer = names.new_id()
         self._history: str | None = None

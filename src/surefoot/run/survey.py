@@ -24,13 +24,13 @@ class Candidate(NamedTuple):
 class Survey:
     """What a folder offers a reader. The listing is the truth, and the state file a hint."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, *, quiet: bool = False) -> None:
         self.folder = Folder(store)
         state = None
         try:
             state = self.folder.read_state_file()
         except (MalformedError, PathError) as error:
-            if not self.folder.saves:  # Surefoot's own checkpoints have no need of it.
+            if not (quiet or self.folder.saves):  # Surefoot's checkpoints have no need of it.
                 where = quoted(store.locate(state_file.NAME))
                 _log.warning("Ignoring %s and going by the listing: %s", where, error)
         self.named = state_file.base_name(state.latest) if state else None

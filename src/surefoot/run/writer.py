@@ -15,11 +15,13 @@ from surefoot import _exit, _threads
 from surefoot._text import quoted
 from surefoot.errors import SaveError, SurefootError
 from surefoot.formats.manifest import Manifest
-from surefoot.run import arguments, fallback, finding, workers
+from surefoot.run import arguments, fallback, finding, retention, workers
 from surefoot.run.checkpoint import Checkpoint
 from surefoot.run.destination import check_store
 from surefoot.run.folder import Folder
+from surefoot.run.retention import Keep
 from surefoot.run.saver import Saver
+from surefoot.run.signals import StopSignals
 from surefoot.state import Captured, Snapshotter, capture
 from surefoot.storage import open_store
 from surefoot.storage.paths import PathArgument
@@ -37,7 +39,7 @@ class Run:
 
     Args:
         path: The folder. It is made if need be.
-        keep: How many of this history's newest steps to keep, or None for all.
+        keep: How many of this history's newest steps to keep, a `Keep`, or None for all.
         background: Whether `save` returns once the state is copied, rather than committed.
         max_failures: How many saves in a row may fail before the next one raises.
         distributed: False to save from this process alone where there are several workers.
@@ -47,12 +49,12 @@ class Run:
         self,
         path: PathArgument,
         *,
-        keep: int | None = 5,
+        keep: int | Keep | None = 5,
         background: bool = True,
         max_failures: int = 3,
         distributed: bool | None = None,
     ) -> None:
-        keep = None if keep is None else arguments.whole_number("keep", keep, 1)
+        rule = retention.as_rule(keep)
         self._max_failures = arguments.whole_number("max_failures", max_failures, 1)
         self._background = background
         self._store = open_store(path, writing=True)
@@ -65,7 +67,8 @@ class Run:
         report, folder = check_store(self._store)
         for warning in report.warnings:
             _log.warning("%s", warning)
-        self._saver = Saver(folder, keep)
+        self._saver = Saver(folder, rule)
+        self._signals = StopSignals()
         self._snapshotter = Snapshotter()
         self._lock = threading.RLock()  # Reentrant, for a signal handler that saves.
         self._pid = os.getpid()
@@ -80,6 +83,17 @@ class Run:
     def resumed(self) -> Checkpoint | None:
         """The checkpoint that `resume` used."""
         return self._resumed
+
+    @property
+    def stop_requested(self) -> bool:
+        """True after SIGTERM, SIGUSR1 or Ctrl-Break: save, then leave the loop.
+
+        Reading it first installs the handlers, so that those signals no longer end the process.
+        Earlier handlers are still called, and are put back by `close`.
+        """
+        if not self._closed:
+            self._signals.listen()
+        return self._signals.received
 
     def resume(
         self, state: State, checkpoint: "Checkpoint | PathArgument | None" = None
@@ -160,9 +174,14 @@ class Run:
                 return
             self._settle_last()
             self._closed = True
-            self._saver.close()
-            self._snapshotter.release()
+            try:
+                self._saver.close()
+                self._snapshotter.release()
+            finally:
+                raised_by_handler = self._signals.restore()
             self.wait()
+            if raised_by_handler:
+                raise raised_by_handler
 
     def __enter__(self) -> "Run":
         return self

@@ -143,7 +143,7 @@ class LocalStore:
         path = self._native(name)
         folder = self._flavour.dirname(path)
         try:
-            file = _outwait(lambda: self._system.open_new(path, size), PATIENCE_SECONDS)
+            file = self._system.open_new(path, size)  # A new name has no holder to outwait.
         except FileNotFoundError:
             self._make_folders(folder)
             file = self._system.open_new(path, size)

@@ -1,0 +1,27 @@
+"""Small checksummed JSON files in `.surefoot`. Each is written once, under a name of its own."""
+
+from typing import Any
+
+from surefoot.formats.crc import crc32c
+from surefoot.formats.manifest import dump_json, parse_json
+from surefoot.formats.wire import MalformedError
+from surefoot.run import names
+from surefoot.storage import Store, read_bytes, write_bytes
+
+MAX_SIZE = 256 << 10
+
+
+def write(store: Store, file: str, value: Any, *, flush: bool = True) -> None:
+    text = dump_json(value)
+    if len(text) + 9 > MAX_SIZE:
+        raise ValueError(f"That is {len(text)} bytes as JSON, and the limit is 256 KiB.")
+    write_bytes(store, names.private(file), text + b"\n%08x" % crc32c(text), flush=flush)
+
+
+def read(store: Store, file: str) -> Any:
+    """None if it is gone, still being written, or damaged. Raises `OSError` if unreadable."""
+    try:
+        text, _, check = read_bytes(store, names.private(file), 0, MAX_SIZE).rpartition(b"\n")
+        return parse_json(text) if check == b"%08x" % crc32c(text) else None
+    except (FileNotFoundError, MalformedError):
+        return None

@@ -1,0 +1,64 @@
+"""Turns a preemption signal into a flag that the training loop reads between steps."""
+
+import logging
+import os
+import signal
+import threading
+from types import FrameType
+from typing import Any
+
+_log = logging.getLogger("surefoot")
+
+_SIGNALS = [getattr(signal, n) for n in ("SIGTERM", "SIGUSR1", "SIGBREAK") if hasattr(signal, n)]
+
+
+class StopSignals:
+    def __init__(self) -> None:
+        self.received = False
+        self._pid = os.getpid()
+        self._active = False
+        self._earlier: dict[int, Any] = {}
+        self._warned = False
+        self._held_back: BaseException | None = None
+
+    def listen(self) -> None:
+        if self._earlier:
+            return
+        if threading.current_thread() is threading.main_thread():
+            self._active = True
+            for number in _SIGNALS:
+                # None stands for a handler that was not set from Python, which cannot be called.
+                self._earlier[number] = signal.getsignal(number) or signal.SIG_DFL
+                signal.signal(number, self._handle)
+        elif not self._warned:
+            self._warned = True
+            _log.warning(
+                "Only the main thread can listen for signals, so stop_requested stays False. "
+                "Read it once from the main thread first."
+            )
+
+    def restore(self) -> BaseException | None:
+        """Puts the earlier handlers back, and returns what one of them raised meanwhile."""
+        self._active = False
+        if threading.current_thread() is threading.main_thread():
+            for number, earlier in self._earlier.items():
+                if signal.getsignal(number) == self._handle:  # Else someone chains to this one.
+                    signal.signal(number, earlier)
+        held_back, self._held_back = self._held_back, None
+        return held_back
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        earlier = self._earlier[number]
+        if self._active and os.getpid() == self._pid:
+            self.received = True
+            try:
+                if callable(earlier):
+                    earlier(number, frame)
+            except BaseException as error:  # Often `sys.exit`, which would lose the step.
+                self._held_back = error
+        elif callable(earlier):
+            earlier(number, frame)
+        elif signal.getsignal(number) == self._handle:
+            # A forked worker inherits this handler, and must still end when its pool says so.
+            signal.signal(number, earlier)
+            signal.raise_signal(number)
