@@ -15,6 +15,7 @@ class Leaf(ABC):
     value: Any
     dtype: str
     shape: tuple[int, ...]
+    tracked = False  # Whether it is saved in TensorFlow's object graph.
 
     @abstractmethod
     def source(self) -> Source:
@@ -43,6 +44,8 @@ class Stateful:
     type: str | None = None  # Stored. Objects of two different types never match.
     grows = True  # Whether its state can gain entries as it is used.
     waits = False  # Whether it is matched only after the rest of the target.
+    tracked = False  # Whether it is saved in TensorFlow's object graph.
+    transparent = False  # Whether it is stored as its state alone, with no node of its own.
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -75,6 +78,6 @@ def describe(dtype: str, shape: Iterable[int]) -> str:
     return f"{printable(dtype)}{list(shape)}"
 
 
-def stock_class(value: Any, package: str) -> str:
+def stock_class(value: Any, package: str | tuple[str, ...]) -> str:
     """The name of the nearest class from `package`, which survives renaming one's own subclass."""
     return next(cls.__name__ for cls in type(value).__mro__ if cls.__module__.startswith(package))

@@ -1,9 +1,11 @@
-"""Takes containers apart and puts them together. JAX's pytrees would join these."""
+"""Takes containers apart and puts them together."""
 
 import collections
 import copy
 import dataclasses
 import functools
+import itertools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +20,11 @@ _FACTORIES = {cls.__name__: cls for cls in (bool, int, float, str, list, tuple, 
 
 
 def kind_of(value: Any) -> str | None:
+    """A `pytree` is any other class that is registered with JAX. It is stored as a `dict`."""
+    jax = sys.modules.get("jax")
+    builtin = value is None or isinstance(value, tuple | list | dict | collections.deque)
+    if jax and not builtin and not jax.tree_util.all_leaves([value]):
+        return "pytree"
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return "dataclass"
     if isinstance(value, tuple):
@@ -31,12 +38,28 @@ def kind_of(value: Any) -> str | None:
 
 
 def entries(value: Any, kind: str) -> dict[Any, Any]:
+    if kind == "pytree":
+        return _flatten(value)[0]
     if kind == "dataclass":
         names = [field.name for field in dataclasses.fields(value)]
         return {name: getattr(value, name) for name in names if hasattr(value, name)}
     if kind == "namedtuple":
         return dict(zip(value._fields, value, strict=True))
     return dict(enumerate(value) if kind in SEQUENCES else value.items())
+
+
+def _flatten(pytree: Any) -> tuple[dict[Any, Any], Any]:
+    """A pytree's own children, by their keys if those are plain and distinct, else by position."""
+    flatten = sys.modules["jax"].tree_util.tree_flatten_with_path
+    visits = itertools.count()  # The first is to the pytree itself.
+    children, structure = flatten(pytree, is_leaf=lambda _: next(visits) > 0)
+    keys = [
+        next((getattr(key, name) for name in ("key", "name", "idx") if hasattr(key, name)), key)
+        for (key,), _ in children
+    ]
+    if not all(map(scalars.is_scalar, keys)) or len(set(keys)) < len(keys):
+        keys = list(range(len(keys)))
+    return {key: child for key, (_, child) in zip(keys, children, strict=True)}, structure
 
 
 def annotations(value: Any, kind: str) -> dict[str, Any]:
@@ -77,6 +100,9 @@ def _stand_in(kind: str, name: str, fields: tuple[str, ...]) -> Any:
 
 def refill(target: Any, kind: str, items: dict[Any, Any], in_place: bool) -> Any:
     """A container of the target's own type that holds `items`: itself, if allowed and mutable."""
+    if kind == "pytree":
+        own, structure = _flatten(target)
+        return structure.unflatten([items[key] for key in own])
     if kind == "tuple":
         return tuple(items.values())
     if kind == "namedtuple":

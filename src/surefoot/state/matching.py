@@ -9,7 +9,8 @@ import numpy as np
 from surefoot._text import cause, printable
 from surefoot.errors import SurefootError
 from surefoot.formats.dtypes import Array
-from surefoot.state import containers, elements, frameworks, nodes, scalars
+from surefoot.formats.tensors import Stored
+from surefoot.state import containers, elements, frameworks, graphs, nodes, scalars
 from surefoot.state.adapters import Leaf, Stateful, describe
 from surefoot.state.flat import ABSENT
 from surefoot.state.nodes import Branch, Object, Tensor
@@ -26,14 +27,20 @@ class Plan:
     to it. Its own state may be its live insides, which it is free to clear before it loads.
     """
 
-    def __init__(self, root: Any, target: Any) -> None:
+    def __init__(
+        self, root: Any, target: Any, stored: Stored, graph: Callable[[], graphs.Graph]
+    ) -> None:
         self.problems: list[str] = []
         self.needed: list[Tensor] = []
         self._arrays: dict[str, Array] = {}
         self._variables: dict[str, Any] = {}
         self._leaves: list[tuple[Leaf, Place]] = []
         self._waiting: list[Callable[[], None]] = []
+        self._tracked: list[tuple[int, Any, Place]] = []
+        self._first: list[Callable[[dict[str, Array]], None]] = []
         self._root = self._match(root, target, Place(), None)
+        if self._tracked:
+            self._match_graph(stored, graph())
         for match in self._waiting:
             match()
         for leaf, place in self._leaves:
@@ -43,6 +50,8 @@ class Plan:
     def assign(self, arrays: dict[str, Array]) -> Any:
         self._arrays = arrays
         try:
+            for load in self._first:
+                load(arrays)
             return self._root()
         finally:
             arrays.clear()  # The steps and the plan form a cycle, which would keep these in memory.
@@ -53,6 +62,9 @@ class Plan:
         if scalars.is_scalar(target):
             return self._scalar(node, target, place, owner)
         adapter = _adapt(target, place)
+        in_graph = isinstance(node, Tensor | Object) and node.number is not None
+        if in_graph and frameworks.is_trackable(target):
+            return self._trackable(node, target, place)
         if isinstance(adapter, Leaf):
             return self._leaf(node, adapter, place, owner)
         if isinstance(adapter, str):
@@ -63,6 +75,28 @@ class Plan:
         steps: list[Step] = []
         self._waiting.append(lambda: steps.append(self._object(node, adapter, place)))
         return lambda: steps[0]()
+
+    def _trackable(self, node: Any, target: Any, place: Place) -> Step:
+        from surefoot.state.frameworks.tensorflow import type_of
+
+        if isinstance(node, Object) and node.type not in (None, type_of(target)):
+            return self._differ(place, node, f"a {type_of(target)}")
+        self._tracked.append((node.number, target, place))
+        return lambda: target
+
+    def _match_graph(self, stored: Stored, graph: graphs.Graph) -> None:
+        """TensorFlow's objects share variables, and so are matched together."""
+        from surefoot.state.frameworks.tensorflow_loading import Loading
+
+        if not all(0 <= number < len(graph) for number, _, _ in self._tracked):
+            raise nodes.malformed(stored, ValueError("it names a node that its graph lacks"))
+        loading = Loading(stored, graph)
+        loading.match(self._tracked)
+        for place, text in loading.problems:
+            self._problem(place, text)
+        self.needed += [Tensor(name, stored.tensors[name]) for name in sorted(loading.needed)]
+        self._variables.update(loading.variables)
+        self._first.append(loading.assign)
 
     def _scalar(self, node: Any, target: Any, place: Place, owner: Stateful | None) -> Step:
         if target is None or owner or _is_plain_node(node):
@@ -90,7 +124,7 @@ class Plan:
 
     def _object(self, node: Any, adapter: Stateful, place: Place) -> Step:
         # What was saved as `x.state_dict()` loads into `x`.
-        saved = node if isinstance(node, Object) else Object(None, node)
+        saved = node if isinstance(node, Object) and not adapter.transparent else Object(None, node)
         wanted = adapter.type or type(adapter.value).__name__
         if saved.type and adapter.type and saved.type != adapter.type:
             return self._differ(place, saved, f"a {wanted}")
@@ -142,7 +176,8 @@ class Plan:
 
         saved = node.entries
         # An elastic container takes the saved entries, whichever it has now.
-        if wanted.keys() == saved.keys() or kind in containers.RECORDS or (top and not sequence):
+        fixed = kind in (*containers.RECORDS, "pytree") or (top and not sequence)
+        if fixed or wanted.keys() == saved.keys():
             elastic = False
         elif owner:
             elastic = owner.grows

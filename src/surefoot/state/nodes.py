@@ -28,6 +28,7 @@ class Tensor:
     origin: str | None = None
     as_bytes: bool = False
     strings: str = "bytes"
+    number: int | None = None  # Its node in TensorFlow's object graph.
 
     def decode(self, array: Array) -> Array:
         if self.as_bytes:
@@ -48,6 +49,7 @@ class Object:
     type: str | None
     state: Any
     parameters: list[str] | None = None
+    number: int | None = None  # Its node in TensorFlow's object graph.
 
 
 def parse(stored: Stored) -> Any:
@@ -112,6 +114,7 @@ def _parse(node: Any, stored: Stored, depth: int) -> Any:
             None if node["type"] is None else _expect(node["type"], str),
             _parse(node["state"], stored, depth + 1),
             None if parameters is None else [_expect(p, str) for p in _expect(parameters, list)],
+            _number(node),
         )
     if kind not in containers.SEQUENCES + containers.MAPPINGS + containers.RECORDS:
         raise SurefootError(
@@ -138,7 +141,12 @@ def _tensor(node: dict[str, Any], stored: Stored) -> Tensor:
         if info.dtype != "uint8" or (dtype is not None and dtype.itemsize != width):
             raise ValueError(f"{node['name']!r} does not hold {node['dtype']!r}")
         info = TensorInfo(node["dtype"], info.shape[:-1])
-    return Tensor(node["name"], info, _expect(node.get("from", ""), str), "dtype" in node, strings)
+    origin = _expect(node.get("from", ""), str)
+    return Tensor(node["name"], info, origin, "dtype" in node, strings, _number(node))
+
+
+def _number(node: dict[str, Any]) -> int | None:
+    return _expect(node["node"], int) if "node" in node else None
 
 
 def _expect(value: Any, cls: type[T]) -> T:

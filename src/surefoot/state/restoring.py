@@ -1,12 +1,13 @@
 """Loads a checkpoint in three passes, so that the first two can fail and change nothing."""
 
+import functools
 from typing import Any
 
 from surefoot._text import quoted
 from surefoot.errors import MismatchError
 from surefoot.formats.dtypes import Array
 from surefoot.formats.tensors import Stored
-from surefoot.state import flat, nodes
+from surefoot.state import flat, graphs, nodes
 from surefoot.state.matching import Plan
 from surefoot.state.places import Place
 
@@ -20,8 +21,12 @@ def restore(stored: Stored, into: Any = None) -> Any:
             root, lambda n: arrays[n.name].tobytes() if n.origin == "bytes" else arrays[n.name]
         )
 
-    root = flat.shaped_like(into, stored, Place()) if stored.tree is None else nodes.parse(stored)
-    plan = Plan(root, into)
+    graph = functools.cache(lambda: graphs.read(stored))
+    if stored.tree is None:
+        root = flat.shaped_like(into, stored, graph, Place())
+    else:
+        root = nodes.parse(stored)
+    plan = Plan(root, into, stored, graph)
     if plan.problems:
         raise MismatchError(
             f"Cannot load {quoted(stored.path)}: it does not fit the target.\n"

@@ -39,7 +39,12 @@ class Snapshotter:
 
     def take(self, captured: Captured) -> Captured:
         """Overwrites the previous snapshot, which must have been finished with."""
-        sources = captured.tensors.values()
+        changing = {
+            name: source
+            for name, source in captured.tensors.items()
+            if not (isinstance(source, BlockSource) and source.frozen)
+        }
+        sources = changing.values()
         sizes = [byte_count(source.dtype, source.shape) for source in sources]
         streams = {s.stream for s in sources if isinstance(s, BlockSource) and s.stream}
         needed = sum(map(_aligned, sizes))
@@ -48,11 +53,11 @@ class Snapshotter:
             self._buffer = next(iter(streams)).pinned(needed) if streams else np.empty(needed, "u1")
             self._pinned = bool(streams)
 
-        copies: dict[str, Source] = {}
+        copies: dict[str, Source] = dict(captured.tensors)
         serial: list[tuple[BlockSource, Index, Array]] = []
         jobs: list[Callable[[], None]] = [functools.partial(_copy_each, serial)]
         offset = 0
-        for (name, source), size in zip(captured.tensors.items(), sizes, strict=True):
+        for (name, source), size in zip(changing.items(), sizes, strict=True):
             out = self._buffer[offset : offset + size]
             offset += _aligned(size)
             if not isinstance(source, BlockSource):

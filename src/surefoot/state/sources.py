@@ -30,6 +30,7 @@ class BlockSource(ABC):
     """A tensor of fixed-width elements, whose blocks can be read in any order."""
 
     stream: Stream | None = None
+    frozen = False  # Whether its bytes cannot change while it lives, so that it needs no snapshot.
 
     def __init__(self, dtype: str, shape: tuple[int, ...], width: int, viewed: bool) -> None:
         # Blocks that are views cost no memory, and memcpy is faster on large ones.
@@ -72,10 +73,10 @@ class BlockSource(ABC):
 class ArraySource(BlockSource):
     """A NumPy array, or anything whose slices NumPy can convert."""
 
-    def __init__(self, array: Any, dtype: str, width: int) -> None:
+    def __init__(self, array: Any, dtype: str, width: int, frozen: bool = False) -> None:
         viewed = isinstance(array, np.ndarray) and array.flags.c_contiguous and not _may_swap(array)
         super().__init__(dtype, tuple(array.shape), width, viewed)
-        self._array = array
+        self._array, self.frozen = array, frozen
 
     def read(self, index: Index) -> Array:
         block = np.asarray(self._array[index] if index else self._array)
@@ -85,9 +86,8 @@ class ArraySource(BlockSource):
 
 
 class StringSource:
-    dtype = "string"
-
-    def __init__(self, array: Array) -> None:
+    def __init__(self, array: Array, dtype: str = "string") -> None:
+        self.dtype = dtype
         self.shape: tuple[int, ...] = array.shape
         self._array = array
 

@@ -11,8 +11,8 @@ from surefoot.state.adapters import Leaf, Stateful
 from surefoot.state.places import Refusal
 
 # Each is a module here with an `adapt(value)`. Keras comes before its backends, since a Keras layer
-# is also a PyTorch module or a TensorFlow trackable. TensorFlow and JAX belong at the end.
-_FRAMEWORKS = ("numpy", "random", "keras", "torch")
+# is also a PyTorch module or a TensorFlow trackable.
+_FRAMEWORKS = ("numpy", "random", "keras", "torch", "tensorflow", "flax", "jax")
 
 
 def adapt(value: Any) -> Leaf | Stateful | str:
@@ -37,6 +37,12 @@ def adapt(value: Any) -> Leaf | Stateful | str:
         f"is a {cls.__module__}.{cls.__qualname__}, and nothing is ever pickled. Convert it to "
         "arrays, numbers or strings, give it state_dict and load_state_dict, or leave it out."
     )
+
+
+def is_trackable(value: Any) -> bool:
+    """Whether TensorFlow's object graph can hold it, as it can Keras 3's on that backend."""
+    module = _module("tensorflow")
+    return bool(module and module.is_trackable(value))
 
 
 def is_value(type_: str | None) -> bool:

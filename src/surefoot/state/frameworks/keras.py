@@ -58,18 +58,16 @@ class _Variable(Leaf):
             from surefoot.state.frameworks.torch_tensors import TensorLeaf
 
             return TensorLeaf(tensor).source()
-        # Host memory is viewed. A device's tensor is left there, to be fetched a slice at a time.
         if backend == "tensorflow":
-            # After a sparse update, an ordinary read copies the whole variable.
-            plain = type(tensor).__name__ == "ResourceVariable"
-            tensor = tensor.read_value_no_copy() if plain else tensor.read_value()
-            if "CPU" in tensor.device:
-                tensor = np.asarray(tensor._numpy())
-        elif backend == "jax" and not isinstance(tensor, np.ndarray):
+            from surefoot.state.frameworks.tensorflow import read, source_of
+
+            return source_of(read(tensor))
+        if backend == "jax" and not isinstance(tensor, np.ndarray):
+            from surefoot.state.frameworks.jax import ArrayLeaf
+
             if not tensor.is_fully_addressable:
                 raise Refusal("is sharded across processes. Gather it first.")
-            if [device.platform for device in tensor.devices()] == ["cpu"]:
-                tensor = np.asarray(tensor)
+            return ArrayLeaf(tensor).source()
         return ArraySource(tensor, self.dtype, np.dtype(elements.find(self.dtype)).itemsize)
 
     def obstacle(self) -> str | None:
@@ -121,6 +119,9 @@ class _Optimizer(Stateful):
         super().__init__(value)
         self.type = f"keras.optimizer.{stock_class(value, 'keras.')}"
         self._model = model
+        # One that trains TensorFlow's own variables belongs with them, in the object graph.
+        foreign = any(not isinstance(v, keras.Variable) for v in value._trainable_variables)
+        self.tracked = foreign and model is None and keras.backend.backend() == "tensorflow"
 
     def state(self) -> Any:
         state: dict[str, Leaf | Stateful] = {}

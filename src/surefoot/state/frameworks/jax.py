@@ -1,0 +1,108 @@
+"""JAX's arrays and keys. Its pytrees are containers."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from surefoot.formats.dtypes import Array, TensorInfo
+from surefoot.formats.tensors import Source
+from surefoot.state import elements
+from surefoot.state.adapters import Leaf, Stateful
+from surefoot.state.places import Refusal
+from surefoot.state.sources import ArraySource
+
+
+def adapt(value: Any) -> Leaf | Stateful | None:
+    if isinstance(value, jax.core.Tracer):
+        raise Refusal("is being traced. Save and load outside jit and JAX's other transforms.")
+    if not isinstance(value, jax.Array | jax.ShapeDtypeStruct):
+        return None
+    if not getattr(value.sharding, "is_fully_addressable", True):
+        raise Refusal("is sharded across processes. Gather it first.")
+    is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    return _Key(value) if is_key else ArrayLeaf(value)
+
+
+class ArrayLeaf(Leaf):
+    def __init__(self, value: Any) -> None:
+        self.value, self.shape = value, tuple(value.shape)
+        self.dtype = elements.name_of(value.dtype)
+
+    def source(self) -> Source:
+        array, width = self.value, self.value.dtype.itemsize
+        _require_values(array)
+        if [device.platform for device in array.devices()] == ["cpu"]:
+            # While this view lives, a function that is donated the buffer makes a new one instead.
+            return ArraySource(np.asarray(array), self.dtype, width, frozen=True)
+        # Nothing keeps a device's buffer from being donated, so a snapshot has to copy it.
+        return ArraySource(array, self.dtype, width)
+
+    def annotations(self) -> dict[str, Any]:
+        return {"from": "jax"}
+
+    def obstacle(self) -> str | None:
+        if _would_narrow(self.value.dtype):
+            return f"JAX would narrow this {self.dtype}; turn on jax_enable_x64"
+        return None
+
+    def fill(self, array: Array) -> Any:
+        # A Python number stays weakly typed, and so does not widen what it is multiplied with.
+        weak = self.value.weak_type and not self.shape and array.dtype.kind in "ifc"
+        return _placed(array.item() if weak and _is_default(array) else array, self.value)
+
+    like = fill
+
+
+class _Key(Stateful):
+    type = "jax.value.key"
+    grows = False
+
+    def state(self) -> Any:
+        _require_values(self.value)
+        return {"impl": self.value.dtype._impl.name, "data": jax.random.key_data(self.value)}
+
+    def differences(self, peek: Callable[[], Any], parameters: list[str] | None) -> Iterator[str]:
+        saved, own = peek()["impl"], self.value.dtype._impl.name
+        if saved != own:
+            yield f"saved a {saved} key, but the target is a {own} key"
+
+    def template(self, parameters: list[str] | None, find: Callable[[str], Any]) -> Any:
+        shape = (*self.value.shape, *self.value.dtype._impl.key_shape)
+        return {"impl": "", "data": jax.ShapeDtypeStruct(shape, np.uint32)}
+
+    def load(self, state: Any) -> Any:
+        key = jax.random.wrap_key_data(state["data"], impl=self.value.dtype._impl)
+        return _placed(key, self.value)
+
+
+def revive_value(type_: str, state: Any) -> Any:
+    return jax.random.wrap_key_data(state["data"], impl=state["impl"])
+
+
+def revive_array(info: TensorInfo, array: Array) -> Any:
+    return array if _would_narrow(array.dtype) else jax.device_put(array)
+
+
+def _require_values(array: Any) -> None:
+    if isinstance(array, jax.ShapeDtypeStruct):
+        raise Refusal("is a ShapeDtypeStruct, which has no values. Save the array itself.")
+    if array.is_deleted():
+        raise Refusal("was donated or deleted. Save the state that the last step returned.")
+
+
+def _placed(value: Any, target: Any) -> Any:
+    """An array that was free to move between devices stays so."""
+    sharding = target.sharding if getattr(target, "committed", True) else None
+    if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        sharding = sharding.spec  # As `eval_shape` gives it. The current mesh has the devices.
+    return jax.device_put(value, sharding)
+
+
+def _would_narrow(dtype: Any) -> bool:
+    return bool(jax.dtypes.canonicalize_dtype(dtype) != dtype)
+
+
+def _is_default(array: Array) -> bool:
+    return bool(jax.dtypes.result_type(array.item()) == array.dtype)
