@@ -4,7 +4,6 @@ import collections
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from surefoot.errors import SurefootError
 from surefoot.formats import protos
 from surefoot.formats.tensors import Stored
 from surefoot.formats.wire import MalformedError
@@ -46,13 +45,12 @@ def escape(name: str) -> str:
 
 
 def read(stored: Stored) -> Graph:
+    if stored.tensors.get(KEY) != ("string", ()):
+        raise nodes.malformed(stored, ValueError("its object graph is missing"))
+    data = stored.read([KEY])[KEY].item()
     try:
-        if stored.tensors.get(KEY) != ("string", ()):
-            raise ValueError("its object graph is missing")
-        return _parse(protos.parse(Message, stored.read([KEY])[KEY].item()), stored)
-    except (ValueError, MalformedError) as error:
-        if isinstance(error, SurefootError):
-            raise
+        return _parse(protos.parse(Message, data), stored)
+    except MalformedError as error:
         raise nodes.malformed(stored, error) from error
 
 
@@ -103,5 +101,5 @@ def _parse(message: Any, stored: Stored) -> Graph:
     numbers = [0, *(n for node in graph for n in node.children.values())]
     numbers += [n for node in graph for slot in node.slots for n in (slot.variable, slot.node)]
     if not all(0 <= number < len(graph) for number in numbers):
-        raise ValueError("its object graph names a node that it lacks")
+        raise MalformedError("its object graph names a node that it lacks")
     return graph

@@ -71,6 +71,8 @@ class Saving:
         return self._numbers[id(item)]
 
     def _add_children(self, number: int, item: Any, place: Place) -> None:
+        if isinstance(item, np.ndarray):
+            return
         if isinstance(item, _Group):
             children = dict(sorted(item.items()) if number == 0 else item)
         elif isinstance(item, Waiting):

@@ -1,0 +1,163 @@
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import core, nnx
+from flax.training.train_state import TrainState
+
+from state.in_memory import mismatch, round_trip, save
+from surefoot.state import Snapshotter, capture, restore
+
+
+def contents(tree):
+    def plain(leaf):
+        is_key = jnp.issubdtype(jnp.asarray(leaf).dtype, jax.dtypes.prng_key)
+        return np.asarray(jax.random.key_data(leaf) if is_key else leaf).tolist()
+
+    return [plain(leaf) for leaf in jax.tree.leaves(tree)]
+
+
+@jax.tree_util.register_pytree_node_class
+class Box:
+    def __init__(self, label, *items):
+        self.label, self.items = label, items
+
+    def tree_flatten(self):
+        return self.items, self.label
+
+    @classmethod
+    def tree_unflatten(cls, label, items):
+        return cls(label, *items)
+
+
+ADAM = optax.chain(optax.clip(1.0), optax.adam(optax.linear_schedule(0.1, 0.0, 9)))
+
+
+def training(seed):
+    parameters = core.freeze({"dense": {"kernel": jnp.full(2, seed, jnp.bfloat16)}})
+    return {
+        "train": TrainState.create(apply_fn=print, params=parameters, tx=ADAM),
+        "keys": jax.random.split(jax.random.key(seed)),
+        "box": Box(f"static {seed}", jnp.arange(2) + seed, None),
+    }
+
+
+def test_pytrees_load_into_real_and_abstract_targets():
+    state = training(1)
+    state["train"] = state["train"].apply_gradients(grads=state["train"].params)
+    stored = save(state)
+    assert {"train/opt_state/1/0/mu/dense/kernel", "keys/data", "box/0"} < set(stored.tensors)
+    for target in training(2), jax.eval_shape(lambda: training(2)):
+        loaded = restore(stored, target)
+        assert contents(loaded) == contents(state)
+        assert (type(loaded["train"]), loaded["train"].tx) == (TrainState, ADAM)
+        assert (loaded["box"].label, loaded["keys"].dtype) == ("static 2", state["keys"].dtype)
+        assert isinstance(loaded["train"].params, core.FrozenDict)
+        assert not loaded["box"].items[0].committed
+    assert restore(stored)["train"]["params"]["dense"]["kernel"].dtype.name == "bfloat16"
+    assert restore(stored, {"keys": None})["keys"].dtype == state["keys"].dtype
+
+
+def test_a_python_number_stays_weakly_typed():
+    loaded = round_trip(jnp.asarray(0.5), jnp.asarray(0.0))
+    assert (loaded * jnp.ones((), jnp.bfloat16)).dtype == jnp.bfloat16 and loaded == 0.5
+
+
+def test_mismatches():
+    stored = save({"key": jax.random.key(0), "box": Box("", 1), "wide": np.ones(1)})
+    wide = jax.ShapeDtypeStruct((1,), np.float64)
+    message = mismatch(
+        stored, {"key": jax.random.key(0, impl="rbg"), "box": Box("", 1, 2), "wide": wide}
+    )
+    assert "saved a threefry2x32 key, but the target is a rbg key" in message
+    assert "'box/1': not in the checkpoint" in message
+    assert "jax_enable_x64" in message
+
+
+def test_refusals():
+    with pytest.raises(TypeError, match=r"'x'.*no values"):
+        capture({"x": jax.ShapeDtypeStruct((), "f4")})
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.jit(capture)(1.0)
+
+
+def test_a_snapshot_is_no_copy_and_survives_donation():
+    step = jax.jit(lambda x: x + 1, donate_argnums=0)
+    array = step(jnp.zeros(100_000))
+    snapshot = Snapshotter().take(capture(array))
+    assert next(snapshot.tensors["value"].chunks()).ctypes.data == array.unsafe_buffer_pointer()
+    later = step(step(array)).block_until_ready()
+    del array
+    assert set(restore(save(snapshot))) == {1}
+
+    save(Snapshotter().take(capture(later)))
+    step(later)  # Once the snapshot is gone, donation works again.
+    with pytest.raises(TypeError, match="donated"):
+        capture(later)
+    assert set(np.asarray(restore(save(snapshot), later))) == {1}
+
+
+class Net(nnx.Module):
+    def __init__(self, seed):
+        rngs = nnx.Rngs(seed)
+        self.linear = self.tied = nnx.Linear(2, 2, rngs=rngs)
+        self.norm = nnx.BatchNorm(2, rngs=rngs)
+        self.dropout = nnx.Dropout(0.5, rngs=rngs)
+
+    def __call__(self, x):
+        return self.dropout(self.norm(self.linear(x))).sum()
+
+
+def test_nnx_objects_are_filled_in_place():
+    def make(seed):
+        model = Net(seed)
+        return {"model": model, "optimizer": nnx.Optimizer(model, ADAM, wrt=nnx.Param)}
+
+    @nnx.jit
+    def step(model, optimizer):
+        optimizer.update(model, nnx.grad(lambda model: model(jnp.eye(2)))(model))
+
+    state, target = make(0), make(1)
+    objects = dict(target)
+    step(**state)
+    stored = save(state)
+    assert "model/linear/kernel" in stored.tensors
+    restore(stored, target)
+    abstract = restore(stored, {"model": nnx.eval_shape(lambda: Net(2))})["model"]
+    as_state = restore(stored, {"model": nnx.state(Net(3))})["model"]
+    assert contents(nnx.state(abstract)) == contents(as_state) == contents(nnx.state(state["model"]))
+    step(**state)
+    step(**objects)
+    assert contents(nnx.state(objects)) == contents(nnx.state(state))
+    assert objects["model"].tied is objects["model"].linear
+
+
+SHARDED = """
+import jax, numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+from state.in_memory import round_trip
+
+mesh = Mesh(jax.devices(), ("x",))
+rows, columns = NamedSharding(mesh, P("x")), NamedSharding(mesh, P(None, "x"))
+values = np.arange(4 << 20, dtype="f4").reshape(4, -1)
+saved = [jax.device_put(values, rows)] * 2 + [jax.random.split(jax.random.key(0))]
+target = [
+    jax.device_put(values * 0, columns),
+    jax.ShapeDtypeStruct(values.shape, "f4", sharding=rows),
+    jax.device_put(jax.random.split(jax.random.key(1)), rows),
+]
+loaded = round_trip(saved, target)
+assert [array.sharding for array in loaded] == [columns, rows, rows]
+assert (np.asarray(loaded[0]) == values).all() and (np.asarray(loaded[1]) == values).all()
+assert (loaded[2] == saved[2]).all()
+"""
+
+
+def test_arrays_take_the_targets_sharding():
+    environment = {**os.environ, "JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
+    subprocess.run([sys.executable, "-c", SHARDED], env=environment, check=True)
