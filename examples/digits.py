@@ -1,4 +1,4 @@
-"""Trains a small network on scikit-learn's handwritten digits.
+"""Trains a small PyTorch network on scikit-learn's handwritten digits.
 
 Stop it at any moment, with Ctrl-C or `kill -9`, and run it again. It goes on from its last
 checkpoint, and ends with exactly the weights of a run that was never stopped.
@@ -18,18 +18,33 @@ BATCH_SIZE = 64
 SAVE_EVERY = 250
 
 
-def train(folder: str, steps: int) -> None:
+def load_data() -> list[torch.Tensor]:
     digits = load_digits()
     split = train_test_split(digits.data.astype("float32") / 16, digits.target, random_state=0)
-    images, test_images, labels, test_labels = map(torch.tensor, split)
+    return [torch.tensor(part) for part in split]
+
+
+def make_model() -> nn.Module:
+    hidden = [nn.Linear(64, 256), nn.BatchNorm1d(256), nn.ReLU(), nn.Dropout(0.3)]
+    return nn.Sequential(*hidden, nn.Linear(256, 10))
+
+
+def train(folder: str, steps: int) -> None:
+    images, test_images, labels, test_labels = load_data()
 
     torch.set_num_threads(1)  # a network this small gains nothing from more
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Dropout(0.3), nn.Linear(256, 10))
+    model = make_model()
     optimizer = torch.optim.Adam(model.parameters())
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9998)
 
     # All that the next step depends on. The generator picks the batches and drives dropout.
-    state = {"model": model, "optimizer": optimizer, "random": torch.default_generator}
+    state = {
+        "model": model,
+        "optimizer": optimizer,
+        "schedule": schedule,
+        "random": torch.default_generator,
+    }
 
     with surefoot.Run(folder, keep=3) as run, Progress() as progress:
         _, done = run.resume(state)
@@ -42,6 +57,7 @@ def train(folder: str, steps: int) -> None:
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
+            schedule.step()
             progress.advance(bar)
 
             if step % SAVE_EVERY == 0 or step == steps:

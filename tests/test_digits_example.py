@@ -1,4 +1,4 @@
-"""The example, run as a person would run it."""
+"""The PyTorch example and its evaluator, run as a person would run them."""
 
 import re
 import signal
@@ -49,5 +49,11 @@ def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(tmp_path):
     assert float(re.search(r"Accuracy .*: ([\d.]+)%", resumed)[1]) > 95
 
     weights = final_weights(tmp_path / "killed")
-    assert len(weights) == 4
+    assert len(weights) == 9
     assert weights == final_weights(tmp_path / "unbroken")
+
+    evaluator = [sys.executable, EXAMPLE.with_name("evaluator.py"), tmp_path / "killed", "0"]
+    printed = subprocess.run(evaluator, stdout=subprocess.PIPE, text=True, check=True).stdout
+    scored = surefoot.checkpoints(tmp_path / "killed")
+    assert len(scored) == 3 and all(c.metrics["accuracy"] > 0.95 for c in scored)
+    assert re.findall(r"Step (\d+)", printed) == [str(c.step) for c in scored]

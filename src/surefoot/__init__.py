@@ -13,6 +13,7 @@ from surefoot.errors import (
 )
 
 if TYPE_CHECKING:
+    from surefoot import keras as keras
     from surefoot.run.checkpoint import Checkpoint
     from surefoot.run.destination import Report, check
     from surefoot.run.finding import checkpoints, load
@@ -52,6 +53,8 @@ _HOMES = {
 if not TYPE_CHECKING:  # A type checker would take every misspelt name for one of these.
 
     def __getattr__(name: str) -> Any:
+        if name == "keras":
+            return importlib.import_module("surefoot.keras")
         if name not in _HOMES:
             raise AttributeError(f"module 'surefoot' has no attribute {name!r}")
         return getattr(importlib.import_module(f"surefoot.{_HOMES[name]}"), name)

@@ -1,11 +1,14 @@
 """Run by test_keras.py once for each backend, since a process can have only one."""
 
+import os
 import zlib
+from pathlib import Path
 
 import keras
 import numpy as np
 import psutil
 import pytest
+from frameworks import fitting
 from state.in_memory import InMemory, mismatch, round_trip, save
 
 from surefoot.state import capture, restore
@@ -181,7 +184,6 @@ def test_a_wrapped_module_keeps_its_buffers():
     assert round_trip(saved, target).module.running_mean.tolist() == [3, 3]
 
 
-@pytest.mark.skipif(BACKEND == "torch", reason="its tensors are supported")
-def test_the_backends_own_tensors_are_refused():
-    with pytest.raises(TypeError, match="'t'"):
-        capture({"t": keras.ops.ones(2)})
+def test_a_fit_for_a_new_process_to_resume():
+    fitting.stop_early(keras, Path(os.environ["FIT_FOLDER"]))
+    assert fitting.numbers(Path(os.environ["FIT_FOLDER"], "stopped"))[0] == 3

@@ -1,5 +1,5 @@
-import importlib.metadata
-import importlib.util
+"""A process can have only one backend, so each has two: one saves, and a new one resumes."""
+
 import os
 import subprocess
 import sys
@@ -8,20 +8,25 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+BACKENDS = ["tensorflow", "jax", "torch"]
 
 
-@pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
-def test_keras_on(backend):
-    # Looked for rather than imported, which would settle this process's backend.
-    if not all(map(importlib.util.find_spec, ("keras", backend))):
-        pytest.skip(f"needs keras and {backend}")
-    if importlib.metadata.version("keras").startswith("2."):
-        pytest.skip("needs Keras 3")
+def run(backend, *arguments, **environment):
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/state/keras_cases.py"],
+        [sys.executable, "-m", *arguments],
         cwd=ROOT,
-        env={**os.environ, "KERAS_BACKEND": backend, "PYTHONPATH": str(ROOT / "src")},
+        env={**os.environ, "KERAS_BACKEND": backend, **environment},
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode == 0, f"On {backend}:\n{done.stdout}{done.stderr}"
+
+
+@pytest.mark.timeout(900)
+def test_every_backend_resumes_exactly_and_loads_what_the_others_saved(tmp_path):
+    for backend in BACKENDS:
+        cases = ["pytest", "-q", "-p", "no:cacheprovider", "tests/state/keras_cases.py"]
+        run(backend, *cases, FIT_FOLDER=str(tmp_path / backend))
+    for backend in BACKENDS:
+        others = [tmp_path / other for other in BACKENDS if other != backend]
+        run(backend, "frameworks.fitting", "keras", tmp_path / backend, *others)

@@ -109,10 +109,6 @@ def test_a_fresh_optimizer_gets_its_moments_even_through_another_save(tmp_path, 
     train(state)
     first = write(tmp_path / "first", state)
     between, target = training(1, adam, lazy=lazy), training(2, adam, lazy=lazy)
-    if lazy and type(state["optimizer"]).__module__.startswith("keras.src"):
-        with pytest.raises(surefoot.MismatchError, match="call it on one batch"):
-            first.load(between)
-        return
     first.load(between)
     write(tmp_path / "second", between).load(target)
     for file in [*tmp_path.glob("*/*.data-*")]:

@@ -1,0 +1,234 @@
+"""Saves and resumes `model.fit`, for Keras 3 on any backend, Keras 2.10 and tf-keras."""
+
+import contextlib
+import json
+import logging
+import math
+import random
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from surefoot.errors import NotFoundError
+from surefoot.run import arguments, finding, retention
+from surefoot.run.retention import Keep
+from surefoot.run.writer import Run
+from surefoot.storage.paths import PathArgument
+
+__all__ = ["CheckpointCallback"]
+
+_log = logging.getLogger("surefoot")
+
+
+class CheckpointCallback:
+    """Resumes `fit` from a folder, saves as it goes, and saves and stops it on preemption.
+
+    Put it last among the callbacks, so that it saves what the others changed. An epoch that was
+    interrupted starts again from its first batch.
+
+    Args:
+        path: The folder, which belongs to one call of `fit`.
+        every_steps: Save every so many batches, rather than after every epoch.
+        every_seconds: Save once this long has passed, rather than after every epoch.
+        keep, background, max_failures, distributed: As for `Run`.
+    """
+
+    # It derives from no `Callback`, since a process can hold two Kerases and only `fit` knows which.
+    _supports_tf_logs = True  # Or Keras 2 would wait for the device after every batch.
+
+    def __init__(
+        self,
+        path: PathArgument,
+        *,
+        every_steps: int | None = None,
+        every_seconds: float | None = None,
+        keep: int | Keep | None = 5,
+        background: bool = True,
+        max_failures: int = 3,
+        distributed: bool | None = None,
+    ) -> None:
+        if every_steps is not None:
+            arguments.whole_number("every_steps", every_steps, 1)
+        if every_seconds is not None and not every_seconds > 0:
+            raise ValueError(f"every_seconds must be None or above 0, not {every_seconds!r}.")
+        retention.as_rule(keep)  # So that a mistake shows here.
+        self._path = path
+        self._every_steps, self._every_seconds = every_steps, every_seconds
+        self._options: dict[str, Any] = {
+            "keep": keep,
+            "background": background,
+            "max_failures": max_failures,
+            "distributed": distributed,
+        }
+        self._metric = keep.metric if isinstance(keep, Keep) else None
+        self._every_epoch = bool(self._metric) or not (every_steps or every_seconds)
+        self._run: Run | None = None
+        self._preempted = False
+
+    @property
+    def preempted(self) -> bool:
+        """Whether a signal ended the last `fit`, so that the model may not be fully trained."""
+        return self._preempted
+
+    def set_model(self, model: Any) -> None:
+        self._model = model
+
+    def set_params(self, params: Mapping[str, Any]) -> None:
+        self._params = params
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._close()  # Keras does not tell a callback that `fit` raised.
+        self._run = run = Run(self._path, **self._options)
+        self._progress = _Progress(self._model)
+        self._state = {"model": self._model, "fit": self._progress}
+        try:
+            self._build_as_saved()
+            _, self._step = run.resume(self._state)
+        except BaseException:
+            self._close()
+            raise
+        self._saved_step, self._saved_at = self._step, time.monotonic()
+        self._logs: Any = None
+        self._preempted = run.stop_requested  # Starts listening.
+        self._steps = self._params.get("steps") or math.inf
+        if run.resumed:
+            _log.info("Resuming at epoch %d from %s.", self._progress.epochs + 1, run.resumed)
+            self._start_at(self._progress.epochs)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._start_at(None)
+        self._progress.epochs, self._batches = epoch, 0
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        batches = min(batch + 1, self._steps)  # One call may stand for several batches.
+        self._step += batches - self._batches
+        self._batches, self._logs = batches, logs
+        is_last = batches == self._steps
+        self._progress.epochs += is_last
+        # Validation may take longer than a preempted job has left. Any other save can wait for it.
+        if self._stop_if_asked() or (self._is_due() and not is_last):
+            self._save()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._logs = logs
+        if self._model.stop_training and self._batches < self._steps < math.inf:
+            return
+        if self._preempted and self._steps == math.inf:
+            return
+        self._progress.epochs = epoch + 1
+        # Afterwards Keras may swap other weights in, such as averaged ones.
+        is_final = self._model.stop_training or epoch + 1 == self._params.get("epochs")
+        if self._every_epoch or is_final or self._is_due() or self._saved_step == self._step:
+            self._save()
+        self._stop_if_asked()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._start_at(None)
+        try:
+            if self._saved_step != self._step:
+                self._save()
+        finally:
+            self._close()
+
+    def _ignore(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    on_batch_begin = on_batch_end = on_train_batch_begin = _ignore
+    on_test_begin = on_test_end = on_test_batch_begin = on_test_batch_end = _ignore
+    on_predict_begin = on_predict_end = on_predict_batch_begin = on_predict_batch_end = _ignore
+    _implements_test_batch_hooks = _implements_predict_batch_hooks = _ignore
+
+    def _implements_train_batch_hooks(self) -> bool:
+        return True
+
+    def _build_as_saved(self) -> None:
+        """Keras 3 on TensorFlow builds a model only at its first batch, too late to load it."""
+        if not self._model.built and hasattr(self._model, "_initial_epoch"):
+            with contextlib.suppress(NotFoundError):
+                finding.load(self._path, {"fit": self._progress})
+                self._model.build_from_config(json.loads(self._progress.saved_build))
+
+    def _start_at(self, epoch: int | None) -> None:
+        """By the means that each Keras gives its own `BackupAndRestore`."""
+        if hasattr(self._model, "_initial_epoch"):
+            self._model._initial_epoch = epoch
+        else:
+            self._model._training_state = None if epoch is None else _Counters(epoch)
+
+    def _is_due(self) -> bool:
+        steps, seconds = self._every_steps, self._every_seconds
+        return bool(
+            (steps and self._step // steps > self._saved_step // steps)
+            or (seconds and time.monotonic() - self._saved_at >= seconds)
+        )
+
+    def _stop_if_asked(self) -> bool:
+        if self._run and self._run.stop_requested and not self._preempted:
+            _log.warning("Asked to stop. Saving step %d, and ending fit.", self._step)
+            self._preempted = self._model.stop_training = True
+        return self._preempted
+
+    def _save(self) -> None:
+        assert self._run
+        metrics: dict[str, float] = {}
+        if self._metric and self._metric.startswith("val_"):
+            metrics[self._metric] = math.nan  # Or pruning would wait for a score that never comes.
+        for name, value in (self._logs or {}).items():
+            with contextlib.suppress(TypeError):  # Logs may hold arrays.
+                metrics.update(arguments.plain_metrics({name: value}))
+        self._run.save(self._step, self._state, metrics=metrics)
+        self._saved_step, self._saved_at = self._step, time.monotonic()
+
+    def _close(self) -> None:
+        run, self._run = self._run, None
+        if run:
+            run.close()
+
+
+class _Progress:
+    """How far `fit` has come, and the global generators that shuffling and dropout draw from.
+
+    All of it is plain values, so that it loads whichever backend saved it.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.epochs = 0  # that are complete
+        self.saved_build = "null"
+        self._model = model
+
+    def state_dict(self) -> dict[str, Any]:
+        name, keys, *rest = np.random.get_state()
+        generators = {"python": random.getstate(), "numpy": (name, np.asarray(keys).tolist(), *rest)}
+        for device, generator in self._torch_generators().items():
+            generators[device] = generator.get_state().numpy().tobytes()
+        is_keras_3 = hasattr(self._model, "_initial_epoch")
+        build = json.dumps(self._model.get_build_config() if is_keras_3 else None, default=list)
+        return {"epochs": self.epochs, "build": build, "generators": generators}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.epochs, generators = state["epochs"], state["generators"]
+        self.saved_build = state["build"]
+        random.setstate(generators["python"])
+        np.random.set_state(generators["numpy"])
+        for device, generator in self._torch_generators().items():
+            if device in generators:
+                generator.set_state(generator.get_state().new_tensor(list(generators[device])))
+
+    def _torch_generators(self) -> dict[str, Any]:
+        torch = sys.modules.get("torch")
+        if not (torch and isinstance(self._model, torch.nn.Module)):
+            return {}
+        return {str(g.device): g for g in (torch.default_generator, *torch.cuda.default_generators)}
+
+
+class _Counters:
+    """Where Keras 2 asks which epoch and batch to start at."""
+
+    def __init__(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def maybe_load_initial_counters_from_ckpt(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        return self._epoch, 0
