@@ -32,6 +32,7 @@ class Network(tf.Module):
 def train(folder: str = "runs/digits-tensorflow", steps: str = "5000") -> None:
     images, labels = load_digits(return_X_y=True)
     images = images.astype("float32") / 16
+    tf.random.set_seed(0)  # Shuffling mixes it into the seed of each later pass.
     dataset = tf.data.Dataset.from_tensor_slices((images[:1400], labels[:1400]))
     batches = iter(dataset.shuffle(1400, seed=0).repeat().batch(64))
     model = Network()

@@ -71,7 +71,7 @@ def test_every_few_seconds(keras, model, tmp_path, monkeypatch):
     batches = itertools.count(1)
     clock = type("Clock", (), {"now": 0, "monotonic": lambda self: self.now})()
     monkeypatch.setattr(surefoot.keras, "time", clock)
-    tick = keras.callbacks.LambdaCallback(on_batch_end=lambda *_: setattr(clock, "now", next(batches)))
+    tick = keras.callbacks.LambdaCallback(on_batch_end=lambda *_, **__: setattr(clock, "now", next(batches)))
     callback = surefoot.keras.CheckpointCallback(tmp_path, every_seconds=3.5)
     model.fit(X, Y, batch_size=4, epochs=3, verbose=0, callbacks=[tick, callback])
     assert saved(tmp_path) == [(4, 1), (8, 2), (9, 3)]

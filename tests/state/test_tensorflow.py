@@ -217,6 +217,11 @@ def test_keras_3_from_a_stock_checkpoint_and_inside_a_module(tmp_path):
     assert values(target.weights) == values(model.weights)
     assert values(target.optimizer.variables) == values(model.optimizer.variables)
 
+    lone, unbuilt = tf.keras.layers.Dense(1), tf.keras.layers.Dense(1)
+    lone(X)
+    with pytest.raises(surefoot.MismatchError, match="call it on one batch"):
+        surefoot.load(tf.train.Checkpoint(m=lone).save(str(tmp_path / "d")), {"m": unbuilt})
+
     holder, other = tf.Module(), tf.Module()
     holder.model, other.model = model, network(2)
     round_trip(holder, other)

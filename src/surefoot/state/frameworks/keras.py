@@ -121,6 +121,8 @@ class _Optimizer(Stateful):
         self._model = model
         # One that trains TensorFlow's own variables belongs with them, in the object graph.
         foreign = any(not isinstance(v, keras.Variable) for v in value._trainable_variables)
+        # So does one that was loaded from there, and has yet to make the variables for its values.
+        foreign |= bool(getattr(value._variables, "_self_unconditional_deferred_dependencies", 0))
         self.tracked = foreign and model is None and keras.backend.backend() == "tensorflow"
 
     def state(self) -> Any:

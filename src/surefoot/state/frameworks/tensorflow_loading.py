@@ -31,6 +31,7 @@ class _Pair(NamedTuple):
     item: Any
     place: Place
     patient: bool = False  # Whether it is in an object that makes its variables when first used.
+    barred: bool = False  # Whether it is in a Keras 3 layer, whose variables begin with no value.
 
 
 class Loading:
@@ -89,6 +90,10 @@ class Loading:
         with tf.init_scope():
             self._walk([_Pair(number, item, self._waiting[number].place, patient=True)])
             problems, self.problems = self.problems, []
+            for pair, _ in self._missing:
+                if pair.barred and _is_unbuilt(pair.item):
+                    problems.append((pair.place, "not built; call the model before loading"))
+                    break
             if problems:
                 self._loads.clear()
                 raise MismatchError(
@@ -123,12 +128,14 @@ class Loading:
     def _walk(self, pairs: list[_Pair]) -> None:
         queue = collections.deque(pairs)
         while queue:
-            number, item, place, patient = pair = queue.popleft()
+            number, item, place, patient, barred = pair = queue.popleft()
             if id(item) in self._seen:
                 if number not in self._bound and self.graph[number].tensors:
                     self.problems.append((place, "shared in the target, but was saved apart"))
                 continue
-            pair = pair._replace(patient=patient or is_optimizer(item) or _is_unbuilt(item))
+            patient = patient or is_optimizer(item) or _is_unbuilt(item)
+            barred = (barred or objects.is_keras_3(item)) and not is_optimizer(item)
+            pair = pair._replace(patient=patient, barred=barred)
             self._seen[id(item)] = item
             self._bound.setdefault(number, pair)
             self._new.append(item)
@@ -142,7 +149,7 @@ class Loading:
             own.update(objects.generators(item))
             for name, child in saved.items():
                 if name in own:
-                    queue.append(_Pair(child, own[name], place.child(name), pair.patient))
+                    queue.append(_Pair(child, own[name], place.child(name), patient, barred))
                 else:
                     self._missing.append((pair, name))
 
@@ -298,7 +305,7 @@ def _is_unbuilt(item: Any) -> bool:
 
 
 def _can_wait(pair: _Pair) -> bool:
-    if objects.is_keras_3(pair.item) or not hasattr(pair.item, "_deferred_dependencies"):
+    if pair.barred or objects.is_keras_3(pair.item) or not hasattr(pair.item, "_deferred_dependencies"):
         return False
     return pair.patient or not any(_holders(pair.item, pair.place, {}))
 
