@@ -33,7 +33,7 @@ def train(folder: str = "runs/digits-keras", epochs: str = "50") -> None:
         labels,
         epochs=int(epochs),
         validation_split=0.2,
-        shuffle=False,  # On TensorFlow, a resumed run would shuffle in another order.
+        shuffle=False,  # Keras's own shuffling starts over in every process.
         callbacks=[checkpoints],
         verbose=2,
     )

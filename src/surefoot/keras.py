@@ -201,7 +201,10 @@ class _Progress:
 
     def state_dict(self) -> dict[str, Any]:
         name, keys, *rest = np.random.get_state()
-        generators = {"python": random.getstate(), "numpy": (name, np.asarray(keys).tolist(), *rest)}
+        generators = {
+            "python": random.getstate(),
+            "numpy": (name, np.asarray(keys).tolist(), *rest),
+        }
         for device, generator in self._torch_generators().items():
             generators[device] = generator.get_state().numpy().tobytes()
         is_keras_3 = hasattr(self._model, "_initial_epoch")

@@ -25,7 +25,7 @@ def network(keras, seed, compiled=True, **options):
     return model
 
 
-def fit(keras, model, folder, stop_at=None, shuffle=False, data=None, **options):
+def fit(keras, model, folder, stop_at=None, data=None, **options):
     """Three epochs of three batches. `stop_at` is an epoch, and a batch or "end"."""
     seen = []
 
@@ -46,7 +46,7 @@ def fit(keras, model, folder, stop_at=None, shuffle=False, data=None, **options)
 
     callback = surefoot.keras.CheckpointCallback(folder, **options)
     data = data or {"x": X, "y": Y, "batch_size": 4}
-    model.fit(**data, epochs=3, shuffle=shuffle, verbose=0, callbacks=[Preempter(), callback])
+    model.fit(**data, epochs=3, shuffle=False, verbose=0, callbacks=[Preempter(), callback])
     assert callback.preempted == (stop_at is not None)
     return [point for point in seen if point[1] != "end"]
 
@@ -54,23 +54,20 @@ def fit(keras, model, folder, stop_at=None, shuffle=False, data=None, **options)
 def numbers(folder):
     checkpoint = surefoot.checkpoints(folder)[-1]
     names = [name for name, info in checkpoint.tensors.items() if info.dtype != "string"]
-    return checkpoint.step, {name: checkpoint.read(name).tobytes() for name in names}
-
-
-def shuffles_repeatably(keras):
-    return keras.backend.backend() != "tensorflow"
+    tensors = {name: checkpoint.read(name).tobytes() for name in names}
+    return checkpoint.step, tensors, checkpoint.load()["fit"]["generators"]["numpy"]
 
 
 def stop_early(keras, folder):
     for name, stop_at in ("unbroken", None), ("stopped", (0, "end")):
         model = network(keras, 0)
-        fit(keras, model, folder / name, stop_at, shuffles_repeatably(keras))
+        fit(keras, model, folder / name, stop_at)
         if not stop_at:
             np.save(folder / "predictions.npy", model.predict_on_batch(X))
 
 
 def resume(keras, folder):
-    batches = fit(keras, network(keras, 1), folder / "stopped", shuffle=shuffles_repeatably(keras))
+    batches = fit(keras, network(keras, 1), folder / "stopped")
     assert batches == [(epoch, batch) for epoch in (1, 2) for batch in range(3)]
     assert numbers(folder / "stopped") == numbers(folder / "unbroken")
 

@@ -9,10 +9,10 @@ import sys
 
 import pytest
 import tensorflow as tf
-
-import surefoot
 from frameworks import fitting
 from frameworks.fitting import X, Y, fit
+
+import surefoot
 
 pytestmark = pytest.mark.portable
 
@@ -71,7 +71,9 @@ def test_every_few_seconds(keras, model, tmp_path, monkeypatch):
     batches = itertools.count(1)
     clock = type("Clock", (), {"now": 0, "monotonic": lambda self: self.now})()
     monkeypatch.setattr(surefoot.keras, "time", clock)
-    tick = keras.callbacks.LambdaCallback(on_batch_end=lambda *_, **__: setattr(clock, "now", next(batches)))
+    tick = keras.callbacks.LambdaCallback(
+        on_batch_end=lambda *_, **__: setattr(clock, "now", next(batches))
+    )
     callback = surefoot.keras.CheckpointCallback(tmp_path, every_seconds=3.5)
     model.fit(X, Y, batch_size=4, epochs=3, verbose=0, callbacks=[tick, callback])
     assert saved(tmp_path) == [(4, 1), (8, 2), (9, 3)]
@@ -100,7 +102,8 @@ def test_the_best_epoch_is_kept_among_saves_that_have_no_score(keras, model, tmp
 
 
 @pytest.mark.parametrize(
-    "options", [{"every_steps": 0}, {"every_seconds": math.nan}, {"keep": 0}, {"every_steps": "epoch"}]
+    "options",
+    [{"every_steps": 0}, {"every_seconds": math.nan}, {"keep": 0}, {"every_steps": "epoch"}],
 )
 def test_a_bad_option_is_refused_at_once(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):

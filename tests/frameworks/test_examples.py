@@ -19,7 +19,9 @@ def newest(folder):
     # An iterator's state holds names that count up in a process. Its position shows in the rest.
     names = [name for name, info in checkpoint.tensors.items() if info.dtype != "variant"]
     arrays = {name: checkpoint.read(name) for name in names}
-    return checkpoint.step, {n: a.tolist() if a.dtype == object else a.tobytes() for n, a in arrays.items()}
+    return checkpoint.step, {
+        n: a.tolist() if a.dtype == object else a.tobytes() for n, a in arrays.items()
+    }
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import optax
 import pytest
 from flax import core, nnx
 from flax.training.train_state import TrainState
-
 from state.in_memory import mismatch, round_trip, save
+
 from surefoot.state import Snapshotter, capture, restore
 
 
@@ -130,7 +130,9 @@ def test_nnx_objects_are_filled_in_place():
     restore(stored, target)
     abstract = restore(stored, {"model": nnx.eval_shape(lambda: Net(2))})["model"]
     as_state = restore(stored, {"model": nnx.state(Net(3))})["model"]
-    assert contents(nnx.state(abstract)) == contents(as_state) == contents(nnx.state(state["model"]))
+    assert (
+        contents(nnx.state(abstract)) == contents(as_state) == contents(nnx.state(state["model"]))
+    )
     step(**state)
     step(**objects)
     assert contents(nnx.state(objects)) == contents(nnx.state(state))

@@ -6,9 +6,9 @@ import importlib.util
 import numpy as np
 import pytest
 import tensorflow as tf
+from state.in_memory import InMemory, mismatch, round_trip, save
 
 import surefoot
-from state.in_memory import InMemory, mismatch, round_trip, save
 from surefoot.state import Snapshotter, capture, graphs, restore
 
 pytestmark = pytest.mark.portable

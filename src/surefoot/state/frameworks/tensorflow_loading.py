@@ -305,7 +305,11 @@ def _is_unbuilt(item: Any) -> bool:
 
 
 def _can_wait(pair: _Pair) -> bool:
-    if pair.barred or objects.is_keras_3(pair.item) or not hasattr(pair.item, "_deferred_dependencies"):
+    if (
+        pair.barred
+        or objects.is_keras_3(pair.item)
+        or not hasattr(pair.item, "_deferred_dependencies")
+    ):
         return False
     return pair.patient or not any(_holders(pair.item, pair.place, {}))
 
