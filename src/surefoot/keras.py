@@ -36,7 +36,7 @@ class CheckpointCallback:
         keep, background, max_failures, distributed: As for `Run`.
     """
 
-    # It derives from no `Callback`, since a process can hold two Kerases and only `fit` knows which.
+    # It derives from no `Callback`, since a process can hold two Kerases and either may call it.
     _supports_tf_logs = True  # Or Keras 2 would wait for the device after every batch.
 
     def __init__(

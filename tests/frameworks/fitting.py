@@ -1,5 +1,6 @@
 """A model to fit with any Keras. As a script: a new process that resumes and loads."""
 
+import importlib
 import signal
 import sys
 from pathlib import Path
@@ -92,7 +93,7 @@ def load_from_another_backend(keras, folder):
 
 if __name__ == "__main__":
     package, own, *others = sys.argv[1:]
-    module = __import__(package)
+    module = importlib.import_module(package)
     if not hasattr(module, "ops"):
         module.backend.experimental.enable_tf_random_generator()
     resume(module, Path(own))

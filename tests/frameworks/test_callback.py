@@ -39,13 +39,14 @@ def saved(folder):
 
 
 def test_keras_2_resumes_exactly_in_a_new_process(tmp_path):
-    keras = pytest.importorskip("keras" if OLD else "tf_keras")
+    keras = tf.keras if OLD else pytest.importorskip("tf_keras")
     keras.backend.experimental.enable_tf_random_generator()
     try:
         fitting.stop_early(keras, tmp_path)
     finally:
         keras.backend.experimental.disable_tf_random_generator()
-    command = [sys.executable, "-m", "frameworks.fitting", keras.__name__, tmp_path]
+    package = "tensorflow.keras" if OLD else "tf_keras"
+    command = [sys.executable, "-m", "frameworks.fitting", package, tmp_path]
     subprocess.run(command, check=True)
 
 

@@ -32,10 +32,10 @@ def projector(folder, log):
             assert board.poll() is None, log.read_text()
             if address := re.search(r"http://127\.0\.0\.1:\d+/", log.read_text()):
                 url = f"{address[0]}data/plugin/projector/{route}?run=.&"
+                url += urllib.parse.urlencode(query)
                 # It answers with an error until it has looked through the folder.
-                with contextlib.suppress(urllib.error.HTTPError):
-                    with browser.open(url + urllib.parse.urlencode(query)) as reply:
-                        return reply.read()
+                with contextlib.suppress(urllib.error.HTTPError), browser.open(url) as reply:
+                    return reply.read()
             time.sleep(0.2)
 
     with log.open("w") as output, subprocess.Popen(command, stderr=output) as board:

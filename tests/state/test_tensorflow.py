@@ -22,7 +22,7 @@ Y = X.sum(1, keepdims=True)
 def keras2():
     if not OLD and not importlib.util.find_spec("tf_keras"):
         pytest.skip("needs tf-keras")
-    module = importlib.import_module("keras" if OLD else "tf_keras")
+    module = tf.keras if OLD else importlib.import_module("tf_keras")
     module.backend.experimental.enable_tf_random_generator()
     yield module
     module.backend.experimental.disable_tf_random_generator()
