@@ -93,7 +93,7 @@ class CheckpointCallback:
         self._saved_step, self._saved_at = self._step, time.monotonic()
         self._logs: Any = None
         self._preempted = run.stop_requested  # Starts listening.
-        self._steps = self._params.get("steps") or math.inf
+        self._steps: Any = self._params.get("steps") or math.inf
         if run.resumed:
             _log.info("Resuming at epoch %d from %s.", self._progress.epochs + 1, run.resumed)
             self._start_at(self._progress.epochs)

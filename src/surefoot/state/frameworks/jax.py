@@ -94,7 +94,7 @@ def _require_values(array: Any) -> None:
 
 def _placed(value: Any, target: Any) -> Any:
     """An array that was free to move between devices stays so."""
-    sharding = target.sharding if getattr(target, "committed", True) else None
+    sharding: Any = target.sharding if getattr(target, "committed", True) else None
     if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
         sharding = sharding.spec  # As `eval_shape` gives it. The current mesh has the devices.
     return jax.device_put(value, sharding)

@@ -244,7 +244,7 @@ class Loading:
 
     def _make_slots(self) -> None:
         slots, self._slots = self._slots, []
-        ready = []
+        ready: list[tuple[int, graphs.Slot]] = []
         for owner, slot in slots:
             is_ready = owner in self._bound and slot.variable in self._bound
             (ready if is_ready else self._slots).append((owner, slot))
