@@ -6,13 +6,17 @@ import logging
 import math
 import random
 import sys
+import threading
 import time
+import traceback
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from surefoot.errors import NotFoundError
+from surefoot._text import quoted
+from surefoot.errors import NotFoundError, SaveError
 from surefoot.run import arguments, finding, retention
 from surefoot.run.retention import Keep
 from surefoot.run.writer import Run
@@ -21,6 +25,9 @@ from surefoot.storage.paths import PathArgument
 __all__ = ["CheckpointCallback"]
 
 _log = logging.getLogger("surefoot")
+
+# Keras does not tell a callback that `fit` raised. These began one, on that thread, and saw no end.
+_begun: "weakref.WeakKeyDictionary[CheckpointCallback, int]" = weakref.WeakKeyDictionary()
 
 
 class CheckpointCallback:
@@ -66,7 +73,7 @@ class CheckpointCallback:
         self._metric = keep.metric if isinstance(keep, Keep) else None
         self._every_epoch = bool(self._metric) or not (every_steps or every_seconds)
         self._run: Run | None = None
-        self._preempted = False
+        self._preempted = self._finished = False
 
     @property
     def preempted(self) -> bool:
@@ -80,8 +87,16 @@ class CheckpointCallback:
         self._params = params
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._close()  # Keras does not tell a callback that `fit` raised.
+        for other, thread in list(_begun.items()):
+            if thread == threading.get_ident() and not _is_fitting(other):
+                with contextlib.suppress(SaveError):  # It has been logged.
+                    other._close()  # Or its `Run` would pass for a second writer.
+        self._close()
         self._run = run = Run(self._path, **self._options)
+        if _is_fitting(self):  # Rather than called from a loop of the user's own.
+            _begun[self] = threading.get_ident()
+            callback = weakref.ref(self)  # A handler must not keep the model in memory.
+            run._signals.is_heeded = lambda: _is_fitting(callback())
         self._progress = _Progress(self._model)
         self._state = {"model": self._model, "fit": self._progress}
         try:
@@ -97,6 +112,15 @@ class CheckpointCallback:
         if run.resumed:
             _log.info("Resuming at epoch %d from %s.", self._progress.epochs + 1, run.resumed)
             self._start_at(self._progress.epochs)
+            if self._finished or self._progress.epochs >= (self._params.get("epochs") or math.inf):
+                _log.warning(
+                    "%s holds a fit that ended after %d epoch(s). Its weights and optimizer, "
+                    "learning rate included, have been loaded, and those epochs are not repeated. "
+                    "Give a new fit a folder of its own.",
+                    quoted(self._path),
+                    self._progress.epochs,
+                )
+        self._finished = False
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._start_at(None)
@@ -119,14 +143,16 @@ class CheckpointCallback:
         if self._preempted and self._steps == math.inf:
             return
         self._progress.epochs = epoch + 1
-        # Afterwards Keras may swap other weights in, such as averaged ones.
+        self._stop_if_asked()
+        # Afterwards Keras may swap other weights in, such as averaged ones or the best epoch's.
         is_final = self._model.stop_training or epoch + 1 == self._params.get("epochs")
         if self._every_epoch or is_final or self._is_due() or self._saved_step == self._step:
             self._save()
-        self._stop_if_asked()
+            self._stop_if_asked()  # The signal may have come during the save.
 
     def on_train_end(self, logs: Any = None) -> None:
         self._start_at(None)
+        self._finished = not self._preempted
         try:
             if self._saved_step != self._step:
                 self._save()
@@ -183,9 +209,20 @@ class CheckpointCallback:
         self._saved_step, self._saved_at = self._step, time.monotonic()
 
     def _close(self) -> None:
+        _begun.pop(self, None)
         run, self._run = self._run, None
         if run:
             run.close()
+
+
+def _is_fitting(callback: CheckpointCallback | None) -> bool:
+    """Whether this thread is inside a `fit` that has the callback in its `CallbackList`."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "fit":
+            listed = getattr(frame.f_locals.get("callbacks"), "callbacks", ())
+            if any(each is callback for each in listed):
+                return True
+    return False
 
 
 class _Progress:

@@ -11,6 +11,7 @@ import pytest
 import tensorflow as tf
 from frameworks import fitting
 from frameworks.fitting import X, Y, fit
+from support.runs import warnings_in
 
 import surefoot
 
@@ -109,3 +110,65 @@ def test_the_best_epoch_is_kept_among_saves_that_have_no_score(keras, model, tmp
 def test_a_bad_option_is_refused_at_once(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         surefoot.keras.CheckpointCallback("unused", **options)
+
+
+def test_a_signal_during_validation_is_saved_before_keras_swaps_weights(keras, model, tmp_path):
+    class Swapper(keras.callbacks.Callback):
+        """As `EarlyStopping(restore_best_weights=True)` and `use_ema` do."""
+
+        def on_test_end(self, logs=None):
+            self.trained = self.model.get_weights()[0]
+            signal.raise_signal(signal.SIGTERM)
+
+        def on_train_end(self, logs=None):
+            self.model.set_weights([weight * 0 for weight in self.model.get_weights()])
+
+    callbacks = [Swapper(), surefoot.keras.CheckpointCallback(tmp_path, every_steps=100)]
+    model.fit(X, Y, epochs=3, validation_data=(X, Y), verbose=0, callbacks=callbacks)
+    assert saved(tmp_path) == [(1, 1)]
+    surefoot.load(tmp_path, {"model": model})
+    assert model.get_weights()[0].tolist() == callbacks[0].trained.tolist()
+
+
+def test_a_fit_that_raised_swallows_no_signal_and_is_no_rival(keras, model, tmp_path, caplog):
+    def fail(epoch, logs):
+        if epoch == 1:
+            raise ZeroDivisionError
+
+    failing = keras.callbacks.LambdaCallback(on_epoch_begin=fail)
+    callback = surefoot.keras.CheckpointCallback(tmp_path)
+    earlier = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    try:
+        with pytest.raises(ZeroDivisionError):
+            model.fit(X, Y, batch_size=4, epochs=3, verbose=0, callbacks=[failing, callback])
+        with pytest.raises(SystemExit):
+            signal.raise_signal(signal.SIGTERM)
+        fit(keras, model, tmp_path, keep=1)  # As a notebook's cell that is run again.
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+    assert (saved(tmp_path), warnings_in(caplog)) == ([(9, 3)], [])
+
+
+def test_a_second_fit_in_one_folder_is_warned_of(keras, model, tmp_path, caplog):
+    callback = surefoot.keras.CheckpointCallback(tmp_path)
+    model.fit(X, Y, epochs=2, verbose=0, callbacks=[callback])
+    assert not warnings_in(caplog)
+    assert model.fit(X, Y, initial_epoch=2, epochs=3, verbose=0, callbacks=[callback]).epoch == [2]
+    assert fit(keras, model, tmp_path) == []
+    first, second = warnings_in(caplog)
+    assert "ended after 2 epoch" in first and "ended after 3 epoch" in second
+
+
+def test_a_rate_that_a_callback_set_is_resumed_and_batches_may_be_grouped(keras, tmp_path):
+    def fitted(folder, epochs):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.layers.Dense(1)])
+        model.compile("adam", "mse", steps_per_execution=2, jit_compile=False)
+        halving = keras.callbacks.LearningRateScheduler(lambda epoch, rate: float(rate) / 2)
+        callbacks = [halving, surefoot.keras.CheckpointCallback(tmp_path / folder)]
+        model.fit(X, Y, 4, epochs, verbose=0, callbacks=callbacks, shuffle=False, initial_epoch=1)
+        return [weight.tolist() for weight in model.get_weights()]
+
+    fitted("stopped", 2)
+    assert fitted("stopped", 3) == fitted("unbroken", 3)
+    assert saved(tmp_path / "stopped") == [(3, 2), (6, 3)]

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import threading
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -15,6 +16,8 @@ _SIGNALS = [getattr(signal, n) for n in ("SIGTERM", "SIGUSR1", "SIGBREAK") if ha
 class StopSignals:
     def __init__(self) -> None:
         self.received = False
+        # Whether a loop still reads the flag. If none does, a signal acts as it did before.
+        self.is_heeded: Callable[[], bool] = lambda: True
         self._pid = os.getpid()
         self._active = False
         self._earlier: dict[int, Any] = {}
@@ -49,7 +52,7 @@ class StopSignals:
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         earlier = self._earlier[number]
-        if self._active and os.getpid() == self._pid:
+        if self._active and os.getpid() == self._pid and self.is_heeded():
             self.received = True
             try:
                 if callable(earlier):
