@@ -154,6 +154,19 @@ def test_what_was_pruned_while_a_watcher_was_down_is_said(disk, caplog):
     assert "Skipping to step 3" in warning
 
 
+@pytest.mark.parametrize(("every", "steps"), [(True, [10, 20]), (False, [20])])
+def test_a_cursor_that_outlived_its_run_hides_nothing_of_the_next(tmp_path, caplog, every, steps):
+    train(tmp_path, [1, 2, 3])
+    assert watched(tmp_path, every=every, name="a")[-1] == 3
+    for file in tmp_path.glob("c*"):  # As `rm folder/*`, which leaves what is hidden.
+        file.unlink()
+    train(tmp_path, [10, 20])
+    assert watched(tmp_path, every=every, name="a") == steps
+    assert watched(tmp_path, every=every, name="a") == []
+    (warning,) = warnings_in(caplog)
+    assert "was cleared" in warning
+
+
 def test_without_write_access_a_reader_works_unleased(disk, caplog):
     def read_only(operation, path):
         if operation == "open_new" and any(k in path for k in ("lease.", "cursor.", "metrics.")):

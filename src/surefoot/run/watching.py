@@ -14,7 +14,7 @@ from surefoot.run.checkpoint import Checkpoint, Location
 from surefoot.run.cursors import Cursor, position
 from surefoot.run.leases import Lease
 from surefoot.run.names import Claim
-from surefoot.run.survey import Survey
+from surefoot.run.survey import Candidate, Survey
 from surefoot.storage import Store
 from surefoot.storage.paths import PathArgument
 
@@ -115,8 +115,27 @@ class _Watcher:
 
     def _unseen(self) -> list[tuple[Location, bool]]:
         candidates = Survey(self._store, quiet=True).candidates
+        # Twice, since a listing that overlaps a save and its pruning can miss the newest.
+        if self._has_outrun(candidates):
+            candidates = Survey(self._store, quiet=True).candidates
+            if self._has_outrun(candidates):
+                self._say(
+                    f"{quoted(self._store.locate())} has nothing as new as "
+                    f"{quoted(self._cursor.prefix)}, so it was cleared. Watching from its start."
+                )
+                self._cursor.prefix = None
+                if self._every:
+                    self._cover_what_is_to_come()
         unseen = [each for each in candidates if self._cursor.is_before(each.location.prefix)]
         return sorted(unseen, key=lambda each: position(each[0].prefix))
+
+    def _has_outrun(self, candidates: list[Candidate]) -> bool:
+        """The newest is never pruned. But `rm folder/*` leaves cursors, and numbers start again."""
+        done = _commit_of(self._cursor.prefix)
+        newest = max((each.location.prefix for each in candidates), key=position, default=None)
+        if newest == self._cursor.prefix or not 0 < _commit_of(newest) <= done:
+            return False
+        return not self._cursor.is_before(newest or "")
 
     def _next_in_order(self) -> Checkpoint | None:
         self._cover_what_is_to_come()
