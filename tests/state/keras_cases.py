@@ -18,6 +18,12 @@ X = np.random.default_rng(0).normal(size=(8, 3)).astype("f4")
 Y = X.sum(1, keepdims=True)
 numpy = keras.ops.convert_to_numpy
 
+if BACKEND == "tensorflow":
+    import tensorflow as tf
+
+    (cpu,) = tf.config.list_physical_devices("CPU")
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+
 
 class Block(keras.Layer):
     def __init__(self):
@@ -125,6 +131,58 @@ def test_a_separate_optimizer_is_built_on_the_same_variables(scaled):
     assert_equal(saved["optimizer"], target["optimizer"])
     variables = target["model"].layers[1].trainable_variables
     assert list(map(id, target["optimizer"]._trainable_variables)) == list(map(id, variables))
+
+
+def test_an_optimizer_that_the_model_holds_too_is_stored_once():
+    saved, target = network(0), network(1)
+    saved.optimizer.build(saved.trainable_variables)
+    saved.optimizer._momentums[0].assign(np.ones((3, 4), "f4"))
+    stored = save({"model": saved, "optimizer": saved.optimizer})
+    assert stored.tensors == save({"model": saved}).tensors
+    restore(stored, {"model": target, "optimizer": target.optimizer})
+    assert_equal(saved.optimizer, target.optimizer)
+
+
+def test_metrics():
+    saved, target = ([keras.metrics.Mean(), keras.metrics.AUC()] for _ in range(2))
+    saved[0].update_state([1.0, 4.0])
+    saved[1].update_state([0, 1], [0.2, 0.7])
+    assert [float(metric.result()) for metric in round_trip(saved, target)] == [2.5, 1]
+    assert "keras.metric.Sum" in mismatch(save(saved[0]), keras.metrics.Sum())
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="uses tf.distribute")
+def test_every_replica_of_a_mirrored_variable_is_loaded():
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+    def make(seed):
+        with strategy.scope():
+            count = tf.Variable(
+                float(seed),
+                synchronization=tf.VariableSynchronization.ON_READ,
+                aggregation=tf.VariableAggregation.SUM,
+            )
+            return {"plain": tf.Variable([float(seed)]), "count": count, "model": network(seed)}
+
+    def replicas(state):
+        variables = [*state["model"].weights, *state["model"].optimizer.variables]
+        mirrored = [state["plain"], *(variable.value for variable in variables)]
+        return [[part.numpy().tolist() for part in each.values] for each in mirrored]
+
+    saved, target = make(1), make(2)
+    with strategy.scope():
+        saved["model"].optimizer.build(saved["model"].trainable_variables)
+    saved["model"].optimizer._momentums[0].assign(np.ones((3, 4), "f4"))
+    round_trip(saved, target)
+    assert replicas(target) == replicas(saved) and replicas(target)[0] == [[1], [1]]
+    assert target["count"].numpy() == saved["count"].numpy() == 2
+
+    with strategy.scope():  # This optimizer goes in TensorFlow's object graph.
+        saved["model"], target["model"] = keras.optimizers.Adam(), keras.optimizers.Adam()
+        saved["model"].build([saved["plain"]])
+    saved["model"]._momentums[0].assign([3.0])
+    moments = round_trip(saved, target)["model"]._momentums[0].value.values
+    assert [part.numpy().tolist() for part in moments] == [[3], [3]]
 
 
 def test_a_save_before_the_first_step():

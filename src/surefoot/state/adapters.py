@@ -45,6 +45,7 @@ class Stateful:
     grows = True  # Whether its state can gain entries as it is used.
     waits = False  # Whether it is matched only after the rest of the target.
     tracked = False  # Whether it is saved in TensorFlow's object graph.
+    once = False  # Whether its tensors are stored once, however many paths lead to it.
     transparent = False  # Whether it is stored as its state alone, with no node of its own.
 
     def __init__(self, value: Any) -> None:

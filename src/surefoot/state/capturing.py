@@ -94,6 +94,9 @@ class _Walk:
     def _object(self, adapter: Stateful, place: Place) -> Any:
         if adapter.transparent:
             return self.visit(adapter.state(), place)
+        for earlier, node in self._objects if adapter.once else ():
+            if earlier.value is adapter.value:
+                return node
         node = {"kind": "object", "type": adapter.type, "state": self.visit(adapter.state(), place)}
         self._objects.append((adapter, node))
         return node

@@ -4,6 +4,7 @@ A variable is named by the attributes that lead to it. Its own `name` and `path`
 change when a model is built twice in one process.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -35,6 +36,8 @@ def adapt(value: Any) -> Leaf | Stateful | None:
         return _Layer(value)
     if isinstance(value, keras.optimizers.Optimizer):
         return _Optimizer(value)
+    if isinstance(value, keras.Metric):
+        return _Metric(value)
     return None
 
 
@@ -111,8 +114,23 @@ class _Layer(Stateful):
         return self.value
 
 
+class _Metric(Stateful):
+    grows = False
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self.type = f"keras.metric.{stock_class(value, 'keras.')}"
+
+    def state(self) -> Any:
+        return dict(_named(self.value, self.value.variables, "variables"))
+
+    def load(self, state: Any) -> Any:
+        return self.value
+
+
 class _Optimizer(Stateful):
     grows = False
+    once = True  # A compiled model holds it too.
     waits = True  # For the variables that it is to be built on.
 
     def __init__(self, value: Any, model: Any = None) -> None:
@@ -153,7 +171,9 @@ class _Optimizer(Stateful):
                     "the target optimizer is not built, and its variables are not in the target; "
                     "add the built model, or call optimizer.build(variables) first"
                 )
-            self.value.build(variables)
+            strategy = getattr(self.value, "_distribution_strategy", None)  # TensorFlow's only.
+            with strategy.scope() if strategy else contextlib.nullcontext():
+                self.value.build(variables)
         return self.state()
 
     def load(self, state: Any) -> Any:

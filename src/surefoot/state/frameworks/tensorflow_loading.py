@@ -182,7 +182,8 @@ class Loading:
             listed = saved.get("_trainable_variables")
             numbers = [] if listed is None else list(self.graph[listed].children.values())
             if numbers and all(number in self._bound for number in numbers):
-                optimizer.build([self._bound[number].item for number in numbers])
+                with optimizer._distribution_strategy.scope():
+                    optimizer.build([self._bound[number].item for number in numbers])
                 # Walk again what has grown: the optimizer, and the lists that it had.
                 inside = pair.place.keys
                 stale = {n for n, p in self._bound.items() if p.place.keys[: len(inside)] == inside}
