@@ -4,6 +4,7 @@ A variable is named by the attributes that lead to it. Its own `name` and `path`
 change when a model is built twice in one process.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -35,6 +36,8 @@ def adapt(value: Any) -> Leaf | Stateful | None:
         return _Layer(value)
     if isinstance(value, keras.optimizers.Optimizer):
         return _Optimizer(value)
+    if isinstance(value, keras.Metric):
+        return _Metric(value)
     return None
 
 
@@ -58,18 +61,16 @@ class _Variable(Leaf):
             from surefoot.state.frameworks.torch_tensors import TensorLeaf
 
             return TensorLeaf(tensor).source()
-        # Host memory is viewed. A device's tensor is left there, to be fetched a slice at a time.
         if backend == "tensorflow":
-            # After a sparse update, an ordinary read copies the whole variable.
-            plain = type(tensor).__name__ == "ResourceVariable"
-            tensor = tensor.read_value_no_copy() if plain else tensor.read_value()
-            if "CPU" in tensor.device:
-                tensor = np.asarray(tensor._numpy())
-        elif backend == "jax" and not isinstance(tensor, np.ndarray):
+            from surefoot.state.frameworks.tensorflow import read, source_of
+
+            return source_of(read(tensor))
+        if backend == "jax" and not isinstance(tensor, np.ndarray):
+            from surefoot.state.frameworks.jax import ArrayLeaf
+
             if not tensor.is_fully_addressable:
                 raise Refusal("is sharded across processes. Gather it first.")
-            if [device.platform for device in tensor.devices()] == ["cpu"]:
-                tensor = np.asarray(tensor)
+            return ArrayLeaf(tensor).source()
         return ArraySource(tensor, self.dtype, np.dtype(elements.find(self.dtype)).itemsize)
 
     def obstacle(self) -> str | None:
@@ -113,14 +114,34 @@ class _Layer(Stateful):
         return self.value
 
 
+class _Metric(Stateful):
+    grows = False
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self.type = f"keras.metric.{stock_class(value, 'keras.')}"
+
+    def state(self) -> Any:
+        return dict(_named(self.value, self.value.variables, "variables"))
+
+    def load(self, state: Any) -> Any:
+        return self.value
+
+
 class _Optimizer(Stateful):
     grows = False
+    once = True  # A compiled model holds it too.
     waits = True  # For the variables that it is to be built on.
 
     def __init__(self, value: Any, model: Any = None) -> None:
         super().__init__(value)
         self.type = f"keras.optimizer.{stock_class(value, 'keras.')}"
         self._model = model
+        # One that trains TensorFlow's own variables belongs with them, in the object graph.
+        foreign = any(not isinstance(v, keras.Variable) for v in value._trainable_variables)
+        # So does one that was loaded from there, and has yet to make the variables for its values.
+        foreign |= bool(getattr(value._variables, "_self_unconditional_deferred_dependencies", 0))
+        self.tracked = foreign and model is None and keras.backend.backend() == "tensorflow"
 
     def state(self) -> Any:
         state: dict[str, Leaf | Stateful] = {}
@@ -150,7 +171,9 @@ class _Optimizer(Stateful):
                     "the target optimizer is not built, and its variables are not in the target; "
                     "add the built model, or call optimizer.build(variables) first"
                 )
-            self.value.build(variables)
+            strategy = getattr(self.value, "_distribution_strategy", None)  # TensorFlow's only.
+            with strategy.scope() if strategy else contextlib.nullcontext():
+                self.value.build(variables)
         return self.state()
 
     def load(self, state: Any) -> Any:

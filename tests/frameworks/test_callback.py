@@ -1,0 +1,174 @@
+"""With Keras 2.10 or tf-keras. tests/state/test_keras.py has Keras 3's backends."""
+
+import importlib.util
+import itertools
+import math
+import signal
+import subprocess
+import sys
+
+import pytest
+import tensorflow as tf
+from frameworks import fitting
+from frameworks.fitting import X, Y, fit
+from support.runs import warnings_in
+
+import surefoot
+
+pytestmark = pytest.mark.portable
+
+OLD = tf.__version__.startswith("2.10.")
+
+
+@pytest.fixture(params=["keras", "tf_keras"])
+def keras(request):
+    if not importlib.util.find_spec(request.param):
+        pytest.skip(f"needs {request.param}")
+    return importlib.import_module(request.param)
+
+
+@pytest.fixture
+def model(keras):
+    model = keras.Sequential([keras.layers.Dense(1)])
+    model.compile("sgd", "mse", run_eagerly=True)
+    return model
+
+
+def saved(folder):
+    """Each checkpoint's step, and its count of complete epochs."""
+    return [(c.step, c.load()["fit"]["epochs"]) for c in surefoot.checkpoints(folder)]
+
+
+def test_keras_2_resumes_exactly_in_a_new_process(tmp_path):
+    keras = tf.keras if OLD else pytest.importorskip("tf_keras")
+    keras.backend.experimental.enable_tf_random_generator()
+    try:
+        fitting.stop_early(keras, tmp_path)
+    finally:
+        keras.backend.experimental.disable_tf_random_generator()
+    package = "tensorflow.keras" if OLD else "tf_keras"
+    command = [sys.executable, "-m", "frameworks.fitting", package, tmp_path]
+    subprocess.run(command, check=True)
+
+
+def test_every_epoch_is_saved_with_its_logs(keras, model, tmp_path):
+    earlier = signal.getsignal(signal.SIGTERM)
+    fit(keras, model, tmp_path)
+    assert saved(tmp_path) == [(3, 1), (6, 2), (9, 3)]
+    losses = [checkpoint.metrics["loss"] for checkpoint in surefoot.checkpoints(tmp_path)]
+    assert losses == model.history.history["loss"]
+    assert signal.getsignal(signal.SIGTERM) == earlier
+
+    assert fit(keras, model, tmp_path) == []
+    assert len(saved(tmp_path)) == 3
+    assert len(model.fit(X, Y, epochs=2, verbose=0).epoch) == 2  # No trace is left on the model.
+
+
+def test_every_few_steps_and_at_the_end(keras, model, tmp_path):
+    fit(keras, model, tmp_path, every_steps=2)
+    assert saved(tmp_path) == [(2, 0), (4, 1), (6, 2), (8, 2), (9, 3)]
+
+
+def test_every_few_seconds(keras, model, tmp_path, monkeypatch):
+    batches = itertools.count(1)
+    clock = type("Clock", (), {"now": 0, "monotonic": lambda self: self.now})()
+    monkeypatch.setattr(surefoot.keras, "time", clock)
+    tick = keras.callbacks.LambdaCallback(
+        on_batch_end=lambda *_, **__: setattr(clock, "now", next(batches))
+    )
+    callback = surefoot.keras.CheckpointCallback(tmp_path, every_seconds=3.5)
+    model.fit(X, Y, batch_size=4, epochs=3, verbose=0, callbacks=[tick, callback])
+    assert saved(tmp_path) == [(4, 1), (8, 2), (9, 3)]
+
+
+@pytest.mark.parametrize("known_length", [True, False])
+def test_an_interrupted_epoch_starts_again(keras, model, tmp_path, known_length):
+    dataset = tf.data.Dataset.from_tensor_slices((X, Y)).batch(4)
+    data = {"x": dataset if known_length else dataset.filter(lambda *_: True)}
+    assert fit(keras, model, tmp_path, (1, 1), data=data)[-1] == (1, 1)
+    assert saved(tmp_path) == [(3, 1), (5, 1)]
+    assert fit(keras, model, tmp_path, data=data)[0] == (1, 0)
+    assert saved(tmp_path)[2:] == [(8, 2), (11, 3)]
+
+
+def test_a_signal_in_the_last_batch_completes_the_epoch(keras, model, tmp_path):
+    fit(keras, model, tmp_path, (0, 2), every_steps=100)
+    assert saved(tmp_path)[-1] == (3, 1)
+
+
+def test_the_best_epoch_is_kept_among_saves_that_have_no_score(keras, model, tmp_path):
+    keep = surefoot.Keep(best=1, metric="val_loss", mode="max")
+    data = {"x": X, "y": Y, "batch_size": 4, "validation_data": (X, Y)}
+    fit(keras, model, tmp_path, data=data, every_steps=2, keep=keep)
+    assert saved(tmp_path) == [(3, 1), (9, 3)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"every_steps": 0}, {"every_seconds": math.nan}, {"keep": 0}, {"every_steps": "epoch"}],
+)
+def test_a_bad_option_is_refused_at_once(options):
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+        surefoot.keras.CheckpointCallback("unused", **options)
+
+
+def test_a_signal_during_validation_is_saved_before_keras_swaps_weights(keras, model, tmp_path):
+    class Swapper(keras.callbacks.Callback):
+        """As `EarlyStopping(restore_best_weights=True)` and `use_ema` do."""
+
+        def on_test_end(self, logs=None):
+            self.trained = self.model.get_weights()[0]
+            signal.raise_signal(signal.SIGTERM)
+
+        def on_train_end(self, logs=None):
+            self.model.set_weights([weight * 0 for weight in self.model.get_weights()])
+
+    callbacks = [Swapper(), surefoot.keras.CheckpointCallback(tmp_path, every_steps=100)]
+    model.fit(X, Y, epochs=3, validation_data=(X, Y), verbose=0, callbacks=callbacks)
+    assert saved(tmp_path) == [(1, 1)]
+    surefoot.load(tmp_path, {"model": model})
+    assert model.get_weights()[0].tolist() == callbacks[0].trained.tolist()
+
+
+def test_a_fit_that_raised_swallows_no_signal_and_is_no_rival(keras, model, tmp_path, caplog):
+    def fail(epoch, logs):
+        if epoch == 1:
+            raise ZeroDivisionError
+
+    failing = keras.callbacks.LambdaCallback(on_epoch_begin=fail)
+    callback = surefoot.keras.CheckpointCallback(tmp_path)
+    earlier = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    try:
+        with pytest.raises(ZeroDivisionError):
+            model.fit(X, Y, batch_size=4, epochs=3, verbose=0, callbacks=[failing, callback])
+        with pytest.raises(SystemExit):
+            signal.raise_signal(signal.SIGTERM)
+        fit(keras, model, tmp_path, keep=1)  # As a notebook's cell that is run again.
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+    assert (saved(tmp_path), warnings_in(caplog)) == ([(9, 3)], [])
+
+
+def test_a_second_fit_in_one_folder_is_warned_of(keras, model, tmp_path, caplog):
+    callback = surefoot.keras.CheckpointCallback(tmp_path)
+    model.fit(X, Y, epochs=2, verbose=0, callbacks=[callback])
+    assert not warnings_in(caplog)
+    assert model.fit(X, Y, initial_epoch=2, epochs=3, verbose=0, callbacks=[callback]).epoch == [2]
+    assert fit(keras, model, tmp_path) == []
+    first, second = warnings_in(caplog)
+    assert "ended after 2 epoch" in first and "ended after 3 epoch" in second
+
+
+def test_a_rate_that_a_callback_set_is_resumed_and_batches_may_be_grouped(keras, tmp_path):
+    def fitted(folder, epochs):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.layers.Dense(1)])
+        model.compile("adam", "mse", steps_per_execution=2, jit_compile=False)
+        halving = keras.callbacks.LearningRateScheduler(lambda epoch, rate: float(rate) / 2)
+        callbacks = [halving, surefoot.keras.CheckpointCallback(tmp_path / folder)]
+        model.fit(X, Y, 4, epochs, verbose=0, callbacks=callbacks, shuffle=False, initial_epoch=1)
+        return [weight.tolist() for weight in model.get_weights()]
+
+    fitted("stopped", 2)
+    assert fitted("stopped", 3) == fitted("unbroken", 3)
+    assert saved(tmp_path / "stopped") == [(3, 2), (6, 3)]
