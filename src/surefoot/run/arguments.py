@@ -1,21 +1,10 @@
 """Checks what a caller passes to a `Run`, so that a mistake shows at the call that made it."""
 
 import numbers
-import operator
 from collections.abc import Mapping
 from typing import Any
 
-
-def whole_number(what: str, value: Any, least: int) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{what} must be a whole number, not {value!r}.") from None
-    if isinstance(value, bool):
-        raise TypeError(f"{what} must be a whole number, not {value!r}.")
-    if not least <= number < 1 << 63:
-        raise ValueError(f"{what} must be at least {least} and below 2**63, not {number}.")
-    return number
+from surefoot._numbers import whole_number as whole_number
 
 
 def step_number(step: Any) -> int:

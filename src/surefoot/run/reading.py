@@ -7,15 +7,16 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from surefoot._text import cause, quoted
-from surefoot.errors import DamagedError, NotFoundError, PathError, SurefootError
+from surefoot._text import quoted
+from surefoot.errors import DamagedError, NotFoundError, SurefootError
 from surefoot.formats import slices
 from surefoot.formats.dtypes import Array, TensorInfo
 from surefoot.formats.table import Table
 from surefoot.formats.tensors import Stored
 from surefoot.formats.wire import MalformedError, NewerFormatError
 from surefoot.storage import Store, read_bytes
-from surefoot.storage.local import may_be_held
+from surefoot.storage.explaining import held_by as held_by
+from surefoot.storage.explaining import unreadable
 
 T = TypeVar("T")
 
@@ -26,12 +27,6 @@ _MAX_BLOCK = 2 << 30  # Protobuf's own limit.
 class Reader(Stored, Protocol):
     def verify(self) -> None:
         """Checks every checksum, keeping nothing."""
-
-
-def held_by(store: Store, name: str, error: BaseException) -> str:
-    """Words to add to an error's cause, naming the process that has the file where known."""
-    holders = store.holders(name) if isinstance(error, OSError) and may_be_held(error) else ()
-    return f"; it is open in {', '.join(map(quoted, holders))}" if holders else ""
 
 
 def damage(store: Store, name: str, reason: object) -> DamagedError:
@@ -61,11 +56,7 @@ def explained(store: Store, name: str) -> Iterator[None]:
             "List the folder again."
         ) from None
     except OSError as error:
-        raise PathError(
-            f"Cannot read {quoted(store.locate(name))}: {cause(error)}"
-            f"{held_by(store, name, error)}. Check its permissions and its disk or connection, "
-            "then try again."
-        ) from error
+        raise unreadable(store, name, error) from error
 
 
 def from_table(store: Store, name: str, use: Callable[[Table], T]) -> T:

@@ -1,0 +1,20 @@
+"""Gives a store's errors their path, cause, holder and remedy."""
+
+from surefoot._text import cause, quoted
+from surefoot.errors import PathError
+from surefoot.storage.local import may_be_held
+from surefoot.storage.protocol import Store
+
+
+def held_by(store: Store, name: str, error: BaseException) -> str:
+    """Words to add to an error's cause, naming the process that has the file where known."""
+    holders = store.holders(name) if isinstance(error, OSError) and may_be_held(error) else ()
+    return f"; it is open in {', '.join(map(quoted, holders))}" if holders else ""
+
+
+def unreadable(store: Store, name: str, error: OSError) -> PathError:
+    return PathError(
+        f"Cannot read {quoted(store.locate(name))}: {cause(error)}"
+        f"{held_by(store, name, error)}. Check its permissions and its disk or connection, "
+        "then try again."
+    )
