@@ -13,6 +13,9 @@ from surefoot.errors import (
 )
 
 if TYPE_CHECKING:
+    from surefoot.records.examples import read_examples
+    from surefoot.records.reader import read_records
+    from surefoot.records.writer import RecordWriter
     from surefoot.run.checkpoint import Checkpoint
     from surefoot.run.destination import Report, check
     from surefoot.run.finding import checkpoints, load
@@ -24,6 +27,7 @@ __all__ = [
     "MismatchError",
     "NotFoundError",
     "PathError",
+    "RecordWriter",
     "Report",
     "Run",
     "SaveError",
@@ -31,16 +35,21 @@ __all__ = [
     "check",
     "checkpoints",
     "load",
+    "read_examples",
+    "read_records",
 ]
 
 # Imported on first use: NumPy and protobuf take time, and read settings that a script may yet make.
 _HOMES = {
     "Checkpoint": "run.checkpoint",
+    "RecordWriter": "records.writer",
     "Report": "run.destination",
     "Run": "run.writer",
     "check": "run.destination",
     "checkpoints": "run.finding",
     "load": "run.finding",
+    "read_examples": "records.examples",
+    "read_records": "records.reader",
 }
 
 if not TYPE_CHECKING:  # A type checker would take every misspelt name for one of these.

@@ -1,0 +1,1 @@
+"""TFRecord reading and writing."""

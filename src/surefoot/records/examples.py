@@ -1,0 +1,152 @@
+"""`read_examples`: records parsed into NumPy, singly or in batches."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from surefoot._numbers import whole_number
+from surefoot._text import quoted
+from surefoot.errors import MismatchError
+from surefoot.formats import example, example_batch
+from surefoot.formats.example_batch import Column, Irregular
+from surefoot.formats.wire import MalformedError
+from surefoot.records.features import Feature, Misfit, as_found, specification
+from surefoot.records.reader import Paths, Reader
+from surefoot.records.scanning import MAX_RECORD_BYTES
+
+# Walking records in step pays once there are enough, and until joining them costs more.
+_FEWEST_IN_STEP = 16
+_LARGEST_IN_STEP = 16 << 10
+_NAMES_SHOWN = 20
+
+
+class ExampleReader(Reader):
+    def __init__(self, features: Any, batch_size: int | None, *reading: Any) -> None:
+        self._features = None if features is None else specification(features)
+        self._batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
+        super().__init__(*reading)
+
+    def __next__(self) -> dict[str, Any]:
+        records, places = self._take(self._batch_size or 1)
+        if not records:
+            raise StopIteration
+
+        def describe(row: int) -> str:
+            window, index = [(window, n) for window, indexes in places for n in indexes][row]
+            file, number = window.source_of(index)
+            return f"record {number} of {quoted(file.path)}"
+
+        if self._batch_size is None:
+            row = self._row(records, 0, describe)
+            return {k: v[()] if isinstance(v, np.ndarray) else v for k, v in row.items()}
+        count = len(records)
+        if count >= _FEWEST_IN_STEP and sum(map(len, records)) <= count * _LARGEST_IN_STEP:
+            with contextlib.suppress(Irregular, Misfit):  # One by one finds the record at fault.
+                return self._from_columns(example_batch.columns(records, self._features), count)
+        return self._from_rows(records, describe)
+
+    def _row(self, records: list[bytes], row: int, describe: Callable[[int], str]) -> Any:
+        try:
+            found = example.decode(records[row], self._features)
+        except MalformedError:
+            raise MismatchError(
+                f"Cannot parse {describe(row)}: it is intact, but is not an Example or a "
+                "SequenceExample. Use read_records to get its bytes."
+            ) from None
+        if self._features is None:
+            return {name: as_found(value) for name, value in found.items()}
+        fitted = {}
+        for name, feature in self._features.items():
+            try:
+                fitted[name] = feature.fit(found, name)
+            except Misfit as misfit:
+                names = sorted(example.decode(records[row]))
+                shown = ", ".join(map(quoted, names[:_NAMES_SHOWN])) or "no features"
+                raise MismatchError(
+                    f"Feature {quoted(name)} {misfit}, in {describe(row)}. That record has {shown}"
+                    f"{' and more' if len(names) > _NAMES_SHOWN else ''}. Correct the entry in "
+                    f"`features`{'' if name in found else ', or give it a default'}."
+                ) from None
+        return fitted
+
+    def _from_rows(self, records: list[bytes], describe: Callable[[int], str]) -> dict[str, Any]:
+        rows = (self._row(records, row, describe) for row in range(len(records)))
+        if self._features is None:
+            found = list(rows)
+            names = dict.fromkeys(itertools.chain.from_iterable(found))
+            return {name: [row.get(name) for row in found] for name in names}
+        batch: dict[str, Any] = {}
+        for number, row in enumerate(rows):  # Each is stored while it is still in the cache.
+            for name, feature in self._features.items():
+                if not number:
+                    batch[name] = _room_for(feature, len(records))
+                batch[name][number] = row[name][()] if feature.fixed else row[name]
+        return batch
+
+    def _from_columns(self, columns: dict[str, Column], count: int) -> dict[str, Any]:
+        if self._features is None:
+            return {name: _by_row(column, count) for name, column in columns.items()}
+        return {
+            name: _fit_column(columns.get(name), feature, count)
+            for name, feature in self._features.items()
+        }
+
+
+def _room_for(feature: Feature, count: int) -> Any:
+    return np.empty((count, *feature.shape), feature.dtype) if feature.fixed else [None] * count
+
+
+def _by_row(column: Column, count: int) -> list[Any]:
+    rows: list[Any] = [None] * count
+    ends = column.counts.cumsum().tolist()
+    for row, start, end in zip(column.rows.tolist(), [0, *ends], ends, strict=False):
+        rows[row] = column.values[start:end]
+    return rows
+
+
+def _fit_column(column: Column | None, feature: Feature, count: int) -> Any:
+    if column is None:
+        column = Column(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, feature.dtype))
+    complete = len(column.rows) == count
+    if column.values.dtype != feature.dtype or (not complete and feature.default is None):
+        raise Misfit
+    if not feature.fixed:
+        rows = _by_row(column, count)
+        if complete and feature.shape == (-1,):
+            return rows
+        return [feature.fit({} if row is None else {"": row}, "") for row in rows]
+    if (column.counts != math.prod(feature.shape)).any():
+        raise Misfit
+    values = column.values.reshape(len(column.rows), *feature.shape)
+    if complete:
+        return values
+    batch = _room_for(feature, count)
+    batch[...] = feature.default
+    batch[column.rows] = values
+    return batch
+
+
+def read_examples(
+    paths: Paths,
+    features: Mapping[str, Any] | None = None,
+    *,
+    batch_size: int | None = None,
+    shuffle: int = 0,
+    seed: int = 0,
+    epochs: int | None = 1,
+    worker: tuple[int, int] = (0, 1),
+    skip_damaged: int = 0,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+) -> ExampleReader:
+    """Like `read_records`, but parses Examples and SequenceExamples into dicts of NumPy arrays.
+
+    `features` maps a name to a type, `(type, shape)` or `(type, shape, default)`; a record that
+    does not fit raises `MismatchError`. In a batch, a feature of fixed shape is one array, and
+    any other is a list with an item for each record. The last batch may be short.
+    """
+    reading = paths, shuffle, seed, epochs, worker, skip_damaged, max_record_bytes
+    return ExampleReader(features, batch_size, *reading)

@@ -1,0 +1,153 @@
+"""Finds the files that a path, a list or a pattern means, and reads blocks from them."""
+
+import contextlib
+import dataclasses
+import fnmatch
+import os
+import re
+from collections.abc import Iterable, Iterator
+
+from surefoot._text import quoted
+from surefoot.errors import NotFoundError, PathError, SurefootError
+from surefoot.records.counts import Count, counts_in
+from surefoot.storage import Entry, Store, open_store
+from surefoot.storage.explaining import unreadable
+from surefoot.storage.paths import as_text
+
+_WILDCARD = re.compile(r"[*?\[]")
+_SEPARATOR = re.compile(r"[/\\]" if os.name == "nt" else "/")
+_LONG_PATH = "\\\\?\\"
+_DEEPEST = 32  # Ends `**` in a folder that links to itself.
+
+
+@dataclasses.dataclass
+class RecordFile:
+    store: Store
+    name: str
+    size: int
+    count: Count | None = None
+    _seen: Entry | None = None
+
+    @property
+    def path(self) -> str:
+        return self.store.locate(self.name)
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        """Reads from the file as it was when first read, or raises. Leaves nothing open."""
+        buffer = buffer[: max(0, self.size - offset)]
+        if not buffer:
+            return 0
+        with _explained(self.store, self.name):
+            # Not the listing's entry: a bucket gives times there with another precision.
+            if self._seen is None and len(buffer) < self.size:
+                self._seen = self.store.stat(self.name)
+            count = self.store.read_into(self.name, offset, buffer)
+            now = self.store.stat(self.name)
+        self._seen = self._seen or now
+        if now != self._seen or now.size != self.size or count < len(buffer):
+            raise PathError(
+                f"{quoted(self.path)} changed while it was being read. Let whatever writes it "
+                "finish, then make a new reader."
+            )
+        return count
+
+
+@contextlib.contextmanager
+def _explained(store: Store, name: str) -> Iterator[None]:
+    try:
+        yield
+    except SurefootError:
+        raise
+    except FileNotFoundError:
+        raise NotFoundError(
+            f"{quoted(store.locate(name))} vanished while it was being read. Put it back, or "
+            "make a new reader without it."
+        ) from None
+    except OSError as error:
+        raise unreadable(store, name, error) from error
+
+
+def find_files(paths: object) -> list[RecordFile]:
+    """In the order given; the files of one folder or pattern by name."""
+    several = isinstance(paths, Iterable) and not isinstance(paths, (str, bytes))
+    texts = list(map(as_text, paths if several else [paths]))  # type: ignore[call-overload]
+    if not texts:
+        raise NotFoundError("The list of record files is empty. Check how it was made.")
+    if isinstance(paths, (set, frozenset)):  # Its order differs from one process to the next.
+        texts.sort()
+    finder = _Finder()
+    return [file for text in texts for file in finder.find(text)]
+
+
+class _Finder:
+    """Lists each folder once."""
+
+    def __init__(self) -> None:
+        self._listings: dict[str, dict[str, Entry]] = {}
+        self._counts: dict[str, dict[str, list[Count]]] = {}
+
+    def find(self, text: str) -> list[RecordFile]:
+        wildcard = _WILDCARD.search(text, len(_LONG_PATH) if text.startswith(_LONG_PATH) else 0)
+        try:
+            found = self._literal(open_store(text))
+        except PathError:
+            if not wildcard:  # Windows has no name with a wildcard in it.
+                raise
+            found = None
+        if found is None and wildcard:
+            cut = max((m.end() for m in _SEPARATOR.finditer(text, 0, wildcard.start())), default=0)
+            parts = [part for part in _SEPARATOR.split(text[cut:]) if part not in ("", ".")]
+            matches = {file.path: file for file in self._match(open_store(text[:cut] or "."), parts)}
+            found = [matches[path] for path in sorted(matches, key=_SEPARATOR.split)]
+        if not found:
+            problem = "does not exist" if found is None else "holds no files"
+            problem = "matches no files" if wildcard else problem
+            raise NotFoundError(
+                f"{quoted(text)} {problem}. Check its spelling and the working directory; "
+                "for files in folders below, use a pattern such as 'data/**/*.tfrecord'."
+            )
+        return found
+
+    def _literal(self, place: Store) -> list[RecordFile] | None:
+        folder, name = place.parent()
+        entry = self._listings.get(folder.locate(), {}).get(name)
+        if entry is None:
+            with _explained(folder, name), contextlib.suppress(FileNotFoundError):
+                entry = folder.stat(name) if name else None
+        if entry and not entry.is_folder:
+            with contextlib.suppress(PathError):  # Reading may be allowed where listing is not.
+                self._list(folder)
+            return [self._file(folder, name, entry)]
+        # A bucket has no entry for a folder: it exists if it lists anything.
+        return list(self._match(place, ["*"])) if self._list(place) or entry else None
+
+    def _match(self, folder: Store, parts: list[str], depth: int = 0) -> Iterator[RecordFile]:
+        part, rest = parts[0], parts[1:]
+        listing = self._list(folder)
+        # Names such as `.DS_Store` and `_SUCCESS` count only for a part that starts as they do.
+        names = [name for name in sorted(listing) if name[0] not in "._" or name[0] == part[0]]
+        if part == "**":
+            yield from self._match(folder, rest or ["*"], depth)
+            for name in names:
+                if listing[name].is_folder and depth < _DEEPEST:
+                    yield from self._match(folder.child(name), parts, depth + 1)
+            return
+        for name in [part] if part in listing else fnmatch.filter(names, part):
+            if rest and listing[name].is_folder:
+                yield from self._match(folder.child(name), rest, depth)
+            elif not rest and not listing[name].is_folder:
+                yield self._file(folder, name, listing[name])
+
+    def _list(self, folder: Store) -> dict[str, Entry]:
+        if (path := folder.locate()) not in self._listings:
+            with _explained(folder, ""):
+                self._listings[path] = folder.list()
+            self._counts[path] = counts_in(self._listings[path])
+        return self._listings[path]
+
+    def _file(self, folder: Store, name: str, entry: Entry) -> RecordFile:
+        if not entry.size:  # A broken link lists as empty, and must not pass for no records.
+            with _explained(folder, name):
+                entry = folder.stat(name)
+        counts = self._counts.get(folder.locate(), {}).get(name, [])
+        return RecordFile(folder, name, entry.size, min(counts, default=None))

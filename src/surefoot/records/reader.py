@@ -1,0 +1,230 @@
+"""`read_records`, and the iterator that it shares with `read_examples`."""
+
+import hashlib
+import logging
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias, TypeVar
+
+from surefoot._numbers import whole_number
+from surefoot._text import quoted
+from surefoot.errors import MismatchError
+from surefoot.formats.wire import NewerFormatError
+from surefoot.records.files import find_files
+from surefoot.records.order import VERSION, Cursor, Order, Part, Position, Window, share
+from surefoot.records.scanning import MAX_RECORD_BYTES, Gap
+from surefoot.storage.paths import PathArgument
+
+Paths: TypeAlias = "PathArgument | Iterable[PathArgument]"
+Self = TypeVar("Self", bound="Reader")
+
+_log = logging.getLogger("surefoot")
+
+
+class Reader:
+    """Hands out windows of records and keeps the position. After an error it stands where it did."""
+
+    def __init__(
+        self,
+        paths: Paths,
+        shuffle: int,
+        seed: int,
+        epochs: int | None,
+        worker: tuple[int, int],
+        skip_damaged: int,
+        max_record_bytes: int,
+    ) -> None:
+        if shuffle is True:
+            raise TypeError("shuffle is how many records to mix at a time, such as 10_000.")
+        self._order = Order(
+            whole_number("shuffle", shuffle or 0, 0),
+            whole_number("seed", seed, 0),
+            None if epochs is None else whole_number("epochs", epochs, 1),
+            whole_number("skip_damaged", skip_damaged, 0),
+            whole_number("max_record_bytes", max_record_bytes, 1),
+        )
+        self._worker = _checked_worker(worker)
+        self._files = find_files(paths)
+        # Not the folders: data may be mounted elsewhere after a restart.
+        listed = ascii([(file.name, file.size) for file in self._files])
+        self._digest = hashlib.sha256(listed.encode()).hexdigest()[:16]
+        self._warned = False
+        self._move_to(Position(), 0, self._workers())
+        if data := sys.modules.get("torch.utils.data"):
+            data.IterableDataset.register(Reader)
+
+    @property
+    def gaps(self) -> list[Gap]:
+        """The damage that has been skipped so far."""
+        return list(self._order.gaps)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position just after the last item handed out, as a few plain values."""
+        self._follow_loader()
+        start = self._window.start
+        return {
+            **self._settings(),
+            **start._asdict(),
+            "cursors": [list(cursor) for cursor in start.cursors],
+            "taken": self._taken,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Raises `MismatchError` unless the files, `shuffle`, `seed` and `worker` are as saved."""
+        try:
+            if state["version"] > VERSION:
+                raise NewerFormatError("The position is from a later release. Upgrade Surefoot.")
+            differences = [
+                f"{key} was {quoted(state[key])} and is {quoted(value)}"
+                for key, value in self._settings().items()
+                if state[key] != value
+            ]
+            epoch, window, skipped, taken = (
+                whole_number(key, state[key], 0) for key in ("epoch", "window", "skipped", "taken")
+            )
+            cursors = tuple(
+                Cursor(*(whole_number("cursors", n, 0) for n in cursor))
+                for cursor in state["cursors"]
+            )
+            if not differences and len(cursors) not in (0, self._order.lanes(len(self._parts()))):
+                raise ValueError
+        except (LookupError, TypeError, ValueError):
+            raise MismatchError(
+                "This is not the state of a record reader. Pass what its state_dict() returned."
+            ) from None
+        if differences:
+            raise MismatchError(
+                f"Cannot resume reading {quoted(self._files[0].path)}: {'; '.join(differences)}. "
+                "Make the reader as it was, on files of the same names and sizes, or leave it out "
+                "of the state to read from the start."
+            )
+        self._move_to(Position(epoch, window, skipped, cursors), taken, self._workers())
+
+    def __iter__(self: Self) -> Self:
+        self._follow_loader()
+        if self._ended and not self._warned:
+            self._warned = True
+            _log.warning(
+                "The reader of %s has already reached its end. To read it again, pass epochs or "
+                "make a new one.",
+                quoted(self._files[0].path),
+            )
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        window = Window(self._window.start, [])
+        return {**self.__dict__, "_windows": None, "_window": window, "_records": []}
+
+    def _workers(self) -> list[tuple[int, int]]:
+        """The caller's split, and within it that of the `DataLoader` whose worker this is."""
+        data = sys.modules.get("torch.utils.data")
+        info = data.get_worker_info() if data else None
+        inner = [(info.id, info.num_workers)] if info and info.num_workers > 1 else []
+        return [self._worker, *inner]
+
+    def _parts(self) -> list[Part]:
+        parts = [Part(file) for file in self._files]
+        for worker, workers in self._workers():
+            parts = share(parts, worker, workers)
+        return parts
+
+    def _settings(self) -> dict[str, Any]:
+        return {
+            "version": VERSION,
+            "files": f"{len(self._files)} with digest {self._digest}",
+            "shuffle": self._order.shuffle,
+            "seed": self._order.seed if self._order.shuffle else 0,
+            "worker": ", ".join(f"{worker} of {workers}" for worker, workers in self._workers()),
+        }
+
+    def _follow_loader(self) -> None:
+        if (workers := self._workers()) != self._split:
+            if self._taken or self._window.start != Position():
+                raise MismatchError(
+                    f"The reader of {quoted(self._files[0].path)} is partway through, and its "
+                    "position cannot be split among a DataLoader's workers. Pass a new reader, or "
+                    "use num_workers=0."
+                )
+            self._move_to(Position(), 0, workers)
+
+    def _move_to(self, start: Position, taken: int, split: list[tuple[int, int]]) -> None:
+        self._windows: Iterator[Window] | None = None
+        self._window = Window(start, [])
+        self._records = self._window.records
+        self._taken = taken  # Counted from the window's start, and may reach beyond its end.
+        self._split = split
+        self._ended = False
+
+    def _advance(self) -> bool:
+        """Moves to the window that holds the next record. False if there is none."""
+        if self._windows is None:
+            self._follow_loader()
+            salt = 0
+            for worker, workers in self._split:
+                salt = salt * workers + worker
+            self._windows = self._order.windows(self._parts(), salt, self._window.start)
+        try:
+            for window in self._windows:
+                taken = self._taken - len(self._records)
+                self._window, self._records, self._taken = window, window.records, taken
+                if taken < len(window.records):
+                    return True
+        except BaseException:
+            # A generator that has raised is over, and that must not pass for the end of the data.
+            self._move_to(self._window.start, self._taken, self._split)
+            raise
+        self._ended = True
+        return False
+
+    def _take(self, count: int) -> tuple[list[bytes], list[tuple[Window, range]]]:
+        """Up to `count` records, and their places in their windows."""
+        start, taken = self._window.start, self._taken
+        records: list[bytes] = []
+        places = []
+        try:
+            while len(records) < count and (self._taken < len(self._records) or self._advance()):
+                more = self._records[self._taken : self._taken + count - len(records)]
+                places.append((self._window, range(self._taken, self._taken + len(more))))
+                records += more
+                self._taken += len(more)
+        except BaseException:
+            self._move_to(start, taken, self._split)
+            raise
+        return records, places
+
+
+def _checked_worker(worker: Any) -> tuple[int, int]:
+    if not isinstance(worker, (tuple, list)) or len(worker) != 2:
+        raise TypeError(f"worker must be (index, count), such as (0, 4), not {worker!r}.")
+    index = whole_number("A worker's index", worker[0], 0)
+    return index, whole_number(f"The count of workers for index {index}", worker[1], index + 1)
+
+
+class RecordReader(Reader):
+    def __next__(self) -> bytes:
+        if self._taken >= len(self._records) and not self._advance():
+            raise StopIteration
+        self._taken += 1
+        return self._records[self._taken - 1]
+
+
+def read_records(
+    paths: Paths,
+    *,
+    shuffle: int = 0,
+    seed: int = 0,
+    epochs: int | None = 1,
+    worker: tuple[int, int] = (0, 1),
+    skip_damaged: int = 0,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+) -> RecordReader:
+    """Iterates over the records of a file, a folder, a pattern or a list of those, as bytes.
+
+    Every checksum is checked, and no file is open between records. Put the reader in the state
+    given to `Run.save` and it resumes at the exact record; but a `DataLoader`'s worker processes
+    read from copies, and do not move this one.
+
+    `shuffle` is how many records are mixed at a time, `epochs=None` never ends, and `worker` is
+    `(index, count)`. Up to `skip_damaged` records in each epoch are skipped with a warning.
+    """
+    return RecordReader(paths, shuffle, seed, epochs, worker, skip_damaged, max_record_bytes)

@@ -1,0 +1,218 @@
+"""`RecordWriter`: files that show under their names only once they are whole."""
+
+import contextlib
+import logging
+import re
+import weakref
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from surefoot._numbers import whole_number
+from surefoot._text import cause, quoted
+from surefoot.errors import PathError, SaveError
+from surefoot.formats import example, framing
+from surefoot.formats.crc import crc32c
+from surefoot.records.counts import Count, counts_in
+from surefoot.storage import Store, open_store, write_bytes
+from surefoot.storage.explaining import held_by
+from surefoot.storage.local import is_leftover
+from surefoot.storage.paths import PathArgument, as_text
+
+_log = logging.getLogger("surefoot")
+
+
+class _Abandoned(Exception):
+    """Ends a store's `replace` block so that it publishes nothing."""
+
+
+class _Shard:
+    """A file in the making."""
+
+    def __init__(self, store: Store, name: str, compression: str | None) -> None:
+        self.name = name
+        self.records = self.size = self.first = 0
+        bits = framing.WINDOW_BITS.get(compression or "")
+        self._zlib = zlib.compressobj(wbits=bits) if bits else None
+        self._block = store.replace(name)
+        self._sink = self._block.__enter__()
+
+    def add(self, payload: bytes) -> None:
+        framed = framing.frame(payload)
+        if data := self._zlib.compress(framed) if self._zlib else framed:
+            self._sink.write(data)
+        if not self.records:
+            self.first = crc32c(payload)
+        self.records += 1
+        self.size += len(framed)
+
+    def publish(self) -> None:
+        if self._zlib:
+            self._sink.write(self._zlib.flush())
+        self._block.__exit__(None, None, None)
+
+    def abandon(self) -> None:
+        with contextlib.suppress(OSError, _Abandoned):
+            self._block.__exit__(_Abandoned, _Abandoned(), None)
+
+
+def _never_closed(shard: _Shard, path: str) -> None:
+    shard.abandon()
+    _log.warning(
+        "%s was not written, as its RecordWriter was never closed. Use a `with` block.",
+        quoted(path),
+    )
+
+
+class RecordWriter:
+    """Writes a TFRecord file, or shards named `path-00000`, `path-00001` and so on.
+
+    A file replaces any of its name, and only once it is whole and flushed. So close the writer:
+    an exception in its `with` block, or a crash, discards the file in the making. A shard ends
+    at `shard_records` records or `shard_bytes` uncompressed bytes. One thread may use it at a time.
+    """
+
+    def __init__(
+        self,
+        path: PathArgument,
+        *,
+        compression: str | None = None,
+        shard_records: int | None = None,
+        shard_bytes: int | None = None,
+    ) -> None:
+        self._compression = None if compression is None else str(compression).lower()
+        if self._compression not in (None, *framing.WINDOW_BITS):
+            raise ValueError(f"compression must be 'gzip', 'zlib' or None, not {compression!r}.")
+        self._most_records, self._most_bytes = (
+            float("inf") if value is None else whole_number(what, value, 1)
+            for what, value in (("shard_records", shard_records), ("shard_bytes", shard_bytes))
+        )
+        self._sharded = shard_records is not None or shard_bytes is not None
+        self._store, self._name = open_store(path, writing=True).parent()
+        self.paths: list[str] = []  # The files published so far.
+        self._shard: _Shard | None = None
+        self._closed = False
+        self._failure: str | None = None
+        with self._explained(PathError):
+            self._before = self._store.list()
+            self._counts = counts_in(self._before)
+            self._leftovers = [name for name in self._before if name.endswith(".surefoot-new")]
+            if not self._name or as_text(path)[-1] in "/\\":
+                raise IsADirectoryError("it names a folder, and needs a file's name added")
+            self._begin()
+
+    def write(self, record: bytes | bytearray | memoryview | Mapping[str, Any]) -> None:
+        """Adds bytes as they are, or a dict of features as an Example.
+
+        A `TypeError` writes nothing and leaves the writer usable. A `SaveError` ends it.
+        """
+        if isinstance(record, (bytes, bytearray, memoryview)):
+            payload = bytes(record)
+        elif isinstance(record, Mapping):
+            payload = example.encode(record)
+        else:
+            raise TypeError(
+                f"A record must be bytes or a dict of features, not {type(record).__name__}. "
+                "Encode text, and call SerializeToString() on a protobuf message."
+            )
+        if self._failure:
+            raise SaveError(self._failure)
+        if self._closed:
+            raise ValueError(f"The writer of {quoted(self._store.locate(self._name))} is closed.")
+        with self._explained(SaveError):
+            shard = self._shard or self._begin()
+            shard.add(payload)
+            if shard.records >= self._most_records or shard.size >= self._most_bytes:
+                self._publish(shard)
+
+    def close(self) -> None:
+        """Publishes the last file. Raises `SaveError` if any record did not reach its file."""
+        if self._failure:
+            raise SaveError(self._failure)
+        if not self._closed:
+            if self._shard:
+                with self._explained(SaveError):
+                    self._publish(self._shard)
+            self._closed = True
+            if self._sharded:
+                self._remove_surplus_shards()
+
+    def __enter__(self) -> "RecordWriter":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self._abandon()
+
+    def _current_name(self) -> str:
+        return f"{self._name}-{len(self.paths):05d}" if self._sharded else self._name
+
+    def _begin(self) -> _Shard:
+        name = self._current_name()
+        if name in self._before and self._before[name].is_folder:
+            raise IsADirectoryError("it is a folder")
+        self._shard = _Shard(self._store, name, self._compression)
+        self._watch = weakref.finalize(self, _never_closed, self._shard, self._store.locate(name))
+        return self._shard
+
+    def _publish(self, shard: _Shard) -> None:
+        # In this order a crash can leave a file without its count, but never with another's.
+        self._delete_counts(shard.name)
+        shard.publish()
+        self._watch.detach()
+        self._shard = None
+        self.paths.append(self._store.locate(shard.name))
+        with self._housekeeping(f"record the count of {quoted(self.paths[-1])}"):
+            write_bytes(self._store, Count(shard.records, shard.first).name_for(shard.name), b"")
+        for name in self._leftovers:
+            if is_leftover(name, of=shard.name):
+                with self._housekeeping(f"remove {quoted(self._store.locate(name))}"):
+                    self._store.delete(name)
+
+    def _delete_counts(self, name: str) -> None:
+        for count in self._counts.get(name, ()):
+            self._store.delete(count.name_for(name), flush=True)
+
+    def _remove_surplus_shards(self) -> None:
+        """An earlier, longer set would otherwise be read as part of this one."""
+        for name in self._before:
+            match = re.fullmatch(re.escape(self._name) + r"-([0-9]{5,})", name)
+            if match and int(match[1]) >= len(self.paths):
+                with self._housekeeping(f"remove the old shard {quoted(self._store.locate(name))}"):
+                    if name not in self._counts:
+                        raise OSError("nothing shows that Surefoot wrote it. Delete it yourself")
+                    self._store.delete(name, flush=True)
+                    self._delete_counts(name)
+
+    def _abandon(self) -> None:
+        self._closed = True
+        if self._shard:
+            self._watch.detach()
+            self._shard.abandon()
+            self._shard = None
+
+    @contextlib.contextmanager
+    def _housekeeping(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            _log.warning("Could not %s: %s.", what, cause(error))
+
+    @contextlib.contextmanager
+    def _explained(self, error_class: type[OSError]) -> Iterator[None]:
+        """After any error, even an interrupt, the file may hold part of a record."""
+        try:
+            yield
+        except BaseException as error:
+            self._abandon()
+            name = self._current_name()
+            self._failure = (
+                f"Cannot write {quoted(self._store.locate(name))}: {cause(error)}"
+                f"{held_by(self._store, name, error)}. Check the path, its permissions and the "
+                "free space, then write it again."
+            )
+            if isinstance(error, OSError):
+                raise error_class(self._failure) from error
+            raise
