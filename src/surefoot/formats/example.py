@@ -62,8 +62,9 @@ def _values(feature: Any) -> "Array | None":
         return np.array(feature.int64_list.value, np.int64)
     if kind is None:
         return None
-    if not (count := len(feature.float_list.value)):
-        return np.empty(0, np.float32)
+    floats = feature.float_list.value
+    if not (count := len(floats)) or hasattr(floats, "__array__"):  # Only in recent protobuf.
+        return np.array(floats, np.float32)
     # Written out again they are one packed run, which spares making a Python float of each.
     packed = feature.float_list.SerializeToString()
     return np.frombuffer(packed, "<f4", count, read_varint(packed, 1)[1]).astype(np.float32)

@@ -17,6 +17,7 @@ from surefoot.formats.wire import MalformedError, varint
 
 _FIRST, _SECOND, _THIRD = 0x0A, 0x12, 0x1A  # The tags of length-delimited fields.
 _BYTES, _FLOATS, _INTS = _FIRST, _SECOND, _THIRD
+_PIECE = 16 << 10  # Numbers decoded at a time: few enough to stay in the cache.
 
 
 class Irregular(Exception):
@@ -126,20 +127,39 @@ def _floats(runs: bytearray, sizes: Array) -> tuple[Array, Array]:
 
 
 def _ints(runs: bytearray, sizes: Array) -> tuple[Array, Array]:
-    digits = np.frombuffer(runs, np.uint8)
+    size = len(runs)
+    runs += bytes(3)  # So that a word can be read at every byte.
+    digits = np.frombuffer(runs, np.uint8, size)
     is_last = digits < 0x80
     if is_last.all():
         return sizes, digits.astype(np.int64)
-    filled = sizes > 0
-    ends = sizes.cumsum()[filled]
-    _require(is_last[ends - 1].all())
-    counts = np.zeros_like(sizes)
-    counts[filled] = np.add.reduceat(is_last.view(np.uint8), ends - sizes[filled], dtype=np.uint32)
+    ends = sizes.cumsum()
+    _require(is_last[ends[sizes > 0] - 1].all())
+    values = np.flatnonzero(is_last).astype(np.int64, copy=False)
+    counts = np.diff(values.searchsorted(ends), prepend=0)
+    # Each piece of `values` holds where its numbers end, until the numbers take their place.
+    start = 0
+    for first in range(0, len(values), _PIECE):
+        piece = values[first : first + _PIECE]
+        end = int(piece[-1]) + 1
+        piece[:] = _varints(runs, start, end, piece)
+        start = end
+    return counts, values
+
+
+def _varints(runs: bytearray, start: int, end: int, lasts: Array) -> Array:
+    starts = np.concatenate(([0], lasts[:-1] + (1 - start)))
+    words: Array = np.ndarray(end - start, "<u4", runs, start, (1,)).take(starts)
+    stops = ~words & np.uint32(0x80808080)
+    if stops.all():  # Every number fits four bytes: drop what follows it, and close up the rest.
+        words &= stops ^ (stops - 1)
+        words = words & 0x007F007F | (words & 0x7F007F00) >> 1
+        return words & 0x3FFF | (words & 0x3FFF0000) >> 2
     try:
-        whole = protos.parse(example.messages.Int64List, b"\n" + varint(len(runs)) + runs)
+        run = b"\n" + varint(end - start) + runs[start:end]
+        return np.array(protos.parse(example.messages.Int64List, run).value, np.int64)
     except MalformedError:
         raise Irregular from None
-    return counts, np.array(whole.value, np.int64)
 
 
 def _many_strings(lists: list[bytes]) -> tuple[Array, Array]:

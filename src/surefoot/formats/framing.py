@@ -42,8 +42,8 @@ def compression_of(head: bytes | memoryview) -> str | None:
     return "zlib" if zlib_like and head[4:8] != bytes(4) else None  # Zeros: a damaged length.
 
 
-def split(span: memoryview) -> tuple[list[bytes], int]:
-    """The whole, verified records that `span` starts with, and the bytes that they take up."""
+def split(span: memoryview, limit: int) -> tuple[list[bytes], int]:
+    """The verified records of up to `limit` bytes that `span` starts with, and their extent."""
     unpack, last, position = _LENGTH.unpack_from, len(span) - OVERHEAD, 0
     small = last >= 0 and unpack(span)[0] < _SMALL
     data: Any = bytes(span) if small else span
@@ -65,7 +65,7 @@ def split(span: memoryview) -> tuple[list[bytes], int]:
     ends = np.cumsum(lengths + OVERHEAD)
     words = _words(span, "<u4")
     checksums = np.fromiter(map(crc32c, records), np.uint32, len(records))
-    good = _masked(checksums) == words[ends - 4]
+    good = (_masked(checksums) == words[ends - 4]) & (lengths <= limit)
     good &= _length_checksums(lengths) == words[ends - lengths - 8]
     count = len(records) if good.all() else int(good.argmin())
     del records[count:]

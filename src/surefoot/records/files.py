@@ -6,6 +6,7 @@ import fnmatch
 import os
 import re
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from surefoot._text import quoted
 from surefoot.errors import NotFoundError, PathError, SurefootError
@@ -32,6 +33,10 @@ class RecordFile:
     def path(self) -> str:
         return self.store.locate(self.name)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A store does not pickle, and a `DataLoader` on Windows or macOS pickles its reader."""
+        return _reopen, (self.store.locate(), self.name, self.size, self.count, self._seen)
+
     def read_into(self, offset: int, buffer: memoryview) -> int:
         """Reads from the file as it was when first read, or raises. Leaves nothing open."""
         buffer = buffer[: max(0, self.size - offset)]
@@ -50,6 +55,10 @@ class RecordFile:
                 "finish, then make a new reader."
             )
         return count
+
+
+def _reopen(folder: str, *rest: Any) -> RecordFile:
+    return RecordFile(open_store(folder), *rest)
 
 
 @contextlib.contextmanager
@@ -97,7 +106,9 @@ class _Finder:
         if found is None and wildcard:
             cut = max((m.end() for m in _SEPARATOR.finditer(text, 0, wildcard.start())), default=0)
             parts = [part for part in _SEPARATOR.split(text[cut:]) if part not in ("", ".")]
-            matches = {file.path: file for file in self._match(open_store(text[:cut] or "."), parts)}
+            matches = {
+                file.path: file for file in self._match(open_store(text[:cut] or "."), parts)
+            }
             found = [matches[path] for path in sorted(matches, key=_SEPARATOR.split)]
         if not found:
             problem = "does not exist" if found is None else "holds no files"

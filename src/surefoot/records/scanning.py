@@ -53,7 +53,7 @@ def scan(
         if length is not None and length <= limit and (inflater or offset + size <= file.size):
             span = stream.peek(size)[: max(size, _SPAN)]
             whole = len(span) >= size
-            records, used = framing.split(span)
+            records, used = framing.split(span, limit)
             if records:
                 yield Stretch(record, offset, records)
                 stream.advance(used)

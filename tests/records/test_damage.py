@@ -1,0 +1,193 @@
+import gzip
+import os
+import sys
+import zlib
+
+import pytest
+from support.records import COMPRESS, framed, header, numbered, read, write
+from support.runs import flip, python, warnings_in
+
+import surefoot
+from surefoot.records import files, scanning, streams
+from surefoot.storage.local import LocalStore
+
+pytestmark = pytest.mark.portable
+each_compression = pytest.mark.parametrize("compression", COMPRESS)
+
+
+def test_the_framing_is_tensorflows():
+    assert framed([b"abc", b""]) == bytes.fromhex(
+        "0300000000000000 b099490e 616263 6e57f121 0000000000000000 29039807 d8ea82a2"
+    )
+
+
+@each_compression
+def test_a_cut_at_any_byte_is_reported(tmp_path, compression):
+    records, path = [b"one", b"", b"three" * 9], tmp_path / "f"
+    data = COMPRESS[compression](framed(records))
+    boundaries = {len(framed(records[:n])): n for n in range(3)} if not compression else {0: 0}
+    for size in range(len(data)):
+        path.write_bytes(data[:size])
+        if size in boundaries:
+            assert read(path) == records[: boundaries[size]]
+            continue
+        got = []
+        with pytest.raises(surefoot.DamagedError) as caught:
+            got.extend(surefoot.read_records(path))
+        assert got == records[: len(got)]
+        assert f"record {len(got)}, offset {len(framed(got))}:" in str(caught.value)
+
+
+def test_any_flipped_byte_costs_exactly_its_record(tmp_path):
+    records, path = numbered(4), tmp_path / "f"
+    for number in range(4):
+        start = len(framed(records[:number]))
+        for offset in range(start, len(framed(records[: number + 1]))):
+            path.write_bytes(framed(records))
+            flip(path, offset)
+            reader = surefoot.read_records(path, skip_damaged=1)
+            assert list(reader) == records[:number] + records[number + 1 :]
+            assert [(gap.record, gap.offset) for gap in reader.gaps] == [(number, start)]
+
+
+def test_a_damaged_length_in_record_5_of_100_leaves_99_and_one_gap(tmp_path, caplog):
+    records = numbered(100)
+    path, offset = write(tmp_path / "f", records), len(framed(records[:5]))
+    flip(path, offset + 1)
+    reader = surefoot.read_records(path, skip_damaged=1, epochs=2)
+    assert list(reader) == (records[:5] + records[6:]) * 2
+    (warning,) = warnings_in(caplog)
+    assert len(reader.gaps) == 1
+    assert f"'{path}' is damaged at record 5, offset {offset}:" in warning
+
+    strict = surefoot.read_records(path)
+    assert [next(strict) for _ in range(5)] == records[:5]
+    for _ in range(2):  # A caught error must not turn into a clean end.
+        with pytest.raises(surefoot.DamagedError, match=f"record 5, offset {offset}.*skip_damaged"):
+            next(strict)
+    flip(path, -1)
+    with pytest.raises(surefoot.DamagedError, match=r"record 99.*makes 2"):
+        read(path, skip_damaged=1)
+
+
+def test_records_lost_in_one_long_gap_count_against_the_limit(tmp_path):
+    records = [bytes([n]) * 9000 for n in range(30)]
+    path = write(tmp_path / "f", records)
+    data = path.read_bytes()
+    path.write_bytes(data[:9016] + bytes(9016 * 20) + data[9016 * 21 :])
+    assert read(path, skip_damaged=20) == records[:1] + records[21:]
+    with pytest.raises(surefoot.DamagedError):
+        read(path, skip_damaged=19)
+
+
+@each_compression
+def test_a_fault_in_one_read_loses_nothing(tmp_path, monkeypatch, compression):
+    records = numbered(300)
+    path = write(tmp_path / "f", records, compression=compression)
+    monkeypatch.setattr(streams, "BLOCK", 256)
+    real, calls = LocalStore.read_into, []
+
+    def read_into(self, name, offset, buffer):
+        count = real(self, name, offset, buffer)
+        calls.append(offset)
+        if len(calls) == faulty:
+            buffer[0] ^= 1
+        return count
+
+    monkeypatch.setattr(LocalStore, "read_into", read_into)
+    for faulty in (1, 2, 4):
+        calls.clear()
+        assert read(path) == records
+        assert len(calls) > faulty
+
+
+@each_compression
+def test_a_shard_cut_at_a_record_boundary_has_the_wrong_count(tmp_path, compression):
+    records = numbered(10)
+    path = write(tmp_path / "f", records, compression=compression)
+    for kept in (7, 0):
+        path.write_bytes(COMPRESS[compression](framed(records[:kept])))
+        for paths in (path, tmp_path, tmp_path / "f*"):
+            with pytest.raises(surefoot.DamagedError, match="written with 10 records"):
+                read(paths)
+        (file,) = files.find_files(path)
+        gaps = [item for item in scanning.scan(file) if isinstance(item, scanning.Gap)]
+        assert [(gap.record, gap.lost) for gap in gaps] == [(kept, 10 - kept)]
+    path.write_bytes(framed([b"by another program"]))
+    assert read(path) == [b"by another program"]
+    assert read(write(path, records[:3])) == records[:3]
+
+
+def test_what_tensorflow_drops_from_compressed_files_is_read_or_reported(tmp_path):
+    records, path = numbered(20), tmp_path / "f"
+    data = framed(records)
+    for compress in (gzip.compress, zlib.compress):
+        path.write_bytes(compress(data[:99]) + compress(b"") + compress(data[99:]))
+        assert read(path) == records
+    unfinished = zlib.compressobj(wbits=31)
+    whole = gzip.compress(data)
+    for damaged in (
+        unfinished.compress(data) + unfinished.flush(zlib.Z_SYNC_FLUSH),
+        whole + bytes(50),
+        whole[:-8] + bytes(4) + whole[-4:],
+    ):
+        path.write_bytes(damaged)
+        with pytest.raises(surefoot.DamagedError, match=r"record 20.*gzip stream"):
+            read(path)
+        assert read(path, skip_damaged=1) == records
+
+
+@pytest.mark.parametrize("length", [0x088B1F, 0x9C78])
+def test_a_length_that_looks_like_compression_is_a_length(tmp_path, length):
+    assert read(write(tmp_path / "f", [bytes(length)])) == [bytes(length)]
+
+
+@each_compression
+def test_the_limit_on_a_record_can_be_raised(tmp_path, compression):
+    records = [b"a", bytes(5 << 20), b"b"]
+    path = write(tmp_path / "f", records, compression=compression)
+    for limit in (1 << 20, (5 << 20) - 1):
+        with pytest.raises(surefoot.DamagedError, match=r"record 1.*max_record_bytes"):
+            read(path, max_record_bytes=limit)
+    assert read(path, max_record_bytes=5 << 20) == records
+    with pytest.raises(surefoot.DamagedError, match=r"record 1.*max_record_bytes"):
+        read(write(path, [b"a", bytes(11)], compression=compression), max_record_bytes=10)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="caps memory as Linux does")
+def test_huge_lengths_and_bombs_are_refused_under_a_memory_cap(tmp_path):
+    zeros = gzip.compress(bytes(16 << 20)) * 256
+    (tmp_path / "plain").write_bytes(header(2**60) + bytes(99))
+    (tmp_path / "gzip").write_bytes(gzip.compress(header(2**60)) + zeros)
+    (tmp_path / "whole").write_bytes(gzip.compress(header(2**32 - 4)) + zeros)
+    (tmp_path / "zeros").write_bytes(zeros)
+    code = """
+        import pathlib, resource, sys, psutil
+        from surefoot import DamagedError, read_records
+        cap = psutil.Process().memory_info().vms + (64 << 20)
+        resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+        for path in sorted(pathlib.Path(sys.argv[1]).iterdir()):
+            try:
+                next(read_records(path))
+            except DamagedError as error:
+                print(error)
+    """
+    done = python(code, tmp_path)
+    lines = done.stdout.splitlines()
+    assert ["limit of 268.4 MB" in line for line in lines] == [True] * 3 + [False], done.stderr
+
+
+@pytest.mark.parametrize("change", ["delete", "cut", "grow", "replace"])
+def test_a_file_that_changes_meanwhile_is_an_error(tmp_path, monkeypatch, change):
+    monkeypatch.setattr(streams, "BLOCK", 256)
+    path = write(tmp_path / "f", numbered(100))
+    os.utime(path, (1e9, 1e9))
+    reader, data = surefoot.read_records(path), path.read_bytes()
+    next(reader)
+    path.unlink()
+    error, words = surefoot.NotFoundError, "vanished"
+    if change != "delete":
+        path.write_bytes({"cut": data[:500], "grow": data * 2, "replace": data}[change])
+        error, words = surefoot.PathError, "changed"
+    with pytest.raises(error, match=f"f' {words} while"):
+        list(reader)

@@ -1,0 +1,157 @@
+import errno
+import hashlib
+import json
+import os
+import shutil
+
+import psutil
+import pytest
+from support.records import COMPRESS, framed, numbered, read, write
+from support.runs import child, warnings_in
+
+import surefoot
+from surefoot.records import streams
+from surefoot.storage import open_store
+from surefoot.storage.local import LocalStore
+
+pytestmark = pytest.mark.portable
+
+
+def test_the_corpus(corpus):
+    entries = json.loads((corpus / "expected.json").read_text(encoding="utf-8"))["records"]
+    assert entries
+    for entry in entries:
+        records = read(corpus / entry["path"])
+        digest = hashlib.sha256(b"".join(len(r).to_bytes(8, "little") + r for r in records))
+        assert (len(records), digest.hexdigest()) == (entry["count"], entry["sha256"])
+
+
+def test_files_folders_lists_and_patterns(tmp_path, monkeypatch):
+    for name in ("d/a1", "d/a[1]", "d/b", "d/sub/c", "e[x]/f"):
+        write(tmp_path / name, [name.encode()], compression="gzip" if name == "d/b" else None)
+    for name in ("_SUCCESS", ".DS_Store"):
+        (tmp_path / "d" / name).write_text("not records")
+    (tmp_path / "empty").mkdir()
+    monkeypatch.chdir(tmp_path)
+    for paths, expected in [
+        ("d", "d/a1 d/a[1] d/b"),
+        ("d/a[1]", "d/a[1]"),
+        ("d/a[12]", "d/a1"),
+        (tmp_path / "d" / "?", "d/b"),
+        ("*/[bf]", "d/b e[x]/f"),
+        ("e[x]/*", "e[x]/f"),
+        ("**/c", "d/sub/c"),
+        (["d/b", tmp_path / "d/sub", "d/a1"], "d/b d/sub/c d/a1"),
+    ]:
+        assert read(paths) == expected.encode().split()
+    for paths in ("absent", "d/z*", "absent/*", "empty", [], ["d", "absent"], "d/b/c"):
+        with pytest.raises(surefoot.NotFoundError):
+            surefoot.read_records(paths)
+    with pytest.raises(surefoot.PathError):
+        surefoot.read_records(None)
+
+
+def test_a_store_without_folder_entries_gets_few_requests(tmp_path, monkeypatch):
+    write(tmp_path / "d" / "f", numbered(30), shard_records=10)
+    calls = []
+
+    def counted(name):
+        real = getattr(LocalStore, name)
+
+        def call(*arguments):
+            calls.append(name)
+            result = real(*arguments)
+            if name == "stat" and result.is_folder:
+                raise FileNotFoundError
+            return result
+
+        monkeypatch.setattr(LocalStore, name, call)
+
+    for name in ("stat", "list", "read_into"):
+        counted(name)
+    assert read(tmp_path / "d") == numbered(30)
+    assert calls == ["stat", "list"] + ["read_into", "stat"] * 3
+
+
+@pytest.mark.parametrize("compression", COMPRESS)
+def test_an_abandoned_reader_locks_nothing(tmp_path, monkeypatch, compression):
+    monkeypatch.setattr(streams, "BLOCK", 256)
+    folder = tmp_path / "data"
+    write(folder / "f", [{"n": n} for n in range(400)], shard_records=200, compression=compression)
+    readers = [surefoot.read_records(folder), surefoot.read_examples(folder, shuffle=4)]
+    assert all(next(reader) for reader in readers)
+    if os.name != "nt":
+        assert not [f for f in psutil.Process().open_files() if f.path.startswith(str(folder))]
+    shutil.rmtree(folder)
+    assert os.listdir(tmp_path) == []
+
+
+def test_shards_show_once_whole_and_replace_a_longer_set(tmp_path, caplog):
+    with surefoot.RecordWriter(tmp_path / "f", shard_records=4) as writer:
+        for record in numbered(10):
+            writer.write(record)
+        assert read(tmp_path) == numbered(8)
+    assert [len(read(path)) for path in writer.paths] == [4, 4, 2]
+    (tmp_path / "f-00007").write_bytes(framed([b"foreign"]))
+    write(tmp_path / "f", [bytes(84)] * 4, shard_bytes=200)
+    assert read(tmp_path) == [bytes(84)] * 4 + [b"foreign"]
+    assert len(os.listdir(tmp_path)) == 5
+    (warning,) = warnings_in(caplog)
+    assert "f-00007" in warning
+
+
+def test_a_killed_writer_leaves_no_file_and_the_next_clears_up(tmp_path):
+    code = """
+        import sys, surefoot
+        writer = surefoot.RecordWriter(sys.argv[1])
+        writer.write(bytes(1 << 20))
+        print("ready", flush=True)
+        sys.stdin.read()
+    """
+    with child(code, tmp_path / "f") as process:
+        process.kill()
+    (staged,) = os.listdir(tmp_path)
+    with pytest.raises(surefoot.NotFoundError):
+        read(tmp_path)
+    write(tmp_path / "f", [b"a"])
+    assert staged not in os.listdir(tmp_path)
+
+
+def test_an_exception_or_a_forgotten_close_keeps_the_old_file(tmp_path, caplog):
+    path = write(tmp_path / "f", [b"old"])
+    before = sorted(os.listdir(tmp_path))
+    with pytest.raises(KeyError), surefoot.RecordWriter(path) as writer:
+        writer.write(b"new")
+        raise KeyError
+    with pytest.raises(ValueError, match="closed"):
+        writer.write(b"late")
+    surefoot.RecordWriter(path).write(b"new")
+    assert "never closed" in warnings_in(caplog)[0]
+    assert (read(path), sorted(os.listdir(tmp_path))) == ([b"old"], before)
+
+
+def test_a_closed_file_survives_a_power_cut_and_a_failed_one_never_shows(disk, mount):
+    path = open_store(disk.folder).locate("f")
+    write(path, numbered(5))
+    disk = mount(disk.restarted(lambda: False))
+    assert read(path) == numbered(5)
+    disk.capacity = 1000
+    writer = surefoot.RecordWriter(path)
+    for call in (lambda: writer.write(bytes(1 << 20)), lambda: writer.write(b""), writer.close):
+        with pytest.raises(surefoot.SaveError, match=os.strerror(errno.ENOSPC)):
+            call()
+    assert read(path) == numbered(5)
+
+
+def test_bad_arguments_fail_at_once(tmp_path):
+    path = write(tmp_path / "f", [])
+    for target in (tmp_path, path / "below", f"{tmp_path}/new/", ""):
+        with pytest.raises(surefoot.PathError):
+            surefoot.RecordWriter(target)
+    for options in ({"compression": "zip"}, {"shard_records": 0}):
+        with pytest.raises(ValueError, match=next(iter(options))):
+            surefoot.RecordWriter(path, **options)
+    for options in ({"shuffle": True}, {"worker": 1}, {"worker": (2, 2)}, {"epochs": 0}):
+        with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+            surefoot.read_records(path, **options)
+    assert read(path, epochs=None) == []
