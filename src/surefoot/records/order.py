@@ -152,7 +152,7 @@ class _Lane:
         self._used = 0
 
     def take(self, quota: int, room: int) -> Iterator[tuple[RecordFile, range, list[bytes]]]:
-        """`quota` records, or just enough to fill `room` bytes. With no quota, any that are near."""
+        """`quota` records, or just enough to fill `room` bytes. With no quota, what is near."""
         while room > 0 and self._refill():
             file, stride, phase = self._parts[self.cursor.part]
             part, record, offset = self.cursor

@@ -22,7 +22,7 @@ _log = logging.getLogger("surefoot")
 
 
 class Reader:
-    """Hands out windows of records and keeps the position. After an error it stands where it did."""
+    """Hands out windows of records, and keeps a position that no failed read moves."""
 
     def __init__(
         self,
