@@ -8,8 +8,15 @@ from support.runs import flip
 import surefoot
 from surefoot.formats import example, example_batch
 from surefoot.formats.wire import MalformedError, varint
+from surefoot.records import examples
 
 pytestmark = pytest.mark.portable
+
+
+@pytest.fixture(params=[20, 2500, 1 << 20])
+def piece(request, monkeypatch):
+    """Batches are parsed in pieces of this many bytes."""
+    monkeypatch.setattr(examples, "_PIECE", request.param)
 
 
 def field(number, *parts):
@@ -43,7 +50,7 @@ def test_the_wire_form_is_tensorflows():
 
 
 @pytest.mark.parametrize("count", [3, 40])  # Parsed one by one, and in step.
-def test_batches(tmp_path, count):
+def test_batches(tmp_path, count, piece):
     rows = [
         {"n": n - 2, "image": np.full((2, 3), n / 2), "name": b"%d\0" % n, "tags": ["é"] * (n % 3)}
         | {"tokens": np.arange(n) * 99}
@@ -94,7 +101,15 @@ def test_a_misfit_names_the_feature_and_the_record(tmp_path, batch_size, odd, wo
         list(surefoot.read_examples(tmp_path, {"n": int}, batch_size=batch_size, shuffle=24))
 
 
-def test_damage_inside_a_batch_leaves_the_position_before_it(tmp_path):
+def test_reading_goes_on_after_the_batch_with_a_misfit(tmp_path, piece):
+    path = write(tmp_path / "f", [{"n": "one" if n == 1 else n} for n in range(6)])
+    reader = surefoot.read_examples(path, {"n": int}, batch_size=4)
+    with pytest.raises(surefoot.MismatchError, match="record 1 of"):
+        next(reader)
+    assert [batch["n"].tolist() for batch in reader] == [[4, 5]]
+
+
+def test_damage_inside_a_batch_leaves_the_position_before_it(tmp_path, piece):
     records = [example.encode({"n": n}) for n in range(10)]
     path = write(tmp_path / "f", records)
     flip(path, len(framed(records[:6])))
@@ -146,6 +161,7 @@ def test_feature_lists(tmp_path):
         next(surefoot.read_examples(path, {"id[]": (int, None)}))
 
 
+@pytest.mark.filterwarnings("ignore:Unexpected end-group tag")
 def test_parsing_in_step_agrees_with_protobuf_on_mangled_records():
     chance, agreed = random.Random(0), 0
     good = example.encode(

@@ -7,13 +7,15 @@ and is left to `example.decode`.
 from collections import defaultdict
 from collections.abc import Container
 from itertools import count
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from surefoot.formats import example, protos
 from surefoot.formats.dtypes import Array
 from surefoot.formats.wire import MalformedError, varint
+
+Bytes = TypeVar("Bytes", bytes, memoryview)
 
 _FIRST, _SECOND, _THIRD = 0x0A, 0x12, 0x1A  # The tags of length-delimited fields.
 _BYTES, _FLOATS, _INTS = _FIRST, _SECOND, _THIRD
@@ -73,7 +75,7 @@ def columns(records: list[bytes], wanted: Container[str] | None) -> dict[str, Co
             values = example.objects(_cut(joined, starts[own], ends[own]))
         else:
             _require(kind in (_FLOATS, _INTS) and (single[own] | empty[own]).all())
-            runs = bytearray().join(_cut(joined, starts[own], ends[own]))
+            runs = bytearray().join(_cut(memoryview(joined), starts[own], ends[own]))
             counts, values = (_floats if kind == _FLOATS else _ints)(runs, ends[own] - starts[own])
         found[name] = Column(rows[own], counts, values)
     return found
@@ -117,7 +119,7 @@ def _entries(data: Array, places: Array, ends: Array) -> tuple[Array, Array, Arr
     return rows, starts, ends
 
 
-def _cut(joined: bytes, starts: Array, ends: Array) -> list[bytes]:
+def _cut(joined: Bytes, starts: Array, ends: Array) -> list[Bytes]:
     return [joined[a:b] for a, b in zip(starts.tolist(), ends.tolist(), strict=True)]
 
 

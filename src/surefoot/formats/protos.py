@@ -45,8 +45,11 @@ def define(**messages: str) -> SimpleNamespace:
 
 
 def parse(message_class: Any, data: bytes) -> Any:
+    message = message_class()
     try:
-        return message_class.FromString(data)
+        if message.MergeFromString(data) != len(data):  # Protobuf 3.19 can stop early, and warn.
+            raise DecodeError
+        return message
     except (DecodeError, UnicodeDecodeError, RecursionError):
         raise MalformedError(f"a {message_class.__name__} message does not parse") from None
 

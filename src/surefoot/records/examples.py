@@ -15,12 +15,16 @@ from surefoot.formats import example, example_batch
 from surefoot.formats.example_batch import Column, Irregular
 from surefoot.formats.wire import MalformedError
 from surefoot.records.features import Feature, Misfit, as_found, specification
+from surefoot.records.order import Window
 from surefoot.records.reader import Paths, Reader
 from surefoot.records.scanning import MAX_RECORD_BYTES
 
 # Walking records in step pays once there are enough, and until joining them costs more.
 _FEWEST_IN_STEP = 16
 _LARGEST_IN_STEP = 16 << 10
+_MANY_INTEGERS = 4096  # From here on it pays anyway: NumPy decodes them faster than protobuf.
+_PIECE = 1 << 20
+_LARGEST_RESERVED = 1 << 30  # A larger batch may never fill, so it is not allocated in advance.
 _NAMES_SHOWN = 20
 
 
@@ -28,13 +32,39 @@ class ExampleReader(Reader):
     def __init__(self, features: Any, batch_size: int | None, *reading: Any) -> None:
         self._features = None if features is None else specification(features)
         self._batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
+        self._many_integers = any(
+            feature.dtype == np.int64 and math.prod(feature.shape) >= _MANY_INTEGERS
+            for feature in (self._features or {}).values()
+        )
         super().__init__(*reading)
 
     def __next__(self) -> dict[str, Any]:
-        records, places = self._take(self._batch_size or 1)
-        if not records:
+        if self._taken >= len(self._records) and not self._advance():
             raise StopIteration
+        count, size = self._batch_size or 1, len(self._records[self._taken])
+        with self._all_or_nothing():
+            if self._features and count > 1 and 2 * _PIECE < count * size <= _LARGEST_RESERVED:
+                return self._in_pieces(self._features, count, max(1, _PIECE // size))
+            return self._parse(*self._take(count))
 
+    def _in_pieces(self, features: dict[str, Feature], count: int, step: int) -> dict[str, Any]:
+        """Parses records while they are in the cache, and frees them before reading more."""
+        batch: dict[str, Any] = {}
+        filled = 0
+        while (taken := self._take(min(step, count - filled)))[0]:
+            end = filled + len(taken[0])
+            try:
+                piece = self._parse(*taken)
+            except MismatchError:
+                self._take(count - end)
+                raise
+            batch = batch or {name: _room_for(each, count) for name, each in features.items()}
+            for name, values in piece.items():
+                batch[name][filled:end] = values
+            filled = end
+        return {name: values[:filled] for name, values in batch.items()}
+
+    def _parse(self, records: list[bytes], places: list[tuple[Window, range]]) -> dict[str, Any]:
         def describe(row: int) -> str:
             window, index = [(window, n) for window, indexes in places for n in indexes][row]
             file, number = window.source_of(index)
@@ -44,7 +74,8 @@ class ExampleReader(Reader):
             row = self._row(records, 0, describe)
             return {k: v[()] if isinstance(v, np.ndarray) else v for k, v in row.items()}
         count = len(records)
-        if count >= _FEWEST_IN_STEP and sum(map(len, records)) <= count * _LARGEST_IN_STEP:
+        small = count >= _FEWEST_IN_STEP and sum(map(len, records)) <= count * _LARGEST_IN_STEP
+        if small or self._many_integers:
             with contextlib.suppress(Irregular, Misfit):  # One by one finds the record at fault.
                 return self._from_columns(example_batch.columns(records, self._features), count)
         return self._from_rows(records, describe)

@@ -1,5 +1,6 @@
 """`read_records`, and the iterator that it shares with `read_examples`."""
 
+import contextlib
 import hashlib
 import logging
 import sys
@@ -178,19 +179,26 @@ class Reader:
 
     def _take(self, count: int) -> tuple[list[bytes], list[tuple[Window, range]]]:
         """Up to `count` records, and their places in their windows."""
-        start, taken = self._window.start, self._taken
         records: list[bytes] = []
         places = []
+        while len(records) < count and (self._taken < len(self._records) or self._advance()):
+            more = self._records[self._taken : self._taken + count - len(records)]
+            places.append((self._window, range(self._taken, self._taken + len(more))))
+            records += more
+            self._taken += len(more)
+        return records, places
+
+    @contextlib.contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        """Gives back what was taken if reading fails. Records that do not fit stay taken."""
+        start, taken = self._window.start, self._taken
         try:
-            while len(records) < count and (self._taken < len(self._records) or self._advance()):
-                more = self._records[self._taken : self._taken + count - len(records)]
-                places.append((self._window, range(self._taken, self._taken + len(more))))
-                records += more
-                self._taken += len(more)
+            yield
+        except MismatchError:
+            raise
         except BaseException:
             self._move_to(start, taken, self._split)
             raise
-        return records, places
 
 
 def _checked_worker(worker: Any) -> tuple[int, int]:
