@@ -166,8 +166,10 @@ def _varints(runs: bytearray, start: int, end: int, lasts: Array) -> Array:
 
 def _many_strings(lists: list[bytes]) -> tuple[Array, Array]:
     try:
-        parsed = [protos.parse(example.messages.BytesList, each).value for each in lists]
+        parsed = [protos.parse(example.messages.BytesList, each) for each in lists]
     except MalformedError:
         raise Irregular from None
-    counts = np.fromiter(map(len, parsed), np.int64)
-    return counts, example.objects([item for items in parsed for item in items])
+    # Alone, a list can end on a stray tag that protobuf 3.19 would refuse inside its record.
+    _require([each.ByteSize() for each in parsed] == list(map(len, lists)))
+    counts = np.fromiter((len(each.value) for each in parsed), np.int64)
+    return counts, example.objects([item for each in parsed for item in each.value])
