@@ -49,22 +49,29 @@ class ExampleReader(Reader):
 
     def _in_pieces(self, features: dict[str, Feature], count: int, step: int) -> dict[str, Any]:
         """Parses records while they are in the cache, and frees them before reading more."""
-        batch: dict[str, Any] = {}
+        batch = {name: _room_for(feature, count) for name, feature in features.items()}
         filled = 0
         while (taken := self._take(min(step, count - filled)))[0]:
             end = filled + len(taken[0])
+            rooms = {name: values[filled:end] for name, values in batch.items()}
             try:
-                piece = self._parse(*taken)
+                piece = self._parse(*taken, rooms)
             except MismatchError:
                 self._take(count - end)
                 raise
-            batch = batch or {name: _room_for(each, count) for name, each in features.items()}
             for name, values in piece.items():
-                batch[name][filled:end] = values
+                batch[name][filled:end] = values  # Free if it is the room itself.
             filled = end
         return {name: values[:filled] for name, values in batch.items()}
 
-    def _parse(self, records: list[bytes], places: list[tuple[Window, range]]) -> dict[str, Any]:
+    def _parse(
+        self,
+        records: list[bytes],
+        places: list[tuple[Window, range]],
+        rooms: dict[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """The result may be `rooms`, filled."""
+
         def describe(row: int) -> str:
             window, index = [(window, n) for window, indexes in places for n in indexes][row]
             file, number = window.source_of(index)
@@ -78,7 +85,7 @@ class ExampleReader(Reader):
         if small or self._many_integers:
             with contextlib.suppress(Irregular, Misfit):  # One by one finds the record at fault.
                 return self._from_columns(example_batch.columns(records, self._features), count)
-        return self._from_rows(records, describe)
+        return self._from_rows(records, describe, rooms)
 
     def _row(self, records: list[bytes], row: int, describe: Callable[[int], str]) -> Any:
         try:
@@ -104,17 +111,17 @@ class ExampleReader(Reader):
                 ) from None
         return fitted
 
-    def _from_rows(self, records: list[bytes], describe: Callable[[int], str]) -> dict[str, Any]:
+    def _from_rows(
+        self, records: list[bytes], describe: Callable[[int], str], rooms: dict[str, Any] | None
+    ) -> dict[str, Any]:
         rows = (self._row(records, row, describe) for row in range(len(records)))
         if self._features is None:
             found = list(rows)
             names = dict.fromkeys(itertools.chain.from_iterable(found))
             return {name: [row.get(name) for row in found] for name in names}
-        batch: dict[str, Any] = {}
+        batch = rooms or {k: _room_for(each, len(records)) for k, each in self._features.items()}
         for number, row in enumerate(rows):  # Each is stored while it is still in the cache.
             for name, feature in self._features.items():
-                if not number:
-                    batch[name] = _room_for(feature, len(records))
                 batch[name][number] = row[name][()] if feature.fixed else row[name]
         return batch
 
