@@ -7,7 +7,9 @@ import argparse
 import statistics
 import tempfile
 import time
+from collections import deque
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +18,7 @@ import tensorflow as tf
 import surefoot
 
 BATCH = 256
-MOST_RECORDS = 100_000
+MOST_RECORDS = 50_000
 SIZES = {"100 B": 100, "3 kB": 3_000, "100 kB": 100_000}
 TF_TYPES = {"bytes": tf.string, "float32": tf.float32, "int64": tf.int64}
 
@@ -52,16 +54,20 @@ def tf_parsed(path, features):
     return tf_raw(path).map(lambda batch: tf.io.parse_example(batch, spec))
 
 
-def seconds(make):
+def seconds(make, items):
+    """Stops the clock at the last item: tf.data can take as long again to wind down."""
     start = time.perf_counter()
-    for _ in make():
-        pass
-    return time.perf_counter() - start
+    iterator = make()
+    deque(islice(iterator, items), maxlen=0)
+    elapsed = time.perf_counter() - start
+    assert next(iterator, None) is None
+    return elapsed
 
 
 def compare(label, ours, dataset, rounds):
-    """Both sides hand Python their data as bytes or NumPy. The first round only warms up."""
-    times = [(seconds(ours), seconds(dataset.as_numpy_iterator)) for _ in range(rounds + 1)][1:]
+    """Both sides hand Python their data as bytes or NumPy. Counting the items warms them up."""
+    sides = [(make, sum(1 for _ in make())) for make in (ours, dataset.as_numpy_iterator)]
+    times = [[seconds(*side) for side in sides] for _ in range(rounds)]
     own, peer = map(statistics.median, zip(*times, strict=True))
     print(f"| {label} | {own * 1e3:.0f} ms | {peer * 1e3:.0f} ms | {peer / own:.2f} |", flush=True)
 
