@@ -149,6 +149,40 @@ def test_whole_numbers_of_every_width(tmp_path, bits):
     assert plain(batch["n"]) == plain(rows)
 
 
+@pytest.mark.parametrize("piece_bytes", [1, 7, 64, 1 << 16])
+def test_numbers_and_records_may_straddle_the_pieces_decoded(monkeypatch, piece_bytes):
+    monkeypatch.setattr(example_batch, "_PIECE", piece_bytes)
+    chance = random.Random(0)
+    edges = [0, -1, -(2**63), 2**63 - 1] + [2**n - k for n in (7, 14, 21, 28) for k in (0, 1)] * 3
+    rows = [[], *(chance.choices(edges, k=chance.randrange(6)) for _ in range(60)), []]
+    records = [example.encode({"n": np.array(row, np.int64)}) for row in rows]
+    padded = field(1, entry(b"n", ints(0x81, 0x80, 0, 0x82, 0x80, 0x80, 0x80, 0)))
+    column = example_batch.columns([*records, padded], None)["n"]
+    assert column.counts.tolist() == [*map(len, rows), 2]
+    assert column.values.tolist() == [n for row in rows for n in row] + [1, 2]
+    for malformed in (ints(1, 0x80), ints(*[0x80] * 20, 1)):
+        with pytest.raises(example_batch.Irregular):
+            example_batch.columns([field(1, entry(b"n", malformed)), padded], None)
+
+
+def test_records_of_differing_layout_in_one_batch(tmp_path):
+    chance, rows = random.Random(0), []
+    for n in range(40):
+        row = {
+            "i": [-n] * (n % 3 + 1),
+            "f": [n / 4] * n + [0.5],
+            "g": [n / 2, 1],
+            "b": b"x" * 5 * n,
+        }
+        rows.append(dict(chance.sample(list(row.items()), chance.randint(1, 4))))
+    path = write(tmp_path / "f", rows)
+    (batch,) = surefoot.read_examples(path, batch_size=40)
+    assert plain(batch) == {
+        name: [plain(example.flat(row[name])) if name in row else None for row in rows]
+        for name in "ifgb"
+    }
+
+
 def test_feature_lists(tmp_path):
     even = entry(b"even", field(1, ints(1, 2)), field(1, ints(3, 4)))
     ragged = entry(b"id", field(1, ints(5)), field(1))

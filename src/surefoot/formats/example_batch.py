@@ -7,19 +7,19 @@ and is left to `example.decode`.
 from collections import defaultdict
 from collections.abc import Container
 from itertools import count
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from surefoot.formats import example, protos
 from surefoot.formats.dtypes import Array
-from surefoot.formats.wire import MalformedError, varint
+from surefoot.formats.wire import MalformedError, read_varint, varint
 
 Bytes = TypeVar("Bytes", bytes, memoryview)
 
 _FIRST, _SECOND, _THIRD = 0x0A, 0x12, 0x1A  # The tags of length-delimited fields.
 _BYTES, _FLOATS, _INTS = _FIRST, _SECOND, _THIRD
-_PIECE = 16 << 10  # Numbers decoded at a time: few enough to stay in the cache.
+_PIECE = 64 << 10  # Bytes of numbers decoded at a time: few enough to stay in the cache.
 
 
 class Irregular(Exception):
@@ -58,8 +58,9 @@ def columns(records: list[bytes], wanted: Container[str] | None) -> dict[str, Co
 
     numbers: dict[bytes, int] = defaultdict(count().__next__)
     keys = np.fromiter(map(numbers.__getitem__, _cut(joined, key_starts, key_ends)), np.int64)
-    order = np.lexsort((rows, keys))
-    _require((np.diff((keys * len(records) + rows)[order]) > 0).all())  # No key comes twice.
+    ranks = keys * len(records) + rows
+    order = ranks.argsort(kind="stable")  # The quickest on what is mostly in order.
+    _require(np.diff(ranks[order]).all())  # No key comes twice.
     bounds = np.bincount(keys).cumsum().tolist()
     found = {}
     for key, first, last in zip(numbers, [0, *bounds], bounds, strict=False):
@@ -75,8 +76,7 @@ def columns(records: list[bytes], wanted: Container[str] | None) -> dict[str, Co
             values = example.objects(_cut(joined, starts[own], ends[own]))
         else:
             _require(kind in (_FLOATS, _INTS) and (single[own] | empty[own]).all())
-            runs = bytearray().join(_cut(memoryview(joined), starts[own], ends[own]))
-            counts, values = (_floats if kind == _FLOATS else _ints)(runs, ends[own] - starts[own])
+            counts, values = (_floats if kind == _FLOATS else _ints)(joined, starts[own], ends[own])
         found[name] = Column(rows[own], counts, values)
     return found
 
@@ -123,43 +123,58 @@ def _cut(joined: Bytes, starts: Array, ends: Array) -> list[Bytes]:
     return [joined[a:b] for a, b in zip(starts.tolist(), ends.tolist(), strict=True)]
 
 
-def _floats(runs: bytearray, sizes: Array) -> tuple[Array, Array]:
+def _floats(joined: bytes, starts: Array, ends: Array) -> tuple[Array, Array]:
+    sizes = ends - starts
     _require(not (sizes & 3).any())
+    if (size := int(sizes[0])) and (sizes == size).all():  # One gather, and no view for each.
+        runs: Any = np.ndarray((len(joined) - size + 1, size), np.uint8, joined, 0, (1, 1))[starts]
+    else:
+        runs = bytearray().join(_cut(memoryview(joined), starts, ends))
     return sizes >> 2, np.frombuffer(runs, "<f4").astype(np.float32, copy=False)
 
 
-def _ints(runs: bytearray, sizes: Array) -> tuple[Array, Array]:
-    size = len(runs)
-    runs += bytes(3)  # So that a word can be read at every byte.
-    digits = np.frombuffer(runs, np.uint8, size)
+def _ints(joined: bytes, starts: Array, ends: Array) -> tuple[Array, Array]:
+    sizes = ends - starts
+    # The zero makes the first number follow an end like any other, and the rest complete a word.
+    runs = b"".join([b"\0", *_cut(memoryview(joined), starts, ends), bytes(3)])
+    digits = np.frombuffer(runs, np.uint8)[:-3]
     is_last = digits < 0x80
-    if is_last.all():
-        return sizes, digits.astype(np.int64)
+    total = np.count_nonzero(is_last) - 1
+    if total == len(digits) - 1:
+        return sizes, digits[1:].astype(np.int64)
     ends = sizes.cumsum()
-    _require(is_last[ends[sizes > 0] - 1].all())
-    values = np.flatnonzero(is_last).astype(np.int64, copy=False)
-    counts = np.diff(values.searchsorted(ends), prepend=0)
-    # Each piece of `values` holds where its numbers end, until the numbers take their place.
-    start = 0
-    for first in range(0, len(values), _PIECE):
-        piece = values[first : first + _PIECE]
-        end = int(piece[-1]) + 1
-        piece[:] = _varints(runs, start, end, piece)
-        start = end
-    return counts, values
+    _require(is_last[ends].all())
+    values, totals, done = np.empty(total, np.int64), np.zeros_like(ends), 0
+    for first in range(0, len(digits) - 1, _PIECE):
+        (places,) = is_last[:-1][first : first + _PIECE].nonzero()
+        if len(places):
+            values[done : done + len(places)] = _varints(memoryview(runs)[first + 1 :], places)
+        ending = slice(*ends.searchsorted((first, first + _PIECE), "right"))
+        totals[ending] = done + places.searchsorted(ends[ending] - first)
+        done += len(places)
+    return np.diff(totals, prepend=0), values
 
 
-def _varints(runs: bytearray, start: int, end: int, lasts: Array) -> Array:
-    starts = np.concatenate(([0], lasts[:-1] + (1 - start)))
-    words: Array = np.ndarray(end - start, "<u4", runs, start, (1,)).take(starts)
-    stops = ~words & np.uint32(0x80808080)
-    if stops.all():  # Every number fits four bytes: drop what follows it, and close up the rest.
-        words &= stops ^ (stops - 1)
-        words = words & 0x007F007F | (words & 0x7F007F00) >> 1
-        return words & 0x3FFF | (words & 0x3FFF0000) >> 2
+def _varints(run: memoryview, starts: Array) -> Array:
+    """Works in place, since fresh arrays for each step take a third longer."""
+    last = int(starts[-1])
+    words: Array = np.ndarray(last + 1, "<u4", run, 0, (1,)).take(starts, mode="wrap")
+    spare = words | 0x7F7F7F7F
+    if spare.max() < 0xFFFFFFFF:  # Every number ends within its word.
+        spare ^= spare + 1  # The carry stops in the number's last byte.
+        words &= spare
+        words &= 0x7F7F7F7F
+        np.bitwise_and(words, 0x7F007F00, out=spare)  # Close up each pair of bytes,
+        spare >>= 1
+        words -= spare
+        np.right_shift(words, 16, out=spare)  # and then the two pairs.
+        spare *= (1 << 16) - (1 << 14)
+        words -= spare
+        return words
     try:
-        run = b"\n" + varint(end - start) + runs[start:end]
-        return np.array(protos.parse(example.messages.Int64List, run).value, np.int64)
+        run = run[starts[0] : read_varint(run, last)[1]]
+        packed = b"\n" + varint(len(run)) + run
+        return np.array(protos.parse(example.messages.Int64List, packed).value, np.int64)
     except MalformedError:
         raise Irregular from None
 
