@@ -100,6 +100,30 @@ def test_shards_show_once_whole_and_replace_a_longer_set(tmp_path, caplog):
     assert "f-00007" in warning
 
 
+def test_a_file_that_only_looks_like_a_surplus_shard_is_kept(tmp_path, caplog):
+    dated = write(tmp_path / "f-20240101", [b"a day's work"])
+    write(tmp_path / "f", numbered(3), shard_records=1)
+    write(tmp_path / "f", [b"new"], shard_records=1)
+    assert read(tmp_path) == [b"new", b"a day's work"]
+    assert all(dated.name in warning for warning in warnings_in(caplog))
+
+
+@pytest.mark.parametrize(("old", "new", "left"), [(None, 2, "f'"), (2, None, "f-00000'")])
+def test_turning_shards_on_or_off_warns_of_the_old_data(tmp_path, caplog, old, new, left):
+    write(tmp_path / "f", numbered(4), shard_records=old)
+    write(tmp_path / "f", numbered(4), shard_records=new)
+    (warning,) = warnings_in(caplog)
+    assert left in warning
+    assert read(tmp_path) == numbered(4) * 2
+
+
+def test_reading_the_path_given_to_a_sharded_writer_names_the_pattern(tmp_path):
+    path = write(tmp_path / "f", numbered(4), shard_records=2)
+    with pytest.raises(surefoot.NotFoundError, match=r"shards.*f-\*"):
+        read(path)
+    assert read(f"{path}-*") == numbered(4)
+
+
 def test_a_killed_writer_leaves_no_file_and_the_next_clears_up(tmp_path):
     code = """
         import sys, surefoot

@@ -110,12 +110,16 @@ class _Finder:
                 file.path: file for file in self._match(open_store(text[:cut] or "."), parts)
             }
             found = [matches[path] for path in sorted(matches, key=_SEPARATOR.split)]
+        if found is None and self._has_shards(text):
+            raise NotFoundError(
+                f"{quoted(text)} does not exist, but its shards do. Pass {quoted(text + '-*')}."
+            )
         if not found:
             problem = "does not exist" if found is None else "holds no files"
             problem = "matches no files" if wildcard else problem
             raise NotFoundError(
                 f"{quoted(text)} {problem}. Check its spelling and the working directory; "
-                "for files in folders below, use a pattern such as 'data/**/*.tfrecord'."
+                "for files in folders below, use a pattern such as 'data/**/*.tfrecord*'."
             )
         return found
 
@@ -131,6 +135,13 @@ class _Finder:
             return [self._file(folder, name, entry)]
         # A bucket has no entry for a folder: it exists if it lists anything.
         return list(self._match(place, ["*"])) if self._list(place) or entry else None
+
+    def _has_shards(self, text: str) -> bool:
+        folder, name = open_store(text).parent()
+        try:
+            return f"{name}-00000" in self._list(folder)
+        except OSError:
+            return False
 
     def _match(self, folder: Store, parts: list[str], depth: int = 0) -> Iterator[RecordFile]:
         part, rest = parts[0], parts[1:]

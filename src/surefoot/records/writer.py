@@ -1,6 +1,7 @@
 """`RecordWriter`: files that show under their names only once they are whole."""
 
 import contextlib
+import itertools
 import logging
 import re
 import weakref
@@ -134,8 +135,7 @@ class RecordWriter:
                 with self._explained(SaveError):
                     self._publish(self._shard)
             self._closed = True
-            if self._sharded:
-                self._remove_surplus_shards()
+            self._clear_older_set()
 
     def __enter__(self) -> "RecordWriter":
         return self
@@ -146,11 +146,11 @@ class RecordWriter:
         else:
             self._abandon()
 
-    def _current_name(self) -> str:
-        return f"{self._name}-{len(self.paths):05d}" if self._sharded else self._name
+    def _name_of(self, number: int) -> str:
+        return f"{self._name}-{number:05d}" if self._sharded else self._name
 
     def _begin(self) -> _Shard:
-        name = self._current_name()
+        name = self._name_of(len(self.paths))
         if name in self._before and self._before[name].is_folder:
             raise IsADirectoryError("it is a folder")
         self._shard = _Shard(self._store, name, self._compression)
@@ -175,16 +175,30 @@ class RecordWriter:
         for count in self._counts.get(name, ()):
             self._store.delete(count.name_for(name), flush=True)
 
-    def _remove_surplus_shards(self) -> None:
-        """An earlier, longer set would otherwise be read as part of this one."""
-        for name in self._before:
-            match = re.fullmatch(re.escape(self._name) + r"-([0-9]{5,})", name)
-            if match and int(match[1]) >= len(self.paths):
-                with self._housekeeping(f"remove the old shard {quoted(self._store.locate(name))}"):
-                    if name not in self._counts:
-                        raise OSError("nothing shows that Surefoot wrote it. Delete it yourself")
-                    self._store.delete(name, flush=True)
-                    self._delete_counts(name)
+    def _clear_older_set(self) -> None:
+        """What is left of one would be read as part of this one."""
+        pattern = re.compile(re.escape(self._name) + r"(-[0-9]{5,})?")
+        older = set(filter(pattern.fullmatch, self._before))
+        older -= {self._name_of(number) for number in range(len(self.paths))}
+        if self._sharded:
+            # Only what continues the numbering: a name that ends in a date is no shard.
+            following = map(self._name_of, itertools.count(len(self.paths)))
+            surplus = list(itertools.takewhile(older.__contains__, following))
+            for name in reversed(surplus):  # So that a crash leaves the numbering unbroken.
+                if name in self._counts:  # Otherwise nothing shows that Surefoot wrote it.
+                    older.remove(name)
+                    with self._housekeeping(f"remove {quoted(self._store.locate(name))}"):
+                        self._store.delete(name, flush=True)
+                        self._delete_counts(name)
+        elif f"{self._name}-00000" not in older:
+            return
+        if older:
+            _log.warning(
+                "%s%s may be left from older data, and would be read with the rest of its folder. "
+                "If so, delete it.",
+                quoted(self._store.locate(min(older))),
+                f" (and {len(older) - 1} more like it)" if len(older) > 1 else "",
+            )
 
     def _abandon(self) -> None:
         self._closed = True
@@ -207,7 +221,7 @@ class RecordWriter:
             yield
         except BaseException as error:
             self._abandon()
-            name = self._current_name()
+            name = self._name_of(len(self.paths))
             self._failure = (
                 f"Cannot write {quoted(self._store.locate(name))}: {cause(error)}"
                 f"{held_by(self._store, name, error)}. Check the path, its permissions and the "
