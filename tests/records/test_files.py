@@ -105,7 +105,7 @@ def test_a_file_that_only_looks_like_a_surplus_shard_is_kept(tmp_path, caplog):
     write(tmp_path / "f", numbered(3), shard_records=1)
     write(tmp_path / "f", [b"new"], shard_records=1)
     assert read(tmp_path) == [b"new", b"a day's work"]
-    assert all(dated.name in warning for warning in warnings_in(caplog))
+    assert [dated.name in warning for warning in warnings_in(caplog)] == [True, True]
 
 
 @pytest.mark.parametrize(("old", "new", "left"), [(None, 2, "f'"), (2, None, "f-00000'")])

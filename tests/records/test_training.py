@@ -93,6 +93,30 @@ def test_resuming_counts_each_skipped_record_once(tmp_path, shuffle):
     assert len(joined) == 34
 
 
+@pytest.mark.parametrize("shuffle", [0, 8])
+def test_a_workers_batches_resume_through_a_run_past_damage(tmp_path, shuffle):
+    write(tmp_path / "data" / "f", [{"n": n} for n in range(45)], shard_records=15)
+    for path, offset in ((tmp_path / "data/f-00001", 1), (tmp_path / "data/f-00002", -1)):
+        flip(path, offset)
+    options = {"shuffle": shuffle, "epochs": 2, "worker": (1, 2), "skip_damaged": 2}
+
+    def batches():
+        return surefoot.read_examples(tmp_path / "data", {"n": int}, batch_size=5, **options)
+
+    joined = []
+    while True:
+        with surefoot.Run(tmp_path / "run") as run:
+            run.resume(state := {"data": batches()})
+            if (batch := next(state["data"], None)) is None:
+                break
+            joined.append(batch["n"].tolist())
+            run.save(len(joined), state)
+    assert joined == [batch["n"].tolist() for batch in batches()]
+    assert sorted(n for batch in joined for n in batch) == sorted(
+        [*range(16, 30), *range(31, 44, 2)] * 2
+    )
+
+
 def test_a_position_is_refused_by_a_different_reader(shards):
     state = surefoot.read_records(shards, shuffle=9).state_dict()
     for paths, options, word in [
