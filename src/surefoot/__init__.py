@@ -15,6 +15,9 @@ from surefoot.errors import (
 if TYPE_CHECKING:
     from surefoot import keras as keras
     from surefoot.protection import protect
+    from surefoot.records.examples import read_examples
+    from surefoot.records.reader import read_records
+    from surefoot.records.writer import RecordWriter
     from surefoot.run.checkpoint import Checkpoint
     from surefoot.run.destination import Report, check
     from surefoot.run.finding import checkpoints, load
@@ -29,6 +32,7 @@ __all__ = [
     "MismatchError",
     "NotFoundError",
     "PathError",
+    "RecordWriter",
     "Report",
     "Run",
     "SaveError",
@@ -37,6 +41,8 @@ __all__ = [
     "checkpoints",
     "load",
     "protect",
+    "read_examples",
+    "read_records",
     "watch",
 ]
 
@@ -44,6 +50,7 @@ __all__ = [
 _HOMES = {
     "Checkpoint": "run.checkpoint",
     "Keep": "run.retention",
+    "RecordWriter": "records.writer",
     "Report": "run.destination",
     "Run": "run.writer",
     "check": "run.destination",
@@ -51,6 +58,8 @@ _HOMES = {
     "load": "run.finding",
     "protect": "protection",
     "watch": "run.watching",
+    "read_examples": "records.examples",
+    "read_records": "records.reader",
 }
 
 if not TYPE_CHECKING:  # A type checker would take every misspelt name for one of these.
