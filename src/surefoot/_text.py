@@ -22,3 +22,8 @@ def byte_size(count: float) -> str:
 def cause(error: BaseException) -> str:
     """An error's own words, without the number and the path that `OSError` adds to them."""
     return printable(getattr(error, "strerror", None) or str(error) or type(error).__name__)
+
+
+def remedy(error: BaseException, otherwise: str) -> str:
+    """What to do about an error, where the store that raised it knows."""
+    return str(getattr(error, "remedy", otherwise))

@@ -7,12 +7,12 @@ import os
 import re
 import tempfile
 
-from surefoot._text import byte_size, cause, quoted
+from surefoot._text import byte_size, cause, quoted, remedy
 from surefoot.errors import PathError
 from surefoot.formats import state_file
 from surefoot.run import names
 from surefoot.run.folder import Folder
-from surefoot.storage import Store, open_store, read_bytes, write_bytes
+from surefoot.storage import Store, is_bucket, open_store, read_bytes, write_bytes
 from surefoot.storage.paths import PathArgument
 
 _LITTLE_SPACE = 100_000_000
@@ -51,6 +51,11 @@ def check(path: PathArgument) -> Report:
 
 
 def check_store(store: Store) -> tuple[Report, Folder]:
+    if is_bucket(store):  # What is wrong shows at once here, and later steps would each retry it.
+        try:
+            store.list()
+        except OSError as error:
+            raise _refusal(store, error) from error
     _refuse_prefix(store)
     warnings = _probe(store)
     folder, where, free = Folder(store), quoted(store.locate()), store.free_space()
@@ -59,7 +64,7 @@ def check_store(store: Store) -> tuple[Report, Folder]:
             f"{where} is in a temporary folder, which the system may empty. "
             "Choose a lasting one for checkpoints that matter."
         )
-    if synced := _SYNCED.search(store.locate()):
+    if (synced := _SYNCED.search(store.locate())) and not is_bucket(store):
         warnings.append(
             f"{where} is in a synced folder ({quoted(synced[1])}), where the sync program holds "
             "files open and uploads every checkpoint. Saving works, but another folder is better."
@@ -137,7 +142,7 @@ def _probe(store: Store) -> list[str]:
 def _refusal(store: Store, error: OSError) -> PathError:
     start = f"Cannot save to {quoted(store.locate())}"
     above, name = store.parent()
-    while name:
+    while name and not is_bucket(store):
         with contextlib.suppress(OSError):
             if not above.stat(name).is_folder:
                 return PathError(
@@ -145,5 +150,5 @@ def _refusal(store: Store, error: OSError) -> PathError:
                     "Move the file, or choose another path."
                 )
         above, name = above.parent()
-    remedy = _REMEDIES.get(error.errno or 0, "Check the disk or connection, or choose another.")
-    return PathError(f"{start}: {cause(error)}. {remedy}")
+    usual = _REMEDIES.get(error.errno or 0, "Check the disk or connection, or choose another.")
+    return PathError(f"{start}: {cause(error)}. {remedy(error, usual)}")

@@ -1,11 +1,12 @@
 """From a path to checkpoints, whatever form the path takes."""
 
+import errno
 import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from surefoot._text import quoted
-from surefoot.errors import DamagedError, NotFoundError
+from surefoot.errors import DamagedError, NotFoundError, PathError
 from surefoot.formats import state_file
 from surefoot.run import names, reading, stock
 from surefoot.run.checkpoint import Checkpoint, Location
@@ -13,7 +14,7 @@ from surefoot.run.fallback import use_newest
 from surefoot.run.folder import Folder
 from surefoot.run.reports import Reports
 from surefoot.run.survey import Survey
-from surefoot.storage import Store, open_store, read_bytes
+from surefoot.storage import Store, is_bucket, open_store, read_bytes
 from surefoot.storage.paths import PathArgument
 
 T = TypeVar("T")
@@ -72,7 +73,14 @@ def resolve(path: PathArgument) -> Store | Location:
     parent, base = store.parent()
     if inside.entries or not base:
         return store
-    beside = Folder(parent)
+    try:
+        beside = Folder(parent)
+    except PathError as error:
+        # Access to a bucket is often given for one folder, and this one did list, as empty.
+        closed = getattr(error.__cause__, "errno", None) in (errno.EACCES, errno.EILSEQ)
+        if closed and is_bucket(store):
+            return store
+        raise
     prefix, suffix = names.split(base)
     if beside.has_file(base + names.INDEX):
         return Location(parent, base)

@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from surefoot._text import cause, quoted
+from surefoot._text import cause, quoted, remedy
 from surefoot.errors import DamagedError, NotFoundError, PathError, SurefootError
 from surefoot.formats import slices
 from surefoot.formats.dtypes import Array, TensorInfo
@@ -61,10 +61,10 @@ def explained(store: Store, name: str) -> Iterator[None]:
             "List the folder again."
         ) from None
     except OSError as error:
+        advice = remedy(error, "Check its permissions and its disk or connection, then try again.")
         raise PathError(
             f"Cannot read {quoted(store.locate(name))}: {cause(error)}"
-            f"{held_by(store, name, error)}. Check its permissions and its disk or connection, "
-            "then try again."
+            f"{held_by(store, name, error)}. {advice}"
         ) from error
 
 

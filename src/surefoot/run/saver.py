@@ -135,6 +135,7 @@ class Saver:
 
     def _failure(self, captured: Captured, step: int, error: Exception) -> SaveError:
         remedy = "Check the folder's permissions and its disk or connection."
+        remedy = getattr(error, "remedy", remedy)
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             free = self._store.free_space()
             remedy = (

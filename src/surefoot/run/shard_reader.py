@@ -1,4 +1,4 @@
-"""Reads and checksums runs of bytes in data files, on two threads, straight into place."""
+"""Reads and checksums runs of bytes in data files, on several threads, straight into place."""
 
 import errno
 import math
@@ -15,7 +15,7 @@ from surefoot.formats.bundle import Piece
 from surefoot.formats.dtypes import Array
 from surefoot.formats.wire import MalformedError
 from surefoot.run.reading import damage, explained
-from surefoot.storage import Store
+from surefoot.storage import Store, bucket, is_bucket
 
 # Neighbours share an allocation, which gets huge pages and so far fewer page faults. It is
 # bounded because an array that the caller keeps also keeps its neighbours' memory.
@@ -59,7 +59,9 @@ class ShardReader:
         segments = [s for span in _spans(fixed) for s in _segments(fixed, span, keep, memory)]
         sums: dict[int, list[int]] = {}
         _threads.for_each(
-            lambda n: sums.setdefault(n, self._checksums(segments[n])), range(len(segments))
+            lambda n: sums.setdefault(n, self._checksums(segments[n])),
+            range(len(segments)),
+            bucket.READ_THREADS if is_bucket(self._store) else 2,
         )
         crcs = [0] * len(fixed)
         for position, segment in enumerate(segments):

@@ -10,7 +10,7 @@ from surefoot.formats.state_file import StateFile
 from surefoot.run import names, reading
 from surefoot.run.checkpoint import Location
 from surefoot.run.folder import Folder
-from surefoot.storage import Store, open_store, paths, read_bytes
+from surefoot.storage import Store, is_bucket, open_store, paths, read_bytes
 
 
 def is_table(store: Store, file: str, size: int) -> bool:
@@ -56,12 +56,25 @@ def find_elsewhere(store: Store, path: str) -> Location | None:
     folder, base = posixpath.split(path.replace("\\", "/"))
     if not folder or paths.url_scheme(path) or folder.startswith("//"):
         return None
-    if paths.url_scheme(store.locate()) and (ntpath.isabs(path) or ".." in folder):
-        return None
+    if is_bucket(store):
+        return None if ntpath.splitdrive(path)[0] else _find_below(store, folder, base)
     try:
         is_absolute = os.path.isabs(folder)
         there = open_store(folder if is_absolute else store.locate(folder))
         there.stat(base + names.INDEX)
     except (PathError, OSError, ValueError):
+        return None
+    return Location(there, base)
+
+
+def _find_below(store: Store, folder: str, base: str) -> Location | None:
+    steps = [step for step in folder.split("/") if step not in ("", ".")]
+    if folder.startswith("/") or ".." in steps or not (folder + base).isprintable():
+        return None
+    there = store.child("/".join(steps))
+    try:
+        with reading.explained(there, base + names.INDEX):  # An outage does not mean it is lost.
+            there.stat(base + names.INDEX)
+    except NotFoundError:
         return None
     return Location(there, base)

@@ -15,13 +15,14 @@ from surefoot.run.cursors import Cursor, position
 from surefoot.run.leases import Lease
 from surefoot.run.names import Claim
 from surefoot.run.survey import Survey
-from surefoot.storage import Store
+from surefoot.storage import Store, is_bucket
 from surefoot.storage.paths import PathArgument
 
 _log = logging.getLogger("surefoot")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 _PRUNING_SECONDS = 2.0
+_BUCKET_SLOWNESS = 10  # Every look at a bucket is charged for, and its writer prunes more slowly.
 
 
 def watch(
@@ -62,6 +63,7 @@ class _Watcher:
     def __init__(self, store: Store, every: bool, name: str | None) -> None:
         self._store = store
         self._every = every
+        self._slowness = _BUCKET_SLOWNESS if is_bucket(store) else 1
         self._cursor = Cursor(store, name)
         self._lease = Lease(store)
         self._said: set[str] = set()
@@ -87,13 +89,13 @@ class _Watcher:
 
         Its save stays marked as pending until it is done, or for good if it was killed.
         """
-        deadline, first = time.monotonic() + _PRUNING_SECONDS, None
+        deadline, first = time.monotonic() + _PRUNING_SECONDS * self._slowness, None
         while time.monotonic() < deadline:
             saves = Survey(self._store, quiet=True).folder.saves.values()
             busy = {s.name for s in saves if s.pending and s.index_size is not None}
             if not (first := busy if first is None else first & busy):
                 return
-            time.sleep(_FIRST_PAUSE)
+            time.sleep(_FIRST_PAUSE * self._slowness)
 
     def _wait_for_next(self, timeout: float | None) -> Checkpoint | None:
         start = time.monotonic()
@@ -105,7 +107,7 @@ class _Watcher:
                 if timeout is not None and time.monotonic() - start >= timeout:
                     raise  # Ending quietly would pass for "there are no more".
                 self._say(f"{error} Still watching.")
-            pause = min(_FIRST_PAUSE * (polls + 1), _LONGEST_PAUSE)
+            pause = min(_FIRST_PAUSE * (polls + 1), _LONGEST_PAUSE) * self._slowness
             if timeout is not None:
                 if (left := start + timeout - time.monotonic()) <= 0:
                     break

@@ -1,11 +1,11 @@
-"""Turns what the user typed into one absolute path, or says why it cannot be what they meant."""
+"""Turns what the user typed into one absolute path or URL, or says why it cannot be meant."""
 
 import functools
 import logging
 import ntpath
 import os
 import re
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from surefoot._text import quoted
 from surefoot.errors import PathError
@@ -16,6 +16,11 @@ _log = logging.getLogger("surefoot")
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 _FLATTENED_URL = re.compile(r"(gs|gcs|s3a?|az|abfss?|hdfs|https?):[/\\]", re.IGNORECASE)
+_BUCKET = re.compile(r"[A-Za-z0-9$][A-Za-z0-9._-]*")
+_SECRET = re.compile(r"^[^/]*//[^/]*:[^/]*@|[?&](sig|x-amz-signature|x-goog-signature)=", re.I)
+_SCHEMES = ("s3", "gs", "az")
+_SYNONYMS = {"s3a": "s3", "s3n": "s3", "gcs": "gs"}
+_SYNONYMS |= dict.fromkeys(["abfs", "abfss", "azure", "wasb", "wasbs"], "az")
 _DRIVE = re.compile(r"[A-Za-z]:")
 _DEVICE = re.compile(r"(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[1-9¹²³]) *(\..*)?", re.I)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
@@ -42,6 +47,40 @@ def as_text(path: object) -> str:
 def url_scheme(text: str) -> str | None:
     match = _URL.match(text)
     return match[1].lower() if match else None
+
+
+class Url(NamedTuple):
+    scheme: str
+    bucket: str
+    key: str  # literal, with no slash at either end
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.bucket}/{self.key}".removesuffix("/")
+
+
+def bucket_url(path: object, *, writing: bool) -> Url | None:
+    """None if the path does not name a bucket. Spare slashes count for nothing, as on a disk."""
+    text = as_text(path)
+    scheme = url_scheme(text)
+    if scheme not in _SCHEMES:
+        return None
+    if _SECRET.search(text):
+        raise PathError(
+            f"Cannot use this {scheme}:// URL: it holds a credential, which would end up in names "
+            "and logs. Pass only the bucket and the folder, and set credentials in the environment."
+        )
+    bucket, *names = text.partition("://")[2].split("/")
+    if _CONTROL.search(text) or any("\ud800" <= c <= "\udfff" for c in text):
+        problem = "it holds a character that a bucket's names cannot. If it was read in, strip it."
+    elif "\\" in (text if writing else bucket):
+        problem = "it holds a backslash. Join a URL with '/', not with os.path.join."
+    elif not _BUCKET.fullmatch(bucket):
+        problem = f"{quoted(bucket)} is not a bucket's name. Write {scheme}://bucket/folder."
+    elif ".." in names:
+        problem = "a bucket has no '..'. Write the folder's whole path."
+    else:
+        return Url(scheme, bucket, "/".join(name for name in names if name not in ("", ".")))
+    raise PathError(f"Cannot use {quoted(text)}: {problem}")
 
 
 def resolve(path: object, *, windows: bool, writing: bool) -> str:
@@ -89,7 +128,12 @@ def _problem(text: str, windows: bool) -> str | None:
     except UnicodeEncodeError:
         return "this system's file names cannot hold one of its characters. Choose another name."
     if scheme := url_scheme(text):
-        return f"{scheme}:// is not a kind of storage that Surefoot knows. Pass a folder's path."
+        meant = _SYNONYMS.get(scheme)
+        return f"{scheme}:// is not a kind of storage that Surefoot knows. " + (
+            f"Write {meant}://bucket/folder."
+            if meant
+            else "Pass a folder's path, or a URL that starts with s3://, gs:// or az://."
+        )
     if _FLATTENED_URL.match(text):
         return "it looks like a URL that lost a slash. Pass URLs as str, never through pathlib."
     if windows:  # `-?????-of-` is how TensorFlow names a V1 checkpoint in several files.

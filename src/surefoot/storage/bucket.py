@@ -1,0 +1,124 @@
+"""A folder in a bucket: the objects whose keys begin with its path and a slash."""
+
+import contextlib
+import errno
+import posixpath
+from collections.abc import Iterator
+from typing import Any
+
+from surefoot import _threads
+from surefoot.storage import bucket_errors
+from surefoot.storage.bucket_client import Client
+from surefoot.storage.bucket_upload import Upload
+from surefoot.storage.paths import Url
+from surefoot.storage.protocol import Entry, Sink
+
+READ_THREADS = 16  # A request spends most of its time waiting, and one connection is slow.
+_RANGE = 8 << 20
+
+
+class BucketStore:
+    """See `Store` for what each call guarantees. A put is durable once answered: no flushes."""
+
+    def __init__(self, url: Url, client: Client | None = None) -> None:
+        self._url = url
+        self._client = client or Client(url)
+
+    def _key(self, name: str) -> str:
+        return "/".join(filter(None, (self._url.key, name)))
+
+    def locate(self, name: str = "") -> str:
+        return str(self._url._replace(key=self._key(name)))
+
+    def parent(self) -> "tuple[BucketStore, str]":
+        folder, name = posixpath.split(self._url.key)
+        return BucketStore(self._url._replace(key=folder), self._client), name
+
+    def child(self, name: str) -> "BucketStore":
+        return BucketStore(self._url._replace(key=self._key(name)), self._client)
+
+    def list(self, folder: str = "") -> dict[str, Entry]:
+        key = self._key(folder)
+        with self._client.request():
+            found = self._client.store.list_with_delimiter(key or None)
+        entries = dict.fromkeys(found["common_prefixes"], Entry(0, 0.0, is_folder=True))
+        for file in found["objects"]:
+            if file["size"] or file["path"] not in entries:  # Some tools mark a folder so.
+                entries[file["path"]] = _entry(file)
+        # Others mark it with an object named `folder/`, which comes without its slash.
+        start = f"{key}/" if key else ""
+        return {path[len(start) :]: e for path, e in entries.items() if path.startswith(start)}
+
+    @contextlib.contextmanager
+    def _reading(self, name: str) -> Iterator[str]:
+        try:
+            with self._client.request(of_file=True):
+                yield self._key(name)
+        except PermissionError:
+            # S3 may refuse to say that a key is absent to one who can list only a prefix.
+            folder, base = posixpath.split(name)
+            if base in self.list(folder):
+                raise
+            raise OSError(errno.ENOENT, "No such object") from None
+
+    def stat(self, name: str) -> Entry:
+        with self._reading(name) as key:
+            return _entry(self._client.store.head(key))
+
+    def read_into(self, name: str, offset: int, buffer: bytearray | memoryview) -> int:
+        view = memoryview(buffer)
+        if not 0 < len(view) <= _RANGE:
+            view = view[: max(0, self.stat(name).size - offset)]
+        ends = [len(view)]
+
+        def fetch(start: int) -> None:
+            part = view[start : start + _RANGE]
+            if (count := self._read_range(name, offset + start, part)) < len(part):
+                ends.append(start + count)
+
+        _threads.for_each(fetch, range(0, len(view), _RANGE), READ_THREADS)
+        return min(ends)
+
+    def _read_range(self, name: str, offset: int, view: memoryview) -> int:
+        try:
+            with self._reading(name) as key:
+                found = self._client.store.get_range(key, start=offset, end=offset + len(view))
+        except OSError as error:
+            if error.errno != errno.ERANGE:
+                raise
+            return 0
+        view[: len(found)] = memoryview(found)
+        return len(found)
+
+    @contextlib.contextmanager
+    def create(self, name: str, size: int | None = None, *, flush: bool = True) -> Iterator[Sink]:
+        upload = Upload(self._client, self._key(name), size)
+        try:
+            yield upload
+            upload.finish()
+        finally:
+            upload.abandon()
+
+    @contextlib.contextmanager
+    def replace(self, name: str, size: int | None = None) -> Iterator[Sink]:
+        with self._client.paced(self._key(name)), self.create(name, size) as sink:
+            yield sink
+
+    def delete(self, name: str, *, flush: bool = False) -> None:
+        if flush and self._client.is_in_doubt(self._key(name)):
+            # It could not be gone for good. Refusing keeps the data of an index that may yet come.
+            raise bucket_errors.failure(
+                errno.EAGAIN, "An upload of it got no answer, and may yet arrive", "Try later."
+            )
+        with contextlib.suppress(FileNotFoundError), self._client.request(of_file=True):
+            self._client.store.delete(self._key(name))
+
+    def free_space(self) -> int | None:
+        return None
+
+    def holders(self, name: str) -> tuple[str, ...]:
+        return ()
+
+
+def _entry(found: Any) -> Entry:
+    return Entry(found["size"], found["last_modified"].timestamp())

@@ -1,0 +1,114 @@
+"""One bucket's connection. The only module that builds obstore's objects."""
+
+import contextlib
+import errno
+import os
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+from surefoot._text import quoted
+from surefoot.errors import PathError
+from surefoot.storage import bucket_errors, bucket_settings
+from surefoot.storage.paths import Url
+
+# obstore's own retries last minutes, longer than a preempted job is given. These last seconds.
+RETRIES = 7
+FIRST_PAUSE_SECONDS = 0.2
+# Each covers one request whole, body included.
+TIMEOUT_SECONDS = 60.0
+UPLOAD_TIMEOUT_SECONDS = 900.0
+DOUBT_SECONDS = 120.0  # how long a put that got no answer is thought able to arrive
+REWRITE_SECONDS = 1.0  # GCS allows one write a second to a name.
+
+_OBSTORE = ("obstore", "pyo3_object_store")  # the modules that its errors claim
+_user = 0  # the process that made the first request
+
+
+class Client:
+    """Shared by the stores that `parent` and `child` lead to."""
+
+    def __init__(self, url: Url) -> None:
+        self._url = url
+        self._doubted: dict[str, float] = {}
+        self._rewritten: dict[str, float] = {}
+        try:
+            import obstore.store
+        except ImportError:
+            raise PathError(
+                f"Cannot use {quoted(url)}: buckets need the package obstore. Install Surefoot "
+                "with its extra 'cloud', or run `pip install obstore`."
+            ) from None
+        kind = {"s3": "S3Store", "gs": "GCSStore", "az": "AzureStore"}[url.scheme]
+        self._kind = getattr(obstore.store, kind)
+        self.open_writer = obstore.open_writer
+        self._for_uploads = None
+        try:
+            self._settings = bucket_settings.for_scheme(url.scheme)
+            self.store = self._build(TIMEOUT_SECONDS)
+        except Exception as error:
+            raise PathError(
+                f"Cannot use {quoted(url)}: {bucket_errors.summary(error)}. "
+                + bucket_errors.credentials_remedy(url.scheme)
+            ) from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Client, (self._url,)  # Credentials stay out of a pickled `Checkpoint`.
+
+    def _build(self, timeout: float) -> Any:
+        pause = timedelta(seconds=FIRST_PAUSE_SECONDS)
+        return self._kind(
+            self._url.bucket,
+            # Every cloud's own endpoint is https, so plain http is only ever the user's choice.
+            client_options={"allow_http": True, "timeout": timedelta(seconds=timeout)},
+            retry_config={
+                "max_retries": RETRIES,
+                "backoff": {"init_backoff": pause, "max_backoff": 25 * pause, "base": 3},
+                "retry_timeout": timedelta(minutes=3),
+            },
+            **self._settings,
+        )
+
+    @property
+    def store_for_uploads(self) -> Any:
+        """Patient enough for several large parts on a slow link."""
+        self._for_uploads = self._for_uploads or self._build(UPLOAD_TIMEOUT_SECONDS)
+        return self._for_uploads
+
+    @contextlib.contextmanager
+    def request(self, *, of_file: bool = False) -> Iterator[None]:
+        """Goes around every call into obstore. `of_file`: the file may well be absent."""
+        global _user
+        _user = _user or os.getpid()
+        if _user != os.getpid():
+            # Its threads are gone, so the call would hang. A new client would hang the parent too.
+            raise bucket_errors.failure(
+                errno.ENOTSUP,
+                "This process was forked from one that had used a bucket",
+                "Start it with multiprocessing's 'spawn' (for a DataLoader, pass "
+                "multiprocessing_context='spawn'), or use a thread.",
+            )
+        try:
+            yield
+        except Exception as error:
+            if not (isinstance(error, OSError) or type(error).__module__.startswith(_OBSTORE)):
+                raise  # A signal handler's, for one.
+            scheme, bucket, _ = self._url
+            raise bucket_errors.translate(error, scheme, bucket, of_file=of_file) from None
+
+    def doubt(self, key: str) -> None:
+        self._doubted[key] = time.monotonic() + DOUBT_SECONDS
+
+    def is_in_doubt(self, key: str) -> bool:
+        return time.monotonic() < self._doubted.get(key, float("-inf"))
+
+    @contextlib.contextmanager
+    def paced(self, key: str) -> Iterator[None]:
+        """Waits until the name may be written again."""
+        if self._url.scheme == "gs" and key in self._rewritten:
+            time.sleep(max(0, self._rewritten[key] + REWRITE_SECONDS - time.monotonic()))
+        try:
+            yield
+        finally:
+            self._rewritten[key] = time.monotonic()

@@ -1,0 +1,77 @@
+"""The settings that each cloud's own tools read, where obstore does not read them itself."""
+
+import configparser
+import os
+from typing import Any
+
+
+def for_scheme(scheme: str) -> dict[str, Any]:
+    """Arguments for obstore's store. Raises `ValueError` for settings that cannot work."""
+    return {"s3": _aws, "az": _azure, "gs": dict}[scheme]()
+
+
+def _aws() -> dict[str, Any]:
+    chosen = os.environ.get("AWS_PROFILE")
+    name = chosen or "default"
+    profile = _section("AWS_CONFIG_FILE", "config", f"profile {name}", name)
+    profile |= _section("AWS_SHARED_CREDENTIALS_FILE", "credentials", name)
+    settings: dict[str, Any] = {}
+    if "region" in profile and not _any_set("AWS_REGION", "AWS_DEFAULT_REGION"):
+        settings["region"] = profile["region"]
+    if "endpoint_url" in profile and not _any_set(
+        "AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"
+    ):
+        settings["endpoint"] = profile["endpoint_url"]
+    if _any_set("AWS_ACCESS_KEY_ID") or (not chosen and _any_set("AWS_WEB_IDENTITY_TOKEN_FILE")):
+        return settings
+    if chosen and not profile:
+        raise ValueError(f"AWS_PROFILE is {chosen!r}, and there is no such profile")
+    if profile.keys() & {"role_arn", "sso_session", "sso_start_url", "credential_process"}:
+        return settings | {"credential_provider": _renewing_credentials(name)}
+    keys = ("access_key_id", "secret_access_key", "session_token")
+    return settings | {key: profile[f"aws_{key}"] for key in keys if f"aws_{key}" in profile}
+
+
+def _any_set(*variables: str) -> bool:
+    return any(map(os.environ.get, variables))
+
+
+def _section(variable: str, file: str, *names: str) -> dict[str, str]:
+    path = os.path.expanduser(os.environ.get(variable) or f"~/.aws/{file}")
+    parser = configparser.RawConfigParser(strict=False)
+    try:
+        parser.read(path, encoding="utf-8-sig")
+    except (configparser.Error, UnicodeError):  # Its words would quote a line, secret and all.
+        raise ValueError(f"{path} does not parse") from None
+    return next((dict(parser[name]) for name in names if name in parser), {})
+
+
+def _renewing_credentials(profile: str) -> Any:
+    try:
+        import boto3
+        from obstore.auth.boto3 import Boto3CredentialProvider
+    except ImportError:
+        raise ValueError(f"the AWS profile {profile!r} needs `pip install boto3`") from None
+    from datetime import timedelta
+
+    # botocore renews credentials that have under ten minutes left, so these outlast their `ttl`.
+    return Boto3CredentialProvider(boto3.Session(profile_name=profile), ttl=timedelta(minutes=9))
+
+
+def _azure() -> dict[str, Any]:
+    text = os.environ.get("AZURE_STORAGE_CONNECTION_STRING", "")
+    given = {k.strip().lower(): v for k, _, v in (part.partition("=") for part in text.split(";"))}
+    settings = {
+        "account_name": given.get("accountname") or os.environ.get("AZURE_STORAGE_ACCOUNT"),
+        "account_key": given.get("accountkey") or os.environ.get("AZURE_STORAGE_KEY"),
+        "sas_key": given.get("sharedaccesssignature"),
+        "endpoint": given.get("blobendpoint"),
+    }
+    if not settings["endpoint"] and settings["account_name"] and "endpointsuffix" in given:
+        settings["endpoint"] = f"https://{settings['account_name']}.blob.{given['endpointsuffix']}"
+    if not (settings["account_name"] or _any_set("AZURE_STORAGE_ACCOUNT_NAME")):
+        # With a token and an endpoint the name is never used, but obstore asks for one.
+        if not (settings["sas_key"] and settings["endpoint"]):
+            raise ValueError("no storage account is named")
+        settings["account_name"] = "unnamed"
+    return {key: value for key, value in settings.items() if value}
