@@ -22,7 +22,6 @@ UPLOAD_TIMEOUT_SECONDS = 900.0
 DOUBT_SECONDS = 120.0  # how long a put that got no answer is thought able to arrive
 REWRITE_SECONDS = 1.0  # GCS allows one write a second to a name.
 
-_OBSTORE = ("obstore", "pyo3_object_store")  # the modules that its errors claim
 _user = 0  # the process that made the first request
 
 
@@ -92,7 +91,8 @@ class Client:
         try:
             yield
         except Exception as error:
-            if not (isinstance(error, OSError) or type(error).__module__.startswith(_OBSTORE)):
+            kind = type(error)
+            if kind not in (OSError, FileNotFoundError) and "obstore" not in kind.__module__:
                 raise  # A signal handler's, for one.
             scheme, bucket, _ = self._url
             raise bucket_errors.translate(error, scheme, bucket, of_file=of_file) from None

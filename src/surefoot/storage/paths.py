@@ -16,7 +16,7 @@ _log = logging.getLogger("surefoot")
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 _FLATTENED_URL = re.compile(r"(gs|gcs|s3a?|az|abfss?|hdfs|https?):[/\\]", re.IGNORECASE)
-_BUCKET = re.compile(r"[A-Za-z0-9$][A-Za-z0-9._-]*")
+_BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 _SECRET = re.compile(r"^[^/]*//[^/]*:[^/]*@|[?&](sig|x-amz-signature|x-goog-signature)=", re.I)
 _SCHEMES = ("s3", "gs", "az")
 _SYNONYMS = {"s3a": "s3", "s3n": "s3", "gcs": "gs"}
