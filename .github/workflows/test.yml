@@ -44,6 +44,8 @@ jobs:
           python-version: ${{ matrix.python }}
 
       - if: runner.os != 'Windows'
+        uses: mamba-org/setup-micromamba@v2 # fetches MinIO
+      - if: runner.os != 'Windows'
         run: scripts/test linux
 
       # The same two sets of packages as under Wine, here on Windows itself.

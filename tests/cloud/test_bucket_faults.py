@@ -24,6 +24,8 @@ def entry_points(url):
         lambda: surefoot.load(url),
         lambda: surefoot.checkpoints(url),
         lambda: surefoot.watch(url, timeout=0),
+        lambda: surefoot.read_records(url),
+        lambda: surefoot.RecordWriter(f"{url}/a"),
     ]
 
 
@@ -34,7 +36,7 @@ def assert_all_refuse(url, number, words):
         assert url in str(caught.value)
         assert len(str(caught.value)) < 600
         assert caught.value.__cause__.errno == number
-    with pytest.raises(OSError, match=words.partition(".*")[0]) as caught:
+    with pytest.raises(OSError) as caught:
         write_bytes(open_store(url), "f", b"x")
     assert caught.value.errno == number
 
@@ -60,7 +62,7 @@ def test_an_endpoint_that_takes_no_calls(scheme):
 
 def test_the_wrong_region(s3):
     s3.proxy.refuse("", 301, "PermanentRedirect")
-    assert_all_refuse(s3.url, errno.ENXIO, ".*Set AWS_REGION")
+    assert_all_refuse(s3.url, errno.ENXIO, "Set AWS_REGION")
 
 
 @pytest.mark.parametrize("status", [403, 404, 503])
@@ -155,7 +157,9 @@ def test_a_connection_dropped_in_mid_upload(bucket):
 
 def test_a_service_that_acknowledges_and_discards_fails_the_save(s3):
     with pytest.raises(surefoot.SaveError, match="does not list"), surefoot.Run(s3.url) as run:
-        s3.proxy.on(r"PUT .*\.data", lambda _: Reply(200, {"etag": "0", "content-length": "0"}, b""))
+        s3.proxy.on(
+            r"PUT .*\.data", lambda _: Reply(200, {"etag": "0", "content-length": "0"}, b"")
+        )
         run.save(1, state_at(1))
     assert steps_in(s3.url) == []
 

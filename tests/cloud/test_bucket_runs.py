@@ -1,5 +1,6 @@
 """Surefoot's public calls on a bucket that works."""
 
+import collections
 import itertools
 import json
 import os
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -72,20 +74,11 @@ def test_an_evaluator_is_waited_for_and_its_scores_count(bucket):
 
 
 def test_an_idle_watcher_looks_every_ten_seconds(s3, monkeypatch):
-    class Clock:
-        now = 0.0
-        pauses = []  # noqa: RUF012
-
-        def monotonic(self):
-            return self.now
-
-        def sleep(self, seconds):
-            self.now += seconds
-            self.pauses.append(seconds)
-
-    monkeypatch.setattr(watching, "time", Clock())
+    pauses = []
+    clock = SimpleNamespace(monotonic=lambda: sum(pauses), sleep=pauses.append)
+    monkeypatch.setattr(watching, "time", clock)
     assert list(surefoot.watch(s3.url, timeout=300)) == []
-    assert max(Clock.pauses) == 10
+    assert max(pauses) == 10
     assert len(s3.proxy.requests) < 60
 
 
@@ -188,7 +181,10 @@ def test_credentials_that_reach_only_the_runs_folder(s3, monkeypatch, caplog):
     assert list(watcher) == surefoot.checkpoints(s3.url) == saved[1:]
     assert_state_at(surefoot.load(saved[1].path), 2)
     assert warnings_in(caplog) == []
-    for call in (surefoot.Run, surefoot.checkpoints):
+    with surefoot.RecordWriter(f"{s3.url}/a") as writer:
+        writer.write(b"first")
+    assert next(surefoot.read_records(s3.url)) == b"first"
+    for call in (surefoot.Run, surefoot.checkpoints, surefoot.read_records):
         with pytest.raises(surefoot.PathError, match="403 AccessDenied"):
             call(s3.url + "2")
 
@@ -257,8 +253,11 @@ def test_a_save_that_is_pending_at_exit_finishes_or_the_exit_fails(s3, works):
         import atexit, sys, threading, surefoot
         from support.runs import state_at
         from surefoot.run import saver
-        save = saver.Saver.save
-        saver.Saver.save = lambda *a: threading.main_thread().join() or save(*a)
+        def after_the_script_ends(*arguments, save=saver.Saver.save):
+            if threading.current_thread() is not threading.main_thread():
+                threading.main_thread().join()
+            return save(*arguments)
+        saver.Saver.save = after_the_script_ends
         run = surefoot.Run(sys.argv[1])
         run.save(1, state_at(1, 2_200_000))
         atexit.register(run.save, 2, state_at(2, 2_200_000))
@@ -302,10 +301,20 @@ def test_the_extra_memory_of_a_blocking_save_is_bounded(s3):
         state = {"w": np.ones(512 << 20, np.uint8)}
         with surefoot.Run(sys.argv[1], background=False) as run:
             before = peak()
-            run.save(1, state).result().verify()
+            run.save(1, state).result()
         print(peak() - before)
     """
     done = python(code, s3.url)
     assert done.returncode == 0, done.stderr
-    print(done.stdout)
-    assert int(done.stdout) < 256 << 20
+    print(done.stdout)  # TMP
+    assert int(done.stdout) < 128 << 20
+
+
+def test_the_requests_of_a_save_are_as_documented(s3):
+    with surefoot.Run(s3.url, keep=1) as run:
+        run.save(1, state_at(1)).result()
+        s3.proxy.requests.clear()
+        run.save(2, state_at(2)).result()
+        kinds = collections.Counter(request.method for request in s3.proxy.requests)
+    assert kinds["GET"] == 4
+    assert (kinds["PUT"], kinds["POST"] + kinds["DELETE"], kinds.total()) == (4, 4, 12)

@@ -3,7 +3,7 @@ import pickle
 import threading
 
 import pytest
-from support.bucket_servers import BUCKET, SECRET, aws_client
+from support.bucket_servers import BUCKET, SECRET, aws_client, signed_for_azure
 from support.proxy import Reply
 from support.store_conformance import StoreConformance, content
 
@@ -24,12 +24,27 @@ class TestBucket(StoreConformance):
     pass
 
 
+@pytest.mark.parametrize("bucket", ["s3", "gs"], indirect=True)
 def test_a_listing_goes_on_past_its_first_page(bucket, store):
     names = {f"f{number}" for number in range(1010)}
     _threads.for_each(lambda name: write_bytes(store, name, b""), names, 4)
     assert set(store.list()) == names
-    if bucket.scheme != "az":  # whose pages hold 5,000
-        assert len(bucket.proxy.seen("GET .*continuation-token")) == 1
+    assert len(bucket.proxy.seen("GET .*continuation-token")) == 1
+
+
+@pytest.mark.parametrize("bucket", ["az"], indirect=True)
+def test_a_listing_of_azure_follows_its_marker(bucket, store):
+    """Its pages hold 5,000 names, so the proxy asks for shorter ones, and signs for that."""
+
+    def in_pages_of_three(request):
+        target = request.target + "&maxresults=3"
+        headers = signed_for_azure("GET", target, request.headers)
+        return bucket.proxy.forward(request._replace(target=target, headers=headers))
+
+    for name in "abcdefgh":
+        write_bytes(store, name, b"")
+    pages = bucket.proxy.on("GET .*comp=list", in_pages_of_three)
+    assert (sorted(store.list()), pages.hits) == (list("abcdefgh"), 3)
 
 
 def test_a_folder_whose_name_begins_anothers_is_separate(store):

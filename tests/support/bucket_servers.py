@@ -17,6 +17,7 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.parse
 from pathlib import Path
 
 import pytest
@@ -56,6 +57,16 @@ def aws_client(service, port):
         aws_secret_access_key=SECRET,
         config=botocore.config.Config(proxies={}),
     )
+
+
+def signed_for_azure(method, target, headers):
+    """The headers for a request that has no body."""
+    path, _, query = target.partition("?")
+    kept = {name: headers[name] for name in sorted(headers) if name.startswith("x-ms-")}
+    lines = [method, *[""] * 5, headers.get("date", ""), *[""] * 5, *map(":".join, kept.items())]
+    lines += [f"/{USER}{path}", *map(":".join, sorted(urllib.parse.parse_qsl(query)))]
+    signature = hmac.digest(SECRET.encode(), "\n".join(lines).encode(), "sha256")
+    return headers | {"authorization": f"SharedKey {USER}:{base64.b64encode(signature).decode()}"}
 
 
 def free_port():
@@ -126,12 +137,9 @@ def azurite(folder):
     command += ["--blobHost", "127.0.0.1", "--blobPort", str(port), "--inMemoryPersistence"]
     command += ["--disableTelemetry", "--skipApiVersionCheck", "--silent"]
     with _serving(command, port, folder, AZURITE_ACCOUNTS=f"{USER}:{AZURE_KEY}"):
+        target = f"/{USER}/{BUCKET}?restype=container"
         headers = {"x-ms-date": email.utils.formatdate(usegmt=True), "x-ms-version": "2021-08-06"}
-        lines = ["PUT", *[""] * 11, *map(":".join, headers.items())]
-        lines += [f"/{USER}/{USER}/{BUCKET}", "restype:container"]
-        signature = hmac.digest(SECRET.encode(), "\n".join(lines).encode(), "sha256")
-        headers["Authorization"] = f"SharedKey {USER}:{base64.b64encode(signature).decode()}"
-        assert _status(port, "PUT", f"/{USER}/{BUCKET}?restype=container", headers) == 201
+        assert _status(port, "PUT", target, signed_for_azure("PUT", target, headers)) == 201
         yield port
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from surefoot._text import quoted
 from surefoot.errors import NotFoundError, PathError, SurefootError
 from surefoot.records.counts import Count, counts_in
-from surefoot.storage import Entry, Store, open_store
+from surefoot.storage import Entry, Store, is_bucket, open_store
 from surefoot.storage.explaining import unreadable
 from surefoot.storage.paths import as_text
 
@@ -97,7 +97,9 @@ class _Finder:
         if found is None and wildcard:
             cut = max((m.end() for m in _SEPARATOR.finditer(text, 0, wildcard.start())), default=0)
             parts = [part for part in _SEPARATOR.split(text[cut:]) if part not in ("", ".")]
-            matches = {file.path: file for file in self._match(open_store(text[:cut] or "."), parts)}
+            matches = {
+                file.path: file for file in self._match(open_store(text[:cut] or "."), parts)
+            }
             found = [matches[path] for path in sorted(matches, key=_SEPARATOR.split)]
         if not found:
             problem = "does not exist" if found is None else "holds no files"
@@ -112,8 +114,12 @@ class _Finder:
         folder, name = place.parent()
         entry = self._listings.get(folder.locate(), {}).get(name)
         if entry is None:
-            with _explained(folder, name), contextlib.suppress(FileNotFoundError):
-                entry = folder.stat(name) if name else None
+            try:
+                with _explained(folder, name), contextlib.suppress(FileNotFoundError):
+                    entry = folder.stat(name) if name else None
+            except PathError:
+                if not (is_bucket(place) and self._list(place)):  # Access may begin at this folder.
+                    raise
         if entry and not entry.is_folder:
             with contextlib.suppress(PathError):  # Reading may be allowed where listing is not.
                 self._list(folder)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from surefoot._numbers import whole_number
-from surefoot._text import cause, quoted
+from surefoot._text import cause, quoted, remedy
 from surefoot.errors import PathError, SaveError
 from surefoot.formats import example, framing
 from surefoot.formats.crc import crc32c
@@ -208,10 +208,10 @@ class RecordWriter:
         except BaseException as error:
             self._abandon()
             name = self._current_name()
+            usual = "Check the path, its permissions and the free space, then write it again."
             self._failure = (
                 f"Cannot write {quoted(self._store.locate(name))}: {cause(error)}"
-                f"{held_by(self._store, name, error)}. Check the path, its permissions and the "
-                "free space, then write it again."
+                f"{held_by(self._store, name, error)}. {remedy(error, usual)}"
             )
             if isinstance(error, OSError):
                 raise error_class(self._failure) from error

@@ -4,7 +4,16 @@ from surefoot.storage import local, paths
 from surefoot.storage.bucket import BucketStore
 from surefoot.storage.protocol import Buffer, Entry, Sink, Store, read_bytes, write_bytes
 
-__all__ = ["Buffer", "Entry", "Sink", "Store", "is_bucket", "open_store", "read_bytes", "write_bytes"]
+__all__ = [
+    "Buffer",
+    "Entry",
+    "Sink",
+    "Store",
+    "is_bucket",
+    "open_store",
+    "read_bytes",
+    "write_bytes",
+]
 
 
 def open_store(path: object, *, writing: bool = False) -> Store:

@@ -8,7 +8,7 @@ from typing import Any
 
 from surefoot import _threads
 from surefoot.storage import bucket_errors
-from surefoot.storage.bucket_client import Client
+from surefoot.storage.bucket_client import Client, for_bucket
 from surefoot.storage.bucket_upload import Upload
 from surefoot.storage.paths import Url
 from surefoot.storage.protocol import Entry, Sink
@@ -22,7 +22,7 @@ class BucketStore:
 
     def __init__(self, url: Url, client: Client | None = None) -> None:
         self._url = url
-        self._client = client or Client(url)
+        self._client = client or for_bucket(url)
 
     def _key(self, name: str) -> str:
         return "/".join(filter(None, (self._url.key, name)))

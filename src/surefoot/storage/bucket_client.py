@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import time
+import weakref
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -26,7 +27,7 @@ _user = 0  # the process that made the first request
 
 
 class Client:
-    """Shared by the stores that `parent` and `child` lead to."""
+    """Get one from `for_bucket`."""
 
     def __init__(self, url: Url) -> None:
         self._url = url
@@ -53,7 +54,7 @@ class Client:
             ) from None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Client, (self._url,)  # Credentials stay out of a pickled `Checkpoint`.
+        return for_bucket, (self._url,)  # Credentials stay out of a pickled `Checkpoint`.
 
     def _build(self, timeout: float) -> Any:
         pause = timedelta(seconds=FIRST_PAUSE_SECONDS)
@@ -112,3 +113,13 @@ class Client:
             yield
         finally:
             self._rewritten[key] = time.monotonic()
+
+
+_clients: "weakref.WeakValueDictionary[object, Client]" = weakref.WeakValueDictionary()
+
+
+def for_bucket(url: Url) -> Client:
+    """Shared while in use, so that a list of a thousand URLs needs one set of connections."""
+    settings = sorted(v for v in os.environ.items() if v[0].startswith(("AWS", "GOOGLE", "AZURE")))
+    key = (url.scheme, url.bucket, *settings)
+    return _clients.get(key) or _clients.setdefault(key, Client(url))

@@ -48,7 +48,9 @@ def translate(error: Exception, scheme: str, bucket: str, *, of_file: bool) -> O
     text, _, detail = str(error).partition("\n\nDebug source:")
     found, named, message = _STATUS.search(text), _CODE.search(text), _MESSAGE.search(text)
     status, code = int(found[1]) if found else 0, (named[1] or named[2]) if named else ""
-    answer = " ".join(filter(None, [found and found[1], code or (found and found[2] or "").strip()]))
+    answer = " ".join(
+        filter(None, [found and found[1], code or ((found and found[2]) or "").strip()])
+    )
     words = f"The service answered {answer}" if answer else summary(error)
     if answer and message:
         words += f" ({html.unescape(message[1]).rstrip('. ')})"
@@ -57,7 +59,9 @@ def translate(error: Exception, scheme: str, bucket: str, *, of_file: bool) -> O
         remedy = "Rename that object: a name may hold no control character, '//', '.' or '..'."
         return failure(errno.EILSEQ, summary(error), remedy)
     if _LOOKUP.search(text):
-        return failure(errno.EACCES, f"No credentials were had: {words}", credentials_remedy(scheme))
+        return failure(
+            errno.EACCES, f"No credentials were had: {words}", credentials_remedy(scheme)
+        )
     if status == 416 or "Wanted range starting at" in text:
         return OSError(errno.ERANGE, "The range starts past the end of the file")
     absent = status == 404 or isinstance(error, FileNotFoundError)

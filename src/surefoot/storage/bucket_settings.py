@@ -2,6 +2,7 @@
 
 import configparser
 import os
+from datetime import timedelta
 from typing import Any
 
 
@@ -52,8 +53,6 @@ def _renewing_credentials(profile: str) -> Any:
         from obstore.auth.boto3 import Boto3CredentialProvider
     except ImportError:
         raise ValueError(f"the AWS profile {profile!r} needs `pip install boto3`") from None
-    from datetime import timedelta
-
     # botocore renews credentials that have under ten minutes left, so these outlast their `ttl`.
     return Boto3CredentialProvider(boto3.Session(profile_name=profile), ttl=timedelta(minutes=9))
 

@@ -1,6 +1,6 @@
 """Gives a store's errors their path, cause, holder and remedy."""
 
-from surefoot._text import cause, quoted
+from surefoot._text import cause, quoted, remedy
 from surefoot.errors import PathError
 from surefoot.storage.local import may_be_held
 from surefoot.storage.protocol import Store
@@ -13,8 +13,8 @@ def held_by(store: Store, name: str, error: BaseException) -> str:
 
 
 def unreadable(store: Store, name: str, error: OSError) -> PathError:
+    advice = remedy(error, "Check its permissions and its disk or connection, then try again.")
     return PathError(
         f"Cannot read {quoted(store.locate(name))}: {cause(error)}"
-        f"{held_by(store, name, error)}. Check its permissions and its disk or connection, "
-        "then try again."
+        f"{held_by(store, name, error)}. {advice}"
     )
