@@ -306,7 +306,6 @@ def test_the_extra_memory_of_a_blocking_save_is_bounded(s3):
     """
     done = python(code, s3.url)
     assert done.returncode == 0, done.stderr
-    print(done.stdout)  # TMP
     assert int(done.stdout) < 128 << 20
 
 
