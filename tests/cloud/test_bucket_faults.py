@@ -2,6 +2,8 @@
 
 import base64
 import errno
+import time
+from types import SimpleNamespace
 
 import pytest
 from support.bucket_servers import BUCKET
@@ -15,6 +17,11 @@ pytestmark = pytest.mark.usefixtures("no_pauses")
 
 LARGE = 2_200_000  # floats, which make two parts
 PART = r"PUT .*(partNumber=|comp=block&)"
+
+
+def let_two_minutes_pass(monkeypatch):
+    later = SimpleNamespace(monotonic=lambda: time.monotonic() + 120, sleep=lambda _: None)
+    monkeypatch.setattr(bucket_client, "time", later)
 
 
 def entry_points(url):
@@ -109,7 +116,7 @@ def test_a_lost_reply_to_the_index_costs_nothing(bucket):
 
 
 @pytest.mark.parametrize("arrives", ["at once", "after the save has failed"])
-def test_the_data_stays_while_the_index_is_in_doubt(bucket, arrives):
+def test_the_data_stays_while_the_index_is_in_doubt(bucket, arrives, monkeypatch):
     held = []
     train(bucket.url, [1])
     with pytest.raises(surefoot.SaveError), surefoot.Run(bucket.url, keep=1) as run:
@@ -124,21 +131,20 @@ def test_the_data_stays_while_the_index_is_in_doubt(bucket, arrives):
     assert all(bucket.proxy.forward(request).status < 300 for request in held)
     assert steps_in(bucket.url) == [1, 2, 2, 2]
     assert resumed_step(bucket.url) == 2
+    let_two_minutes_pass(monkeypatch)
     train(bucket.url, [3], keep=1)
     assert steps_in(bucket.url) == [3]
     assert litter(bucket.url) == []
 
 
-def test_data_whose_index_never_comes_is_swept_once_the_doubt_is_over(s3):
+def test_data_whose_index_never_comes_is_swept_once_the_doubt_is_over(s3, monkeypatch):
     with surefoot.Run(s3.url) as run:
         s3.proxy.refuse(r"PUT .*ckpt\.0001\..*\.index")
         run.save(1, state_at(1)).result()
         assert any(".data-" in name for name in litter(s3.url))
-        with pytest.MonkeyPatch.context() as patch:
-            now = bucket_client.time.monotonic
-            patch.setattr(bucket_client.time, "monotonic", lambda: now() + 121)
-            run.save(2, state_at(2)).result()
-            assert not any(".data-" in name for name in litter(s3.url))
+        let_two_minutes_pass(monkeypatch)
+        run.save(2, state_at(2))
+    assert litter(s3.url) == []
 
 
 def test_a_connection_dropped_in_mid_upload(bucket):
