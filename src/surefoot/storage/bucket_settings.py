@@ -8,7 +8,7 @@ from typing import Any
 
 def for_scheme(scheme: str) -> dict[str, Any]:
     """Arguments for obstore's store. Raises `ValueError` for settings that cannot work."""
-    return {"s3": _aws, "az": _azure, "gs": dict}[scheme]()
+    return {} if scheme == "gs" else _aws() if scheme == "s3" else _azure()
 
 
 def _aws() -> dict[str, Any]:

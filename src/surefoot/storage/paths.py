@@ -128,10 +128,10 @@ def _problem(text: str, windows: bool) -> str | None:
     except UnicodeEncodeError:
         return "this system's file names cannot hold one of its characters. Choose another name."
     if scheme := url_scheme(text):
-        meant = _SYNONYMS.get(scheme)
+        known_as = _SYNONYMS.get(scheme)
         return f"{scheme}:// is not a kind of storage that Surefoot knows. " + (
-            f"Write {meant}://bucket/folder."
-            if meant
+            f"Write {known_as}://bucket/folder."
+            if known_as
             else "Pass a folder's path, or a URL that starts with s3://, gs:// or az://."
         )
     if _FLATTENED_URL.match(text):
