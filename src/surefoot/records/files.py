@@ -6,6 +6,7 @@ import fnmatch
 import os
 import re
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from surefoot._text import quoted
 from surefoot.errors import NotFoundError, PathError, SurefootError
@@ -32,6 +33,10 @@ class RecordFile:
     def path(self) -> str:
         return self.store.locate(self.name)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A store does not pickle, and a `DataLoader` on Windows or macOS pickles its reader."""
+        return _reopen, (self.store.locate(), self.name, self.size, self.count, self._seen)
+
     def read_into(self, offset: int, buffer: memoryview) -> int:
         """Reads from the file as it was when first read, or raises. Leaves nothing open."""
         buffer = buffer[: max(0, self.size - offset)]
@@ -50,6 +55,10 @@ class RecordFile:
                 "finish, then make a new reader."
             )
         return count
+
+
+def _reopen(folder: str, *rest: Any) -> RecordFile:
+    return RecordFile(open_store(folder), *rest)
 
 
 @contextlib.contextmanager
