@@ -293,7 +293,8 @@ def test_a_forked_child_gets_an_error_and_the_parent_goes_on(s3):
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="reads Linux's peak memory")
-def test_the_extra_memory_of_a_blocking_save_is_bounded(s3):
+@pytest.mark.parametrize("bucket", ["az"], indirect=True)  # the server that spares the disk
+def test_the_extra_memory_of_a_blocking_save_is_bounded(bucket):
     code = """
         import re, sys, numpy as np, surefoot
         def peak():
@@ -304,7 +305,7 @@ def test_the_extra_memory_of_a_blocking_save_is_bounded(s3):
             run.save(1, state).result()
         print(peak() - before)
     """
-    done = python(code, s3.url)
+    done = python(code, bucket.url)
     assert done.returncode == 0, done.stderr
     assert int(done.stdout) < 128 << 20
 
