@@ -11,7 +11,7 @@ from typing import Any
 from surefoot._text import quoted
 from surefoot.errors import NotFoundError, PathError, SurefootError
 from surefoot.records.counts import Count, counts_in
-from surefoot.storage import Entry, Store, open_store
+from surefoot.storage import Entry, Store, is_bucket, open_store
 from surefoot.storage.explaining import unreadable
 from surefoot.storage.paths import as_text
 
@@ -127,8 +127,12 @@ class _Finder:
         folder, name = place.parent()
         entry = self._listings.get(folder.locate(), {}).get(name)
         if entry is None:
-            with _explained(folder, name), contextlib.suppress(FileNotFoundError):
-                entry = folder.stat(name) if name else None
+            try:
+                with _explained(folder, name), contextlib.suppress(FileNotFoundError):
+                    entry = folder.stat(name) if name else None
+            except PathError:
+                if not (is_bucket(place) and self._list(place)):  # Access may begin at this folder.
+                    raise
         if entry and not entry.is_folder:
             with contextlib.suppress(PathError):  # Reading may be allowed where listing is not.
                 self._list(folder)
