@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from surefoot.run.retention import Keep
     from surefoot.run.watching import watch
     from surefoot.run.writer import Run
+    from surefoot.state.personal import PerWorker
 
 __all__ = [
     "Checkpoint",
@@ -28,6 +29,7 @@ __all__ = [
     "MismatchError",
     "NotFoundError",
     "PathError",
+    "PerWorker",
     "Report",
     "Run",
     "SaveError",
@@ -42,6 +44,7 @@ __all__ = [
 _HOMES = {
     "Checkpoint": "run.checkpoint",
     "Keep": "run.retention",
+    "PerWorker": "state.personal",
     "Report": "run.destination",
     "Run": "run.writer",
     "check": "run.destination",

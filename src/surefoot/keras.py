@@ -16,6 +16,7 @@ from surefoot.errors import NotFoundError
 from surefoot.run import arguments, finding, retention
 from surefoot.run.retention import Keep
 from surefoot.run.writer import Run
+from surefoot.state.personal import PerWorker
 from surefoot.storage.paths import PathArgument
 
 __all__ = ["CheckpointCallback"]
@@ -160,9 +161,13 @@ class CheckpointCallback:
 
     def _is_due(self) -> bool:
         steps, seconds = self._every_steps, self._every_seconds
-        return bool(
-            (steps and self._step // steps > self._saved_step // steps)
-            or (seconds and time.monotonic() - self._saved_at >= seconds)
+        if steps and self._step // steps > self._saved_step // steps:
+            return True
+        if not (seconds and self._run):
+            return False
+        # Each worker has a clock of its own, and all must save the same step.
+        return self._run._on_any_worker(
+            "every_seconds", time.monotonic() - self._saved_at >= seconds
         )
 
     def _stop_if_asked(self) -> bool:
@@ -201,15 +206,18 @@ class _Progress:
 
     def state_dict(self) -> dict[str, Any]:
         name, keys, *rest = np.random.get_state()
-        generators = {"python": random.getstate(), "numpy": (name, np.asarray(keys).tolist(), *rest)}
+        generators = {
+            "python": random.getstate(),
+            "numpy": (name, np.asarray(keys).tolist(), *rest),
+        }
         for device, generator in self._torch_generators().items():
             generators[device] = generator.get_state().numpy().tobytes()
         is_keras_3 = hasattr(self._model, "_initial_epoch")
         build = json.dumps(self._model.get_build_config() if is_keras_3 else None, default=list)
-        return {"epochs": self.epochs, "build": build, "generators": generators}
+        return {"epochs": self.epochs, "build": build, "generators": PerWorker(generators)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.epochs, generators = state["epochs"], state["generators"]
+        self.epochs, generators = state["epochs"], state["generators"].value
         self.saved_build = state["build"]
         random.setstate(generators["python"])
         np.random.set_state(generators["numpy"])

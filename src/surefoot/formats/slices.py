@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from surefoot.formats.dtypes import Array
 from surefoot.formats.wire import MalformedError
 
 Extents = tuple[tuple[int, int], ...]  # start and length in each dimension; length -1 means all
@@ -44,6 +45,23 @@ def region(extents: Extents, shape: tuple[int, ...]) -> Region:
 
 def shape_of(part: Region) -> tuple[int, ...]:
     return tuple(span.stop - span.start for span in part)
+
+
+def crop(array: Array, extents: Extents) -> Array:
+    """A view. Axes beyond the extents are left whole."""
+    return array[tuple(slice(a, a + length) for a, length in extents)] if extents else array
+
+
+def overlap(first: Region, second: Region) -> Region | None:
+    pairs = zip(first, second, strict=True)
+    both = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
+    return both if all(span.start < span.stop for span in both) else None
+
+
+def within(part: Region, outer: Region) -> Region:
+    """Where a part lies, counted from the corner of a region that holds it."""
+    pairs = zip(part, outer, strict=True)
+    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)
 
 
 def cover(parts: Sequence[Region], shape: tuple[int, ...]) -> bool:

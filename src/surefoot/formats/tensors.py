@@ -1,9 +1,12 @@
 """What the code that handles files and the code that handles objects ask of each other."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from surefoot.formats.dtypes import Array, TensorInfo
+from surefoot.formats.slices import Extents
+
+Window = tuple[str, Extents]  # a tensor's name, and a box in it; further axes are whole
 
 
 class Source(Protocol):
@@ -41,3 +44,11 @@ class Stored(Protocol):
 
     def read(self, names: Iterable[str]) -> dict[str, Array]:
         """Returns verified, writable arrays that the caller owns. Ask for all in one call."""
+
+
+@runtime_checkable
+class Windowed(Protocol):
+    """A checkpoint that can give part of a tensor without reading all of it."""
+
+    def read_windows(self, windows: Iterable[Window]) -> dict[Window, Array]:
+        """As `Stored.read`."""

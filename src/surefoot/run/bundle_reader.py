@@ -3,16 +3,21 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from surefoot._text import quoted
 from surefoot.errors import NotFoundError
-from surefoot.formats import bundle, manifest, slices
+from surefoot.formats import bundle, dtypes, manifest, slices
 from surefoot.formats.bundle import Piece
 from surefoot.formats.dtypes import Array
 from surefoot.formats.table import Table
+from surefoot.formats.tensors import Window
 from surefoot.formats.wire import MalformedError
 from surefoot.run import names, reading
 from surefoot.run.shard_reader import ShardReader
 from surefoot.storage import Store
+
+_BATCH_BYTES = 256 << 20  # read at once, of which windows may keep only a little
 
 
 def _parse(table: Table) -> tuple[manifest.Manifest | None, Any, bundle.Contents]:
@@ -41,6 +46,47 @@ class BundleReader:
         with reading.explained(self._store, self._index):
             return {name: self._whole(name, values) for name in wanted}
 
+    def read_windows(self, windows: Iterable[Window]) -> dict[Window, Array]:
+        """Reads only the slices that reach into the windows."""
+        found: dict[Window, Array] = {}
+        batch: dict[Window, list[Piece]] = {}
+        size, ordered = 0, sorted(windows)
+        for position, window in enumerate(ordered):
+            box = self._box(window)
+            pieces = self.contents.pieces[window[0]]
+            batch[window] = [p for p in pieces if slices.overlap(self._region(p), box) is not None]
+            size += sum(piece.size for piece in batch[window])
+            following = ordered[position + 1][0] if position + 1 < len(ordered) else None
+            if following is None or (size > _BATCH_BYTES and following != window[0]):
+                found.update(self._cut(batch))
+                batch, size = {}, 0
+        return found
+
+    def _cut(self, batch: dict[Window, list[Piece]]) -> dict[Window, Array]:
+        values = self._fetch(list({p for pieces in batch.values() for p in pieces}), keep=True)
+        found = {}
+        for window, pieces in batch.items():
+            box, parts = self._box(window), []
+            for piece in pieces:
+                region = self._region(piece)
+                both = slices.overlap(region, box) or ()
+                part = values[piece][slices.within(both, region)]
+                parts.append((slices.within(both, box), part))
+            shape = slices.shape_of(box)
+            if 0 not in shape:
+                with reading.explained(self._store, self._index):
+                    reading.require_cover(window[0], [region for region, _ in parts], shape)
+            # Always a copy, since a view would keep all that was read with it.
+            found[window] = np.empty(shape, dtypes.numpy_dtype(self.tensors[window[0]].dtype))
+            for region, part in parts:
+                found[window][region] = part
+        return found
+
+    def _box(self, window: Window) -> slices.Region:
+        name, extents = window
+        shape = self.tensors[name].shape
+        return slices.region((*extents, *[(0, -1)] * (len(shape) - len(extents))), shape)
+
     def verify(self) -> None:
         self._fetch([p for pieces in self.contents.pieces.values() for p in pieces], keep=False)
         with reading.explained(self._store, self._index):
@@ -50,7 +96,7 @@ class BundleReader:
                     reading.require_cover(name, regions, self.tensors[name].shape)
 
     def _region(self, piece: Piece) -> slices.Region:
-        return slices.region(piece.extents or (), self.tensors[piece.name].shape)
+        return self._box((piece.name, piece.extents or ()))
 
     def _whole(self, name: str, values: dict[Piece, Array]) -> Array:
         pieces = self.contents.pieces[name]
@@ -61,9 +107,12 @@ class BundleReader:
 
     def _fetch(self, pieces: list[Piece], *, keep: bool) -> dict[Piece, Array]:
         needed: dict[int, int] = {}
+        used = {0, *(piece.shard for piece in pieces)}
         for number, (size, header_size, crc) in enumerate(
             self.manifest.shards if self.manifest else ()
         ):
+            if keep and number not in used:  # Or every worker would look into every other's file.
+                continue
             needed[number] = size
             pieces.append(Piece(number, 0, header_size, crc, "uint8", (header_size,), name=""))
         for piece in pieces:

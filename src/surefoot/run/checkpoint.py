@@ -12,6 +12,7 @@ from surefoot.run import arguments, leases, names, reading, reports
 from surefoot.run.bundle_reader import BundleReader
 from surefoot.run.reports import Reports
 from surefoot.run.v1_reader import V1Reader
+from surefoot.state.personal import Worker
 from surefoot.storage import Store
 
 
@@ -83,8 +84,11 @@ class Checkpoint:
 
     def load(self, into: Any = None) -> Any:
         """Returns the state. Nothing in `into` is assigned until all has verified and matched."""
+        return self._load(into, None)
+
+    def _load(self, into: Any, worker: Worker | None) -> Any:
         with self._leased():
-            return state.restore(self._location.reader(), into)
+            return state.restore(self._location.reader(), into, worker)
 
     def read(self, name: str) -> Array:
         """One tensor, as NumPy. Strings and variants are object arrays of `bytes`."""

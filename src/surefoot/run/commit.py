@@ -2,8 +2,8 @@
 
 import contextlib
 import errno
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from surefoot.formats import bundle, dtypes, manifest, strings, table
 from surefoot.formats.bundle import Piece
@@ -24,21 +24,32 @@ def size_of(tensors: Mapping[str, Source]) -> int:
     return sum(dtypes.byte_count(t.dtype, t.shape) + 2 * len(n) + 128 for n, t in tensors.items())
 
 
+class Written(NamedTuple):
+    """Data files that are flushed, and all that the index is to say of them."""
+
+    shards: tuple[Shard, ...]
+    contents: bundle.Contents
+    tree: Any
+
+
+def write_alone(store: Store, name: Name, tensors: Mapping[str, Source], tree: Any) -> Written:
+    shard, pieces = write_shard(store, names.data_file(name.prefix, 0, 1), 0, tensors)
+    infos = {key: TensorInfo(source.dtype, source.shape) for key, source in tensors.items()}
+    return Written((shard,), bundle.Contents(1, infos, {p.name: [p] for p in pieces}), tree)
+
+
 def commit(
-    store: Store, name: Name, tensors: Mapping[str, Source], tree: Any, about: Manifest
+    store: Store, name: Name, about: Manifest, write: Callable[[], Written], workers: int = 1
 ) -> tuple[Manifest, list[Piece], Folder]:
     """Returns once the checkpoint is on the device and lists at its right sizes."""
     prefix = name.prefix
-    data_file = names.data_file(prefix, 0, 1)
     try:
         # Tells an index that a crash tore from one that was damaged later, which is kept. The
         # data's flush makes it durable; should it be lost all the same, the torn index is kept.
         write_bytes(store, prefix + names.PENDING, b"", flush=False)
         # A crash up to here or in here leaves no index, and readers see nothing.
-        shard, pieces = write_shard(store, data_file, 0, tensors)
-        about = about._replace(shards=(shard,))
-        infos = {key: TensorInfo(source.dtype, source.shape) for key, source in tensors.items()}
-        contents = bundle.Contents(1, infos, {piece.name: [piece] for piece in pieces})
+        shards, contents, tree = write()
+        about = about._replace(shards=shards)
         index = table.build(bundle.index_items(contents), manifest.blocks(about, tree))
         # The data is flushed, so an index that parses always has its data.
         write_bytes(store, prefix + names.INDEX, index)
@@ -48,16 +59,20 @@ def commit(
             raise OSError(errno.EIO, "The storage accepted the files, but does not list them whole")
     except BaseException:
         with contextlib.suppress(OSError):  # What stays is swept after the next commit.
-            remove(store, prefix, [data_file])
+            files = [names.data_file(prefix, number, workers) for number in range(workers)]
+            # A late worker may yet write, and its data alone would look like a lost checkpoint.
+            remove(store, prefix, files, stays_pending=workers > 1)
         raise
-    return about, pieces, folder
+    return about, [piece for pieces in contents.pieces.values() for piece in pieces], folder
 
 
-def remove(store: Store, prefix: str, data_files: list[str]) -> None:
+def remove(
+    store: Store, prefix: str, data_files: list[str], *, stays_pending: bool = False
+) -> None:
     """Deletes a save, stopping at the first file that will not go."""
     # The index goes first, and for good: without its data it would be a damaged checkpoint.
     store.delete(prefix + names.INDEX, flush=True)
-    for file in [*data_files, prefix + names.PENDING]:
+    for file in data_files if stays_pending else [*data_files, prefix + names.PENDING]:
         store.delete(file)
 
 

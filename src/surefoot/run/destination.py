@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import errno
+import logging
 import os
 import re
 import tempfile
@@ -48,6 +49,14 @@ def check(path: PathArgument) -> Report:
     Raises `PathError`, with the remedy, if saving there would fail.
     """
     return check_store(open_store(path, writing=True))[0]
+
+
+def checked_folder(store: Store) -> Folder:
+    """For a writer that is opening: the warnings are logged."""
+    report, folder = check_store(store)
+    for warning in report.warnings:
+        logging.getLogger("surefoot").warning("%s", warning)
+    return folder
 
 
 def check_store(store: Store) -> tuple[Report, Folder]:

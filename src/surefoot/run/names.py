@@ -12,6 +12,8 @@ PRIVATE = ".surefoot"
 PROBE = ".surefoot-probe."
 WRITER = "writer."  # in PRIVATE, before a writer's id
 DAMAGED = "damaged."  # in PRIVATE, before a prefix
+CALLS = "calls"  # a folder in PRIVATE, for what a leader tells its workers
+RECEIPTS = "receipts"  # a folder in PRIVATE, for what they tell it
 
 _ID_LETTERS = "0123456789abcdefghijklmnopqrstuvwxyz"
 _OURS = re.compile(r"ckpt\.(\d{4}|[1-9]\d{4,18})\.([0-9a-z]{6})-(0|[1-9]\d{0,18})", re.ASCII)
@@ -19,6 +21,7 @@ _MEMBER = re.compile(r"(.+)(\.index|\.pending|\.meta|\.data-\d{5}-of-\d{5})", re
 _V1_SHARD = re.compile(r"(.+)-(?:\d{5}|\?{5})-of-(\d{5})", re.ASCII)
 _LEASE = re.compile(r"lease\.(at|from)\.(\d{1,19})\.[0-9a-z]{6}", re.ASCII)
 _REPORT = re.compile(r"metrics\.(.+)\.(\d{20})\.[0-9a-z]{6}", re.ASCII)
+_LETTER = re.compile(r"([0-9a-z]{6})\.(\d{1,19})\.(\d{1,9})\.(\w+)\.[0-9a-z]{6}", re.ASCII)
 _STEP = re.compile(r"-(\d{1,18})(?:\.ckpt)?$", re.ASCII)
 
 
@@ -40,6 +43,15 @@ class Claim(NamedTuple):
 
     extent: str
     commit: int
+
+
+class Letter(NamedTuple):
+    """A note from one worker, about the `turn`th call of `save`."""
+
+    writer: str
+    turn: int
+    rank: int
+    subject: str
 
 
 def new_id() -> str:
@@ -77,6 +89,15 @@ def report_file(prefix: str, order: int) -> str:
 def parse_report(file: str) -> tuple[str, int] | None:
     match = _REPORT.fullmatch(file)
     return (match[1], int(match[2])) if match else None
+
+
+def letter_file(letter: Letter) -> str:
+    return ".".join(map(str, (*letter, new_id())))
+
+
+def parse_letter(file: str) -> Letter | None:
+    match = _LETTER.fullmatch(file)
+    return Letter(match[1], int(match[2]), int(match[3]), match[4]) if match else None
 
 
 def cursor_start(watcher: str) -> str:

@@ -1,22 +1,27 @@
 """Carries one writer's saves through: names, retries, the commit and the housekeeping."""
 
+import contextlib
 import errno
 import logging
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
 
 from surefoot._text import byte_size, cause, quoted
 from surefoot.errors import SaveError
 from surefoot.formats.bundle import Piece
 from surefoot.formats.manifest import Manifest
-from surefoot.run import commit, names
+from surefoot.run import commit, fallback, finding, names
 from surefoot.run.checkpoint import Checkpoint, Location
 from surefoot.run.folder import Folder
 from surefoot.run.housekeeping import Housekeeper
 from surefoot.run.names import Name
 from surefoot.run.retention import Keep
-from surefoot.state import Captured
+from surefoot.state import Captured, capture
+from surefoot.state.personal import ALONE
+from surefoot.storage.paths import PathArgument
 
 _log = logging.getLogger("surefoot")
 
@@ -27,12 +32,20 @@ class OvertakenError(Exception):
     """A signal handler made a later save in the middle of this one, which must now not commit."""
 
 
+class HopelessError(Exception):
+    """Why a save failed, where trying again at once would not help."""
+
+    def __init__(self, reason: str, remedy: str) -> None:
+        super().__init__(reason)
+        self.remedy = remedy
+
+
 class Saver:
     """Not for two threads at once; `Run` has one save in flight."""
 
-    def __init__(self, folder: Folder, keep: Keep | None) -> None:
+    def __init__(self, folder: Folder, keep: Keep | None, writer: str | None = None) -> None:
         self._store = folder.store
-        self._writer = names.new_id()
+        self._writer = writer or names.new_id()
         self._history: str | None = None
         self._commit = max((name.commit for name in folder.saves), default=0)
         self._committed: Name | None = None
@@ -43,7 +56,35 @@ class Saver:
         # A notebook drops its Run without closing it, and the next must not take it for a rival.
         self._withdraw = weakref.finalize(self, self.housekeeper.rivals.withdraw)
 
-    def continue_from(self, checkpoint: Checkpoint) -> None:
+    def resume(
+        self, state: Any, given: "Checkpoint | PathArgument | None"
+    ) -> tuple[Checkpoint, Any] | None:
+        return self._resume(given, lambda checkpoint: checkpoint._load(state, ALONE))
+
+    def turn(self) -> AbstractContextManager[None]:
+        """Surrounds all that may keep a call of `Run.save` from going on to `save`."""
+        return contextlib.nullcontext()
+
+    def capture(self, state: Any) -> Captured:
+        return capture(state)
+
+    def _resume(
+        self, given: "Checkpoint | PathArgument | None", use: Callable[[Checkpoint], Any]
+    ) -> tuple[Checkpoint, Any] | None:
+        found: tuple[Checkpoint, Any] | None
+        if isinstance(given, Checkpoint):
+            found = given, use(given)
+        elif given is not None:
+            found = finding.use_path(given, use)
+        else:
+            self.housekeeper.rivals.accept(Folder(self._store))
+            found = fallback.use_newest(self._store, use, self.housekeeper.note_damage)
+        if found:
+            self.housekeeper.note_sound(found[0]._location)
+            self._continue_from(found[0])
+        return found
+
+    def _continue_from(self, checkpoint: Checkpoint) -> None:
         """A checkpoint from elsewhere starts a history: many runs may start from that one."""
         folder, location = Folder(self._store), checkpoint._location
         if names.parse(location.prefix) in folder.saves:
@@ -90,18 +131,22 @@ class Saver:
         if overtaken():  # Only now: a save that begins after this line gets a higher number.
             raise OvertakenError
         self._history = self._history or _new_history()
-        about, pieces, folder = commit.commit(
-            self._store,
-            name,
-            captured.tensors,
-            captured.tree,
-            about._replace(history=self._history),
+        about, pieces, folder = self._commit_as(
+            name, captured, about._replace(history=self._history)
         )
         self._committed = name
         if not overtaken():
             self.housekeeper.after_commit(folder, name, about)
         self._warn_if_stale(about.step, pieces)
         return Checkpoint(Location(self._store, name.prefix), about)
+
+    def _commit_as(
+        self, name: Name, captured: Captured, about: Manifest
+    ) -> tuple[Manifest, list[Piece], Folder]:
+        def write() -> commit.Written:
+            return commit.write_alone(self._store, name, captured.tensors, captured.tree)
+
+        return commit.commit(self._store, name, about, write)
 
     def _begin(self, folder: Folder) -> None:
         self._begun = True
@@ -142,6 +187,8 @@ class Saver:
                 f"{'an unknown amount' if free is None else byte_size(free)} is free. "
                 "Free some space or quota, or keep fewer checkpoints."
             )
+        elif isinstance(error, HopelessError):
+            remedy = error.remedy
         elif not isinstance(error, OSError):
             remedy = "The state could not be read; leave it unchanged until `save` returns."
         return SaveError(

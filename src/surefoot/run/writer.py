@@ -5,24 +5,26 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
 from surefoot import _exit, _threads
 from surefoot._text import quoted
-from surefoot.errors import SaveError, SurefootError
+from surefoot.errors import SaveError
 from surefoot.formats.manifest import Manifest
-from surefoot.run import arguments, fallback, finding, retention, workers
+from surefoot.run import arguments, retention
 from surefoot.run.checkpoint import Checkpoint
-from surefoot.run.destination import check_store
-from surefoot.run.folder import Folder
+from surefoot.run.destination import checked_folder
 from surefoot.run.job import Job
 from surefoot.run.retention import Keep
 from surefoot.run.saver import OvertakenError, Saver
 from surefoot.run.signals import StopSignals
-from surefoot.state import Captured, Snapshotter, capture
+from surefoot.run.workers import engines, opening
+from surefoot.run.workers.follower import Follower
+from surefoot.run.workers.team import Team
+from surefoot.state import Captured, Snapshotter
 from surefoot.storage import open_store
 from surefoot.storage.paths import PathArgument
 
@@ -35,14 +37,15 @@ class Run:
     """Saves and resumes a training run in one folder.
 
     Opening checks the destination, raises `PathError` if saving would fail, and never waits for
-    another process.
+    another process, except for its fellow workers if `distributed`.
 
     Args:
         path: The folder. It is made if need be.
         keep: How many of this history's newest steps to keep, a `Keep`, or None for all.
         background: Whether `save` returns once the state is copied, rather than committed.
         max_failures: How many saves in a row may fail before the next one raises.
-        distributed: False to save from this process alone where there are several workers.
+        distributed: Where there are several workers, True to save from all together, each
+            making the same calls in the same order, or False to save from this process alone.
     """
 
     def __init__(
@@ -57,17 +60,15 @@ class Run:
         rule = retention.as_rule(keep)
         self._max_failures = arguments.whole_number("max_failures", max_failures, 1)
         self._background = background
-        self._store = open_store(path, writing=True)
-        if distributed is not False and (evidence := workers.detect()):
-            raise SurefootError(
-                f"Cannot open {quoted(self._store.locate())}: {evidence}, and saving from all "
-                "workers together (distributed=True) is not supported. Pass distributed=False to "
-                "save from this process alone, on one worker or to a folder for each."
-            )
-        report, folder = check_store(self._store)
-        for warning in report.warnings:
-            _log.warning("%s", warning)
-        self._saver = Saver(folder, rule)
+        self._saver: Saver | Follower
+        self._team: Team | None = None
+        if group := engines.choose(path, distributed):
+            self._team, self._saver = opening.open_together(group, path, rule)
+            self._store = self._team.store
+        else:
+            self._store = open_store(path, writing=True)
+            self._saver = Saver(checked_folder(self._store), rule)
+        self._stop_agreed = False
         self._signals = StopSignals()
         self._snapshotter = Snapshotter()
         self._lock = threading.RLock()  # Reentrant, for a signal handler that saves.
@@ -76,6 +77,7 @@ class Run:
         self._saving = False
         self._failures = 0
         self._raised_at = 0  # the count of failures when `save` last raised for them
+        self._refusal: BaseException | None = None  # why this worker last kept all from saving
         self._debt = object()  # owed at exit while the last save is neither committed nor raised
         self._closed = False
         self._resumed: Checkpoint | None = None
@@ -90,11 +92,19 @@ class Run:
         """True after SIGTERM, SIGUSR1 or Ctrl-Break: save, then leave the loop.
 
         Reading it first installs the handlers, so that those signals no longer end the process.
-        Earlier handlers are still called, and are put back by `close`.
+        Earlier handlers are still called, and are put back by `close`. If `distributed`, every
+        worker must read it at the same points, and all get True once any has had a signal.
         """
         if not self._closed:
             self._signals.listen()
-        return self._signals.received
+        if self._team is None:
+            return self._signals.received
+        if not (self._closed or self._stop_agreed):
+            self._stop_agreed = self._team.any("stop_requested", self._signals.received)
+        return self._stop_agreed
+
+    def _on_any_worker(self, question: str, answer: bool) -> bool:
+        return self._team.any(question, answer) if self._team else answer
 
     def resume(
         self, state: State, checkpoint: "Checkpoint | PathArgument | None" = None
@@ -104,27 +114,13 @@ class Run:
         Returns the state and its step: 0, with the state untouched, if nothing was ever saved.
         Raises `DamagedError` if something was and none verifies.
         """
-
-        def restore(candidate: Checkpoint) -> State:
-            return cast(State, candidate.load(state))
-
         with self._lock:
             self._settle_last()
-            housekeeper = self._saver.housekeeper
-            found: tuple[Checkpoint, State] | None
-            if isinstance(checkpoint, Checkpoint):
-                found = checkpoint, restore(checkpoint)
-            elif checkpoint is not None:
-                found = finding.use_path(checkpoint, restore)
-            else:
-                housekeeper.rivals.accept(Folder(self._store))
-                found = fallback.use_newest(self._store, restore, housekeeper.note_damage)
+            found = self._saver.resume(state, checkpoint)
             if found is None:
                 return state, 0
             self._resumed, restored = found
-            housekeeper.note_sound(self._resumed._location)
-            self._saver.continue_from(self._resumed)
-            return restored, self._resumed.step
+            return cast(State, restored), self._resumed.step
 
     def save(
         self, step: int, state: Any, *, metrics: Mapping[str, Any] | None = None
@@ -139,7 +135,13 @@ class Run:
         )
         with self._lock:
             self._require_open()
-            error = self._settle_last()
+            error = self._settle_last() or self._refusal
+            if self._team and (self._saving or (self._last and not self._last.future.done())):
+                raise SaveError(
+                    f"Cannot save to {quoted(self._store.locate())} in the middle of another save: "
+                    "workers must save in step. Read stop_requested in the loop, rather than "
+                    "saving from a signal handler."
+                )
             if error and self._failures >= self._max_failures and self._failures > self._raised_at:
                 self._raised_at = self._failures  # A caller who mends the cause may save again.
                 _exit.settle(self._debt)
@@ -154,10 +156,10 @@ class Run:
 
     def _start(self, state: Any, about: Manifest, background: bool) -> Job:
         before = self._last
-        captured = capture(state)
-        if background:
+        with self._turn():
+            captured = self._saver.capture(state)
             try:
-                captured = self._snapshotter.take(captured)
+                captured = self._snapshotter.take(captured) if background else captured
             except MemoryError:
                 _log.warning("There is no memory to copy step %d, so training waits.", about.step)
                 background = False
@@ -175,6 +177,17 @@ class Run:
                 _exit.settle(self._debt)
             raise
         return job
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        try:
+            with self._saver.turn():
+                yield
+        except Exception as error:
+            if self._team:  # To the others this is a failed save, and all must count alike.
+                self._failures += 1
+                self._refusal = SaveError(str(error))
+            raise
 
     def wait(self) -> None:
         """Finishes the pending save. Raises `SaveError` if the last save did not commit."""
@@ -211,6 +224,8 @@ class Run:
         exits_cleanly = isinstance(error, SystemExit) and not error.code
         with contextlib.suppress(*([] if error is None or exits_cleanly else [SaveError])):
             self.close()
+        if self._team and error is not None and not exits_cleanly and os.getpid() == self._pid:
+            self._team.leave(error)
 
     def __repr__(self) -> str:
         return f"Run({self._store.locate()!r})"

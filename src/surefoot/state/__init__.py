@@ -1,7 +1,7 @@
 """Objects to named tensors and a tree of JSON, and back. docs/state.md has the rules."""
 
 from surefoot.state.capturing import Captured, capture
-from surefoot.state.restoring import restore
+from surefoot.state.restoring import prepare, restore
 from surefoot.state.snapshots import Snapshotter
 
-__all__ = ["Captured", "Snapshotter", "capture", "restore"]
+__all__ = ["Captured", "Snapshotter", "capture", "prepare", "restore"]

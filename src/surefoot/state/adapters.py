@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from surefoot._text import printable
+from surefoot.formats import slices
 from surefoot.formats.dtypes import Array
+from surefoot.formats.slices import Extents
 from surefoot.formats.tensors import Source
 
 
@@ -38,6 +40,24 @@ class Leaf(ABC):
         """Returns what an object that gave this leaf in its state expects to be handed back."""
 
 
+class ShardedLeaf(Leaf):
+    """An array that is spread over workers. Only its `regions` are read, one array for each."""
+
+    regions: list[Extents]
+
+    @abstractmethod
+    def fill_parts(self, arrays: list[Array]) -> Any: ...
+
+    @abstractmethod
+    def like_parts(self, arrays: list[Array]) -> Any: ...
+
+    def fill(self, array: Array) -> Any:
+        return self.fill_parts([slices.crop(array, region) for region in self.regions])
+
+    def like(self, array: Array) -> Any:
+        return self.like_parts([slices.crop(array, region) for region in self.regions])
+
+
 class Stateful:
     """A live object. As it stands, this adapts any with `state_dict` and `load_state_dict`."""
 
@@ -45,6 +65,7 @@ class Stateful:
     grows = True  # Whether its state can gain entries as it is used.
     waits = False  # Whether it is matched only after the rest of the target.
     tracked = False  # Whether it is saved in TensorFlow's object graph.
+    personal = False  # Whether every worker saves its own, as if it were in a `PerWorker`.
     transparent = False  # Whether it is stored as its state alone, with no node of its own.
 
     def __init__(self, value: Any) -> None:

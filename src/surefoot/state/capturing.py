@@ -1,5 +1,6 @@
 """Walks a live state, and gives its tree and its tensors."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,31 +8,50 @@ import numpy as np
 
 from surefoot.formats.dtypes import BY_NAME
 from surefoot.formats.tensors import Source
-from surefoot.state import containers, frameworks, graphs, scalars
+from surefoot.state import containers, frameworks, graphs, scalars, sharing
 from surefoot.state.adapters import Leaf, Stateful
 from surefoot.state.frameworks.numpy import ArrayLeaf
+from surefoot.state.personal import PerWorker, Worker, scope_of
 from surefoot.state.places import Place, Refusal
+from surefoot.state.sources import Sharded
 
 # Safetensors and TensorFlow each give one name a meaning of their own.
 _RESERVED_NAMES = ("__metadata__", graphs.KEY)
 _MAX_INLINE_BYTES = 4096
+_SCOPED = re.compile(r"worker\.\d+/")
 
 
 @dataclass(frozen=True)
 class Captured:
     tree: Any
     tensors: dict[str, Source]
+    share: sharing.Share | None = None  # where these are one worker's tensors among several
 
 
-def capture(state: Any) -> Captured:
-    """The tree is a copy. The tensors are not: write or snapshot them before training goes on."""
-    walk = _Walk()
+def capture(state: Any, worker: Worker | None = None, *, sample: bool = False) -> Captured:
+    """The tree is a copy. The tensors are not: write or snapshot them before training goes on.
+
+    With `worker`, the tensors are only those that it writes, and the tree has only its own item in
+    each node of kind `workers`.
+    """
+    own = _Walk(None, False)
+    walk = _Walk(own, several=worker is not None)
     tree = walk.visit(state, Place())
-    return Captured({"kind": "none", "value": None} if tree is None else tree, walk.finish())
+    tree = {"kind": "none", "value": None} if tree is None else tree
+    tensors, own_tensors = walk.finish(), own.finish()
+    if own_tensors and (taken := next(filter(_SCOPED.match, tensors), None)):
+        raise Place((taken,)).unsupported("has a name that is kept for PerWorker. Rename it.")
+    if worker:
+        return Captured(tree, *sharing.divide(tensors, own_tensors, walk.entries, worker, sample))
+    return Captured(tree, tensors | {scope_of(0) + name: s for name, s in own_tensors.items()})
 
 
 class _Walk:
-    def __init__(self) -> None:
+    """`own` walks the entries that are this worker's alone; inside those there is none."""
+
+    def __init__(self, own: "_Walk | None", several: bool) -> None:
+        self._own, self._several = own, several
+        self.entries: list[tuple[str, Any]] = []
         self._leaves: dict[str, tuple[Leaf, Place]] = {}
         self._objects: list[tuple[Stateful, dict[str, Any]]] = []
         self._tracked: list[tuple[Any, Place, dict[str, Any]]] = []
@@ -43,7 +63,11 @@ class _Walk:
                 return {**self._tensor(leaf, place), "from": "bytes"}
             if scalars.is_scalar(value):
                 return scalars.encode(value)
+            if isinstance(value, PerWorker):
+                return self._personal(value.value, place.inside(value))
             adapter = frameworks.adapt(value)
+            if self._several and isinstance(adapter, Stateful) and adapter.personal:
+                return self._personal(value, place)
             if not isinstance(adapter, str) and adapter.tracked:
                 self._tracked.append((adapter.value, place, {}))
                 return self._tracked[-1][2]  # Filled in once the whole graph is known.
@@ -74,10 +98,28 @@ class _Walk:
             try:
                 if name in sources:
                     raise Refusal("has the name of one of TensorFlow's tensors. Rename it.")
-                sources[name] = leaf.source()
+                sources[name] = self._whole_or_shared(leaf.source())
             except Refusal as refusal:
                 raise place.unsupported(refusal) from None
         return sources
+
+    def _whole_or_shared(self, source: Source) -> Source:
+        if self._several or not isinstance(source, Sharded):
+            return source
+        if source.parts and source.parts[0].source.shape == source.shape:
+            return source.parts[0].source
+        raise Refusal(
+            "is sharded across workers. Save it from all of them, with distributed=True and "
+            "outside any PerWorker, or gather it first."
+        )
+
+    def _personal(self, value: Any, place: Place) -> Any:
+        if self._own is None:
+            return self.visit(value, place)
+        item = self._own.visit(value, place)
+        self.entries.append((place.path, item))
+        number = {"entry": len(self.entries) - 1} if self._several else {}  # The leader's to fill.
+        return {"kind": "workers", "items": [item], **number}
 
     def _tensor(self, leaf: Leaf, place: Place) -> dict[str, Any]:
         name = wanted = place.tensor_name

@@ -10,11 +10,12 @@ import numpy as np
 from surefoot._text import cause, printable
 from surefoot.errors import SurefootError
 from surefoot.formats.dtypes import Array
-from surefoot.formats.tensors import Stored
+from surefoot.formats.tensors import Stored, Window
 from surefoot.state import containers, elements, frameworks, graphs, nodes, scalars
-from surefoot.state.adapters import Leaf, Stateful, describe
+from surefoot.state.adapters import Leaf, ShardedLeaf, Stateful, describe
 from surefoot.state.flat import ABSENT
-from surefoot.state.nodes import Branch, Object, Tensor
+from surefoot.state.nodes import Branch, Object, Personal, Tensor
+from surefoot.state.personal import PerWorker, Scoped, Worker
 from surefoot.state.places import Place, Refusal
 
 # Does the assignments under one node, and returns the value that goes in its place.
@@ -22,33 +23,43 @@ Step = Callable[[], Any]
 
 
 class Plan:
-    """If there are no `problems`, read the `needed` tensors and `assign` them.
+    """If there are no `problems`, read the `needed` tensors and `windows`, and `assign` them.
 
     Below an object (the `owner`) nothing is filled in place: a new state is put together and handed
     to it. Its own state may be its live insides, which it is free to clear before it loads.
     """
 
     def __init__(
-        self, root: Any, target: Any, stored: Stored, graph: Callable[[], graphs.Graph]
+        self,
+        root: Any,
+        target: Any,
+        stored: Stored,
+        graph: Callable[[], graphs.Graph],
+        worker: Worker,
     ) -> None:
         self.problems: list[str] = []
         self.needed: list[Tensor] = []
-        self._arrays: dict[str, Array] = {}
+        self.windows: dict[Window, Tensor] = {}
+        self.regrouped: list[tuple[Place, int]] = []  # saved by so many workers, unlike now
+        self._worker = worker
+        self._scope = ""  # while inside what one worker saved for itself
+        self._arrays: dict[Any, Array] = {}
         self._variables: dict[str, Any] = {}
         self._leaves: list[tuple[Leaf, Place]] = []
         self._waiting: list[Callable[[], None]] = []
-        self._tracked: list[tuple[int, Any, Place]] = []
+        self._tracked: dict[str, list[tuple[int, Any, Place]]] = {}  # by scope
         self._first: list[Callable[[dict[str, Array]], None]] = []
         self._root = self._match(root, target, Place(), None)
-        if self._tracked:
-            self._match_graph(stored, graph())
+        for scope in self._tracked:
+            view = Scoped(stored, scope)
+            self._match_graph(view, graphs.read(view) if scope else graph(), scope)
         for match in self._waiting:
             match()
         for leaf, place in self._leaves:
             if obstacle := leaf.obstacle():
                 self._problem(place, obstacle)
 
-    def assign(self, arrays: dict[str, Array]) -> Any:
+    def assign(self, arrays: dict[Any, Array]) -> Any:
         self._arrays = arrays
         try:
             for load in self._first:
@@ -60,9 +71,13 @@ class Plan:
     def _match(self, node: Any, target: Any, place: Place, owner: Stateful | None) -> Step:
         if node is ABSENT:
             return self._problem(place, "not in the checkpoint")
+        if isinstance(target, PerWorker) or isinstance(node, Personal):
+            return self._personal(node, target, place, owner)
         if scalars.is_scalar(target):
             return self._scalar(node, target, place, owner)
         adapter = _adapt(target, place)
+        if isinstance(adapter, Stateful) and adapter.personal:
+            self._note_count(1, place)
         in_graph = isinstance(node, Tensor | Object) and node.number is not None
         if in_graph and frameworks.is_trackable(target):
             return self._trackable(node, target, place)
@@ -77,27 +92,50 @@ class Plan:
         self._waiting.append(lambda: steps.append(self._object(node, adapter, place)))
         return lambda: steps[0]()
 
+    def _personal(self, node: Any, target: Any, place: Place, owner: Stateful | None) -> Step:
+        marked = isinstance(target, PerWorker)
+        saved = node if isinstance(node, Personal) else Personal(node, self._scope, 1, False)
+        if not (saved.alike or self._scope):
+            self._note_count(saved.count, place)
+            if 1 < saved.count <= self._worker.rank:
+                return lambda: target  # A new worker, for which nothing was saved.
+        outer, self._scope = self._scope, saved.scope
+        value, inside = (target.value, place.inside(target)) if marked else (target, place)
+        step = self._match(saved.state, value, inside, owner)
+        self._scope = outer
+
+        def fill() -> Any:
+            holder = PerWorker(None) if owner else target
+            holder.value = step()
+            return holder
+
+        return fill if marked else step
+
+    def _note_count(self, count: int, place: Place) -> None:
+        if count != self._worker.size and not self._scope:
+            self.regrouped.append((place, count))
+
     def _trackable(self, node: Any, target: Any, place: Place) -> Step:
         from surefoot.state.frameworks.tensorflow import type_of
 
         if isinstance(node, Object) and node.type not in (None, type_of(target)):
             return self._differ(place, node, f"a {type_of(target)}")
-        self._tracked.append((node.number, target, place))
+        self._tracked.setdefault(self._scope, []).append((node.number, target, place))
         return lambda: target
 
-    def _match_graph(self, stored: Stored, graph: graphs.Graph) -> None:
+    def _match_graph(self, stored: Scoped, graph: graphs.Graph, scope: str) -> None:
         """TensorFlow's objects share variables, and so are matched together."""
         from surefoot.state.frameworks.tensorflow_loading import Loading
 
-        if not all(0 <= number < len(graph) for number, _, _ in self._tracked):
+        if not all(0 <= number < len(graph) for number, _, _ in self._tracked[scope]):
             raise nodes.malformed(stored, ValueError("it names a node that its graph lacks"))
         loading = Loading(stored, graph)
-        loading.match(self._tracked)
+        loading.match(self._tracked[scope])
         for place, text in loading.problems:
             self._problem(place, text)
-        self.needed += [Tensor(name, stored.tensors[name]) for name in sorted(loading.needed)]
+        self.needed += [Tensor(scope + n, stored.tensors[n]) for n in sorted(loading.needed)]
         self._variables.update(loading.variables)
-        self._first.append(loading.assign)
+        self._first.append(lambda arrays: loading.assign(dict(stored.inside(arrays))))
 
     def _scalar(self, node: Any, target: Any, place: Place, owner: Stateful | None) -> Step:
         if target is None or owner or _is_plain_node(node):
@@ -115,7 +153,12 @@ class Plan:
         self._leaves.append((leaf, place))
         load = leaf.like if owner else leaf.fill
         if isinstance(node, Tensor):
-            self._variables[node.name] = leaf.value
+            self._variables[node.name.removeprefix(self._scope)] = leaf.value
+            if node.info == (leaf.dtype, leaf.shape) and isinstance(leaf, ShardedLeaf):
+                windows = [(node.name, region) for region in leaf.regions]
+                self.windows.update(dict.fromkeys(windows, node))
+                load_parts = leaf.like_parts if owner else leaf.fill_parts
+                return lambda: load_parts([self._arrays[window] for window in windows])
             if node.info == (leaf.dtype, leaf.shape):
                 self.needed.append(node)
                 return lambda: load(self._arrays[node.name])
@@ -267,6 +310,8 @@ def _is_optimizer(node: Any) -> bool:
 
 
 def _describe(node: Any) -> str:
+    if isinstance(node, Personal):
+        return _describe(node.state)
     if isinstance(node, Tensor):
         return describe(*node.info)
     if isinstance(node, Object):

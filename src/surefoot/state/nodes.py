@@ -1,6 +1,6 @@
 """A stored tree, checked once so that the code that uses it can trust it.
 
-A node is a `Tensor`, a `Branch`, an `Object`, or any other value, which stands for itself.
+A node is a `Tensor`, `Branch`, `Object` or `Personal`, or any other value, which stands for itself.
 """
 
 import re
@@ -13,6 +13,7 @@ from surefoot.errors import DamagedError, SurefootError
 from surefoot.formats.dtypes import Array, TensorInfo
 from surefoot.formats.tensors import Stored
 from surefoot.state import containers, elements, scalars
+from surefoot.state.personal import scope_of
 from surefoot.state.places import MAX_DEPTH
 
 T = TypeVar("T")
@@ -52,9 +53,20 @@ class Object:
     number: int | None = None  # Its node in TensorFlow's object graph.
 
 
-def parse(stored: Stored) -> Any:
+@dataclass
+class Personal:
+    """One worker's item of an entry that each of `count` workers saved for itself."""
+
+    state: Any
+    scope: str
+    count: int
+    alike: bool  # Whether they all saved the same.
+
+
+def parse(stored: Stored, rank: int | None = None) -> Any:
+    """Without a `rank`, what each worker saved for itself becomes a list."""
     try:
-        return _parse(stored.tree, stored, 0)
+        return _parse(stored.tree, stored, 0, rank, "")
     except SurefootError:
         raise
     except (*MALFORMED, RecursionError) as error:
@@ -71,10 +83,12 @@ def malformed(stored: Stored, error: Exception) -> DamagedError:
 def descendants(node: Any) -> Iterator[Tensor | Object]:
     if isinstance(node, Branch):
         for child in (*node.entries.values(), node.metadata):
-            if isinstance(child, Tensor | Branch | Object):
+            if isinstance(child, Tensor | Branch | Object | Personal):
                 yield from descendants(child)
     elif isinstance(node, Object):
         yield node
+        yield from descendants(node.state)
+    elif isinstance(node, Personal):
         yield from descendants(node.state)
     elif isinstance(node, Tensor):
         yield node
@@ -90,6 +104,8 @@ def build(
         return tensor(node)
     if isinstance(node, Object):
         return revive(node, build(node.state, tensor, revive))
+    if isinstance(node, Personal):
+        return build(node.state, tensor, revive)
     if not isinstance(node, Branch):
         return node
     value = node.make({key: build(child, tensor, revive) for key, child in node.entries.items()})
@@ -98,21 +114,23 @@ def build(
     return value
 
 
-def _parse(node: Any, stored: Stored, depth: int) -> Any:
+def _parse(node: Any, stored: Stored, depth: int, rank: int | None, scope: str) -> Any:
     if isinstance(node, list):
         node = {"kind": "list", "items": node}
     if not isinstance(node, dict) or node["kind"] in scalars.DECODERS:
         return scalars.decode(node)
     kind = _expect(node["kind"], str)
     if kind == "tensor":
-        return _tensor(node, stored)
+        return _tensor(node, stored, scope)
     if depth >= MAX_DEPTH:
         raise ValueError("nested too deeply")
+    if kind == "workers":
+        return _workers(node, stored, depth + 1, rank)
     if kind == "object":
         parameters = node.get("parameters")
         return Object(
             None if node["type"] is None else _expect(node["type"], str),
-            _parse(node["state"], stored, depth + 1),
+            _parse(node["state"], stored, depth + 1, rank, scope),
             None if parameters is None else [_expect(p, str) for p in _expect(parameters, list)],
             _number(node),
         )
@@ -121,17 +139,29 @@ def _parse(node: Any, stored: Stored, depth: int) -> Any:
             f"Cannot load {quoted(stored.path)}: it holds a value of kind {quoted(kind)}, "
             "which a newer Surefoot wrote. Upgrade Surefoot."
         )
-    items = [_parse(item, stored, depth + 1) for item in _expect(node["items"], list)]
+    items = [_parse(item, stored, depth + 1, rank, scope) for item in _expect(node["items"], list)]
     if kind in containers.SEQUENCES:
         keys = list(range(len(items)))
     else:
         keys = [scalars.decode(key) for key in _expect(node["keys"], list)]
-    metadata = _parse(node.get("metadata"), stored, depth + 1) if kind == "OrderedDict" else None
+    metadata = node.get("metadata") if kind == "OrderedDict" else None
+    metadata = _parse(metadata, stored, depth + 1, rank, scope)
     return Branch(kind, dict(zip(keys, items, strict=True)), containers.maker(node, keys), metadata)
 
 
-def _tensor(node: dict[str, Any], stored: Stored) -> Tensor:
-    info = stored.tensors[node["name"]]
+def _workers(node: dict[str, Any], stored: Stored, depth: int, rank: int | None) -> Any:
+    items = _expect(node["items"], list)
+    if rank is None:
+        parsed = [_parse(item, stored, depth, None, scope_of(n)) for n, item in enumerate(items)]
+        return Branch("list", dict(enumerate(parsed)), containers.maker({"kind": "list"}, []))
+    chosen = rank if rank < len(items) else 0
+    state = _parse(items[chosen], stored, depth, rank, scope_of(chosen))
+    return Personal(state, scope_of(chosen), len(items), node.get("alike") is True)
+
+
+def _tensor(node: dict[str, Any], stored: Stored, scope: str) -> Tensor:
+    name = scope + node["name"]
+    info = stored.tensors[name]
     strings = node.get("strings", "bytes")
     if not re.fullmatch(r"bytes|str|T|[SU]\d{1,9}", strings):
         raise ValueError(f"{strings!r} is not a type of string")
@@ -142,7 +172,7 @@ def _tensor(node: dict[str, Any], stored: Stored) -> Tensor:
             raise ValueError(f"{node['name']!r} does not hold {node['dtype']!r}")
         info = TensorInfo(node["dtype"], info.shape[:-1])
     origin = _expect(node.get("from", ""), str)
-    return Tensor(node["name"], info, origin, "dtype" in node, strings, _number(node))
+    return Tensor(name, info, origin, "dtype" in node, strings, _number(node))
 
 
 def _number(node: dict[str, Any]) -> int | None:

@@ -1,5 +1,6 @@
 """The copy that lets training go on while a save is written."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -79,7 +80,7 @@ class Snapshotter:
         finally:  # Even after an error, no device may be left writing to the buffer.
             for stream in streams:
                 stream.synchronize()
-        return Captured(captured.tree, copies)
+        return dataclasses.replace(captured, tensors=copies)
 
 
 def _aligned(size: int) -> int:

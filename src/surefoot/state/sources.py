@@ -4,7 +4,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -49,18 +49,19 @@ class BlockSource(ABC):
         """Where there is a `stream`, `out` is filled only once that has been synchronized."""
         out[:] = self.read(index)
 
-    def blocks(self) -> Iterator[tuple[Index, int]]:
+    def blocks(self, limit: int | None = None) -> Iterator[tuple[Index, int]]:
         """Each block's index and size in bytes, in C order."""
-        if self.size <= self._limit or not self._extent:
+        limit = limit or self._limit
+        if self.size <= limit or not self._extent:
             if self.size:
                 yield (), self.size
             return
         # Cut along the first axis whose rows fit in a block.
         axis, row = 0, self.size // self._extent[0]
-        while row > self._limit and axis + 1 < len(self._extent):
+        while row > limit and axis + 1 < len(self._extent):
             axis += 1
             row //= self._extent[axis]
-        length, step = self._extent[axis], max(1, self._limit // row)
+        length, step = self._extent[axis], max(1, limit // row)
         for outer in itertools.product(*map(range, self._extent[:axis])):
             for start in range(0, length, step):
                 stop = min(start + step, length)
@@ -83,6 +84,33 @@ class ArraySource(BlockSource):
         if _may_swap(block):
             block = block.astype(block.dtype.newbyteorder("<"), order="C", copy=False)
         return block.ravel().view(np.uint8)
+
+
+class Part(NamedTuple):
+    """What one device holds of a sharded tensor, as do `replicas - 1` others."""
+
+    start: tuple[int, ...]
+    source: BlockSource
+    replica: int
+    replicas: int
+
+
+class Sharded(NamedTuple):
+    """A tensor that is spread over workers, with this worker's parts of it."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    parts: list[Part]
+
+    def chunks(self) -> Iterator[Array]:
+        """Only where this worker has it all."""
+        return self.parts[0].source.chunks()
+
+
+def sharded(dtype: str, shape: tuple[int, ...], width: int, parts: list[Part]) -> Sharded:
+    if dtype in BY_NAME:
+        return Sharded(dtype, shape, parts)
+    return Sharded("uint8", (*shape, width), parts)
 
 
 class StringSource:

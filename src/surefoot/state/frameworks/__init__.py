@@ -8,6 +8,7 @@ from typing import Any
 from surefoot.formats.dtypes import Array, TensorInfo
 from surefoot.state import containers
 from surefoot.state.adapters import Leaf, Stateful
+from surefoot.state.personal import PerWorker
 from surefoot.state.places import Refusal
 
 # Each is a module here with an `adapt(value)`. Keras comes before its backends, since a Keras layer
@@ -19,6 +20,8 @@ def adapt(value: Any) -> Leaf | Stateful | str:
     """An adapter, or else the kind of container that the value is. Not for scalars."""
     if type(value) in (dict, list, tuple):
         return type(value).__name__
+    if isinstance(value, PerWorker):  # No container, lest a saved value replace it.
+        return Stateful(value)
     for name in _FRAMEWORKS:
         if sys.modules.get(name):
             adapter: Leaf | Stateful | None = _import(name).adapt(value)

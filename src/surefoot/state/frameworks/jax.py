@@ -1,5 +1,6 @@
 """JAX's arrays and keys. Its pytrees are containers."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -7,11 +8,12 @@ import jax
 import numpy as np
 
 from surefoot.formats.dtypes import Array, TensorInfo
+from surefoot.formats.slices import Extents
 from surefoot.formats.tensors import Source
 from surefoot.state import elements
-from surefoot.state.adapters import Leaf, Stateful
+from surefoot.state.adapters import Leaf, ShardedLeaf, Stateful
 from surefoot.state.places import Refusal
-from surefoot.state.sources import ArraySource
+from surefoot.state.sources import ArraySource, Part, sharded
 
 
 def adapt(value: Any) -> Leaf | Stateful | None:
@@ -19,10 +21,12 @@ def adapt(value: Any) -> Leaf | Stateful | None:
         raise Refusal("is being traced. Save and load outside jit and JAX's other transforms.")
     if not isinstance(value, jax.Array | jax.ShapeDtypeStruct):
         return None
-    if not getattr(value.sharding, "is_fully_addressable", True):
-        raise Refusal("is sharded across processes. Gather it first.")
     is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-    return _Key(value) if is_key else ArrayLeaf(value)
+    return _Key(value) if is_key else leaf_of(value)
+
+
+def leaf_of(array: Any) -> Leaf:
+    return ArrayLeaf(array) if _is_local(array) else _GlobalLeaf(array)
 
 
 class ArrayLeaf(Leaf):
@@ -30,7 +34,7 @@ class ArrayLeaf(Leaf):
         self.value, self.shape = value, tuple(value.shape)
         self.dtype = elements.name_of(value.dtype)
 
-    def source(self) -> Source:
+    def source(self) -> ArraySource:
         array, width = self.value, self.value.dtype.itemsize
         _require_values(array)
         if [device.platform for device in array.devices()] == ["cpu"]:
@@ -55,9 +59,61 @@ class ArrayLeaf(Leaf):
     like = fill
 
 
+class _GlobalLeaf(ShardedLeaf):
+    """An array on the devices of several processes."""
+
+    def __init__(self, value: Any) -> None:
+        self._plain = ArrayLeaf(value)
+        self.value, self.dtype, self.shape = value, self._plain.dtype, self._plain.shape
+        self._sharding = _concrete(value.sharding)
+        local = self._sharding.addressable_devices_indices_map(self.shape)
+        self._places = {device: self._extents(index) for device, index in local.items()}
+        self.regions = list(dict.fromkeys(self._places.values()))
+
+    def source(self) -> Source:
+        _require_values(self.value)
+        width = self.value.dtype.itemsize
+        if not self.value.size:
+            return ArraySource(np.empty(self.shape, self.value.dtype), self.dtype, width)
+        cuts = self.value.size // math.prod(self._sharding.shard_shape(self.shape))
+        parts = [
+            Part(
+                tuple(start for start, _ in self._places[shard.device]),
+                ArrayLeaf(shard.data).source(),
+                shard.replica_id,
+                len(self._sharding.device_set) // cuts,
+            )
+            for shard in self.value.addressable_shards
+        ]
+        return sharded(self.dtype, self.shape, width, parts)
+
+    def annotations(self) -> dict[str, Any]:
+        return self._plain.annotations()
+
+    def obstacle(self) -> str | None:
+        return self._plain.obstacle()
+
+    def fill_parts(self, arrays: list[Array]) -> Any:
+        by_region = dict(zip(self.regions, arrays, strict=True))
+        parts = [jax.device_put(by_region[place], device) for device, place in self._places.items()]
+        # With no part here, nothing else says what the type is.
+        dtype = {} if parts else {"dtype": self.value.dtype}
+        return jax.make_array_from_single_device_arrays(self.shape, self._sharding, parts, **dtype)
+
+    like_parts = fill_parts
+
+    def _extents(self, index: tuple[slice, ...]) -> Extents:
+        bounds = [span.indices(length) for span, length in zip(index, self.shape, strict=True)]
+        return tuple((start, stop - start) for start, stop, _ in bounds)
+
+
 class _Key(Stateful):
     type = "jax.value.key"
     grows = False
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self.personal = _is_local(value)
 
     def state(self) -> Any:
         _require_values(self.value)
@@ -70,11 +126,12 @@ class _Key(Stateful):
 
     def template(self, parameters: list[str] | None, find: Callable[[str], Any]) -> Any:
         shape = (*self.value.shape, *self.value.dtype._impl.key_shape)
-        return {"impl": "", "data": jax.ShapeDtypeStruct(shape, np.uint32)}
+        sharding = None if self.personal else self.value.sharding
+        return {"impl": "", "data": jax.ShapeDtypeStruct(shape, np.uint32, sharding=sharding)}
 
     def load(self, state: Any) -> Any:
         key = jax.random.wrap_key_data(state["data"], impl=self.value.dtype._impl)
-        return _placed(key, self.value)
+        return _placed(key, self.value) if self.personal else key
 
 
 def revive_value(type_: str, state: Any) -> Any:
@@ -83,6 +140,18 @@ def revive_value(type_: str, state: Any) -> Any:
 
 def revive_array(info: TensorInfo, array: Array) -> Any:
     return array if _would_narrow(array.dtype) else jax.device_put(array)
+
+
+def _concrete(sharding: Any) -> Any:
+    """`eval_shape` gives a mesh without devices. The current mesh has them."""
+    if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        mesh = getattr(jax.sharding, "get_mesh", lambda: None)()
+        return jax.sharding.NamedSharding(mesh, sharding.spec) if mesh and not mesh.empty else None
+    return sharding
+
+
+def _is_local(array: Any) -> bool:
+    return bool(getattr(_concrete(array.sharding), "is_fully_addressable", True))
 
 
 def _require_values(array: Any) -> None:
@@ -94,7 +163,7 @@ def _require_values(array: Any) -> None:
 
 def _placed(value: Any, target: Any) -> Any:
     """An array that was free to move between devices stays so."""
-    sharding = target.sharding if getattr(target, "committed", True) else None
+    sharding: Any = target.sharding if getattr(target, "committed", True) else None
     if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
         sharding = sharding.spec  # As `eval_shape` gives it. The current mesh has the devices.
     return jax.device_put(value, sharding)

@@ -63,11 +63,9 @@ class _Variable(Leaf):
 
             return source_of(read(tensor))
         if backend == "jax" and not isinstance(tensor, np.ndarray):
-            from surefoot.state.frameworks.jax import ArrayLeaf
+            from surefoot.state.frameworks.jax import leaf_of
 
-            if not tensor.is_fully_addressable:
-                raise Refusal("is sharded across processes. Gather it first.")
-            return ArrayLeaf(tensor).source()
+            return leaf_of(tensor).source()
         return ArraySource(tensor, self.dtype, np.dtype(elements.find(self.dtype)).itemsize)
 
     def obstacle(self) -> str | None:

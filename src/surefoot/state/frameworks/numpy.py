@@ -60,6 +60,7 @@ class ArrayLeaf(Leaf):
 
 class _Generator(Stateful):
     type = "numpy.Generator"
+    personal = True
     grows = False
 
     def state(self) -> Any:

@@ -14,6 +14,7 @@ def adapt(value: Any) -> Stateful | None:
 
 class _Random(Stateful):
     type = "random.Random"
+    personal = True
 
     def state(self) -> Any:
         return self.value.getstate()

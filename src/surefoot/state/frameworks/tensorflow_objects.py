@@ -46,7 +46,9 @@ def variable_in(item: Any) -> Any:
     """The item if it is a variable, the one that it wraps if it is Keras 3's, or None."""
     if isinstance(item, tf.Variable):
         return item
-    wraps = any(cls.__module__ == "keras.src.backend.common.variables" for cls in type(item).__mro__)
+    wraps = any(
+        cls.__module__ == "keras.src.backend.common.variables" for cls in type(item).__mro__
+    )
     return item.value if wraps else None
 
 

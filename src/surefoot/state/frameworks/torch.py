@@ -51,7 +51,9 @@ def _adapt_tensor(tensor: Any) -> Leaf | Stateful:
     if cls is not torch.Tensor:
         if is_lazy(tensor):
             raise Refusal("is a lazy parameter with no values yet. Run one batch through first.")
-        if cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # A DTensor, for one.
+        if _is_sharded(tensor):
+            return _sharded(tensor)
+        if cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise Refusal(f"is a {cls.__name__}. Convert it to a plain, whole tensor.")
     if tensor.is_quantized:
         if NAMES[tensor.dtype] not in ("qint8", "quint8", "qint32"):
@@ -62,6 +64,16 @@ def _adapt_tensor(tensor: Any) -> Leaf | Stateful:
     if tensor.layout in (torch.sparse_coo, torch.sparse_csr):
         return _Value(tensor, str(tensor.layout).removeprefix("torch."))
     raise Refusal("is a nested tensor or has an unusual layout. Convert it to dense tensors.")
+
+
+def _is_sharded(tensor: Any) -> bool:
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def _sharded(tensor: Any, saved: TensorInfo | None = None) -> Leaf:
+    from surefoot.state.frameworks.torch_shards import DTensorLeaf
+
+    return DTensorLeaf(tensor, saved)
 
 
 class _Staged(TensorLeaf):
@@ -130,6 +142,17 @@ class _Optimizer(Stateful):
         super().__init__(value)
         self.type = f"torch.optimizer.{stock_class(value, 'torch.optim')}"
         self._parameters = [p for group in value.param_groups for p in group["params"]]
+        self._sharded_moments: dict[Any, dict[str, Leaf]] = {}
+
+    def state(self) -> Any:
+        if any(
+            getattr(p, "_is_flat_param", getattr(p, "_fsdp_flattened", 0)) for p in self._parameters
+        ):
+            raise Refusal(
+                "is the optimizer of a FullyShardedDataParallel model, whose moments do not say "
+                "where they belong. Use fully_shard, or save FSDP.optim_state_dict(...)."
+            )
+        return self.value.state_dict()
 
     def parameters(self, name_of: Callable[[Any], str]) -> list[str]:
         return [_signature(parameter) for parameter in self._parameters]
@@ -143,6 +166,12 @@ class _Optimizer(Stateful):
             return
         for i, (key, parameter) in enumerate(self._keyed(state)):
             own = _signature(parameter)
+            if _is_sharded(parameter) and key in state["state"]:
+                self._sharded_moments[key] = {
+                    name: _sharded(parameter, info)
+                    for name, info in state["state"][key].items()
+                    if isinstance(info, TensorInfo) and info.shape and info.dtype in DTYPES
+                }
             if not own:
                 continue
             if parameters and parameters[i] not in ("", own):
@@ -157,7 +186,8 @@ class _Optimizer(Stateful):
         # A learning rate that is a tensor has to come back on its device.
         groups = self.value.param_groups
         tensors = [{k: v for k, v in group.items() if torch.is_tensor(v)} for group in groups]
-        return {"param_groups": tensors}
+        moments = {"state": self._sharded_moments} if self._sharded_moments else {}
+        return {**moments, "param_groups": tensors}
 
     def load(self, state: Any) -> Any:
         self.value.load_state_dict(state)
@@ -195,6 +225,7 @@ class _GradScaler(Stateful):
 
 class _Generator(Stateful):
     type = "torch.Generator"
+    personal = True
 
     def state(self) -> Any:
         return self.value.get_state()

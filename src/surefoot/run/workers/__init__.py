@@ -1,0 +1,1 @@
+"""Saving and resuming from several workers together. docs/workers.md has the protocol."""

@@ -1,0 +1,112 @@
+"""Any worker but 0: it writes its data file when the leader calls, and waits for the verdict."""
+
+import contextlib
+import errno
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from surefoot._text import cause, quoted
+from surefoot.errors import SaveError, SurefootError
+from surefoot.formats.manifest import Manifest, decode_metrics
+from surefoot.run import names
+from surefoot.run.checkpoint import Checkpoint, Location
+from surefoot.run.workers import receipts, resuming
+from surefoot.run.workers.team import VERDICT, WITHDRAWN, Team, describe
+from surefoot.state import Captured
+
+
+class Follower:
+    """Has the methods of a `Saver`. It never deletes data: only the leader knows what committed."""
+
+    def __init__(self, team: Team) -> None:
+        self._team = team
+
+    def resume(self, state: Any, given: Any) -> tuple[Checkpoint, Any] | None:
+        return resuming.follow(self._team, state, given)
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        self._team.turn += 1
+        try:
+            yield
+        except BaseException as error:
+            self._team.tell(WITHDRAWN, describe(error))
+            raise
+
+    def capture(self, state: Any) -> Captured:
+        return self._team.capture(state)
+
+    def close(self) -> None:
+        pass
+
+    def save(
+        self, captured: Captured, about: Manifest, overtaken: Callable[[], bool]
+    ) -> Checkpoint:
+        team = self._team
+        calls: dict[int, Any] = {}  # by attempt
+        sent: list[str | None] = []
+        try:
+            with team.pulsing():
+                verdict = self._take_part(captured, about.step, calls, sent)
+        except BaseException as error:
+            team.tell(WITHDRAWN, describe(error))
+            raise
+        finally:
+            team.discard(sent)
+        if "lost" in verdict:
+            # Before looking, so that a leader that was only slow does not commit afterwards.
+            team.tell(WITHDRAWN, f"worker 0 {verdict['lost']}")
+            return self._without_verdict(calls, about.step, verdict["lost"])
+        if "error" in verdict:
+            raise SaveError(verdict["error"])
+        call = calls[max(calls)]
+        metrics = decode_metrics(call["metrics"])
+        about = Manifest(call["history"], about.step, call["time"], metrics, ())
+        return Checkpoint(Location(team.store, verdict["prefix"]), about)
+
+    def _take_part(
+        self, captured: Captured, step: int, calls: dict[int, Any], sent: list[str | None]
+    ) -> Any:
+        team = self._team
+        while True:  # Afresh after each call: time spent writing is no silence of the leader's.
+            for mail, lost in team.watch([0]):
+                current = [found for found in mail if found.letter.turn == team.turn]
+                for found in current:
+                    if found.letter.subject == VERDICT and (verdict := team.read(found)):
+                        return verdict
+                if lost:
+                    return {"lost": lost[0]}
+                if any(f.letter.turn > team.turn and f.letter.subject.isdecimal() for f in mail):
+                    if any(found.letter.subject == VERDICT for found in current):
+                        continue  # It could not be read just now.
+                    return {"lost": "went on to a later save"}
+                asked = {int(f.letter.subject): f for f in current if f.letter.subject.isdecimal()}
+                attempt = max(asked, default=0)
+                if attempt > max(calls, default=0) and (call := team.read(asked[attempt])):
+                    calls[attempt] = call
+                    sent.append(team.tell(str(attempt), self._answer(call, captured, step)))
+                    break
+
+    def _answer(self, call: Any, captured: Captured, step: int) -> Any:
+        name = names.parse(call["prefix"])
+        if name is None or name.step != step:
+            return {"error": f"saved step {step} instead", "errno": None}
+        try:
+            return receipts.write_share(self._team, name, captured)
+        except OSError as error:  # By name, since the numbers differ between systems.
+            return {"error": cause(error), "errno": errno.errorcode.get(error.errno or 0, "EIO")}
+        except Exception as error:
+            return {"error": f"could not read its state ({describe(error)})", "errno": None}
+
+    def _without_verdict(self, calls: dict[int, Any], step: int, why: str) -> Checkpoint:
+        """The index is the commit, whether or not the leader lived to say so."""
+        if calls:
+            location = Location(self._team.store, calls[max(calls)]["prefix"])
+            with contextlib.suppress(SurefootError):
+                location.reader()
+                return location.open()
+        raise SaveError(
+            f"Could not save step {step} to {quoted(self._team.store.locate())}: "
+            f"{self._team.named([0])} {why}. Every worker must be running, and save the same "
+            "steps in the same order. Earlier checkpoints are untouched."
+        )

@@ -1,0 +1,151 @@
+"""Worker 0: a single writer, except that the others write most of the data."""
+
+import contextlib
+import errno
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from surefoot import _threads
+from surefoot._text import printable, quoted
+from surefoot.errors import SaveError
+from surefoot.formats.bundle import Piece
+from surefoot.formats.manifest import Manifest, encode_metrics
+from surefoot.run import commit, names
+from surefoot.run.checkpoint import Checkpoint
+from surefoot.run.folder import Folder
+from surefoot.run.names import Name
+from surefoot.run.retention import Keep
+from surefoot.run.saver import HopelessError, Saver
+from surefoot.run.workers import receipts, resuming
+from surefoot.run.workers.team import VERDICT, Found, Team, describe
+from surefoot.state import Captured
+
+_log = logging.getLogger("surefoot")
+
+_READERS = 8  # threads for receipts, each of which is a round trip to a bucket
+
+
+class Leader(Saver):
+    def __init__(self, team: Team, folder: Folder, keep: Keep | None) -> None:
+        super().__init__(folder, keep, team.writer)
+        self._team = team
+        self._attempts = 0  # in this turn
+        self._calls: list[str] = []
+        self._decided = False
+        self._warned_of_differences = False
+
+    def resume(self, state: Any, given: Any) -> tuple[Checkpoint, Any] | None:
+        return resuming.lead(self._team, state, given, lambda use: self._resume(given, use))
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        self._team.turn += 1
+        self._attempts, self._decided = 0, False
+        with self._telling_of_failure():
+            yield
+
+    def capture(self, state: Any) -> Captured:
+        return self._team.capture(state)
+
+    def save(
+        self, captured: Captured, about: Manifest, overtaken: Callable[[], bool]
+    ) -> Checkpoint:
+        with self._team.pulsing(), self._telling_of_failure():
+            checkpoint = super().save(captured, about, overtaken)
+            self._sweep_letters()
+        return checkpoint
+
+    @contextlib.contextmanager
+    def _telling_of_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            where = quoted(self._store.locate())
+            other = (
+                f"Could not save to {where}: {self._team.named([0])} gave up ({describe(error)})."
+            )
+            self._decide({"error": str(error) if isinstance(error, SaveError) else other})
+            raise
+
+    def _decide(self, verdict: Any) -> None:
+        if not self._decided:
+            self._decided = True
+            self._team.tell(VERDICT, verdict)
+            self._team.discard(self._calls)
+            self._calls = []
+
+    def _commit_as(
+        self, name: Name, captured: Captured, about: Manifest
+    ) -> tuple[Manifest, list[Piece], Folder]:
+        team = self._team
+        done = commit.commit(
+            self._store, name, about, lambda: self._write(name, captured, about), team.worker.size
+        )
+        self._decide({"prefix": name.prefix})  # Now, so that nobody waits for the housekeeping.
+        return done
+
+    def _write(self, name: Name, captured: Captured, about: Manifest) -> commit.Written:
+        self._attempts += 1
+        call = {"prefix": name.prefix, "history": about.history, "time": about.time}
+        call["metrics"] = encode_metrics(about.metrics)
+        self._calls.append(self._team.send(str(self._attempts), call))
+        try:
+            own = receipts.write_share(self._team, name, captured)
+        except OSError:
+            self._collect()  # Files that are still being written could not be cleared away.
+            raise
+        everyone = [own, *self._collect()]
+        written = receipts.add_up(self._team, captured, everyone)
+        if not self._warned_of_differences and (differing := receipts.differing(everyone)):
+            self._warned_of_differences = True
+            _log.warning(
+                "The workers hold different values of %s, and only one worker's are saved in %s. "
+                "Wrap what is a worker's own in surefoot.PerWorker.",
+                ", ".join(map(quoted, differing[:10])),
+                quoted(self._store.locate()),
+            )
+        return written
+
+    def _collect(self) -> list[Any]:
+        """Waits until each of the others has answered or is lost. Raises unless all wrote."""
+        team, subject = self._team, (self._team.turn, str(self._attempts))
+        waiting = set(range(1, team.worker.size))
+        answers: dict[int, Any] = {}
+        absent: dict[str, list[int]] = {}
+
+        def read(found: Found) -> None:
+            if (answer := team.read(found)) is not None:
+                answers[found.letter.rank] = answer
+
+        for mail, lost in team.watch(waiting):
+            new = [f for f in mail if f.letter.rank in waiting and f.letter[1::2] == subject]
+            _threads.for_each(read, new, _READERS)
+            for rank in lost.keys() - answers.keys():
+                absent.setdefault(lost[rank], []).append(rank)
+            waiting -= answers.keys() | lost.keys()
+            if not waiting:
+                break
+        failed = {rank: answer for rank, answer in sorted(answers.items()) if "error" in answer}
+        for rank, answer in failed.items():
+            if not answer["errno"]:
+                absent.setdefault(printable(answer["error"]), []).append(rank)
+        if absent:
+            raise HopelessError(
+                "; ".join(f"{team.named(ranks)} {why}" for why, ranks in list(absent.items())[:5]),
+                "Every worker must be running, and save the same steps in the same order.",
+            )
+        for answer in failed.values():
+            reason = f"on {team.named(failed)}, {printable(answer['error'])}"
+            raise OSError(getattr(errno, answer["errno"], errno.EIO), reason)
+        return [answers[rank] for rank in sorted(answers)]
+
+    def _sweep_letters(self) -> None:
+        """Everyone took part in this commit, so nobody still needs a letter from before it."""
+        team = self._team
+        for (writer, turn, _, _), file, _ in team.look(names.CALLS) + team.look(names.RECEIPTS):
+            if writer == team.writer:
+                stale = turn < team.turn
+            else:
+                stale = not self.housekeeper.rivals.seen
+            team.discard([file] if stale else [])

@@ -1,0 +1,98 @@
+"""Opens a run on every worker, once they have proved that they see one folder."""
+
+import contextlib
+import json
+import os
+import socket
+import sys
+import time
+from typing import Any
+
+from surefoot._text import cause, quoted
+from surefoot.errors import PathError
+from surefoot.run import names
+from surefoot.run.destination import checked_folder
+from surefoot.run.folder import Folder
+from surefoot.run.retention import Keep
+from surefoot.run.workers.engines import Group
+from surefoot.run.workers.follower import Follower
+from surefoot.run.workers.leader import Leader
+from surefoot.run.workers.talking import together
+from surefoot.run.workers.team import HELLO, Team, pauses
+from surefoot.storage import Store, open_store, processes
+
+SHOW_SECONDS = 70.0  # for a new file to show on another host. NFS caches a listing for up to 60.
+
+
+def open_together(group: Group, path: object, keep: Keep | None) -> tuple[Team, Leader | Follower]:
+    def look() -> tuple[Store, Folder | None]:
+        store = open_store(path, writing=True)
+        return store, None if group.rank else checked_folder(store)
+
+    def introduce(_: object) -> Any:
+        return {"host": socket.gethostname(), "process": processes.identity(), "id": names.new_id()}
+
+    (store, folder), members = together(group, "Run()", look, introduce)
+    team = Team(group, store, members[0]["id"], members)
+    _prove_shared(team)
+    return team, Follower(team) if folder is None else Leader(team, folder, keep)
+
+
+def _prove_shared(team: Team) -> None:
+    """Each reads a new letter from the other side, just as it will have to in every save."""
+    sent = []
+
+    def greet() -> None:
+        try:
+            sent.append(team.send(HELLO, True))
+        except OSError as error:
+            raise PathError(
+                f"Cannot save to {quoted(team.store.locate())}: {cause(error)}. Every worker must "
+                "be able to write there."
+            ) from error
+
+    def listen() -> list[int]:
+        """Which followers are cut off, as far as this worker can tell."""
+        unheard = {0} if team.group.rank else set(range(1, team.group.size))
+        deadline = time.monotonic() + SHOW_SECONDS
+        for _ in pauses():
+            unheard -= {
+                f.letter.rank for f in team.mail() if f.letter.rank in unheard and team.read(f)
+            }
+            if not unheard or time.monotonic() > deadline:
+                break
+        return [team.group.rank] if team.group.rank and unheard else sorted(unheard)
+
+    try:
+        together(team.group, "Run()", greet)
+        _, answers = together(team.group, "Run()", listen, lambda ranks: ranks)
+    finally:
+        team.discard(sent)
+    if apart := {rank for ranks in answers for rank in ranks}:
+        _, paths = together(team.group, "Run()", team.store.locate, str)
+        theirs = paths[min(apart)]
+        raise PathError(
+            f"Cannot save to {quoted(paths[0])}: {team.named(apart)} and {team.named([0])} do not "
+            "see each other's files there"
+            + ("" if theirs == paths[0] else f"; worker {min(apart)} has {quoted(theirs)}")
+            + ". Give every worker the same folder, on a shared file system or in a bucket."
+            + _suggestion()
+        )
+
+
+def _suggestion() -> str:
+    """Where the platform means output to go."""
+    offered = [(name, os.environ.get(name)) for name in ("AIP_CHECKPOINT_DIR", "AIP_MODEL_DIR")]
+    for flag, following in zip(sys.argv, [*sys.argv[1:], None], strict=False):
+        name, _, value = flag.partition("=")
+        if name in ("--job-dir", "--job_dir"):
+            offered.append((name, value or following))
+    with contextlib.suppress(LookupError, ValueError, TypeError):
+        offered.append(("TF_CONFIG", json.loads(os.environ["TF_CONFIG"])["job"]["job_dir"]))
+    offered.append(("SLURM_SUBMIT_DIR", os.environ.get("SLURM_SUBMIT_DIR")))
+    for name, place in offered:
+        if place:
+            return f" This job's {name} offers {quoted(place)}."
+    if "SM_HOSTS" in os.environ:
+        return " On SageMaker each host has its own /opt/ml/checkpoints, so use an s3:// URL."
+    return ""

@@ -1,0 +1,97 @@
+"""What a worker says of the data file that it wrote, and the index that all receipts add up to."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from surefoot._text import quoted
+from surefoot.formats import bundle, slices
+from surefoot.formats.bundle import Piece
+from surefoot.formats.dtypes import TensorInfo
+from surefoot.formats.manifest import Shard, dump_json
+from surefoot.run import commit, names
+from surefoot.run.names import Name
+from surefoot.run.saver import HopelessError
+from surefoot.run.workers.team import Team
+from surefoot.state import Captured
+from surefoot.state.personal import scope_of
+
+_SAME_STATE = (
+    "Every worker must save the same state. Wrap what is a worker's own in surefoot.PerWorker."
+)
+
+
+def write_share(team: Team, name: Name, captured: Captured) -> dict[str, Any]:
+    """Writes and flushes this worker's data file, and returns the receipt."""
+    assert captured.share
+    rank, size = team.worker
+    file = names.data_file(name.prefix, rank, size)
+    shard, pieces = commit.write_shard(team.store, file, rank, captured.tensors)
+    places = captured.share.slices
+    return {
+        "shard": shard,
+        "pieces": [(*piece[1:6], *places.get(piece.name, (piece.name, None))) for piece in pieces],
+        "entries": captured.share.entries,
+        "digest": captured.share.digest,
+        "samples": captured.share.samples,
+    }
+
+
+def add_up(team: Team, captured: Captured, receipts: list[Any]) -> commit.Written:
+    """Raises `HopelessError` unless the workers' files hold every element of every tensor."""
+    assert captured.share
+    if odd := [rank for rank, r in enumerate(receipts) if r["digest"] != captured.share.digest]:
+        reason = f"{team.named(odd)} saved other names, shapes or types than worker 0"
+        raise HopelessError(reason, _SAME_STATE)
+    contents = bundle.Contents(len(receipts), dict(captured.share.common), {})
+    for rank, receipt in enumerate(receipts):
+        for offset, size, crc, dtype, shape, name, box in receipt["pieces"]:
+            extents = None if box is None else tuple((start, length) for start, length in box)
+            piece = Piece(rank, offset, size, crc, dtype, tuple(shape), name, extents)
+            contents.tensors.setdefault(name, TensorInfo(dtype, piece.shape))
+            contents.pieces.setdefault(name, []).append(piece)
+    for name, (_, shape) in contents.tensors.items():
+        if not _fit(contents.pieces.get(name, []), shape):
+            reason = f"the workers' parts of {quoted(name)} do not make up one tensor"
+            raise HopelessError(reason, "Shard it over all the workers, in the same way on each.")
+
+    def fill(node: Any) -> Any:
+        if isinstance(node, list):
+            return [fill(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        if node["kind"] != "workers":
+            return {key: fill(value) for key, value in node.items()}
+        items = [receipt["entries"][node["entry"]] for receipt in receipts]
+        values = {_fingerprint(item, scope_of(rank), contents) for rank, item in enumerate(items)}
+        return {"kind": "workers", "items": items, "alike": len(values) == 1}
+
+    # A new tree, since the next attempt needs this one as it is.
+    tree = fill(captured.tree) if captured.share.entries else captured.tree
+    return commit.Written(tuple(Shard(*r["shard"]) for r in receipts), contents, tree)
+
+
+def differing(receipts: list[Any]) -> list[str]:
+    """Tensors that one worker wrote for all, though the workers' copies do not start alike."""
+    first = receipts[0]["samples"]
+    return [n for n, crc in first.items() if any(r["samples"].get(n, crc) != crc for r in receipts)]
+
+
+def _fit(pieces: list[Piece], shape: tuple[int, ...]) -> bool:
+    if any(piece.extents is None for piece in pieces):
+        return len(pieces) == 1
+    regions = [slices.region(piece.extents or (), shape) for piece in pieces]
+    distinct = len({piece.extents for piece in pieces}) == len(pieces)
+    return bool(pieces) and distinct and slices.cover(regions, shape)
+
+
+def _fingerprint(tree: Any, scope: str, contents: bundle.Contents) -> Any:
+    pieces = [contents.pieces[scope + name][0] for name in _tensors_in(tree)]
+    return dump_json(tree), tuple((piece.dtype, piece.shape, piece.crc) for piece in pieces)
+
+
+def _tensors_in(node: Any) -> Iterator[str]:
+    if isinstance(node, dict) and node["kind"] == "tensor":
+        yield node["name"]
+    elif isinstance(node, dict | list):
+        for child in node.values() if isinstance(node, dict) else node:
+            yield from _tensors_in(child)

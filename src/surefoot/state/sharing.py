@@ -1,0 +1,104 @@
+"""Decides which bytes of a state each worker writes, the same way on all and without talking."""
+
+import hashlib
+import heapq
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from surefoot.formats.crc import crc32c
+from surefoot.formats.dtypes import Array, TensorInfo, byte_count
+from surefoot.formats.slices import Extents
+from surefoot.formats.tensors import Source
+from surefoot.state.personal import Worker, scope_of
+from surefoot.state.sources import BlockSource, Index, Sharded
+
+# Each slice has a checksum, so this bounds what a worker reads beyond either end of its part.
+SLICE_BYTES = 16 << 20
+# The leader writes these. Batch statistics are this small and differ, and DDP keeps the leader's.
+SMALL_BYTES = 64 << 10
+_SAMPLE_BYTES = 4096
+
+
+class Share(NamedTuple):
+    """How one worker's tensors fit into the checkpoint."""
+
+    common: dict[str, TensorInfo]  # whoever writes them
+    slices: dict[str, tuple[str, Extents]]  # a tensor's name and a place in it, by source
+    entries: list[Any]  # the tree of each of this worker's own entries
+    digest: str  # of what has to be the same on every worker
+    samples: dict[str, int]  # checksums of the starts of the large replicated tensors
+
+
+def divide(
+    common: Mapping[str, Source],
+    own: Mapping[str, Source],
+    entries: list[tuple[str, Any]],
+    worker: Worker,
+    sample: bool,
+) -> tuple[dict[str, Source], Share]:
+    """What this worker writes. `entries` are the paths and trees of its own."""
+    infos = {name: TensorInfo(common[name].dtype, common[name].shape) for name in sorted(common)}
+    digest = hashlib.sha256(ascii((infos, [path for path, _ in entries])).encode()).hexdigest()
+    share = Share(infos, {}, [tree for _, tree in entries], digest[:16], {})
+    mine = {scope_of(worker.rank) + name: source for name, source in own.items()}
+    replicated = {}
+    for number, name in enumerate(infos):
+        source = common[name]
+        if not isinstance(source, Sharded):
+            replicated[name] = byte_count(*infos[name])
+            if sample and replicated[name] > SMALL_BYTES:
+                share.samples[name] = crc32c(next(source.chunks())[:_SAMPLE_BYTES])
+            continue
+        for part in source.parts:
+            if part.replica != number % part.replicas:
+                continue
+            if part.source.shape == source.shape:
+                mine[name] = part.source
+                continue
+            for index, size in part.source.blocks(SLICE_BYTES):
+                extents = _extents(index, part.start, part.source.shape)
+                key = f"{name}[{','.join(f'{a}:{a + n}' for a, n in extents)}]"
+                while key in common or key in mine:
+                    key += "~"
+                mine[key] = _Slice(part.source, index, extents, size)
+                share.slices[key] = name, extents
+    mine.update(
+        (n, common[n]) for n, rank in _writers(replicated, worker.size) if rank == worker.rank
+    )
+    return mine, share
+
+
+def _writers(sizes: dict[str, int], count: int) -> Iterator[tuple[str, int]]:
+    """The largest first, each to the worker that has least so far."""
+    small = {name: size for name, size in sizes.items() if size <= SMALL_BYTES}
+    yield from ((name, 0) for name in small)
+    loads = sorted([(sum(small.values()), 0), *((0, rank) for rank in range(1, count))])
+    for name in sorted(sizes.keys() - small.keys(), key=lambda name: (-sizes[name], name)):
+        load, rank = loads[0]
+        heapq.heapreplace(loads, (load + sizes[name], rank))
+        yield name, rank
+
+
+def _extents(index: Index, start: tuple[int, ...], shape: tuple[int, ...]) -> Extents:
+    spans = [(i.start, i.stop - i.start) if isinstance(i, slice) else (i, 1) for i in index]
+    spans += [(0, length) for length in shape[len(index) :]]
+    offsets = (*start, 0)  # A type that is stored as bytes has one more axis.
+    return tuple((offset + a, n) for offset, (a, n) in zip(offsets, spans, strict=False))
+
+
+class _Slice(BlockSource):
+    """One block of a source."""
+
+    def __init__(self, whole: BlockSource, index: Index, extents: Extents, size: int) -> None:
+        self._whole, self._index = whole, index
+        self.dtype, self.shape, self.size = whole.dtype, tuple(n for _, n in extents), size
+        self.stream, self.frozen = whole.stream, whole.frozen
+
+    def blocks(self, limit: int | None = None) -> Iterator[tuple[Index, int]]:
+        yield (), self.size
+
+    def read(self, index: Index) -> Array:
+        return self._whole.read(self._index)
+
+    def copy(self, index: Index, out: Array) -> None:
+        self._whole.copy(self._index, out)

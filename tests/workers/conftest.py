@@ -1,0 +1,1 @@
+from support.fixtures import no_pauses  # noqa: F401

@@ -1,0 +1,195 @@
+"""Who writes and reads what, and what comes back on another number of workers."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+
+import surefoot
+from support.runs import warnings_in
+from support.workers import Cut, on_threads, spy_on_stores
+from surefoot import PerWorker
+from surefoot.run import bundle_reader
+from surefoot.state import sharing
+
+WHOLE = np.arange(7 * 6 * 5, dtype=np.float32).reshape(7, 6, 5)
+
+
+def save(path, size, make, step=1, **options):
+    def work(rank):
+        with surefoot.Run(path, distributed=True, **options) as run:
+            return run.save(step, make(rank)).result()
+
+    return on_threads(size, work)
+
+
+def resume(path, size, make, *given, **options):
+    def work(rank):
+        with surefoot.Run(path, distributed=True) as run:
+            return run.resume(make(rank), *given)[0]
+
+    return on_threads(size, work, **options)
+
+
+@pytest.mark.parametrize("background", [True, False])
+@pytest.mark.parametrize("slice_bytes", [8, 50, 300, 1 << 20])
+@pytest.mark.parametrize(
+    ("before", "after"), [((4, 0), (2, 0)), ((2, 1), (3, 2)), ((8, 2), (8, 0))]
+)
+def test_any_sharding_resumes_on_any_other_and_loads_whole(
+    tmp_path, monkeypatch, before, after, slice_bytes, background
+):
+    monkeypatch.setattr(sharing, "SLICE_BYTES", slice_bytes)
+    monkeypatch.setattr(bundle_reader, "_BATCH_BYTES", 10)
+    arrays = {"w": WHOLE, "when": WHOLE.astype(np.int64).astype("M8[s]")}  # One is stored as bytes.
+
+    def cut(rank, size, axis, blank=False):
+        return {
+            k: Cut(np.zeros_like(a) if blank else a, rank, size, axis) for k, a in arrays.items()
+        }
+
+    saved = save(tmp_path, before[0], lambda rank: cut(rank, *before), background=background)
+    assert len(set(saved)) == 1
+    saved[0].verify()
+    np.testing.assert_equal(surefoot.load(tmp_path), arrays)
+    for rank, state in enumerate(resume(tmp_path, after[0], lambda r: cut(r, *after, blank=True))):
+        for name, expected in cut(rank, *after).items():
+            np.testing.assert_array_equal(state[name].value, expected.value)
+
+
+def test_one_process_s_checkpoint_resumes_sharded(tmp_path):
+    save(tmp_path, 1, lambda _: {"w": WHOLE})
+    states = resume(tmp_path, 3, lambda rank: {"w": Cut(WHOLE * 0, rank, 3, 1)})
+    np.testing.assert_array_equal(np.concatenate([s["w"].value for s in states], 1), WHOLE)
+
+
+def test_replicated_tensors_are_written_once_and_shared_out(tmp_path):
+    def make(rank):
+        state = {f"w{n}": np.full(50_000, n, np.float32) for n in range(12)}
+        return {**state, "statistics": np.full(8, rank), "text": np.array(["a", "bc"]), "n": rank}
+
+    save(tmp_path, 4, make)
+    files = sorted(tmp_path.glob("*.data-*"))
+    held = [set(safe_open(file, "np").keys()) for file in files]
+    assert [len(names - {"statistics", "text"}) for names in held] == [3, 3, 3, 3]
+    assert sum(map(len, held)) == 14
+    np.testing.assert_equal(surefoot.load(tmp_path), make(0))  # What is small is the leader's.
+
+
+def test_a_worker_reads_little_more_than_its_part(tmp_path, monkeypatch):
+    monkeypatch.setattr(sharing, "SLICE_BYTES", 40_000)
+    whole = np.random.default_rng(0).random((1200, 250), np.float32)
+    save(tmp_path, 2, lambda rank: {"w": Cut(whole, rank, 2)})
+    stores = spy_on_stores(monkeypatch)
+    states = resume(tmp_path, 7, lambda rank: {"w": Cut(whole * 0, rank, 7)})
+    np.testing.assert_array_equal(np.concatenate([state["w"].value for state in states]), whole)
+    for rank, store in stores.items():
+        read = sum(
+            size for verb, name, size in store.requests if verb == "read" and ".data" in name
+        )
+        assert 0 <= read - states[rank]["w"].value.nbytes < 2 * 40_000 + 4000
+
+
+def own_state(rank, seed=100):
+    return {
+        "position": PerWorker({"file": f"part-{rank + seed}", "order": np.arange(3) + rank + seed}),
+        "epoch": PerWorker(seed),
+        "numpy": np.random.default_rng(seed + rank),
+        "python": random.Random(seed + rank),
+        "common": np.random.default_rng(seed),
+    }
+
+
+def summary(state):
+    position = state["position"].value
+    draws = [state[name].random() for name in ("numpy", "python")]
+    return position["file"], position["order"].tolist(), draws
+
+
+@pytest.mark.parametrize(
+    ("after", "warning"), [(3, None), (1, "from 1 on saved is not used"), (5, "from 3 on keep")]
+)
+def test_own_entries_and_generators_go_back_to_their_workers(tmp_path, caplog, after, warning):
+    save(tmp_path, 3, own_state)
+    for rank, state in enumerate(resume(tmp_path, after, lambda rank: own_state(rank, seed=0))):
+        assert summary(state) == summary(own_state(rank, seed=100 if rank < 3 else 0))
+        # What was the same on all goes to new workers too.
+        assert state["epoch"] == PerWorker(100)
+        assert state["common"].random() == np.random.default_rng(100).random()
+    messages = warnings_in(caplog)
+    assert len(messages) == bool(warning)
+    if warning:
+        assert warning in messages[0] and "'position', 'numpy', 'python' for 3" in messages[0]
+
+
+def test_own_entries_outside_a_run(tmp_path):
+    save(tmp_path, 2, own_state)
+    assert [p["file"] for p in surefoot.load(tmp_path)["position"]] == ["part-100", "part-101"]
+    assert summary(surefoot.load(tmp_path, own_state(0, seed=0))) == summary(own_state(0))
+
+
+def test_one_process_s_own_entries_go_to_all_with_a_warning(tmp_path, caplog):
+    save(tmp_path, 1, own_state)
+    for state in resume(tmp_path, 2, lambda rank: own_state(rank, seed=0)):
+        assert summary(state) == summary(own_state(0))
+    (message,) = warnings_in(caplog)
+    assert "'numpy'" in message and "Every worker gets the same" in message
+
+
+def test_own_entries_may_differ_in_shape_and_sit_inside_an_object(tmp_path):
+    class Loader:
+        def __init__(self, buffered):
+            self.buffered = buffered
+
+        def state_dict(self):
+            return {"buffered": PerWorker(self.buffered)}
+
+        def load_state_dict(self, state):
+            self.buffered = state["buffered"].value
+
+    save(tmp_path, 2, lambda rank: [Loader(np.ones(rank + 1)), PerWorker(PerWorker(np.ones(rank)))])
+    states = resume(tmp_path, 2, lambda rank: [Loader(None), PerWorker(PerWorker(None))])
+    assert [(len(a.buffered), len(b.value.value)) for a, b in states] == [(1, 0), (2, 1)]
+
+
+def test_an_unmarked_difference_draws_a_warning(tmp_path, caplog):
+    save(tmp_path, 2, lambda rank: {"same": np.ones(10_000), "table": np.full(10_000, rank)})
+    (message,) = warnings_in(caplog)
+    assert "'table'" in message and "'same'" not in message and "PerWorker" in message
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda rank: {f"stage{rank}": np.ones(3)}, "worker 1 .* other names"),
+        (lambda rank: {"w": np.ones(3 + rank)}, "worker 1 .* other names, shapes"),
+        (lambda rank: {"w": Cut(WHOLE, rank, 3)}, "parts of 'w' do not make up"),
+        (lambda rank: {"w": Cut(WHOLE, 0, 2)}, "parts of 'w' do not make up"),
+    ],
+)
+def test_states_that_do_not_add_up_are_not_committed(tmp_path, make, reason):
+    with pytest.raises(surefoot.SaveError, match=reason):
+        save(tmp_path, 2, make)
+    assert not [*tmp_path.glob("*.index"), *tmp_path.glob("*.data-*")]
+
+
+@pytest.mark.parametrize(
+    ("size", "state", "reason"),
+    [
+        (1, {"w": Cut(WHOLE, 0, 2)}, "sharded across workers"),
+        (2, {"w": PerWorker(Cut(WHOLE, 0, 2))}, "outside any PerWorker"),
+        (2, {"worker.1": {"a": np.ones(1)}, "a": PerWorker(np.ones(1))}, "kept for PerWorker"),
+    ],
+)
+def test_what_cannot_be_saved_raises_at_once(tmp_path, size, state, reason):
+    with pytest.raises(TypeError, match=reason):
+        save(tmp_path, size, lambda _: state)
+
+
+@pytest.mark.parametrize("form", [lambda c: c, lambda c: c.path, lambda c: Path(c.path).parent])
+def test_a_checkpoint_from_elsewhere(tmp_path, form):
+    given = form(save(tmp_path / "a", 2, lambda rank: {"n": PerWorker(rank + 5)})[1])
+    states = resume(tmp_path / "b", 2, lambda _: {"n": PerWorker(0)}, given)
+    assert [state["n"].value for state in states] == [5, 6]
