@@ -1,0 +1,104 @@
+"""Run by torchrun: with "save" on four workers, then with "resume" on two."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils._pytree import tree_map
+
+import surefoot
+from surefoot.state import sharing
+
+folder, saving = Path(sys.argv[1]), sys.argv[2] == "save"
+dist.init_process_group("gloo")
+rank, size = dist.get_rank(), dist.get_world_size()
+line = init_device_mesh("cpu", (size,))
+grid = init_device_mesh("cpu", (size // 2, 2), mesh_dim_names=("outer", "inner"))
+sharing.SLICE_BYTES = 100
+
+
+def network(*middle):
+    # Uneven shards, and empty ones: the last bias has fewer elements than there are workers.
+    return nn.Sequential(nn.Linear(5, 14), *middle, nn.Tanh(), nn.Linear(14, 1))
+
+
+def tensor_parallel():
+    model = nn.Sequential(nn.Linear(5, 16), nn.Tanh(), nn.Linear(16, 4))
+    parallelize_module(model, grid["inner"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    return fully_shard(model, mesh=grid["outer"])
+
+
+def train(model, optimizer):
+    optimizer.zero_grad()
+    model(torch.randn(8, 5)).square().mean().backward()
+    optimizer.step()
+
+
+def whole(tree):
+    def gather(leaf):
+        leaf = leaf.full_tensor() if isinstance(leaf, DTensor) else leaf
+        return leaf.clone() if torch.is_tensor(leaf) else leaf
+
+    return tree_map(gather, tree)
+
+
+def values(model, optimizer):
+    return whole([dict(model.state_dict()), optimizer.state_dict()["state"]])
+
+
+MODELS = {
+    "fsdp": lambda: fully_shard(network(), mesh=line),
+    "hybrid": lambda: fully_shard(network(), mesh=grid),
+    "tensor-parallel": tensor_parallel,
+    "ddp": lambda: nn.parallel.DistributedDataParallel(network(nn.BatchNorm1d(14))),
+}
+for name, make in MODELS.items():
+    torch.manual_seed(saving)
+    model = make()
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
+    inner = getattr(model, "module", model)
+    torch.manual_seed(rank + 10 * saving)
+    state = {"model": model, "optimizer": optimizer, "random": torch.default_generator}
+    with surefoot.Run(folder / name, distributed=True) as run:
+        assert run.resume(state)[1] == (0 if saving else 2)
+        if saving:
+            train(model, optimizer)
+            train(model, optimizer)
+            expected = values(inner, optimizer)
+            run.save(2, state)
+            torch.save([expected, torch.get_rng_state()], folder / f"{name}.{rank}.pt")
+        else:
+            expected = torch.load(folder / f"{name}.0.pt")[0]
+            assert len(expected[1]) == len(list(model.parameters()))
+            torch.testing.assert_close(values(inner, optimizer), expected, rtol=0, atol=0)
+            assert torch.get_rng_state().equal(torch.load(folder / f"{name}.{rank}.pt")[1])
+        train(model, optimizer)  # While the save is written, or with what was resumed.
+        assert not run.stop_requested
+
+table = torch.arange(63.0).reshape(7, 9).to(torch.bfloat16)
+layouts = [[Shard(0), Shard(1)], [Shard(1), Replicate()], [Replicate()] * 2, [Shard(0)] * 2]
+layouts = layouts if saving else layouts[::-1]
+tensors = [distribute_tensor(table * saving, grid, layout) for layout in layouts]
+with surefoot.Run(folder / "tensors", distributed=True) as run:
+    run.resume(tensors)
+    assert all(tensor.equal(table) for tensor in whole(tensors))
+    with pytest.raises(TypeError, match="yet to be reduced"):
+        run.save(1, DTensor.from_local(table, line, [Partial()]))
+    run.save(1, tensors)
+with surefoot.Run(folder / f"alone.{rank}", distributed=False) as run:
+    with pytest.raises(TypeError, match="sharded across workers"):
+        run.save(1, distribute_tensor(table, line, [Shard(0)]))
+with pytest.raises(surefoot.SurefootError, match=f"has {size} ranks"):
+    surefoot.Run(folder)
+
+example = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "torchrun_fsdp.py"))
+example["train"](folder / "example", 5 if saving else 10)
+dist.destroy_process_group()
