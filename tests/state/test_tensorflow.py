@@ -6,9 +6,9 @@ import importlib.util
 import numpy as np
 import pytest
 import tensorflow as tf
+from state.in_memory import InMemory, mismatch, round_trip, save
 
 import surefoot
-from state.in_memory import InMemory, mismatch, round_trip, save
 from surefoot.state import Snapshotter, capture, graphs, restore
 
 pytestmark = pytest.mark.portable
@@ -22,7 +22,7 @@ Y = X.sum(1, keepdims=True)
 def keras2():
     if not OLD and not importlib.util.find_spec("tf_keras"):
         pytest.skip("needs tf-keras")
-    module = importlib.import_module("keras" if OLD else "tf_keras")
+    module = tf.keras if OLD else importlib.import_module("tf_keras")
     module.backend.experimental.enable_tf_random_generator()
     yield module
     module.backend.experimental.disable_tf_random_generator()
@@ -216,6 +216,11 @@ def test_keras_3_from_a_stock_checkpoint_and_inside_a_module(tmp_path):
     surefoot.load(tf.train.Checkpoint(model=model).save(str(tmp_path / "c")), {"model": target})
     assert values(target.weights) == values(model.weights)
     assert values(target.optimizer.variables) == values(model.optimizer.variables)
+
+    lone, unbuilt = tf.keras.layers.Dense(1), tf.keras.layers.Dense(1)
+    lone(X)
+    with pytest.raises(surefoot.MismatchError, match="call it on one batch"):
+        surefoot.load(tf.train.Checkpoint(m=lone).save(str(tmp_path / "d")), {"m": unbuilt})
 
     holder, other = tf.Module(), tf.Module()
     holder.model, other.model = model, network(2)
