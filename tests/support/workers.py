@@ -88,13 +88,14 @@ def side_by_side(commands, environments=None):
 
     def run(number):
         environment = {**os.environ, **(environments[number] if environments else {})}
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # Each would compile a whole framework.
         done = subprocess.run(
             list(map(str, commands[number])),
             env=environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
-            timeout=280,
+            timeout=550,
         )
         results[number] = done.returncode, done.stdout
 

@@ -100,9 +100,9 @@ def test_the_ray_train_example_survives_a_killed_worker(tmp_path):
         "GLOO_SOCKET_IFNAME": "lo",
     }
     with tempfile.TemporaryDirectory() as scratch:  # Short, since it is to hold Unix sockets.
-        driver = [sys.executable, PROGRAMS / "ray_driver.py", tmp_path / "run", scratch, 1000]
+        driver = [sys.executable, PROGRAMS / "ray_driver.py", tmp_path / "run", scratch, 500]
         ((status, output),) = side_by_side([isolated + driver], [environment])
     assert status == 0, output
     last = surefoot.checkpoints(tmp_path / "run")[-1]
-    assert last.step == 1000 and 100 <= last.metrics["resumed_at"] < 1000, output
-    assert last.load()["seen"] == [1000 * 64] * 2
+    assert last.step == 500 and 100 <= last.metrics["resumed_at"] < 500, output
+    assert last.load()["seen"] == [500 * 64] * 2

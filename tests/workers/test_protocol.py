@@ -125,11 +125,11 @@ def test_nothing_is_visible_until_a_late_worker_has_written(tmp_path):
 
 @pytest.mark.parametrize("slow", [0, 1])
 def test_a_slow_write_is_not_silence(tmp_path, monkeypatch, slow):
-    monkeypatch.setattr(team, "PATIENCE_SECONDS", 2.0)
+    monkeypatch.setattr(team, "PATIENCE_SECONDS", 4.0)
 
     def dawdle(rank, verb, name):
         if (rank, verb) == (slow, "write") and ".data" in name:
-            time.sleep(3)
+            time.sleep(5)
 
     spy_on_stores(monkeypatch, dawdle)
     assert outcomes(tmp_path, [1]) == [[1]] * SIZE
@@ -137,25 +137,26 @@ def test_a_slow_write_is_not_silence(tmp_path, monkeypatch, slow):
 
 
 @pytest.mark.parametrize("late", [0, 2])
-def test_a_silent_worker_is_named_and_later_saves_are_in_step(tmp_path, monkeypatch, late):
+def test_a_silent_worker_is_named_and_later_saves_are_in_step(tmp_path, late):
     given_up, failed = threading.Barrier(SIZE), threading.Barrier(SIZE)
-    monkeypatch.setattr(team, "PATIENCE_SECONDS", 1.5)
 
     def work(rank):
         with surefoot.Run(tmp_path, distributed=True) as run:
             if rank == late:
                 given_up.wait(60)
+            elif 0 in (rank, late):  # Those that wait for it.
+                run._team.patience = 0.5
             error = run.save(1, state_at(1, rank)).exception()
             if rank != late:
                 given_up.wait(60)
-            team.PATIENCE_SECONDS = 300
+            run._team.patience = 300
             failed.wait(60)
             assert steps_in(tmp_path) == []
             run.save(2, state_at(2, rank))
         return str(error)
 
     for message in on_threads(SIZE, work):
-        assert re.search(rf"step 1 .*worker {late} .*gave no sign for [\d.]+ s", message)
+        assert re.search(rf"step 1 .*(worker|,) {late} .*gave no sign for [\d.]+ s", message)
     assert steps_in(tmp_path) == [2]
     assert len(list(tmp_path.glob("ckpt.*"))) == SIZE + 1
     assert len(letters(tmp_path)) == 1

@@ -1,5 +1,6 @@
 """Run by torchrun: with "save" on four workers, then with "resume" on two."""
 
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -99,6 +100,26 @@ with surefoot.Run(folder / f"alone.{rank}", distributed=False) as run:
 with pytest.raises(surefoot.SurefootError, match=f"has {size} ranks"):
     surefoot.Run(folder)
 
+# The first FSDP needs a GPU, so its mark stands in for it.
+flat = nn.Parameter(torch.zeros(3))
+flat._is_flat_param, flat.grad = True, torch.full((3,), rank + 1.0)
+optimizer = torch.optim.SGD([flat], momentum=0.9)
+with surefoot.Run(folder / "flat", distributed=True) as run:
+    if saving:
+        optimizer.step()
+        run.save(1, [optimizer])
+    else:
+        run.resume([optimizer])
+assert optimizer.state[flat]["momentum_buffer"].equal(flat.grad)
+
 example = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "torchrun_fsdp.py"))
 example["train"](folder / "example", 5 if saving else 10)
-dist.destroy_process_group()
+if saving:
+    dist.destroy_process_group()
+else:
+    with surefoot.Run(folder / "abandoned", distributed=True) as run:
+        assert not run.stop_requested
+        if rank == 0:
+            with pytest.raises(surefoot.SurefootError, match="lost touch .* at stop_requested"):
+                print(run.stop_requested)
+    os._exit(0)

@@ -39,6 +39,7 @@ class Team:
     def __init__(self, group: Group, store: Store, writer: str, members: list[Any]) -> None:
         self.group, self.store, self.writer = group, store, writer
         self.worker = Worker(group.rank, group.size)
+        self.patience = PATIENCE_SECONDS
         self.turn = 0  # how many times `save` has been called
         self._hosts = [member["host"] for member in members]
         processes_ = enumerate(member["process"] for member in members)
@@ -112,8 +113,8 @@ class Team:
             now, mail = time.monotonic(), self.mail()
             heard.update((found.letter.rank, now) for found in mail if found.file not in seen)
             seen.update(found.file for found in mail)
-            silent = [rank for rank in ranks if now - heard[rank] > PATIENCE_SECONDS]
-            lost = dict.fromkeys(silent, f"gave no sign for {PATIENCE_SECONDS:g} s")
+            silent = [rank for rank in ranks if now - heard[rank] > self.patience]
+            lost = dict.fromkeys(silent, f"gave no sign for {self.patience:g} s")
             lost.update(dict.fromkeys(dead, "ended"))
             for found in mail:
                 _, turn, rank, subject = found.letter
@@ -132,7 +133,7 @@ class Team:
 
         def pulse() -> None:
             last = None
-            while not done.wait(PATIENCE_SECONDS / _PULSES_PER_PATIENCE):
+            while not done.wait(self.patience / _PULSES_PER_PATIENCE):
                 before, last = last, self.tell(PULSE, True)
                 self.discard([before])
             self.discard([last])

@@ -143,16 +143,9 @@ class _Optimizer(Stateful):
         self.type = f"torch.optimizer.{stock_class(value, 'torch.optim')}"
         self._parameters = [p for group in value.param_groups for p in group["params"]]
         self._sharded_moments: dict[Any, dict[str, Leaf]] = {}
-
-    def state(self) -> Any:
-        if any(
-            getattr(p, "_is_flat_param", getattr(p, "_fsdp_flattened", 0)) for p in self._parameters
-        ):
-            raise Refusal(
-                "is the optimizer of a FullyShardedDataParallel model, whose moments do not say "
-                "where they belong. Use fully_shard, or save FSDP.optim_state_dict(...)."
-            )
-        return self.value.state_dict()
+        # The first FSDP's moments are this worker's part, and do not say where they belong.
+        marks = ("_is_flat_param", "_fsdp_flattened")
+        self.personal = any(getattr(p, mark, False) for p in self._parameters for mark in marks)
 
     def parameters(self, name_of: Callable[[Any], str]) -> list[str]:
         return [_signature(parameter) for parameter in self._parameters]
