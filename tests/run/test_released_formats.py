@@ -29,6 +29,13 @@ def version_1_state():
     }
 
 
+def test_version_1_from_two_workers():
+    (checkpoint,) = surefoot.checkpoints(FIXTURES / "format-1-workers")
+    checkpoint.verify()
+    expected = {"w": np.arange(12.0).reshape(3, 4), "own": [{"at": np.array([n])} for n in (5, 6)]}
+    np.testing.assert_equal(checkpoint.load(), expected)
+
+
 def test_version_1(tmp_path):
     folder = shutil.copytree(FIXTURES / "format-1", tmp_path / "run")
     (checkpoint,) = surefoot.checkpoints(folder)
