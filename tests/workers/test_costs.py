@@ -4,9 +4,9 @@ import collections
 
 import numpy as np
 import pytest
+from support.workers import Cut, on_threads, spy_on_stores
 
 import surefoot
-from support.workers import Cut, on_threads, spy_on_stores
 
 TENSORS, KEEP = 300, 5
 WHOLE = np.ones((1024, 8), np.float32)

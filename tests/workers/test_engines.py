@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-
-import surefoot
 from support.runs import steps_in
 from support.workers import side_by_side
+
+import surefoot
 
 PROGRAMS = Path(__file__).parent / "programs"
 

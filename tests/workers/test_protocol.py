@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-
-import surefoot
 from support.runs import flip, steps_in, warnings_in
 from support.workers import Cut, Spied, in_processes, on_threads, spy_on_stores, wait_until
+
+import surefoot
 from surefoot.run.workers import opening, team
 
 pytestmark = [pytest.mark.portable, pytest.mark.current]

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors import safe_open
-
-import surefoot
 from support.runs import warnings_in
 from support.workers import Cut, on_threads, spy_on_stores
+
+import surefoot
 from surefoot import PerWorker
 from surefoot.run import bundle_reader
 from surefoot.state import sharing

@@ -94,9 +94,9 @@ with surefoot.Run(folder / "tensors", distributed=True) as run:
     with pytest.raises(TypeError, match="yet to be reduced"):
         run.save(1, DTensor.from_local(table, line, [Partial()]))
     run.save(1, tensors)
-with surefoot.Run(folder / f"alone.{rank}", distributed=False) as run:
-    with pytest.raises(TypeError, match="sharded across workers"):
-        run.save(1, distribute_tensor(table, line, [Shard(0)]))
+alone = surefoot.Run(folder / f"alone.{rank}", distributed=False)
+with alone, pytest.raises(TypeError, match="sharded across workers"):
+    alone.save(1, distribute_tensor(table, line, [Shard(0)]))
 with pytest.raises(surefoot.SurefootError, match=f"has {size} ranks"):
     surefoot.Run(folder)
 
@@ -120,6 +120,6 @@ else:
     with surefoot.Run(folder / "abandoned", distributed=True) as run:
         assert not run.stop_requested
         if rank == 0:
-            with pytest.raises(surefoot.SurefootError, match="lost touch .* at stop_requested"):
+            with pytest.raises(surefoot.SurefootError, match=r"lost touch .* at stop_requested"):
                 print(run.stop_requested)
     os._exit(0)

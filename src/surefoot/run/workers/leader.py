@@ -144,8 +144,5 @@ class Leader(Saver):
         """Everyone took part in this commit, so nobody still needs a letter from before it."""
         team = self._team
         for (writer, turn, _, _), file, _ in team.look(names.CALLS) + team.look(names.RECEIPTS):
-            if writer == team.writer:
-                stale = turn < team.turn
-            else:
-                stale = not self.housekeeper.rivals.seen
-            team.discard([file] if stale else [])
+            if turn < team.turn if writer == team.writer else not self.housekeeper.rivals.seen:
+                team.discard([file])
