@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from surefoot.run.retention import Keep
     from surefoot.run.watching import watch
     from surefoot.run.writer import Run
+    from surefoot.state.personal import PerWorker
 
 __all__ = [
     "Checkpoint",
@@ -32,6 +33,7 @@ __all__ = [
     "MismatchError",
     "NotFoundError",
     "PathError",
+    "PerWorker",
     "RecordWriter",
     "Report",
     "Run",
@@ -51,6 +53,7 @@ _HOMES = {
     "Checkpoint": "run.checkpoint",
     "Keep": "run.retention",
     "RecordWriter": "records.writer",
+    "PerWorker": "state.personal",
     "Report": "run.destination",
     "Run": "run.writer",
     "check": "run.destination",
