@@ -1,8 +1,9 @@
 """TensorFlow's V2 checkpoint: an index of where each tensor lies in the data files."""
 
-import json
+import functools
 import math
 from collections.abc import Iterable, Iterator
+from json.encoder import encode_basestring_ascii as _json_string
 from typing import Any, NamedTuple
 
 from surefoot._text import quoted
@@ -42,18 +43,23 @@ def alignment(dtype: str) -> int:
 
 def safetensors_header(tensors: Iterable[tuple[str, str, tuple[int, ...], int]]) -> bytes:
     """The start of a data file, given each tensor's name, type, shape and size in file order."""
-    header, offset = {}, 0
+    # Spelt out by hand: with thousands of tensors, `json.dumps` takes longer than the disk.
+    entries, offset = [], 0
     for name, dtype, shape, size in tensors:
-        known = dtypes.BY_NAME[dtype].safetensors
-        header[name] = {
-            "dtype": known or "U8",
-            "shape": shape if known else (size,),
-            "data_offsets": (offset, offset + size),
-        }
-        offset += size
-    text = json.dumps(header, separators=(",", ":")).encode()
+        start, offset = offset, offset + size
+        entries.append(
+            f"{_json_string(name)}:{_declaration(dtype, shape, size)}[{start},{offset}]}}"
+        )
+    text = f"{{{','.join(entries)}}}".encode()
     text += b" " * (-(len(text) + 8) % _HEADER_ALIGNMENT)
     return len(text).to_bytes(8, "little") + text
+
+
+@functools.lru_cache(maxsize=1024)
+def _declaration(dtype: str, shape: tuple[int, ...], size: int) -> str:
+    known = dtypes.BY_NAME[dtype].safetensors
+    sizes = ",".join(map(str, shape if known else (size,)))
+    return f'{{"dtype":"{known or "U8"}","shape":[{sizes}],"data_offsets":'
 
 
 def index_items(contents: Contents) -> Iterator[tuple[bytes, bytes]]:
@@ -122,13 +128,19 @@ def decode_name(key: bytes) -> str:
 
 
 def tensor_info(code: int, shape_message: Any) -> TensorInfo:
+    if len(shape_message.dim) > MAX_RANK:
+        raise MalformedError("a tensor has an impossible shape")
+    return _checked_info(code, tuple([dim.size for dim in shape_message.dim]))
+
+
+@functools.lru_cache(maxsize=1024)
+def _checked_info(code: int, shape: tuple[int, ...]) -> TensorInfo:
     dtype = dtypes.BY_CODE.get(code - 100 if code > 100 else code)  # Above 100: a reference type.
     if dtype is None:
         if code > max(dtypes.BY_CODE):
             raise NewerFormatError(f"it uses TensorFlow's element type {code}")
         raise MalformedError(f"it uses the impossible element type {code}")
-    shape = tuple([dim.size for dim in shape_message.dim])
-    if len(shape) > MAX_RANK or min(shape, default=0) < 0 or math.prod(filter(None, shape)) >> 58:
+    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >> 58:
         raise MalformedError("a tensor has an impossible shape")
     return TensorInfo(dtype.name, shape)
 

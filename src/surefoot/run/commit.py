@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from surefoot.formats import bundle, dtypes, manifest, strings, table
 from surefoot.formats.bundle import Piece
 from surefoot.formats.crc import crc32c, mask, masked_crc
-from surefoot.formats.dtypes import TensorInfo
 from surefoot.formats.manifest import Manifest, Shard
 from surefoot.formats.tensors import Source
 from surefoot.run import names
@@ -34,8 +33,8 @@ class Written(NamedTuple):
 
 def write_alone(store: Store, name: Name, tensors: Mapping[str, Source], tree: Any) -> Written:
     shard, pieces = write_shard(store, names.data_file(name.prefix, 0, 1), 0, tensors)
-    infos = {key: TensorInfo(source.dtype, source.shape) for key, source in tensors.items()}
-    return Written((shard,), bundle.Contents(1, infos, {p.name: [p] for p in pieces}), tree)
+    # Only sliced tensors need a description beyond their pieces'.
+    return Written((shard,), bundle.Contents(1, {}, {p.name: [p] for p in pieces}), tree)
 
 
 def commit(
@@ -80,12 +79,13 @@ def write_shard(
     store: Store, file: str, number: int, tensors: Mapping[str, Source]
 ) -> tuple[Shard, list[Piece]]:
     """Writes and flushes a data file, checksumming on the way."""
-    ordered = sorted(tensors.items(), key=lambda item: -bundle.alignment(item[1].dtype))
+    ranks = {dtype: -bundle.alignment(dtype) for dtype in dtypes.BY_NAME}
+    ordered = sorted(tensors.items(), key=lambda item: ranks[item[1].dtype])
     encoded: dict[str, tuple[bytes, int]] = {}
     layout = []
     for name, source in ordered:
         size = dtypes.byte_count(source.dtype, source.shape)
-        if not dtypes.BY_NAME[source.dtype].width:
+        if not size and not dtypes.BY_NAME[source.dtype].width:
             items = [item for chunk in source.chunks() for item in chunk]
             encoded[name] = strings.encode(source.dtype, items)
             size = len(encoded[name][0])
@@ -102,10 +102,13 @@ def write_shard(
                 crc = written = 0
                 for chunk in tensors[name].chunks():
                     view = chunk.data
-                    for start in range(0, len(view), _STRIDE):
-                        crc = crc32c(view[start : start + _STRIDE], crc)
-                        sink.write(view[start : start + _STRIDE])
                     written += len(view)
+                    while len(view) > _STRIDE:
+                        crc = crc32c(view[:_STRIDE], crc)
+                        sink.write(view[:_STRIDE])
+                        view = view[_STRIDE:]
+                    crc = crc32c(view, crc)
+                    sink.write(view)
                 if written != size:
                     raise ValueError(f"Tensor {name!r} changed size while it was being saved")
                 checksum = mask(crc)

@@ -58,6 +58,8 @@ class _Walk:
 
     def visit(self, value: Any, place: Place) -> Any:
         try:
+            if type(value) is np.ndarray:  # The commonest by far, so it is spared the questions.
+                return self._tensor(ArrayLeaf(value), place)
             if isinstance(value, bytes) and len(value) > _MAX_INLINE_BYTES:
                 leaf = ArrayLeaf(np.frombuffer(value, np.uint8))
                 return {**self._tensor(leaf, place), "from": "bytes"}

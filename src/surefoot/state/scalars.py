@@ -23,6 +23,8 @@ def encode(value: Any, depth: int = 0) -> Any:
     """Encodes a scalar, or a dict's key, which may also be a tuple of scalars."""
     if type(value) is float and math.isfinite(value):  # A long history is mostly these.
         return value
+    if type(value) is str and value.isascii():  # And nearly every key is this.
+        return value
     if depth > MAX_DEPTH or not (is_scalar(value) or isinstance(value, tuple)):
         raise Refusal(
             f"has a key or set member of type {type(value).__name__}. "

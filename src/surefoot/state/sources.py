@@ -68,6 +68,8 @@ class BlockSource(ABC):
                 yield (*outer, slice(start, stop)), (stop - start) * row
 
     def chunks(self) -> Iterator[Array]:
+        if 0 < self.size <= self._limit:  # Most tensors, and this spares them two generators.
+            return iter((self.read(()),))
         return (self.read(index) for index, _ in self.blocks())
 
 

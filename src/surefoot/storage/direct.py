@@ -18,7 +18,7 @@ assert sys.platform == "linux"
 import fcntl  # noqa: E402
 
 WORTHWHILE_SIZE = 16 << 20
-_BLOCK = 4 << 20
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 512 << 10, 8 << 20
 _BLOCKS = 6
 _THREADS = 3
 _ALIGNMENT = 4096
@@ -55,6 +55,8 @@ class DirectFile(PlainFile):
     def __init__(self, descriptor: int, size: int) -> None:
         super().__init__(descriptor)
         self._size = size
+        # Touching new memory is slow, so a smaller file gets smaller blocks.
+        self._block_size = min(max(_SMALLEST_BLOCK, 1 << (size >> 8).bit_length()), _LARGEST_BLOCK)
         self._begun = False
         self._threads: list[threading.Thread] = []
         self._free: queue.SimpleQueue[memoryview] = queue.SimpleQueue()
@@ -68,9 +70,9 @@ class DirectFile(PlainFile):
         if not (_reserve(self._descriptor, self._size) and _set_direct(self._descriptor, True)):
             return
         # Shared, since direct I/O from private memory is unsafe while a data loader forks.
-        memory = memoryview(mmap.mmap(-1, _BLOCK * _BLOCKS, flags=mmap.MAP_SHARED))
-        for start in range(0, len(memory), _BLOCK):
-            self._free.put(memory[start : start + _BLOCK])
+        memory = memoryview(mmap.mmap(-1, self._block_size * _BLOCKS, flags=mmap.MAP_SHARED))
+        for start in range(0, len(memory), self._block_size):
+            self._free.put(memory[start : start + self._block_size])
         self._threads.extend(
             filter(None, (_threads.start(self._drain, "disk") for _ in range(_THREADS)))
         )
@@ -86,11 +88,11 @@ class DirectFile(PlainFile):
             raise self._error
         if self._block is None:
             self._block = self._free.get()
-        count = min(len(data), _BLOCK - self._filled)
+        count = min(len(data), self._block_size - self._filled)
         # NumPy copies without the GIL; a memoryview would hold it.
         np.asarray(self._block)[self._filled : self._filled + count] = np.asarray(data[:count])
         self._filled += count
-        if self._filled == _BLOCK:
+        if self._filled == self._block_size:
             self._send()
         return count
 
