@@ -53,9 +53,8 @@ def main(options, folder):
             slowdowns.append(seconds[True] / seconds[False] - 1)
     size = 12 * sum(parameter.numel() for parameter in model.parameters())
     print(f"{size / 1e6:.0f} MB of state, {steps} steps a window, {options.pairs} pairs of windows")
-    print(
-        f"Slower by {statistics.median(slowdowns):.1%} ({min(slowdowns):.1%} to {max(slowdowns):.1%})"
-    )
+    low, middle, high = min(slowdowns), statistics.median(slowdowns), max(slowdowns)
+    print(f"Slower by {middle:.1%} ({low:.1%} to {high:.1%})")
 
 
 if __name__ == "__main__":

@@ -38,10 +38,17 @@ def write_alone(store: Store, name: Name, tensors: Mapping[str, Source], tree: A
 
 
 def commit(
-    store: Store, name: Name, about: Manifest, write: Callable[[], Written], workers: int = 1
+    store: Store,
+    name: Name,
+    about: Manifest,
+    write: Callable[[], Written],
+    workers: int = 1,
+    *,
+    glance: bool = False,
 ) -> tuple[Manifest, list[Piece], Folder]:
     """Returns once the checkpoint is on the device and lists at its right sizes."""
     prefix = name.prefix
+    files = [names.data_file(prefix, number, workers) for number in range(workers)]
     try:
         # Tells an index that a crash tore from one that was damaged later, which is kept. The
         # data's flush makes it durable; should it be lost all the same, the torn index is kept.
@@ -52,13 +59,13 @@ def commit(
         index = table.build(bundle.index_items(contents), manifest.blocks(about, tree))
         # The data is flushed, so an index that parses always has its data.
         write_bytes(store, prefix + names.INDEX, index)
-        folder = Folder(store)
+        own = [*files, prefix + names.INDEX, prefix + names.PENDING]
+        folder = Folder(store, own if glance else None)
         listed = folder.saves.get(name)
         if not (listed and listed.index_size == len(index) and listed.has_all_data(about)):
             raise OSError(errno.EIO, "The storage accepted the files, but does not list them whole")
     except BaseException:
         with contextlib.suppress(OSError):  # What stays is swept after the next commit.
-            files = [names.data_file(prefix, number, workers) for number in range(workers)]
             # A late worker may yet write, and its data alone would look like a lost checkpoint.
             remove(store, prefix, files, stays_pending=workers > 1)
         raise

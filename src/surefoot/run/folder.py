@@ -30,10 +30,13 @@ class Save:
 
 
 class Folder:
-    def __init__(self, store: Store) -> None:
+    """With `only`, a glance at just those files, which says nothing of any other."""
+
+    def __init__(self, store: Store, only: list[str] | None = None) -> None:
         self.store = store
+        self.is_glance = only is not None
         with reading.explained(store, ""):
-            self.entries = store.list()
+            self.entries = store.list() if only is None else {f: store.stat(f) for f in only}
         self.others: list[str] = []  # files that are not under one of Surefoot's names
         saves: dict[Name, Save] = {}
         for file, entry in self.entries.items():

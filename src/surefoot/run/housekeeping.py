@@ -25,6 +25,7 @@ _log = logging.getLogger("surefoot")
 _STATE_FILE = "update the state file"
 _DELETE = "delete"
 _LOOK = "look through"
+_FILES_PER_GLANCE = 20
 
 
 class Housekeeper:
@@ -37,6 +38,7 @@ class Housekeeper:
         self._damaged: set[str] = set()
         self._named: set[str] = set()  # by the state file, as last seen
         self._newest: tuple[Name, Manifest] | None = None
+        self._glances_left = 0
         self._failing: set[str] = set()
         self._warned: set[str] = set()
 
@@ -66,7 +68,27 @@ class Housekeeper:
 
     def after_commit(self, folder: Folder, name: Name, committed: Manifest) -> None:
         self._newest = name, committed
-        self._tidy(folder, name, committed)
+        if folder.is_glance:
+            self._update_state_file(folder, name)
+            self._delete(name.prefix + names.PENDING)
+        else:
+            self._tidy(folder, name, committed)
+            self._glances_left = 0 if self._pruner else len(folder.entries) // _FILES_PER_GLANCE
+
+    def may_glance(self, last_tried: int) -> bool:
+        """Whether the next save need not list the folder, which takes longer as it grows.
+
+        Only where nothing is pruned, nothing has gone wrong, and nobody else has committed.
+        """
+        self._glances_left -= 1
+        if self._glances_left < 0 or self._failing or self.rivals.seen or not self._newest:
+            return False
+        newest = self._newest[0]
+        with contextlib.suppress(SurefootError):
+            files = [state_file.NAME, newest.prefix + names.INDEX]
+            state = Folder(self._store, files).read_state_file()
+            return newest.commit == last_tried and bool(state and state.latest == newest.prefix)
+        return False
 
     def close(self) -> None:
         """Tidies once more, since holders and readers may have left and no later save will."""

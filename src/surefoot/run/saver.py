@@ -49,7 +49,7 @@ class Saver:
         self._history: str | None = None
         self._commit = max((name.commit for name in folder.saves), default=0)
         self._committed: Name | None = None
-        self._begun = False
+        self._begun = self._glancing = False
         self._last: tuple[int, int] | None = None  # a step, and a digest of its tensors
         self._stale = False
         self.housekeeper = Housekeeper(folder, self._writer, keep)
@@ -115,18 +115,9 @@ class Saver:
     def _attempt(
         self, captured: Captured, about: Manifest, overtaken: Callable[[], bool]
     ) -> Checkpoint:
-        folder = Folder(self._store)
-        if not self._begun:
-            self._begin(folder)
-        if self._committed and self._committed.commit > max(folder.saves, default=(0,))[0]:
-            self._committed = None
-            _log.warning(
-                "The last checkpoint has vanished from %s. Saving goes on there; check that the "
-                "folder was not moved, and that its disk is still mounted.",
-                quoted(self._store.locate()),
-            )
+        self._glancing = self.housekeeper.may_glance(self._commit)
         # A new name for every try: the last one's files may be held, or may yet appear.
-        self._commit = max([self._commit, *(name.commit for name in folder.saves)]) + 1
+        self._commit = max(0 if self._glancing else self._look(), self._commit) + 1
         name = Name(self._commit, self._writer, about.step)
         if overtaken():  # Only now: a save that begins after this line gets a higher number.
             raise OvertakenError
@@ -140,13 +131,28 @@ class Saver:
         self._warn_if_stale(about.step, pieces)
         return Checkpoint(Location(self._store, name.prefix), about)
 
+    def _look(self) -> int:
+        """Lists the folder, and returns its highest commit number."""
+        folder = Folder(self._store)
+        if not self._begun:
+            self._begin(folder)
+        highest = max((name.commit for name in folder.saves), default=0)
+        if self._committed and self._committed.commit > highest:
+            self._committed = None
+            _log.warning(
+                "The last checkpoint has vanished from %s. Saving goes on there; check that the "
+                "folder was not moved, and that its disk is still mounted.",
+                quoted(self._store.locate()),
+            )
+        return highest
+
     def _commit_as(
         self, name: Name, captured: Captured, about: Manifest
     ) -> tuple[Manifest, list[Piece], Folder]:
         def write() -> commit.Written:
             return commit.write_alone(self._store, name, captured.tensors, captured.tree)
 
-        return commit.commit(self._store, name, about, write)
+        return commit.commit(self._store, name, about, write, glance=self._glancing)
 
     def _begin(self, folder: Folder) -> None:
         self._begun = True
