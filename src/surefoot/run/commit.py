@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from surefoot.formats import bundle, dtypes, manifest, strings, table
 from surefoot.formats.bundle import Piece
 from surefoot.formats.crc import crc32c, mask, masked_crc
-from surefoot.formats.dtypes import TensorInfo
 from surefoot.formats.manifest import Manifest, Shard
 from surefoot.formats.tensors import Source
 from surefoot.run import names
@@ -34,15 +33,22 @@ class Written(NamedTuple):
 
 def write_alone(store: Store, name: Name, tensors: Mapping[str, Source], tree: Any) -> Written:
     shard, pieces = write_shard(store, names.data_file(name.prefix, 0, 1), 0, tensors)
-    infos = {key: TensorInfo(source.dtype, source.shape) for key, source in tensors.items()}
-    return Written((shard,), bundle.Contents(1, infos, {p.name: [p] for p in pieces}), tree)
+    # Only sliced tensors need a description beyond their pieces'.
+    return Written((shard,), bundle.Contents(1, {}, {p.name: [p] for p in pieces}), tree)
 
 
 def commit(
-    store: Store, name: Name, about: Manifest, write: Callable[[], Written], workers: int = 1
+    store: Store,
+    name: Name,
+    about: Manifest,
+    write: Callable[[], Written],
+    workers: int = 1,
+    *,
+    glance: bool = False,
 ) -> tuple[Manifest, list[Piece], Folder]:
     """Returns once the checkpoint is on the device and lists at its right sizes."""
     prefix = name.prefix
+    files = [names.data_file(prefix, number, workers) for number in range(workers)]
     try:
         # Tells an index that a crash tore from one that was damaged later, which is kept. The
         # data's flush makes it durable; should it be lost all the same, the torn index is kept.
@@ -53,13 +59,13 @@ def commit(
         index = table.build(bundle.index_items(contents), manifest.blocks(about, tree))
         # The data is flushed, so an index that parses always has its data.
         write_bytes(store, prefix + names.INDEX, index)
-        folder = Folder(store)
+        own = [*files, prefix + names.INDEX, prefix + names.PENDING]
+        folder = Folder(store, own if glance else None)
         listed = folder.saves.get(name)
         if not (listed and listed.index_size == len(index) and listed.has_all_data(about)):
             raise OSError(errno.EIO, "The storage accepted the files, but does not list them whole")
     except BaseException:
         with contextlib.suppress(OSError):  # What stays is swept after the next commit.
-            files = [names.data_file(prefix, number, workers) for number in range(workers)]
             # A late worker may yet write, and its data alone would look like a lost checkpoint.
             remove(store, prefix, files, stays_pending=workers > 1)
         raise
@@ -80,12 +86,13 @@ def write_shard(
     store: Store, file: str, number: int, tensors: Mapping[str, Source]
 ) -> tuple[Shard, list[Piece]]:
     """Writes and flushes a data file, checksumming on the way."""
-    ordered = sorted(tensors.items(), key=lambda item: -bundle.alignment(item[1].dtype))
+    ranks = {dtype: -bundle.alignment(dtype) for dtype in dtypes.BY_NAME}
+    ordered = sorted(tensors.items(), key=lambda item: ranks[item[1].dtype])
     encoded: dict[str, tuple[bytes, int]] = {}
     layout = []
     for name, source in ordered:
         size = dtypes.byte_count(source.dtype, source.shape)
-        if not dtypes.BY_NAME[source.dtype].width:
+        if not size and not dtypes.BY_NAME[source.dtype].width:
             items = [item for chunk in source.chunks() for item in chunk]
             encoded[name] = strings.encode(source.dtype, items)
             size = len(encoded[name][0])
@@ -102,10 +109,13 @@ def write_shard(
                 crc = written = 0
                 for chunk in tensors[name].chunks():
                     view = chunk.data
-                    for start in range(0, len(view), _STRIDE):
-                        crc = crc32c(view[start : start + _STRIDE], crc)
-                        sink.write(view[start : start + _STRIDE])
                     written += len(view)
+                    while len(view) > _STRIDE:
+                        crc = crc32c(view[:_STRIDE], crc)
+                        sink.write(view[:_STRIDE])
+                        view = view[_STRIDE:]
+                    crc = crc32c(view, crc)
+                    sink.write(view)
                 if written != size:
                     raise ValueError(f"Tensor {name!r} changed size while it was being saved")
                 checksum = mask(crc)
