@@ -52,17 +52,17 @@ __all__ = [
 _HOMES = {
     "Checkpoint": "run.checkpoint",
     "Keep": "run.retention",
-    "RecordWriter": "records.writer",
     "PerWorker": "state.personal",
+    "RecordWriter": "records.writer",
     "Report": "run.destination",
     "Run": "run.writer",
     "check": "run.destination",
     "checkpoints": "run.finding",
     "load": "run.finding",
     "protect": "protection",
-    "watch": "run.watching",
     "read_examples": "records.examples",
     "read_records": "records.reader",
+    "watch": "run.watching",
 }
 
 if not TYPE_CHECKING:  # A type checker would take every misspelt name for one of these.
