@@ -56,7 +56,7 @@ def numbers(folder):
     checkpoint = surefoot.checkpoints(folder)[-1]
     names = [name for name, info in checkpoint.tensors.items() if info.dtype != "string"]
     tensors = {name: checkpoint.read(name).tobytes() for name in names}
-    return checkpoint.step, tensors, checkpoint.load()["fit"]["generators"]["numpy"]
+    return checkpoint.step, tensors, checkpoint.load()["fit"]["generators"][0]["numpy"]
 
 
 def stop_early(keras, folder):
