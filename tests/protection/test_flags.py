@@ -71,3 +71,13 @@ def test_otherwise_it_is_a_warning(train, text):
 def test_a_flag_that_another_parser_takes_is_not_ignored(train):
     assert train(BOTH, "--vocabulary=a/b", "--later=c/d") == (True, "")
     assert train(ABSL, "--steps=1", "a/b", "--", "--for_another=c/d") == (True, "")
+
+
+def test_a_first_look_before_a_strict_parse_does_not_stop(train):
+    strict = 'parser.add_argument("--" + "vocabulary")\nparser.parse_args()\nprint('
+    assert train(ARGPARSE.replace("print(", strict), "--vocabulary=a/b")[0]
+
+
+def test_a_default_that_cannot_be_compared(train):
+    array = '"--steps", default=__import__("numpy").ones(2)'
+    assert train(ARGPARSE.replace('"--steps"', array)) == (True, "")

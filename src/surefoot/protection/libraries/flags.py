@@ -62,13 +62,22 @@ def _parse_known_args(original: Callable[..., Any], parser: Any, *args: Any, **k
             for action in parser._actions
             if action.option_strings
             and typed.isdisjoint(action.option_strings)
-            and getattr(values, action.dest, None) in (None, action.default)
+            and _is_default(getattr(values, action.dest, None), action.default)
         ]
         _unset.extend(unset)
         # A parser without --help only takes a first look, for a full one that is yet to be made.
         if parser.add_help:
-            _check(ignored, unset, caller.f_code.co_filename)
+            # Nor need it stop a caller that goes on to `parse_args`, which refuses for itself.
+            is_last = "parse_args" not in caller.f_code.co_names
+            _check(ignored, unset, caller.f_code.co_filename, may_stop=is_last)
     return values, ignored
+
+
+def _is_default(value: object, default: object) -> bool:
+    """`==` is no use on a default such as an array. argparse passes text through `type`."""
+    if isinstance(value, (str, os.PathLike)) and isinstance(default, str):
+        return os.path.normpath(value) == os.path.normpath(default)
+    return value is None or value is default
 
 
 def _is_the_scripts(frame: FrameType) -> bool:
@@ -101,14 +110,16 @@ def _is_understood(flag: str, source: str) -> bool:
     return after_dashes or re.search(defined, "".join(linecache.getlines(source))) is not None
 
 
-def _check(ignored: Sequence[object], unset: list[str], source: str) -> None:
+def _check(
+    ignored: Sequence[object], unset: list[str], source: str, *, may_stop: bool = True
+) -> None:
     places = [flag for flag in unset if _DESTINATION.fullmatch(flag.lstrip("-").replace("-", "_"))]
     for flag, value in _flags_in(ignored):
         if _is_understood(flag, source):
             continue
         problem = f"{printable(flag)} is not a flag of this script"
         is_path = value and (_PATH.search(value) or _PLACE.search(flag) or os.path.isdir(value))
-        if places and is_path:
+        if may_stop and places and is_path:
             [meant] = difflib.get_close_matches(flag, places, n=1, cutoff=0)
             report.stop(
                 f"{problem}, so {quoted(value)} would be ignored, and {meant} is not set. "
