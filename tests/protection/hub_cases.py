@@ -1,11 +1,16 @@
 """TF-Hub's cache under protection. test_libraries.py runs this file."""
 
+import functools
+import http.server
 import importlib.util
+import io
 import os
 import shutil
 import socket
 import subprocess
 import sys
+import tarfile
+import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -62,6 +67,33 @@ def test_a_half_emptied_entry_is_fetched_again(fetch, tmp_path, lost, has_record
     fetch()
     assert fetch.count == 2
     assert sorted(os.listdir(tmp_path)) == ["entry", "entry.descriptor.txt"]
+
+
+@pytest.mark.usefixtures("fetch")
+def test_a_real_download_is_repaired(tmp_path, monkeypatch):
+    import tensorflow_hub as hub
+
+    with tarfile.open(tmp_path / "model.tar.gz", "w:gz") as archive:
+        folder = tarfile.TarInfo("variables")
+        folder.type = tarfile.DIRTYPE
+        archive.addfile(folder)
+        for name, data in CONTENTS.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    monkeypatch.setenv("TFHUB_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/model.tar.gz"
+        try:
+            Path(hub.resolve(url), "saved_model.pb").unlink()
+            hub.resolve(url)
+        finally:
+            server.shutdown()
+    entry = Path(hub.resolve(url))  # With the server gone, only the cache can answer.
+    assert {name: (entry / name).read_bytes() for name in CONTENTS} == CONTENTS
 
 
 def test_a_held_download_folder(fetch, tmp_path):
