@@ -3,6 +3,7 @@
 import io
 import os
 import shutil
+import tempfile
 
 import pytest
 import torch
@@ -36,6 +37,14 @@ def test_links_permissions_devices_and_buffers(tmp_path):
     torch.save(3, tmp_path / "pipe")
     assert torch.load(io.BytesIO(os.read(reader, 1 << 16))) == 3
     os.close(reader)
+
+
+def test_a_temporary_file_is_read_back_through_its_own_handle(tmp_path):
+    with tempfile.NamedTemporaryFile(dir=tmp_path) as file:
+        for value in (1, 2):
+            torch.save(value, file.name)
+            file.seek(0)
+            assert torch.load(io.BytesIO(file.read())) == value
 
 
 def test_a_held_file(tmp_path):

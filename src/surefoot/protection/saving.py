@@ -19,6 +19,10 @@ def save(call: hooks.Call, parameter: str) -> Any:
         return call()  # An outer saver is already being protected.
     if problem := destinations.unshared(os.path.dirname(path)):
         report.warn(problem)  # Not a stop: one file may be on its way to somewhere else.
+    if file_tools.is_placeholder(path) and not recovery.staged_version(path, lend=False):
+        result = call()
+        files.flush(path)
+        return result
     name = os.path.basename(path)
     if files.is_link(path):
         path = os.path.realpath(path)  # Savers write through a link.

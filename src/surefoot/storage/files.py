@@ -7,6 +7,7 @@ import os
 import posixpath
 import shutil
 import stat
+import sys
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -228,6 +229,27 @@ def is_special(path: str) -> bool:
     except (OSError, ValueError):
         return False
     return not (stat.S_ISREG(mode) or stat.S_ISDIR(mode))
+
+
+def is_placeholder(path: str) -> bool:
+    """A file such as `NamedTemporaryFile` makes. Its handle would never see a replacement."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return False
+    if not stat.S_ISREG(status.st_mode):
+        return False
+    if sys.platform == "win32":  # Handles are hard to list there, but such a file starts empty.
+        return status.st_size == 0
+    else:
+        import fcntl
+
+        for descriptor in map(int, os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ()):
+            with contextlib.suppress(OSError):
+                writes = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_WRONLY | os.O_RDWR)
+                if writes and os.path.samestat(status, os.fstat(descriptor)):
+                    return True
+        return False
 
 
 def copy_permissions(source: str, target: str) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 from surefoot._text import cause, quoted
 from surefoot.protection import backlog, deleting, destinations, hooks, publishing, recovery
 from surefoot.storage import staging
-from surefoot.storage.files import is_special
+from surefoot.storage.files import copy_permissions, is_placeholder, is_special
 
 _ERRORS = {
     errno.ENOENT: "NotFoundError",
@@ -189,10 +189,13 @@ class _FileSystem:
         files = backlog.files()
         if not whole or files.is_folder(whole) or files.is_link(whole) or is_special(whole):
             return self._stock.CopyFile(source, target, overwrite)
-        if not files.stat(whole) or (not overwrite and _exists(whole)) or files.is_read_only(whole):
+        refused = (not overwrite and _exists(whole)) or files.is_read_only(whole)
+        in_place = is_placeholder(whole) and not recovery.staged_version(whole, lend=False)
+        if refused or in_place or not files.stat(whole):
             return self._stock.CopyFile(source, destinations.respelt(target), overwrite)
         with _as_tensorflow_error("copy to", whole), publishing.staged(whole) as stage:
             self._stock.CopyFile(source, stage.staged(stage.subject), True)
+            copy_permissions(whole, stage.staged(stage.subject))
 
     def RenameFile(self, source: Any, target: Any, overwrite: bool) -> Any:
         old, new, files = _local(source), _local(target), backlog.files()
