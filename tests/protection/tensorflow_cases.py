@@ -386,6 +386,36 @@ def test_gfile(tmp_path):
 
 
 @portable
+def test_copying_over_a_file_keeps_its_handle_and_its_mode(tmp_path):
+    (tmp_path / "source").write_bytes(b"new")
+    with tempfile.NamedTemporaryFile(dir=tmp_path, delete=False) as file:
+        tf.io.gfile.copy(str(tmp_path / "source"), file.name, overwrite=True)
+        assert file.read() == b"new"
+    mode = os.stat(file.name).st_mode
+    tf.io.gfile.copy(str(tmp_path / "source"), file.name, overwrite=True)
+    assert os.stat(file.name).st_mode == mode
+
+
+@portable
+def test_a_renamed_folder_takes_along_the_save_that_waits_in_it(tmp_path):
+    write(tmp_path / "draft" / "c", 1)
+    with held(tmp_path / "draft" / "c.index"):
+        write(tmp_path / "draft" / "c", 2)
+        tf.io.gfile.rename(str(tmp_path / "draft"), str(tmp_path / "final"))
+        assert read(tmp_path / "final" / "c") == on_disk(tmp_path / "final" / "c") == 2
+    backlog.finish()
+    assert names_in(tmp_path) == ["final", "final/c" + DATA, "final/c.index"]
+
+
+@portable
+def test_an_iterators_state_is_not_taken_for_damage(tmp_path, said):
+    numbers = iter(tf.data.Dataset.range(9).shuffle(4))
+    next(numbers)
+    saved = tf.train.Checkpoint(numbers=numbers).save(str(tmp_path / "c"))
+    assert (tf.train.latest_checkpoint(str(tmp_path)), said()) == (saved, "")
+
+
+@portable
 def test_a_deleted_run_stays_deleted_for_the_next_process(tmp_path):
     train(tmp_path / "run", 2)
     with held(*files_in(tmp_path / "run")):

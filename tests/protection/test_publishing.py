@@ -104,6 +104,23 @@ def test_a_kill_at_each_step_leaves_one_whole_set(disk, mount, hold, names):
     assert outcomes == sorted(outcomes) and set(outcomes) == {"1", "2"}
 
 
+def test_ctrl_c_at_each_step_leaves_one_whole_set_in_place(disk, mount):
+    save(disk, 1)
+    for step in itertools.count():
+        interrupted, steps = restart(mount, disk), itertools.count()
+
+        def before(operation, path, steps=steps, step=step):
+            if operation not in ("stat", "scan") and next(steps) == step:
+                raise KeyboardInterrupt
+
+        interrupted.before = before
+        with contextlib.suppress(KeyboardInterrupt):
+            save(interrupted, 2)
+            break
+        assert set(versions(interrupted)) in ({"1"}, {"2"})
+    assert step > 15
+
+
 @pytest.mark.parametrize("hold", [hold_nothing, hold_sharing_delete, hold_the_last_to_leave])
 def test_a_power_cut_once_the_save_has_returned(disk, mount, hold):
     save(disk, 1)

@@ -171,6 +171,14 @@ def staged(path: str, *, inside: bool = False) -> Iterator[Stage]:
         if not (stage.is_sealed() and stage.is_half_published() and stage.replaces_files()):
             clean_up(stage)
         raise refusal(path, error) from error
+    except (KeyboardInterrupt, SystemExit):
+        # The script may carry on and load this, or end and leave it to unprotected programs.
+        if not stage.is_sealed():
+            clean_up(stage)
+        elif not is_in_hand(stage.path):
+            backlog.add(Waiting(stage, path, ours=True))
+            backlog.retry()
+        raise
 
 
 def _is_full(error: BaseException, free: int | None) -> bool:
@@ -228,25 +236,49 @@ def rename(source: str, target: str) -> None:
 
 def rename_folder(source: str, target: str) -> None:
     files = backlog.files()
-    contents = [entry for entry in files.walk(source) if not staging.is_private(entry[0])]
-    if not deleting.is_deleted(target):
-        try:
-            backlog.retry()
-            files.rename(source, target)
-            return files.flush_folder(files.parent(target))
-        except OSError as error:
-            if not files.is_held(error, source) or files.stat(target):
-                raise
-    with staged(target) as stage:
-        copy = stage.staged(stage.subject)
-        files.make_folders(copy)
-        for name, is_folder in contents:
-            if is_folder:
-                files.make_folders(files.join(copy, name))
-            elif not deleting.is_deleted(files.join(source, name)):
-                files.copy(files.join(source, name), files.join(copy, name))
-        # If the copy is held as well, its files are published one by one.
-        with contextlib.suppress(OSError):
-            files.rename(copy, target)
-    deleting.revive_folder(target)
-    deleting.delete_tree(source)
+    with backlog.locked():
+        backlog.retry()
+        newer = _waiting_inside(source)
+        if not (newer or deleting.is_deleted(target)):
+            try:
+                files.rename(source, target)
+                return files.flush_folder(files.parent(target))
+            except OSError as error:
+                if not files.is_held(error, source) or files.stat(target):
+                    raise
+        elif newer and files.stat(target) and not deleting.is_deleted(target):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target)
+        with staged(target) as stage:
+            copy = stage.staged(stage.subject)
+            _copy_folder(source, copy, newer)
+            # If the copy is held as well, its files are published one by one.
+            with contextlib.suppress(OSError):
+                files.rename(copy, target)
+        deleting.revive_folder(target)
+        withdraw(source)
+        deleting.delete_tree(source)
+
+
+def _waiting_inside(folder: str) -> dict[str, str]:
+    """Where each waiting file is, by the name that it is to have in the folder."""
+    root, found = os.path.join(os.path.realpath(folder), ""), {}
+    for job in reversed(waiting()):
+        for name in job.stage.sizes:
+            path = os.path.realpath(job.stage.target(name))
+            if os.path.normcase(path).startswith(os.path.normcase(root)):
+                found[path[len(root) :].replace(os.sep, "/")] = job.stage.staged(name)
+    return found
+
+
+def _copy_folder(source: str, target: str, newer: dict[str, str]) -> None:
+    files, contents = backlog.files(), {}
+    files.make_folders(target)
+    for name, is_folder in files.walk(source):
+        if staging.is_private(name):
+            continue
+        if is_folder:
+            files.make_folders(files.join(target, name))
+        elif not deleting.is_deleted(files.join(source, name)):
+            contents[name] = files.join(source, name)
+    for name, path in (contents | newer).items():
+        files.copy(path, files.join(target, name))
