@@ -129,6 +129,16 @@ def test_a_save_that_is_still_waiting_at_exit(tmp_path):
     assert "Finished the save" in done.stderr
 
 
+def test_a_file_that_was_loaded_before_another_process_left_a_newer_one(tmp_path):
+    path = tmp_path / "run" / "model"
+    path.parent.mkdir()
+    path.write_text("first")
+    os.utime(path.parent, (1, 1))
+    trainer = [sys.executable, str(script(tmp_path, SAVE + "main()", "train.py")), str(path)]
+    text = f"{READ}; import subprocess; subprocess.run({trainer!r})\n{READ}; print(open(p).read())"
+    assert run(script(tmp_path, text), path).stdout == "new\n"
+
+
 def test_what_was_left_never_replaces_a_later_save(tmp_path):
     path = tmp_path / "run" / "model"
     run(script(tmp_path, SAVE + "main()"), path)

@@ -9,7 +9,16 @@ from surefoot.protection import backlog, deleting, destinations, publishing, rep
 from surefoot.storage import local, staging
 from surefoot.storage.staging import HeldError, Stage
 
+_FEW_NAMES = 1000
+
 _visited: set[str] = set()
+# Folders that are cheap to list again, with their time when they last had no stage in them.
+_small: dict[str, float | None] = {}
+
+
+def _modified(folder: str) -> float | None:
+    entry = backlog.files().stat(folder)
+    return entry.modified if entry else None
 
 
 def recover(folder: str, *, again: bool = False) -> None:
@@ -19,8 +28,12 @@ def recover(folder: str, *, again: bool = False) -> None:
     files = backlog.files()
     with backlog.locked():
         _visited.add(folder)
-        sealed = []
-        for name in files.names(folder):
+        sealed, modified, names = [], _modified(folder), files.names(folder)
+        if len(names) > _FEW_NAMES:
+            _small.pop(folder, None)
+        else:
+            _small[folder] = None if any(map(staging.NAME.fullmatch, names)) else modified
+        for name in names:
             if name.startswith(".") and name.endswith(deleting.TOMBSTONE):
                 deleting.adopt(folder, name)
             elif local.is_leftover(name, of=""):
@@ -107,5 +120,7 @@ def readable(path: Any) -> Any:
         return path
     whole, files = destinations.absolute(text), backlog.files()
     is_lone_file = files.stat(whole) is not None and not files.is_folder(whole)
-    recover_around(whole, again=not is_lone_file)
+    folder = os.path.dirname(whole)
+    has_changed = folder in _small and _small[folder] != _modified(folder)
+    recover_around(whole, again=has_changed or not is_lone_file)
     return staged_version(whole) or path
