@@ -483,9 +483,13 @@ def test_a_power_cut_right_after_a_save(tmp_path):
         train(disk / "run", 3, keep=1)
         write(disk / "fixed", 1)
         write(disk / "fixed", 2)
+        (disk / "temp").mkdir()  # as Estimator exports
+        (disk / "temp" / "saved_model.pb").write_text("graph")
+        tf.io.gfile.rename(str(disk / "temp"), str(disk / "export"))
         shutil.copy(tmp_path / "image", tmp_path / "cut")
     with mounts.mounted(tmp_path / "after", image=tmp_path / "cut") as disk:
         assert (train(disk / "run", 0), read(disk / "fixed")) == (3, 2)
+        assert (disk / "export" / "saved_model.pb").read_text() == "graph"
 
 
 def test_a_full_disk_raises_and_spares_the_old_checkpoint(tmp_path):

@@ -9,8 +9,8 @@ import pytest
 from support.simulated_disk import Crash, File, os_error
 
 from surefoot import SaveError, _exit
-from surefoot.protection import backlog, publishing, recovery, report
-from surefoot.storage import staging
+from surefoot.protection import backlog, deleting, publishing, recovery, report
+from surefoot.storage import local, staging
 
 pytestmark = pytest.mark.portable
 NAMES = ["saved_model.pb", "variables/variables.data", "variables/variables.index"]
@@ -165,3 +165,20 @@ def test_a_journal_cannot_reach_outside_its_folder(disk, name):
     files, journal = backlog.files(), json.dumps([1, "", {name: 0}, 0, 0]).encode()
     files.write(path(disk, ".surefoot-0123abcd/.surefoot-ready"), journal, flush=True)
     assert not staging.Stage(files, disk.folder, ".surefoot-0123abcd").read_journal()
+
+
+def test_deleting_a_folder_that_may_not_be_entered_raises(tmp_path, monkeypatch):
+    """Simulated, since no permission stops root."""
+    locked, names = tmp_path / "locked", local.SYSTEM.names
+    locked.mkdir()
+    (locked / "file").touch()
+
+    def guarded(path):
+        if path.endswith("locked"):
+            raise os_error(errno.EACCES)
+        return names(path)
+
+    monkeypatch.setattr(local.SYSTEM, "names", guarded)
+    monkeypatch.setattr(local.SYSTEM, "is_read_only", lambda path: path.endswith("locked"))
+    with pytest.raises(PermissionError):
+        deleting.delete_tree(str(locked))

@@ -135,6 +135,6 @@ def delete_tree(folder: str) -> None:
                     with contextlib.suppress(OSError):
                         files.remove(path, patient=False, via=via)
             elif not files.remove_folder(path):
-                if files.is_read_only(files.parent(path)):
+                if files.is_read_only(files.parent(path)) or files.is_read_only(path):
                     raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
                 backlog.add(_EmptyFolder(path))

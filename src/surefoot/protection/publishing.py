@@ -14,6 +14,7 @@ from surefoot.storage import staging
 from surefoot.storage.staging import HeldError, Stage
 
 STATE_FILES = ("checkpoint", "checkpoint.state")
+GRAPHS = ("saved_model.pb", "saved_model.pbtxt")
 
 _NEARLY_FULL = 1 << 20
 _FULL_WORDS = ("No space left", "not enough space", "Disk full", "quota exceeded")
@@ -236,6 +237,11 @@ def rename(source: str, target: str) -> None:
 
 def rename_folder(source: str, target: str) -> None:
     files = backlog.files()
+    if any(files.stat(files.join(source, name)) for name in GRAPHS):  # This publishes an export.
+        for name, is_folder in files.walk(source):
+            if not (is_folder or files.is_link(files.join(source, name))):
+                with contextlib.suppress(FileNotFoundError):
+                    files.flush(files.join(source, name))
     with backlog.locked():
         backlog.retry()
         newer = _waiting_inside(source)

@@ -16,7 +16,6 @@ from surefoot.storage import processes, staging
 
 _MODULE = "tensorflow_hub.resolver"
 _RECORD = b"\nFiles: "  # added to the hub's own description of an entry, which nothing else reads
-_GRAPHS = ("saved_model.pb", "saved_model.pbtxt")
 _MAX_READ = 64 << 20
 
 
@@ -70,7 +69,7 @@ def _is_incomplete(entry: str) -> bool:
     # Cached without protection, so there is only its shape to go by.
     if not files.is_folder(files.join(entry, "variables")):
         return not sizes
-    graph = next((name for name in _GRAPHS if sizes.get(name)), None)
+    graph = next((name for name in publishing.GRAPHS if sizes.get(name)), None)
     if graph is None:
         return True
     shards = [match for name in sizes if (match := re.search(r"\.data-\d+-of-(\d+)$", name))]
