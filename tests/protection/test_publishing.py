@@ -9,8 +9,8 @@ import pytest
 from support.simulated_disk import Crash, File, os_error
 
 from surefoot import SaveError, _exit
-from surefoot.protection import backlog, publishing, recovery, report
-from surefoot.storage import staging
+from surefoot.protection import backlog, deleting, publishing, recovery, report
+from surefoot.storage import local, staging
 
 pytestmark = pytest.mark.portable
 NAMES = ["saved_model.pb", "variables/variables.data", "variables/variables.index"]
@@ -104,6 +104,23 @@ def test_a_kill_at_each_step_leaves_one_whole_set(disk, mount, hold, names):
     assert outcomes == sorted(outcomes) and set(outcomes) == {"1", "2"}
 
 
+def test_ctrl_c_at_each_step_leaves_one_whole_set_in_place(disk, mount):
+    save(disk, 1)
+    for step in itertools.count():
+        interrupted, steps = restart(mount, disk), itertools.count()
+
+        def before(operation, path, steps=steps, step=step):
+            if operation not in ("stat", "scan") and next(steps) == step:
+                raise KeyboardInterrupt
+
+        interrupted.before = before
+        with contextlib.suppress(KeyboardInterrupt):
+            save(interrupted, 2)
+            break
+        assert set(versions(interrupted)) in ({"1"}, {"2"})
+    assert step > 15
+
+
 @pytest.mark.parametrize("hold", [hold_nothing, hold_sharing_delete, hold_the_last_to_leave])
 def test_a_power_cut_once_the_save_has_returned(disk, mount, hold):
     save(disk, 1)
@@ -148,3 +165,20 @@ def test_a_journal_cannot_reach_outside_its_folder(disk, name):
     files, journal = backlog.files(), json.dumps([1, "", {name: 0}, 0, 0]).encode()
     files.write(path(disk, ".surefoot-0123abcd/.surefoot-ready"), journal, flush=True)
     assert not staging.Stage(files, disk.folder, ".surefoot-0123abcd").read_journal()
+
+
+def test_deleting_a_folder_that_may_not_be_entered_raises(tmp_path, monkeypatch):
+    """Simulated, since no permission stops root."""
+    locked, names = tmp_path / "locked", local.SYSTEM.names
+    locked.mkdir()
+    (locked / "file").touch()
+
+    def guarded(path):
+        if path.endswith("locked"):
+            raise os_error(errno.EACCES)
+        return names(path)
+
+    monkeypatch.setattr(local.SYSTEM, "names", guarded)
+    monkeypatch.setattr(local.SYSTEM, "is_read_only", lambda path: path.endswith("locked"))
+    with pytest.raises(PermissionError):
+        deleting.delete_tree(str(locked))
