@@ -13,6 +13,7 @@ from surefoot.errors import (
 )
 
 if TYPE_CHECKING:
+    from surefoot.protection import protect
     from surefoot.run.checkpoint import Checkpoint
     from surefoot.run.destination import Report, check
     from surefoot.run.finding import checkpoints, load
@@ -34,6 +35,7 @@ __all__ = [
     "check",
     "checkpoints",
     "load",
+    "protect",
     "watch",
 ]
 
@@ -46,6 +48,7 @@ _HOMES = {
     "check": "run.destination",
     "checkpoints": "run.finding",
     "load": "run.finding",
+    "protect": "protection",
     "watch": "run.watching",
 }
 

@@ -49,7 +49,7 @@ def _is_absent(error: OSError) -> bool:
     return invalid_name or isinstance(error, (FileNotFoundError, NotADirectoryError))
 
 
-def _outwait(call: Callable[[], T], seconds: float) -> T:
+def outwait(call: Callable[[], T], seconds: float) -> T:
     """Retries through a passing lock, such as a virus scanner's."""
     deadline, pause = time.monotonic() + seconds, 0.002
     while True:
@@ -113,7 +113,7 @@ class LocalStore:
 
     def list(self, folder: str = "") -> dict[str, Entry]:
         try:
-            return _outwait(lambda: self._system.scan(self._native(folder)), PATIENCE_SECONDS)
+            return outwait(lambda: self._system.scan(self._native(folder)), PATIENCE_SECONDS)
         except OSError as error:
             if _is_absent(error):
                 return {}
@@ -121,7 +121,7 @@ class LocalStore:
 
     def stat(self, name: str) -> Entry:
         try:
-            return _outwait(lambda: self._system.stat(self._native(name)), PATIENCE_SECONDS)
+            return outwait(lambda: self._system.stat(self._native(name)), PATIENCE_SECONDS)
         except OSError as error:
             if _is_absent(error):
                 raise FileNotFoundError(errno.ENOENT, error.strerror, error.filename) from None
@@ -129,7 +129,7 @@ class LocalStore:
 
     def read_into(self, name: str, offset: int, buffer: bytearray | memoryview) -> int:
         path, view, filled = self._native(name), memoryview(buffer), 0
-        with _outwait(lambda: self._system.open_existing(path), PATIENCE_SECONDS) as file:
+        with outwait(lambda: self._system.open_existing(path), PATIENCE_SECONDS) as file:
             file.seek(offset)
             while filled < len(view):
                 count = file.readinto(view[filled : filled + _LARGEST_CALL])
@@ -232,7 +232,7 @@ class LocalStore:
         """Outwaits a passing lock. A holder that stays, stays on many files: it gets one wait."""
         patient = time.monotonic() >= self._impatient_until
         try:
-            _outwait(call, PATIENCE_SECONDS if patient else 0)
+            outwait(call, PATIENCE_SECONDS if patient else 0)
         except OSError as error:
             if patient and may_be_held(error):
                 self._impatient_until = time.monotonic() + _IMPATIENT_SECONDS
