@@ -19,6 +19,10 @@ def byte_size(count: float) -> str:
     return f"{count:.1f} TB"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def cause(error: BaseException) -> str:
     """An error's own words, without the number and the path that `OSError` adds to them."""
     return printable(getattr(error, "strerror", None) or str(error) or type(error).__name__)

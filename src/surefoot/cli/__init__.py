@@ -5,11 +5,13 @@ A command raises `typer.BadParameter` for wrong usage (status 2) and `SurefootEr
 else that the user can put right (status 1). Neither shows a traceback.
 """
 
+import io
 import sys
 
 import typer
 
-from surefoot.cli import run
+from surefoot._text import cause, printable, quoted, remedy
+from surefoot.cli import cp, diff, doctor, export, ls, prune, repair, run, show, verify
 from surefoot.errors import SurefootError
 
 app = typer.Typer(
@@ -27,12 +29,30 @@ def _surefoot() -> None:
 
 
 app.command(cls=run.Command, options_metavar="[--warn-only]")(run.run)
+app.command()(doctor.doctor)
+app.command()(ls.ls)
+app.command()(show.show)
+app.command()(verify.verify)
+app.command()(diff.diff)
+app.command()(repair.repair)
+app.command()(prune.prune)
+app.command()(cp.cp)
+app.command()(export.export)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A legacy code page lacks most characters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         # On Windows, Click would expand wildcards and variables, even in a script's arguments.
         app(sys.argv[1:], prog_name="surefoot")
     except SurefootError as error:
-        typer.echo(f"Error: {error}", err=True)
-        sys.exit(1)
+        _fail(str(error))
+    except OSError as error:
+        where = f"{quoted(error.filename)}: " if error.filename else ""
+        _fail(f"{where}{cause(error)}. {remedy(error, 'Check the disk or connection.')}")
+
+
+def _fail(message: str) -> None:
+    typer.echo("Error: " + "\n".join(map(printable, message.split("\n"))), err=True)
+    sys.exit(1)

@@ -27,6 +27,7 @@ class Manifest(NamedTuple):
     time: float
     metrics: dict[str, float]
     shards: tuple[Shard, ...]
+    keep: Any = None  # the writer's retention rule as JSON, for `retention.from_json`
 
 
 def blocks(manifest: Manifest, tree: Any) -> dict[bytes, bytes]:
@@ -50,7 +51,8 @@ def read(table: Table) -> Manifest | None:
             raise NewerFormatError(f"it is in Surefoot's format {version}")
         shards = tuple(Shard(*(_count(s[f]) for f in Shard._fields)) for s in fields["shards"])
         history, step, time = str(fields["history"]), _count(fields["step"]), float(fields["time"])
-        return Manifest(history, step, time, decode_metrics(fields["metrics"]), shards)
+        metrics = decode_metrics(fields["metrics"])
+        return Manifest(history, step, time, metrics, shards, fields.get("keep"))
     except (KeyError, TypeError, ValueError, OverflowError):
         raise MalformedError("its manifest is malformed") from None
 

@@ -52,6 +52,24 @@ def parse(data: bytes) -> StateFile:
     )
 
 
+def parse_as_tensorflow(data: bytes) -> StateFile:
+    """Refuses, naming the cause, what `parse` forgives and TensorFlow does not."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in data[:2]:
+        raise MalformedError("it is saved as UTF-16, which TensorFlow cannot read")
+    if data.startswith(codecs.BOM_UTF8):
+        raise MalformedError("it starts with a byte order mark, which TensorFlow cannot read")
+    state = protos.checkpoint.CheckpointState()
+    try:
+        text_format.Merge(data.decode(), state)
+    except UnicodeDecodeError:
+        raise MalformedError("it is not UTF-8, so TensorFlow cannot read it") from None
+    except (text_format.ParseError, ValueError, RecursionError) as error:
+        raise MalformedError(f"TensorFlow cannot parse it ({printable(error)[:200]})") from None
+    if not state.model_checkpoint_path:
+        raise MalformedError("it has no model_checkpoint_path")
+    return StateFile(state.model_checkpoint_path, tuple(state.all_model_checkpoint_paths))
+
+
 def resembles(start: bytes) -> bool:
     """Whether a file that begins so is a state file, if perhaps a torn, blank or damaged one."""
     text = re.sub(rb"[\0\s\xef\xbb\xbf\xfe\xff]", b"", start)

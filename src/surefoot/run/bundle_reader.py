@@ -1,5 +1,6 @@
 """Reads a V2 checkpoint, Surefoot's or TensorFlow's."""
 
+import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -48,6 +49,21 @@ class BundleReader:
                 if pieces[0].extents is not None:
                     regions = [self._region(piece) for piece in pieces]
                     reading.require_cover(name, regions, self.tensors[name].shape)
+
+    def require_data(self, pieces: Iterable[Piece]) -> None:
+        """Raises `DamagedError` unless the data files are long enough to hold `pieces`."""
+        for piece in pieces:
+            file = self.files[piece.shard]
+            try:
+                self._require_size(file, piece.offset + piece.size)
+            except NotFoundError:
+                self._fetch([piece], keep=False)  # It tells damage from pruning.
+
+    def with_data_in(self, store: Store) -> "BundleReader":
+        """Reads a copy of the data files, which can so be verified before it has an index."""
+        other = copy.copy(self)
+        other._store = store
+        return other
 
     def _region(self, piece: Piece) -> slices.Region:
         return slices.region(piece.extents or (), self.tensors[piece.name].shape)

@@ -100,7 +100,7 @@ class Housekeeper:
                         name, leases.live(self._store, self._store.list(names.PRIVATE), now)
                     ):
                         self._remove(folder.saves[name])
-            stale += [file for file in folder.others if _is_litter(file)]
+            stale += [file for file in folder.others if is_litter(file)]
             expired = [file for file in private if names.parse_lease(file) and file not in claims]
             for file in [*map(names.private, expired), *([] if self.rivals.seen else stale)]:
                 self._delete(file)
@@ -116,7 +116,7 @@ class Housekeeper:
             prefix = file.removeprefix(names.DAMAGED)
             if prefix != file and names.parse(prefix) in folder.saves:
                 self._damaged.add(prefix)
-            elif prefix != file or _is_litter(file):
+            elif prefix != file or is_litter(file):
                 stale.append(names.private(file))
         for prefix, files in self._reports.refresh(private).files.items():
             name = names.parse(prefix)
@@ -188,5 +188,5 @@ class Housekeeper:
                 )
 
 
-def _is_litter(file: str) -> bool:
+def is_litter(file: str) -> bool:
     return file.startswith(names.PROBE) or local.is_leftover(file, of=state_file.NAME)

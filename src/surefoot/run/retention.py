@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
+import sys
 from collections.abc import Iterable, Mapping
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from surefoot.run import arguments
 from surefoot.run.names import Name
@@ -54,6 +55,24 @@ def as_rule(keep: int | Keep | None) -> Keep | None:
     if keep is None or isinstance(keep, Keep):
         return keep
     return Keep(last=arguments.whole_number("keep", keep, 1))
+
+
+def to_json(rule: Keep | None) -> dict[str, Any] | None:
+    """Stored with each checkpoint, so that `surefoot ls` and `prune` know which is the best."""
+    if rule is None:
+        return None
+    seconds = rule.every_seconds and min(float(rule.every_seconds), sys.float_info.max)
+    counts = {"last": int(rule.last), "best": int(rule.best)}
+    periods = {"every_steps": rule.every_steps and int(rule.every_steps), "every_seconds": seconds}
+    return counts | {"metric": rule.metric if rule.best else None, "mode": rule.mode} | periods
+
+
+def from_json(fields: Any) -> Keep | None:
+    """None, which keeps all, also for a rule that this release does not understand."""
+    try:
+        return Keep(**fields)
+    except (TypeError, ValueError):
+        return None
 
 
 def reasons_to_keep(history: Iterable[Scored], rule: Keep) -> dict[Name, list[str]]:

@@ -71,7 +71,7 @@ class ShardReader:
             if crc.mask(crcs[number]) != piece.crc:
                 failed.append(piece)
             elif keep:
-                values[piece] = self._typed(memory[number], piece)
+                values[piece] = self.typed(memory[number], piece)
         for piece in pieces:
             if not dtypes.BY_NAME[piece.dtype].width:
                 if (items := self._read_strings(piece)) is None:
@@ -80,7 +80,7 @@ class ShardReader:
                     values[piece] = items
         return failed
 
-    def _fill(self, shard: int, offset: int, view: memoryview) -> None:
+    def fill(self, shard: int, offset: int, view: memoryview) -> None:
         name = self._files[shard]
         with explained(self._store, name):
             if view and self._store.read_into(name, offset, view) < len(view):
@@ -93,13 +93,13 @@ class ShardReader:
         if memory is None:
             memory = np.empty(sum(size for _, size in segment.parts), np.uint8)
         view, start, sums = memory.data, 0, []
-        self._fill(segment.shard, segment.offset, view)
+        self.fill(segment.shard, segment.offset, view)
         for _, size in segment.parts:
             sums.append(crc.crc32c(view[start : start + size]))
             start += size
         return sums
 
-    def _typed(self, raw: Array, piece: Piece) -> Array:
+    def typed(self, raw: Array, piece: Piece) -> Array:
         if self._big_endian:
             unit = dtypes.BY_NAME[piece.dtype].width // (2 if "complex" in piece.dtype else 1)
             raw.view(f"u{unit}").byteswap(inplace=True)
@@ -112,7 +112,7 @@ class ShardReader:
 
     def _read_strings(self, piece: Piece) -> Array | None:
         view = memoryview(bytearray(piece.size))
-        self._fill(piece.shard, piece.offset, view)
+        self.fill(piece.shard, piece.offset, view)
         try:
             items, found = strings.decode(
                 piece.dtype, view, math.prod(piece.shape), self._big_endian

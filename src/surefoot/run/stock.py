@@ -3,6 +3,7 @@
 import ntpath
 import os
 import posixpath
+import re
 
 from surefoot.errors import NotFoundError, PathError
 from surefoot.formats import state_file, table
@@ -10,7 +11,7 @@ from surefoot.formats.state_file import StateFile
 from surefoot.run import names, reading
 from surefoot.run.checkpoint import Location
 from surefoot.run.folder import Folder
-from surefoot.storage import Store, is_bucket, open_store, paths, read_bytes
+from surefoot.storage import Entry, Store, is_bucket, open_store, paths, read_bytes
 
 
 def is_table(store: Store, file: str, size: int) -> bool:
@@ -46,6 +47,19 @@ def find(folder: Folder, state: StateFile | None) -> list[Location]:
                 found.setdefault(names.stem(pattern), Location(folder.store, pattern, is_v1=True))
     order = sorted(found, key=lambda stem: (rank.get(stem, -1), names.step_in(stem), stem))
     return [found[stem] for stem in order]
+
+
+def series(prefix: str) -> str:
+    """What the checkpoints of one saver have in common: the prefix without its step."""
+    return re.sub(r"-\d+(\.ckpt)?$", "", names.stem(prefix))
+
+
+def in_order(folder: Folder, state: StateFile | None) -> list[Location]:
+    """Like `find`. But names such as `epoch_09.ckpt` have only their times to go by."""
+    found = find(folder, state)
+    if state is None and len({series(location.prefix) for location in found}) > 1:
+        found.sort(key=lambda each: folder.entries.get(each.first_file, Entry(0, 0.0)).modified)
+    return found
 
 
 def find_elsewhere(store: Store, path: str) -> Location | None:

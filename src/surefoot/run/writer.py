@@ -68,6 +68,7 @@ class Run:
         for warning in report.warnings:
             _log.warning("%s", warning)
         self._saver = Saver(folder, rule)
+        self._keep = retention.to_json(rule)
         self._signals = StopSignals()
         self._snapshotter = Snapshotter()
         self._lock = threading.RLock()  # Reentrant, for a signal handler that saves.
@@ -136,7 +137,7 @@ class Run:
         """
         about = Manifest(
             "", arguments.step_number(step), time.time(), arguments.plain_metrics(metrics), ()
-        )
+        )._replace(keep=self._keep)
         with self._lock:
             self._require_open()
             error = self._settle_last()

@@ -7,7 +7,7 @@ import os
 import posixpath
 import shutil
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from surefoot.storage import local, paths
@@ -182,6 +182,12 @@ class Files:
     def holders(self, path: str) -> tuple[str, ...]:
         store, name = self._at(path)
         return store.holders(name)
+
+    def holders_of(self, paths: Sequence[str]) -> dict[str, tuple[str, ...]]:
+        try:
+            return self._system.holders_of(paths)
+        except OSError:
+            return {}
 
     def free_space(self, folder: str) -> int | None:
         return local.LocalStore(folder, self._system).free_space()

@@ -5,7 +5,9 @@ import ctypes
 import io
 import os
 import sys
+from collections.abc import Sequence
 from ctypes import wintypes
+from typing import Any
 
 from surefoot.storage.system import NewFile, PlainFile, System
 
@@ -85,13 +87,34 @@ class WindowsSystem(System):
                 os.close(descriptor)
 
     def holders(self, path: str) -> tuple[str, ...]:
+        return self._holders_of_any([path])
+
+    def holders_of(self, paths: Sequence[str]) -> dict[str, tuple[str, ...]]:
+        # Wine's Restart Manager names nobody. psutil reads every handle instead, which is slow.
+        if hasattr(ctypes.WinDLL("ntdll"), "wine_get_version"):
+            return super().holders_of(paths)
+        return self._narrow_down(paths)
+
+    def _narrow_down(self, paths: Sequence[str]) -> dict[str, tuple[str, ...]]:
+        """The Restart Manager names who holds any of some files, but not which."""
+        if not (holders := self._holders_of_any(paths) if paths else ()):
+            return {}
+        if not (half := len(paths) // 2):
+            return {paths[0]: holders}
+        return self._narrow_down(paths[:half]) | self._narrow_down(paths[half:])
+
+    def _name_of(self, process: Any) -> str:
+        """Wine lacks the call behind psutil's `name`."""
+        return os.path.basename(next(iter(process.cmdline()), "a process"))
+
+    def _holders_of_any(self, paths: Sequence[str]) -> tuple[str, ...]:
         manager = ctypes.WinDLL("rstrtmgr")
         session = wintypes.DWORD()
         if manager.RmStartSession(ctypes.byref(session), 0, ctypes.create_unicode_buffer(33)):
             return ()
         try:
-            files = (wintypes.LPCWSTR * 1)(path)
-            if manager.RmRegisterResources(session, 1, files, 0, None, 0, None):
+            files = (wintypes.LPCWSTR * len(paths))(*paths)
+            if manager.RmRegisterResources(session, len(paths), files, 0, None, 0, None):
                 return ()
             needed, reasons = wintypes.UINT(), wintypes.DWORD()
             for _ in range(3):  # More processes may open the file between two calls.

@@ -1,0 +1,39 @@
+"""The progress bar. Apart from the rest, since rich is slow to import."""
+
+import rich.console
+import rich.progress
+
+from surefoot._text import printable
+from surefoot.upkeep.progress import Progress
+
+WORTHWHILE_SIZE = 50_000_000
+
+
+class Bar(Progress):
+    def __init__(self) -> None:
+        self._display = rich.progress.Progress(
+            rich.progress.TextColumn("{task.description}", markup=False),
+            rich.progress.BarColumn(),
+            rich.progress.TaskProgressColumn(),
+            rich.progress.TransferSpeedColumn(),
+            rich.progress.TimeRemainingColumn(),
+            console=rich.console.Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+        )
+        self._task = self._display.add_task("")
+
+    def begin(self, what: str, size: int) -> None:
+        self._display.reset(self._task, total=size, description=printable(what)[-40:])
+        if size >= WORTHWHILE_SIZE:
+            self._display.start()
+
+    def advance(self, count: int) -> None:
+        self._display.advance(self._task, count)
+
+    def clear(self) -> None:
+        if self._display.live.is_started:
+            self._display.stop()
+
+    def close(self) -> None:
+        self.clear()

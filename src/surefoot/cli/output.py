@@ -1,0 +1,170 @@
+"""Printing that holds on any terminal. Every line passes through `printable`."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import shutil
+import sys
+import textwrap
+import unicodedata
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from surefoot._text import printable
+
+if TYPE_CHECKING:
+    from surefoot.upkeep.progress import Progress
+
+Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+
+_COLOURS = {
+    "red": ("problem", "damaged", "unreadable", "missing", "removed"),
+    "yellow": ("warning", "unfinished", "changed", "reshaped", "retyped"),
+    "green": ("ok", "added"),
+}
+_COLOUR_OF = {word: colour for colour, words in _COLOURS.items() for word in words}
+_LEVELS, _PLAIN_LEVELS = "▁▂▃▄▅▆▇█", "_.-~=+*#"
+
+
+def width() -> int | None:
+    """None for a pipe or a file, whose lines are never broken."""
+    return max(20, shutil.get_terminal_size().columns - 1) if sys.stdout.isatty() else None
+
+
+def say(text: str = "", label: str = "", indent: int = 0) -> None:
+    """A paragraph. `label` goes in its margin, which is `indent` wide."""
+    text, columns = printable(text), width()
+    indent = max(indent, len(label) + 2 * bool(label))
+    lines = [text]
+    if columns and indent + len(text) > columns:
+        # A path stays in one piece, so that it can be copied.
+        room = max(10, columns - indent)
+        lines = textwrap.wrap(text, room, break_long_words=False, break_on_hyphens=False) or [""]
+    margin = _coloured(label) + " " * (indent - len(label))
+    typer.echo(margin + f"\n{' ' * indent}".join(lines))
+
+
+def _coloured(word: str) -> str:
+    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb" or not width()
+    return word if plain or word not in _COLOUR_OF else typer.style(word, fg=_COLOUR_OF[word])
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """A heading that starts with `>` puts its column to the right, and empty columns are left out.
+
+    On a terminal too narrow for it, each row becomes a paragraph.
+    """
+    used = [n for n in range(len(header)) if any(row[n] for row in rows)]
+    titles = [heading.removeprefix(">") for heading in header]
+    cells = [[printable(row[n]) for n in used] for row in (titles, *rows)]
+    widths = [max(map(_length, column)) for column in zip(*cells, strict=True)]
+    if (columns := width()) and sum(widths) + 2 * len(widths) - 2 > columns:
+        for first, *rest in cells[1:]:
+            say(first)
+            if pairs := [f"{a}: {b}" for a, b in zip(cells[0][1:], rest, strict=True) if b]:
+                say(", ".join(pairs), indent=4)
+        return
+    lines = []
+    for row in cells:
+        padded = []
+        for n, cell, room in zip(used, row, widths, strict=True):
+            gap = " " * (room - _length(cell))
+            padded.append(gap + cell if header[n].startswith(">") else cell + gap)
+        lines.append("  ".join(padded).rstrip())
+    if used:
+        typer.echo("\n".join(lines))
+
+
+def _length(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    wide = sum(unicodedata.east_asian_width(c) in "WF" for c in text)
+    return len(text) + wide - sum(bool(unicodedata.combining(c)) for c in text)
+
+
+def sparkline(values: Sequence[float], most: int) -> str:
+    """Evenly sampled if there are more than `most`. A value that is not finite is a gap."""
+    if len(values) > most:
+        values = [values[n * (len(values) - 1) // (most - 1)] for n in range(most)]
+    try:
+        _LEVELS.encode(sys.stdout.encoding or "ascii")
+        levels = _LEVELS
+    except UnicodeEncodeError:
+        levels = _PLAIN_LEVELS
+    finite = [value / 2 for value in values if math.isfinite(value)]  # Halves cannot overflow.
+    low, high = min(finite, default=0), max(finite, default=0)
+    return "".join(
+        levels[round((value / 2 - low) / (high - low or 1) * 7)] if math.isfinite(value) else " "
+        for value in values
+    )
+
+
+def number(value: float | None) -> str:
+    return "" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+
+
+def shape(sizes: Sequence[int]) -> str:
+    return f"[{', '.join(map(str, sizes))}]"
+
+
+def brief(value: Any, items: int = 6, characters: int = 48) -> str:
+    """A value from a file, cut to fit a line."""
+    if isinstance(value, list):
+        more = [f"... {len(value):,} in all"] * (len(value) > items)
+        return f"[{', '.join([*(brief(item, items) for item in value[:items]), *more])}]"
+    if isinstance(value, (str, bytes)) and len(value) > characters:
+        return f"{value[:characters]!r}... ({len(value):,} long)"
+    if isinstance(value, int) and value.bit_length() > 4 * characters:
+        return f"an integer of {value.bit_length():,} bits"
+    return f"{value:.6g}" if isinstance(value, float) else repr(value)
+
+
+def print_json(report: Any) -> None:
+    import json
+
+    typer.echo(json.dumps(_plain(report), indent=2, allow_nan=False))
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        value = vars(value)
+    elif hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_plain(item) for item in value]
+    if isinstance(value, bytes):
+        import base64
+
+        return {"base64": base64.b64encode(value).decode()}
+    if isinstance(value, int) and value.bit_length() > 4096:
+        return hex(value)  # Python refuses to write thousands of decimal digits.
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value if value is None or isinstance(value, (str, int, float)) else str(value)
+
+
+def finish(problems: Sequence[str], *, as_json: bool) -> None:
+    """Lists the problems, unless the JSON has, and exits with 1 if there are any."""
+    for problem in () if as_json else problems:
+        say(problem, "problem")
+    if problems:
+        raise typer.Exit(1)
+
+
+@contextlib.contextmanager
+def progress() -> Iterator["Progress"]:
+    """A bar on standard error, if that is a terminal."""
+    if sys.stderr.isatty():
+        from surefoot.cli.bar import Bar
+
+        with contextlib.closing(Bar()) as bar:
+            yield bar
+    else:
+        from surefoot.upkeep.progress import Progress
+
+        yield Progress()

@@ -1,0 +1,35 @@
+"""`surefoot verify`"""
+
+from typing import Annotated
+
+import typer
+
+from surefoot._text import counted
+from surefoot.cli import output
+
+
+def verify(
+    paths: Annotated[list[str], typer.Argument(metavar="PATH...")], as_json: output.Json = False
+) -> None:
+    """Check every checksum of checkpoints and record files.
+
+    It goes through folders, and all that are below them.
+    """
+    from surefoot.upkeep.verifying import verify_path
+
+    verdicts = []
+    with output.progress() as progress:
+        for verdict in (verdict for path in paths for verdict in verify_path(path, progress)):
+            verdicts.append(verdict)
+            if not as_json:
+                progress.clear()
+                output.say(verdict.path, verdict.status, indent=12)
+                for detail in verdict.details:
+                    output.say(detail, indent=12)
+    faults = sum(verdict.is_fault for verdict in verdicts)
+    if as_json:
+        output.print_json({"results": verdicts})
+    else:
+        good = sum(verdict.status == "ok" for verdict in verdicts)
+        output.say(f"{good:,} verified, {counted(faults, 'problem')}.")
+    raise typer.Exit(bool(faults))

@@ -1,0 +1,102 @@
+"""`ls`: what a folder holds, and why."""
+
+import time
+from typing import NamedTuple
+
+from surefoot.records.files import RecordFile
+from surefoot.run import leases, retention
+from surefoot.run.checkpoint import Location
+from surefoot.storage import Store
+from surefoot.upkeep import walking
+from surefoot.upkeep.inventory import Inventory, nothing_at
+
+
+class Row(NamedTuple):
+    name: str
+    path: str
+    step: int
+    time: float
+    bytes: int
+    metrics: dict[str, float]
+    history: str | None
+    kept: list[str]
+    problem: str | None
+
+
+class Listing(NamedTuple):
+    path: str
+    checkpoints: list[Row]
+    record_files: dict[str, int]  # sizes by name
+    folders: list[str]
+    problems: list[str]
+
+
+def list_path(path: str) -> Listing:
+    target = walking.resolve(path)
+    if isinstance(target, RecordFile):
+        return Listing(target.store.locate(), [], {target.name: target.size}, [], [])
+    if isinstance(target, Location):
+        inventory = Inventory(target.store)
+        rows = [row for row in _rows(inventory) if row.name == target.prefix]
+        problems = [row.problem for row in rows if row.problem and "unfinished" not in row.kept]
+        return Listing(target.store.locate(), rows, {}, [], problems)
+    return _list_folder(target)
+
+
+def _list_folder(store: Store) -> Listing:
+    inventory = Inventory(store)
+    if not inventory.folder.entries and not _exists(store):
+        raise nothing_at(store, "folder or checkpoint")
+    rows, entries = _rows(inventory), inventory.folder.entries
+    # Telling a record file takes a read, which a run's thousand other files are not worth.
+    records = {} if rows else {f.name: f.size for f in walking.record_files(inventory.folder)}
+    folders = sorted(name for name in entries if entries[name].is_folder and name[0] != ".")
+    problems = [row.problem for row in rows if row.problem and "unfinished" not in row.kept]
+    return Listing(store.locate(), rows, records, folders, problems + inventory.lost())
+
+
+def _exists(store: Store) -> bool:
+    above, name = store.parent()
+    try:
+        return not name or above.stat(name).is_folder
+    except FileNotFoundError:
+        return False
+
+
+def _rows(inventory: Inventory) -> list[Row]:
+    kept = _reasons(inventory)
+    return [
+        Row(
+            item.prefix,
+            item.path,
+            item.about.step,
+            item.about.time,
+            item.size,
+            inventory.metrics(item),
+            item.about.history or None,
+            kept.get(item.path, []),
+            item.problem,
+        )
+        for item in inventory.items
+    ]
+
+
+def _reasons(inventory: Inventory) -> dict[str, list[str]]:
+    kept: dict[str, list[str]] = {}
+    for history in inventory.histories():
+        newest = history[max(history)]
+        if rule := retention.from_json(newest.about.keep) if newest.name else None:
+            for name, why in retention.reasons_to_keep(inventory.scored(history), rule).items():
+                kept[history[name].path] = why
+    claims = leases.live(inventory.store, inventory.private, time.time())
+    latest = None
+    for item in inventory.items:
+        if item.problem or inventory.is_noted_damaged(item.prefix):
+            kept[item.path] = ["unfinished" if item.unfinished else "damaged"]
+        else:
+            latest = item
+        if item.name and leases.covered(item.name, claims):
+            kept.setdefault(item.path, []).append("in use")
+    if latest:
+        kept[latest.path] = ["latest", *(why for why in kept.get(latest.path, []) if why != "last")]
+    return kept

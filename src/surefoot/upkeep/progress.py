@@ -1,0 +1,35 @@
+"""Counts the bytes that long work reads, without the readers knowing."""
+
+from typing import Any, cast
+
+from surefoot.storage import Store
+
+
+class Progress:
+    """Shows nothing. The command line's subclass draws a bar."""
+
+    def begin(self, what: str, size: int) -> None:
+        """Starts a new piece of work, which will read about `size` bytes."""
+
+    def advance(self, count: int) -> None:
+        """May be called from any thread."""
+
+    def clear(self) -> None:
+        """Makes way for other output, until the next `begin`."""
+
+    def watching(self, store: Store) -> Store:
+        return cast(Store, _Watched(store, self))
+
+
+class _Watched:
+    def __init__(self, store: Store, progress: Progress) -> None:
+        self._store = store
+        self._progress = progress
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._store, name)
+
+    def read_into(self, name: str, offset: int, buffer: bytearray | memoryview) -> int:
+        count = self._store.read_into(name, offset, buffer)
+        self._progress.advance(count)
+        return count

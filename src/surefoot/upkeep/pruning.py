@@ -1,0 +1,199 @@
+"""`prune`: first a plan, which can be shown, and then the deleting."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from surefoot._text import cause, quoted, remedy
+from surefoot.errors import DamagedError, PathError, SurefootError
+from surefoot.formats import state_file
+from surefoot.run import commit, finding, housekeeping, leases, names, reading, retention
+from surefoot.run.bundle_reader import BundleReader
+from surefoot.run.checkpoint import Location
+from surefoot.run.folder import Save
+from surefoot.run.names import Name
+from surefoot.run.retention import Keep
+from surefoot.storage import Store, write_bytes
+from surefoot.upkeep.inventory import Inventory, Item, nothing_at
+from surefoot.upkeep.progress import Progress
+
+_TENSORFLOW_LITTER = re.compile(r"checkpoint\.tmp[0-9a-f]{32}|.+\.tempstate\d+")
+
+
+class Removal(NamedTuple):
+    name: str
+    kind: str  # checkpoint, unfinished save or leftover
+    bytes: int
+    files: list[str]
+
+
+@dataclasses.dataclass
+class Plan:
+    store: Store
+    removals: list[Removal] = dataclasses.field(default_factory=list)
+    kept: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # the reasons, by prefix
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+
+def plan(path: str, changes: Mapping[str, Any], progress: Progress, *, tensorflow: bool) -> Plan:
+    """`changes` are arguments of `Keep`, which override the rule of each history."""
+    store = finding.resolve(path)
+    if isinstance(store, Location):
+        raise PathError(f"{quoted(path)} is one checkpoint. Pass the folder that it is in.")
+    inventory, result = Inventory(store), Plan(store)
+    if not inventory.folder.entries:
+        raise nothing_at(store)
+    claims = leases.live(store, inventory.private, time.time())
+    named = _named(inventory)
+    for history in inventory.histories():
+        is_ours = history[max(history)].name is not None
+        if not (is_ours or tensorflow):
+            result.kept |= {item.prefix: ["TensorFlow's"] for item in history.values()}
+            result.notes.append("TensorFlow's own checkpoints are pruned only with --tensorflow.")
+            continue
+        kept = _kept(inventory, history, changes, progress, result)
+        for name, item in history.items():
+            why = kept.get(name, []) + ["in use"] * (is_ours and leases.covered(name, claims))
+            if why or names.stem(item.prefix) in named:
+                result.kept[item.prefix] = why or ["named by the state file"]
+            else:
+                reports = inventory.reports.files.get(names.stem(item.prefix), ())
+                files = [*reversed(item.files), *map(names.private, reports)]
+                result.removals.append(Removal(item.prefix, "checkpoint", item.size, files))
+    result.removals += leftovers(inventory, tensorflow=tensorflow)
+    going = {removal.name for removal in result.removals}
+    for item in inventory.own_items:
+        if item.prefix not in going:
+            result.kept.setdefault(item.prefix, ["unfinished" if item.unfinished else "damaged"])
+    result.notes = list(dict.fromkeys(result.notes))
+    return result
+
+
+def _named(inventory: Inventory) -> set[str]:
+    latest = [inventory.state.latest] if inventory.state else []
+    return {names.stem(state_file.base_name(path)) for path in latest}
+
+
+def _kept(
+    inventory: Inventory,
+    history: dict[Name, Item],
+    changes: Mapping[str, Any],
+    progress: Progress,
+    result: Plan,
+) -> dict[Name, list[str]]:
+    """Nothing goes on the strength of a checkpoint that has not been verified."""
+    stored = retention.from_json(history[max(history)].about.keep)
+    if not (stored or changes):
+        result.notes.append("A run that had no retention rule is pruned only if you give one.")
+        return {name: ["no rule"] for name in history}
+    rule = dataclasses.replace(stored or Keep(), **changes)
+    scored, verified = inventory.scored(history), set[Name]()
+    metrics = sorted({metric for each in scored for metric in each.metrics})
+    if "metric" in changes and metrics and rule.metric not in metrics:
+        raise SurefootError(
+            f"A run in {quoted(inventory.store.locate())} has no metric {quoted(rule.metric)}, so "
+            f"nothing was pruned. It has {', '.join(map(quoted, metrics))}."
+        )
+    damaged: dict[Name, list[str]] = {}
+    while True:
+        sound = [each for each in scored if each.name not in damaged]
+        kept = retention.reasons_to_keep(sound, rule)
+        if stored and stored.best:  # Whatever is asked now, the run's own best stays.
+            own = Keep(best=1, metric=stored.metric, mode=stored.mode)
+            kept = retention.reasons_to_keep(sound, own) | kept
+        if len(kept) == len(sound) or not (unverified := sorted(kept.keys() - verified)):
+            break
+        for name in unverified:
+            verified.add(name)
+            if damage := history[name].damage(progress):
+                damaged[name] = ["damaged"]
+                result.notes.append(damage)
+    if metrics and not rule.best and len(kept) < len(sound):
+        result.notes.append("No rule says which is the best. To keep it, pass --best.")
+    return kept | damaged
+
+
+def leftovers(inventory: Inventory, *, tensorflow: bool) -> list[Removal]:
+    """What nobody will finish or read. Nothing is judged by its age alone."""
+    writers, entries = inventory.writers(), inventory.folder.entries
+    found = []
+    for save in _abandoned(inventory, writers):
+        prefix = save.name.prefix
+        files = [prefix + names.INDEX, *save.data, prefix + names.PENDING]
+        found.append(Removal(prefix, "unfinished save", sum(save.data.values()), files))
+    litter = {}
+    if all(alive is False for alive in writers.values()):
+        litter = {f: entries[f].size for f in inventory.folder.others if housekeeping.is_litter(f)}
+    if tensorflow:  # A saver that has since committed is done with what it wrote before.
+        sound = [i.about.time for i in inventory.own_items if not (i.name or i.problem)]
+        for file in filter(_TENSORFLOW_LITTER.fullmatch, inventory.folder.others):
+            if entries[file].modified < max(sound, default=0):
+                litter[file] = entries[file].size
+    for writer, alive in writers.items():
+        if alive is False:  # Last, since it is the proof that the rest may go.
+            note = names.WRITER + writer
+            litter[names.private(note)] = inventory.private[note].size
+    return found + [Removal(file, "leftover", size, [file]) for file, size in litter.items()]
+
+
+def _abandoned(inventory: Inventory, writers: Mapping[str, bool | None]) -> Iterator[Save]:
+    commits = [item.name for item in inventory.own_items if item.name and not item.problem]
+    for name, save in inventory.folder.saves.items():
+        if name.prefix in _named(inventory) or inventory.is_noted_damaged(name.prefix):
+            continue
+        alive = writers.get(name.writer, False)
+        overtaken = name < max(commits, default=name) and alive is False
+        proved_dead = save.pending and writers.get(name.writer) is False
+        if (overtaken or proved_dead) and _is_unfinished(inventory.store, save):
+            yield save
+
+
+def _is_unfinished(store: Store, save: Save) -> bool:
+    if save.index_size is not None and save.pending:
+        try:
+            BundleReader(store, save.name.prefix)
+        except SurefootError as error:
+            return isinstance(error, DamagedError)
+    return save.index_size is None
+
+
+def carry_out(planned: Plan) -> tuple[list[Removal], list[str]]:
+    """Returns what went, and why the rest did not. A reader may have come since the plan."""
+    store, removed, problems = planned.store, [], []
+    now = _now(store) if planned.removals else 0.0
+    for removal in planned.removals:
+        name, file = names.parse(removal.name), removal.files[0]
+        try:
+            if name and leases.covered(name, leases.live(store, store.list(names.PRIVATE), now)):
+                planned.kept[removal.name] = ["in use"]
+                continue
+            if name:
+                data = [file for file in removal.files if ".data-" in file]
+                commit.remove(store, removal.name, data)
+            for file in removal.files:  # TensorFlow's index too goes first, and for good.
+                store.delete(file, flush=not name and file == removal.files[0])
+            removed.append(removal)
+        except OSError as error:
+            problems.append(
+                f"Cannot delete {quoted(store.locate(file))}: {cause(error)}"
+                f"{reading.held_by(store, file, error)}. "
+                + remedy(error, "Close what holds it or check its permissions, then prune again.")
+            )
+    return removed, problems
+
+
+def _now(store: Store) -> float:
+    """By the storage's clock, which is the one that dates the leases."""
+    probe = names.PROBE + os.urandom(8).hex()
+    try:
+        write_bytes(store, probe, b"", flush=False)
+        return store.stat(probe).modified
+    except OSError:
+        return time.time()  # A full disk is just when pruning is wanted.
+    finally:
+        with contextlib.suppress(OSError):
+            store.delete(probe)

@@ -1,0 +1,57 @@
+"""Copies and compares single files between any two stores, in bounded memory."""
+
+import errno
+from collections.abc import Iterator
+
+from surefoot.formats.crc import crc32c
+from surefoot.run import reading
+from surefoot.storage import Store
+
+_CHUNK = 32 << 20  # A bucket fetches a read this large over several connections.
+
+
+def chunks(store: Store, name: str, size: int) -> Iterator[memoryview]:
+    """The first `size` bytes. Each chunk is good until the next is asked for."""
+    buffer = memoryview(bytearray(min(size, _CHUNK)))
+    for offset in range(0, size, _CHUNK):
+        chunk = buffer[: size - offset]
+        with reading.explained(store, name):
+            if store.read_into(name, offset, chunk) < len(chunk):
+                raise OSError(errno.EIO, "It shrank while it was being read")
+        yield chunk
+
+
+def checksum(store: Store, name: str, size: int) -> int:
+    crc = 0
+    for chunk in chunks(store, name, size):
+        crc = crc32c(chunk, crc)
+    return crc
+
+
+def same(first: Store, second: Store, name: str, size: int) -> bool:
+    """Whether the first `size` bytes are."""
+    pairs = zip(chunks(first, name, size), chunks(second, name, size), strict=True)
+    return all(_equal(a, b) for a, b in pairs)
+
+
+def _equal(a: memoryview, b: memoryview) -> bool:
+    step = 1 << 20  # Views compare item by item, and bytes at the speed of memory.
+    return all(bytes(a[n : n + step]) == bytes(b[n : n + step]) for n in range(0, len(a), step))
+
+
+def copy(source: Store, name: str, size: int, target: Store, new_name: str) -> int:
+    """Returns the checksum of what was read. The copy shows only once it is whole."""
+    crc = 0
+    with target.replace(new_name, size) as sink:
+        for chunk in chunks(source, name, size):
+            crc = crc32c(chunk, crc)
+            sink.write(chunk)
+    return crc
+
+
+def copy_checked(source: Store, name: str, size: int, target: Store, new_name: str) -> None:
+    """Reads the copy back, and takes it away again unless it is right."""
+    crc = copy(source, name, size, target, new_name)
+    if target.stat(new_name).size != size or checksum(target, new_name, size) != crc:
+        target.delete(new_name)
+        raise OSError(errno.EIO, "The copy reads back differently")
