@@ -39,7 +39,9 @@ class Tensors:
         reader, (dtype, shape) = self.reader, self.infos[name]
         if not (isinstance(reader, BundleReader) and dtypes.BY_NAME[dtype].width):
             whole = reader.read([name])[name]  # Strings, and V1's values, parse only as a whole.
-            yield from (np.ravel(whole[(*box, ...)]) for box in _boxes(shape))
+            yield from (
+                whole[box].reshape(-1) if box else whole.reshape(-1) for box in _boxes(shape)
+            )
             return
         store = self._location.store
         reader.require_data(reader.contents.pieces[name])

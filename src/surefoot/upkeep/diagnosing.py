@@ -16,7 +16,7 @@ from surefoot.run.checkpoint import Location
 from surefoot.storage import Store, is_bucket, local, open_store
 from surefoot.storage.files import Files
 from surefoot.upkeep import pointers, pruning, repairing, stranded
-from surefoot.upkeep.inventory import Inventory
+from surefoot.upkeep.inventory import Inventory, Item
 from surefoot.upkeep.progress import Progress
 
 SPEED_TEST_BYTES = 64 << 20
@@ -211,16 +211,7 @@ def _checkpoints(inventory: Inventory, result: Diagnosis, progress: Progress) ->
             latest, result.latest, result.latest_bytes = item, item.prefix, item.size
     for lost in inventory.lost():
         yield _reworded("problem", "damage", lost)
-    where = quoted(inventory.store.locate(state_file.NAME))
-    if latest and not inventory.folder.state_file_is_foreign():
-        # Surefoot goes by the listing, and a live writer is always about to replace the file.
-        if fault := pointers.fault(inventory, latest):
-            message = f"TensorFlow will not resume as it should from {where}: {fault}."
-            yield Finding("warning" if latest.name else "problem", "state file", message, _REPAIR)
-    elif not items and not inventory.state and inventory.folder.has_file(state_file.NAME):
-        if not inventory.folder.state_file_is_foreign():
-            message = f"{where} is broken, and no checkpoint is beside it."
-            yield Finding("problem", "state file", message, "Delete it to start over.")
+    yield from _state_file(inventory, latest)
     if latest and result.free_bytes is not None and result.free_bytes < latest.size:
         message = (
             f"A checkpoint takes {byte_size(latest.size)}, and only "
@@ -235,6 +226,19 @@ def _checkpoints(inventory: Inventory, result: Diagnosis, progress: Progress) ->
             "here, and may delete those of a folder with a similar name.",
             "Rename the folder.",
         )
+
+
+def _state_file(inventory: Inventory, latest: Item | None) -> Iterator[Finding]:
+    folder, where = inventory.folder, quoted(inventory.store.locate(state_file.NAME))
+    if folder.state_file_is_foreign():
+        return  # `check` has told of it.
+    if latest and (fault := pointers.fault(inventory, latest)):
+        message = f"TensorFlow will not resume as it should from {where}: {fault}."
+        # Surefoot itself goes by the listing.
+        yield Finding("warning" if latest.name else "problem", "state file", message, _REPAIR)
+    elif not (inventory.items or inventory.state) and folder.has_file(state_file.NAME):
+        message = f"{where} is broken, and no checkpoint is beside it."
+        yield Finding("problem", "state file", message, "Delete it to start over.")
 
 
 def _leftovers(inventory: Inventory) -> Iterator[Finding]:

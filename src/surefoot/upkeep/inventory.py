@@ -22,7 +22,7 @@ from surefoot.upkeep.progress import Progress
 T = TypeVar("T")
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Item:
     location: Location
     files: dict[str, int]  # sizes by name, the index last
@@ -83,7 +83,7 @@ class Inventory:
                 found.append(self.describe(location, unfinished))
         return found
 
-    @property
+    @functools.cached_property
     def own_items(self) -> list[Item]:
         """Without one in another folder that the state file points to."""
         here = self.store.locate()

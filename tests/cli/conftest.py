@@ -1,0 +1,10 @@
+import pytest
+
+from support.commands import command  # noqa: F401
+from support.fixtures import no_pauses  # noqa: F401
+from surefoot.upkeep import diagnosing
+
+
+@pytest.fixture(autouse=True)
+def short_speed_test(monkeypatch):
+    monkeypatch.setattr(diagnosing, "SPEED_TEST_BYTES", 1 << 16)

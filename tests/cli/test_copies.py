@@ -1,0 +1,153 @@
+"""`cp` and `export`."""
+
+import errno
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import surefoot
+from support.commands import contents, stock_run, write_stock
+from support.runs import data_of, flip, litter, resumed_step, steps_in, train
+from surefoot.storage import local
+from surefoot.upkeep import transfer
+
+pytestmark = pytest.mark.portable
+
+
+def test_a_run_arrives_whole_with_its_reports_and_other_files(tmp_path, command):
+    run, copy = tmp_path / "run", tmp_path / "far" / "copy"
+    train(run, [1, 2])[0].report({"acc": 0.5})
+    stock_run(run / "best", [7])
+    (run / "log.txt").write_bytes(b"one\n")
+    command("cp", run, copy)
+    assert contents(copy) == contents(run)
+    assert surefoot.checkpoints(copy)[0].metrics == {"acc": 0.5}
+
+    train(run, [3])
+    (run / "log.txt").write_bytes(b"one\ntwo\n")
+    again = command("cp", run, copy, "--json").json
+    assert (len(again["copied"]), len(again["present"]), again["other_files"]) == (1, 3, 1)
+    assert contents(copy) == contents(run)
+
+
+def test_one_checkpoint(tmp_path, command):
+    command("cp", train(tmp_path / "run", [1, 2])[0].path, tmp_path / "run" / "kept")
+    assert resumed_step(tmp_path / "run" / "kept") == 1
+    stock_run(tmp_path / "stock", [1, 2, 3])
+    for step, latest in ((2, 2), (1, 2), (3, 3)):
+        command("cp", tmp_path / "stock" / f"ckpt-{step}.index", tmp_path / "copy")
+        assert surefoot.load(tmp_path / "copy")["w"][0] == latest
+
+
+def test_a_copy_does_not_lead_back_to_the_original(tmp_path, command):
+    run = stock_run(tmp_path / "run", [1])
+    (run / "checkpoint").write_text(f'model_checkpoint_path: "{run.as_posix()}/ckpt-1"')
+    command("cp", run, tmp_path / "copy")
+    assert 'model_checkpoint_path: "ckpt-1"' in (tmp_path / "copy" / "checkpoint").read_text()
+
+
+@pytest.mark.parametrize("clash", ["ckpt-2.index", "ckpt-2.data-00000-of-00001", "log.txt"])
+def test_different_data_is_never_overwritten(tmp_path, command, clash):
+    (stock_run(tmp_path / "run", [1, 2]) / "log.txt").write_text("the source's own log")
+    (tmp_path / "copy").mkdir()
+    (tmp_path / "copy" / clash).write_text("mine")
+    outcome = command("cp", tmp_path / "run", tmp_path / "copy", status=1)
+    assert f"{clash}' exists with other contents" in outcome.out + outcome.err
+    assert (tmp_path / "copy" / clash).read_text() == "mine"
+
+
+def test_a_folder_is_not_copied_into_itself(tmp_path, command):
+    train(tmp_path, [1])
+    for target in (tmp_path, tmp_path / "inner"):
+        assert "into itself" in command("cp", tmp_path, target, status=1).err
+
+
+def test_damage_is_blamed_on_the_side_that_has_it(tmp_path, command, monkeypatch):
+    second = train(tmp_path / "run", [1, 2, 3])[1]
+    flip(data_of(second), -1)
+    out = command("cp", tmp_path / "run", tmp_path / "a", status=1).out
+    assert f"{data_of(second)}' is damaged" in out
+    assert (steps_in(tmp_path / "a"), litter(tmp_path / "a")) == ([1, 3], [])
+
+    def spoiling(source, name, size, target, new_name, copy=transfer.copy):
+        crc = copy(source, name, size, target, new_name)
+        if name.endswith(spoilt):
+            flip(tmp_path / "b" / new_name, -1)
+        return crc
+
+    monkeypatch.setattr(transfer, "copy", spoiling)
+    for spoilt in ("-of-00001", ".index"):  # noqa: B007
+        assert (
+            "reads back differently"
+            in command("cp", tmp_path / "run", tmp_path / "b", status=1).err
+        )
+        assert steps_in(tmp_path / "b") == []
+
+
+def test_an_interrupted_copy_shows_no_damage_and_resumes(tmp_path, command, monkeypatch):
+    run = tmp_path / "run"
+    train(run, [1, 2])[1].report({"acc": 1})
+    open_new, left = local.SYSTEM.open_new, [0]
+
+    def failing(path, size):
+        left[0] -= 1
+        if left[0] == -1:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return open_new(path, size)
+
+    monkeypatch.setattr(local.SYSTEM, "open_new", failing)
+    for allowed in range(2, 11):
+        copy, left[0] = tmp_path / str(allowed), allowed
+        assert "No space left" in command("cp", run, copy, status=1).err
+        for checkpoint in surefoot.checkpoints(copy):
+            checkpoint.verify()
+        command("cp", run, copy)
+        assert contents(copy) == contents(run)
+
+
+ARRAYS = {
+    "f": np.arange(6, dtype=np.float32).reshape(2, 3),
+    "scalar": np.array(3),
+    "empty": np.zeros((0, 2)),
+    "flag": np.array([True, False, True]),
+}
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".safetensors"])
+def test_export_is_read_by_the_formats_own_library(tmp_path, command, suffix):
+    from safetensors.numpy import load_file
+
+    with surefoot.Run(tmp_path) as run:
+        run.save(1, {"model": ARRAYS | {"words": np.array(["a"])}, "other": np.ones(1)})
+    out = tmp_path / f"out{suffix}"
+    assert "Left out" in command("export", tmp_path, out, "--only", "model").out
+    if suffix == ".npz":
+        with np.load(out) as archive:
+            loaded = dict(archive)
+    else:
+        loaded = load_file(str(out))
+    np.testing.assert_equal(loaded, ARRAYS)
+    assert all(loaded[name].dtype == array.dtype for name, array in ARRAYS.items())
+    assert "exists" in command("export", tmp_path, out, status=1).err
+    wrong = command("export", tmp_path, tmp_path / f"x{suffix}", "--only", "modle", status=1)
+    assert "It has 'model', 'other'" in wrong.err
+    command("export", tmp_path, tmp_path / "out.pt", status=2)
+
+
+def test_bfloat16_is_widened_for_numpy(tmp_path, command):
+    write_stock(tmp_path / "ckpt", {"w": np.array([1.5, -3], ml_dtypes.bfloat16)})
+    assert "Converted to float32" in command("export", tmp_path, tmp_path / "w.npz").out
+    with np.load(tmp_path / "w.npz") as archive:
+        assert archive["w"].tolist() == [1.5, -3]
+
+
+def test_damage_is_never_exported(tmp_path, command):
+    second = train(tmp_path / "run", [1, 2])[1]
+    flip(data_of(second), -1)
+    before = contents(tmp_path)
+    assert "checksum" in command("export", second.path, tmp_path / "w.npz", status=1).err
+    assert contents(tmp_path) == before
+    assert (
+        command("export", tmp_path / "run", tmp_path / "w.npz", "--json").json["source"][-1] == "1"
+    )
