@@ -1,9 +1,9 @@
 import numpy as np
-
-import surefoot
 from support.buckets import no_real_cloud, s3, servers  # noqa: F401
 from support.commands import contents, stock_run, write_stock
 from support.runs import steps_in, train
+
+import surefoot
 from surefoot.storage import open_store, read_bytes, write_bytes
 
 

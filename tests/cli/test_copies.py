@@ -5,10 +5,10 @@ import errno
 import ml_dtypes
 import numpy as np
 import pytest
-
-import surefoot
 from support.commands import contents, stock_run, write_stock
 from support.runs import data_of, flip, litter, resumed_step, steps_in, train
+
+import surefoot
 from surefoot.storage import local
 from surefoot.upkeep import transfer
 

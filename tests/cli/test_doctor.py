@@ -2,9 +2,9 @@ import sys
 
 import psutil
 import pytest
-
 from support.commands import contents, stock_run
 from support.runs import child, data_of, flip, train
+
 from surefoot.storage import local
 
 pytestmark = pytest.mark.portable

@@ -5,9 +5,9 @@ import sys
 
 import numpy as np
 import pytest
+from support.runs import python, state_at, steps_in, train
 
 import surefoot
-from support.runs import python, state_at, steps_in, train
 
 pytestmark = pytest.mark.portable
 

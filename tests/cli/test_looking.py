@@ -6,10 +6,10 @@ import tracemalloc
 
 import numpy as np
 import pytest
-
-import surefoot
 from support.commands import contents, stock_run, write_stock
 from support.runs import data_of, flip, index_of, state_at, train
+
+import surefoot
 from surefoot.upkeep import blocks, transfer
 
 pytestmark = pytest.mark.portable
@@ -223,7 +223,7 @@ def test_the_corpus(corpus, command, tmp_path):
         shown = command("show", path, "--json").json
         assert shown["records"] == case["count"]
         assert bool(shown["features"]) == ("example" in case["kind"]), path
-        assert "record 0:" in command("show", path).out
+        assert "record 0:" in command("show", path.parent).out
     for case in expected["state"]:
         for name in ("ls", "show", "verify"):
             outcome = command(name, corpus / case["path"], status=1)

@@ -1,11 +1,11 @@
 import os
 
 import pytest
-
-import surefoot
 from support.commands import contents, stock_run
 from support.protected import held
 from support.runs import data_of, flip, index_of, litter, python, state_at, steps_in, train
+
+import surefoot
 from surefoot.storage import local
 from surefoot.upkeep import pruning
 from surefoot.upkeep.progress import Progress

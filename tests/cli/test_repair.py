@@ -5,10 +5,10 @@ import shutil
 
 import numpy as np
 import pytest
-
-import surefoot
 from support.commands import contents, stock_run, write_stock
 from support.runs import data_of, flip, python, train
+
+import surefoot
 from surefoot.formats import state_file
 
 pytestmark = pytest.mark.portable

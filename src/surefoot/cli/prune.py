@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def _count(flag: str, least: int, words: str) -> Any:
-    return typer.Option(flag, min=least, max=1 << 62, metavar="N", help=words, show_default=False)
+    return typer.Option(flag, min=least, metavar="N", help=words, show_default=False)
 
 
 def prune(
@@ -42,6 +42,7 @@ def prune(
     It follows the rule that the run was saved with; an option changes its part of that rule.
     The newest, the best, and whatever is being read always stay.
     """
+    from surefoot.run.retention import Keep
     from surefoot.upkeep import pruning
 
     scoring = {"best": best, "metric": metric, "mode": mode}
@@ -50,9 +51,13 @@ def prune(
             "--best, --metric and --mode go together, as in --best 1 --metric loss --mode min."
         )
     given = {"last": last, "every_steps": every_steps, "every_seconds": every_seconds, **scoring}
-    changes = {name: value or None for name, value in given.items() if value is not None}
-    if metric == "":
-        raise typer.BadParameter("--metric needs a name.")
+    changes: dict[str, Any] = {
+        name: value or None for name, value in given.items() if value is not None
+    }
+    try:
+        Keep(**changes)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
     with output.progress() as progress:
         plan = pruning.plan(path, changes, progress, tensorflow=tensorflow)
     if not as_json:

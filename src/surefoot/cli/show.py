@@ -28,10 +28,9 @@ def show(
 
     A folder stands for its newest checkpoint.
     """
-    from surefoot.records.files import RecordFile
-    from surefoot.upkeep import record_files, showing, walking
+    from surefoot.upkeep import record_files, showing
 
-    if isinstance(target := walking.resolve(path), RecordFile):
+    if target := record_files.file_meant(path):
         with output.progress() as progress:
             records = record_files.show_records(target, progress, first)
         (output.print_json if as_json else _print_records)(records)

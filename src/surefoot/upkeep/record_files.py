@@ -13,7 +13,9 @@ from surefoot.records import scanning
 from surefoot.records.files import RecordFile
 from surefoot.records.scanning import Gap, Stretch
 from surefoot.records.writer import RecordWriter
+from surefoot.run.checkpoint import Location
 from surefoot.run.folder import Folder
+from surefoot.run.survey import Survey
 from surefoot.storage import open_store
 from surefoot.upkeep import walking
 from surefoot.upkeep.progress import Progress
@@ -72,6 +74,21 @@ class Tally:
     def problems(self) -> list[str]:
         more = self.gaps - len(self._described)
         return self._described + [f"And in {counted(more, 'more place')}."] * bool(more)
+
+
+def file_meant(path: str) -> RecordFile | None:
+    """The record file at a path, or the only one in a folder that has no checkpoint."""
+    target = walking.resolve(path)
+    if isinstance(target, (RecordFile, Location)):
+        return target if isinstance(target, RecordFile) else None
+    survey = Survey(target, quiet=True)
+    files = [] if survey.candidates or survey.lost else list(walking.record_files(survey.folder))
+    if len(files) > 1:
+        raise PathError(
+            f"{quoted(target.locate())} holds {len(files):,} record files. Name one, such as "
+            f"{quoted(files[0].name)}, or check them all with `surefoot verify`."
+        )
+    return files[0] if files else None
 
 
 def show_records(file: RecordFile, progress: Progress, first: int) -> Records:
