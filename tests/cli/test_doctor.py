@@ -1,3 +1,4 @@
+import os
 import sys
 
 import psutil
@@ -38,13 +39,24 @@ def test_a_sound_run(tmp_path, command):
     assert {finding["topic"] for finding in found["findings"]} <= {"temporary folder"}
 
 
-def test_holders_are_named_with_what_they_will_break(tmp_path, findings):
+def stand_in_for_the_restart_manager(monkeypatch, pid):
+    """Wine's names nobody. psutil can list the open files of one known process there."""
+    is_open = {file.path for file in psutil.Process(pid).open_files()}
+    who = (f"python.exe (pid {pid})",)
+    monkeypatch.setattr(
+        local.SYSTEM, "_holders_of_any", lambda paths: () if is_open.isdisjoint(paths) else who
+    )
+
+
+def test_holders_are_named_with_what_they_will_break(tmp_path, findings, monkeypatch):
     stock_run(tmp_path, [1])
     (tmp_path / "data").mkdir()
     (tmp_path / "data" / "a.tfrecord").write_bytes(b"")
     held = [tmp_path / name for name in ("checkpoint", "ckpt-1.index", "data/a.tfrecord")]
     with child(HOLDER, *held) as holder:
         pids = [holder.pid, *(p.pid for p in psutil.Process(holder.pid).children())]
+        if sys.platform == "win32" and "WINEPREFIX" in os.environ:
+            stand_in_for_the_restart_manager(monkeypatch, pids[-1])
         state, checkpoint, records = findings(tmp_path, "held file", int(sys.platform == "win32"))
     for finding in (state, checkpoint, records):
         assert "python" in finding.lower()
@@ -52,15 +64,6 @@ def test_holders_are_named_with_what_they_will_break(tmp_path, findings):
     assert "'checkpoint' open" in state and "Failed to rename" in state
     assert "'ckpt-1.index' open" in checkpoint and "save that step again" in checkpoint
     assert "'data/a.tfrecord' open" in records and "cannot be deleted" in records
-
-
-@pytest.mark.windows
-def test_the_restart_managers_answer_is_narrowed_down_to_files(monkeypatch):
-    def any_of(paths):
-        return tuple(f"holder of {path}" for path in paths if path in "be")
-
-    monkeypatch.setattr(local.SYSTEM, "_holders_of_any", any_of)
-    assert local.SYSTEM._narrow_down("abcde") == {"b": ("holder of b",), "e": ("holder of e",)}
 
 
 def test_a_folder_named_checkpoint(tmp_path, findings):

@@ -8,7 +8,7 @@ import shutil
 import stat
 import sys
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from surefoot.storage.protocol import Entry
 
@@ -142,22 +142,17 @@ class System:
         return usage.free if usage.total else None  # Mounts of buckets often report all zeros.
 
     def holders(self, path: str) -> tuple[str, ...]:
-        return System.holders_of(self, [path]).get(path, ())
+        return self.holders_of([path]).get(path, ())
 
     def holders_of(self, paths: Sequence[str]) -> dict[str, tuple[str, ...]]:
         """Those of `paths` that are open, and where, from one look through the processes."""
         import psutil
 
-        wanted = {os.path.normcase(os.path.realpath(path)): path for path in paths}
+        wanted = {os.path.realpath(path): path for path in paths}
         found: dict[str, tuple[str, ...]] = {}
         for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error, OSError, RuntimeError):
-                for file in wanted.keys() & {
-                    os.path.normcase(f.path) for f in process.open_files()
-                }:
-                    who = f"{self._name_of(process)} (pid {process.pid})"
+            with contextlib.suppress(psutil.Error, OSError):
+                for file in wanted.keys() & {file.path for file in process.open_files()}:
+                    who = f"{process.name()} (pid {process.pid})"
                     found[wanted[file]] = (*found.get(wanted[file], ()), who)
         return found
-
-    def _name_of(self, process: Any) -> str:
-        return str(process.name())

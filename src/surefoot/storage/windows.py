@@ -7,7 +7,6 @@ import os
 import sys
 from collections.abc import Sequence
 from ctypes import wintypes
-from typing import Any
 
 from surefoot.storage.system import NewFile, PlainFile, System
 
@@ -90,22 +89,15 @@ class WindowsSystem(System):
         return self._holders_of_any([path])
 
     def holders_of(self, paths: Sequence[str]) -> dict[str, tuple[str, ...]]:
-        # Wine's Restart Manager names nobody. psutil reads every handle instead, which is slow.
-        if hasattr(ctypes.WinDLL("ntdll"), "wine_get_version"):
-            return super().holders_of(paths)
-        return self._narrow_down(paths)
+        """The Restart Manager names who holds any of some files, but not which.
 
-    def _narrow_down(self, paths: Sequence[str]) -> dict[str, tuple[str, ...]]:
-        """The Restart Manager names who holds any of some files, but not which."""
+        psutil is no fallback here: it queries every handle of every process, which can hang.
+        """
         if not (holders := self._holders_of_any(paths) if paths else ()):
             return {}
         if not (half := len(paths) // 2):
             return {paths[0]: holders}
-        return self._narrow_down(paths[:half]) | self._narrow_down(paths[half:])
-
-    def _name_of(self, process: Any) -> str:
-        """Wine lacks the call behind psutil's `name`."""
-        return os.path.basename(next(iter(process.cmdline()), "a process"))
+        return self.holders_of(paths[:half]) | self.holders_of(paths[half:])
 
     def _holders_of_any(self, paths: Sequence[str]) -> tuple[str, ...]:
         manager = ctypes.WinDLL("rstrtmgr")
