@@ -1,12 +1,13 @@
 """Keras 2 and 3 under protection. test_libraries.py runs this file."""
 
+import gc
 import importlib
 import importlib.util
 
 import numpy as np
 import pytest
-
 from support.protected import files_in, held, names_in
+
 from surefoot.protection import backlog
 
 pytestmark = [pytest.mark.portable, pytest.mark.usefixtures("no_pauses")]
@@ -51,6 +52,7 @@ def test_model_checkpoint_in_every_format(keras, name, tmp_path):
         assert same(load(), model)
     backlog.finish()
     assert same(load(), model)
+    gc.collect()  # TensorFlow keeps open what it has restored from.
     assert names_in(tmp_path) == names
 
 
@@ -87,10 +89,10 @@ def test_a_tuner_whose_files_are_held(tmp_path):
 
     def search(trials):
         def model(choices):
-            choices.Choice("unused", [1, 2])
+            choices.Int("unused", 0, 10**9)
             return build(keras)
 
-        tuner = keras_tuner.GridSearch(model, "loss", trials, directory=str(tmp_path))
+        tuner = keras_tuner.RandomSearch(model, "loss", trials, directory=str(tmp_path))
         tuner.search(X, X[:, 0], epochs=2, verbose=0)
         return [trial.status for trial in tuner.oracle.trials.values()]
 

@@ -11,10 +11,10 @@ import threading
 import numpy as np
 import pytest
 import tensorflow as tf
-
-import surefoot
 from support import mounts
 from support.protected import files_in, held, names_in, wait_until_tidy
+
+import surefoot
 from surefoot.protection import backlog, recovery
 from surefoot.protection.libraries import tf_savers
 
@@ -190,7 +190,14 @@ def test_the_other_ways_to_save(tmp_path):
 
 
 @portable
-def test_saving_through_memory_writes_the_same_files(tmp_path):
+def test_saving_through_memory_writes_the_same_files(tmp_path, monkeypatch):
+    def spy(stage, write):
+        return real(
+            stage, lambda prefix: folders.append(prefix.rpartition("/")[0]) or write(prefix)
+        )
+
+    folders, real = [], tf_savers._write_through_memory
+    monkeypatch.setattr(tf_savers, "_write_through_memory", spy)
     tf_savers._scanned.add(str(tmp_path / "memory"))
     for folder in (tmp_path / "memory", tmp_path / "disk"):
         train(folder, 1)
@@ -200,7 +207,9 @@ def test_saving_through_memory_writes_the_same_files(tmp_path):
     assert names_in(tmp_path / "memory") == names_in(tmp_path / "disk")
     for name in names_in(tmp_path / "disk")[1:]:
         assert (tmp_path / "memory" / name).read_bytes() == (tmp_path / "disk" / name).read_bytes()
-    assert tf.io.gfile.glob("ram://surefoot*/*") == []
+    in_memory = tf_savers._tf("lib.io._pywrap_file_io").GetChildren
+    assert len(folders) == (0 if tf.__version__.startswith("2.10.") else 2)
+    assert not [name for folder in folders for name in in_memory(folder) if b"_temp" not in name]
 
 
 @pytest.mark.windows
@@ -367,7 +376,8 @@ def test_gfile(tmp_path):
         gfile.rename(a + "bsent", b, overwrite=True)
     with held(a, b):
         gfile.rename(a, b, overwrite=True)
-        assert (gfile.GFile(b).read(), gfile.exists(a)) == ("new", False)
+        with gfile.GFile(b) as file:
+            assert (file.read(), gfile.exists(a)) == ("new", False)
         assert gfile.listdir(str(tmp_path)) == ["b"]
         put(b, "newer")
         assert (tmp_path / "b").read_text() == "old"
@@ -476,7 +486,9 @@ def test_train_and_evaluate_with_best_exporter(tmp_path, monkeypatch):
         estimator = tf.estimator.Estimator(model, f"{tmp_path.drive}./run", config)
         best = tf.estimator.BestExporter("best", serving, exports_to_keep=1)
         evaluation = tf.estimator.EvalSpec(inputs, 1, exporters=best, throttle_secs=0)
-        tf.estimator.train_and_evaluate(estimator, tf.estimator.TrainSpec(inputs, steps), evaluation)
+        tf.estimator.train_and_evaluate(
+            estimator, tf.estimator.TrainSpec(inputs, steps), evaluation
+        )
 
     monkeypatch.chdir(tmp_path)
     run = tmp_path / "run"

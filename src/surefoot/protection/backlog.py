@@ -35,8 +35,19 @@ def _on_held(path: str) -> None:
     _finish_in_child()
 
 
+class _Leftover:
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def attempt(self, *, last: bool) -> bool:
+        return files().remove_leftover(self._path)
+
+    def give_up(self) -> None:
+        """A later process sweeps it."""
+
+
 def files() -> Files:
-    return Files(local.SYSTEM, _on_held)
+    return Files(local.SYSTEM, _on_held, lambda path: add(_Leftover(path)))
 
 
 @contextlib.contextmanager
@@ -64,10 +75,14 @@ def drop(job: Job) -> None:
 
 def retry(*, last: bool = False) -> None:
     with _lock:
-        for job in list(jobs):
-            with contextlib.suppress(OSError):
-                if job in jobs and job.attempt(last=last):
-                    drop(job)
+        for _ in range(3):  # One job's end may free another, or leave a stage to remove.
+            before = list(jobs)
+            for job in before:
+                with contextlib.suppress(OSError):
+                    if job in jobs and job.attempt(last=last):
+                        drop(job)
+            if jobs == before:
+                return
 
 
 def _keep_retrying() -> None:

@@ -20,9 +20,17 @@ _CHUNK = 4 << 20
 
 
 class Files:
-    """`on_held(path)` hears of each file that another process stands in the way of."""
+    """`on_held` hears of each file that another process stands in the way of, and `on_leftover`
+    of each that `remove` could only rename.
+    """
 
-    def __init__(self, system: System, on_held: Callable[[str], None] = lambda path: None) -> None:
+    def __init__(
+        self,
+        system: System,
+        on_held: Callable[[str], None] = lambda path: None,
+        on_leftover: Callable[[str], None] = lambda path: None,
+    ) -> None:
+        self._on_leftover = on_leftover
         self._system = system
         self._on_held = on_held
         self._flavour = ntpath if system.windows else posixpath
@@ -154,16 +162,23 @@ class Files:
                 if self._system.windows and self.is_read_only(path):
                     raise PermissionError(errno.EACCES, "The file is read-only", path)
                 name = f".{os.urandom(4).hex()}.surefoot-old"
-                aside = self._native(self.join(via or self.parent(path), name))
+                aside = self.join(via or self.parent(path), name)
                 with contextlib.suppress(OSError):
-                    self._system.rename(native, aside)
-                    with contextlib.suppress(OSError):
-                        self._system.remove(aside)
+                    self._system.rename(native, self._native(aside))
+                    if not self.remove_leftover(aside):
+                        self._on_leftover(aside)
                     return
             self._system.remove(native)
 
         with contextlib.suppress(FileNotFoundError):
             self.outwait(path, remove, patient=patient)
+
+    def remove_leftover(self, path: str) -> bool:
+        try:
+            self._system.remove(self._native(path))
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
+        return True
 
     def remove_folder(self, folder: str) -> bool:
         """Only if it is empty. True once it is gone."""
@@ -173,11 +188,25 @@ class Files:
 
     def remove_scratch(self, folder: str) -> bool:
         """Removes what it can of a folder of our own, without waiting. True once it is gone."""
+        quietly = Files(self._system, on_leftover=self._on_leftover)
+        via = self.way_out(folder)
         for name, is_folder in list(self.walk(folder)):
-            remove = self._system.remove_folder if is_folder else self._system.remove
-            with contextlib.suppress(OSError):
-                remove(self._native(self.join(folder, name)))
+            if is_folder:
+                self.remove_folder(self.join(folder, name))
+            else:
+                with contextlib.suppress(OSError):
+                    quietly.remove(self.join(folder, name), patient=False, via=via)
         return self.remove_folder(folder)
+
+    def way_out(self, folder: str) -> str | None:
+        """Where Windows may keep the names of open files, so that their folder can go."""
+        if not self._system.windows:
+            return None
+        temporary = os.environ.get("TEMP", "")
+        there, here = (ntpath.join(ntpath.normcase(path), "") for path in (temporary, folder))
+        same_drive = ntpath.splitdrive(there)[0] == ntpath.splitdrive(here)[0]
+        usable = same_drive and not there.startswith(here) and self.is_folder(temporary)
+        return ntpath.normpath(temporary) if usable else self.parent(folder)
 
     def holders(self, path: str) -> tuple[str, ...]:
         store, name = self._at(path)
