@@ -6,6 +6,7 @@ import fnmatch
 import os
 import re
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from surefoot._text import quoted
 from surefoot.errors import NotFoundError, PathError, SurefootError
@@ -32,6 +33,10 @@ class RecordFile:
     def path(self) -> str:
         return self.store.locate(self.name)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A store does not pickle, and a `DataLoader` on Windows or macOS pickles its reader."""
+        return _reopen, (self.store.locate(), self.name, self.size, self.count, self._seen)
+
     def read_into(self, offset: int, buffer: memoryview) -> int:
         """Reads from the file as it was when first read, or raises. Leaves nothing open."""
         buffer = buffer[: max(0, self.size - offset)]
@@ -50,6 +55,10 @@ class RecordFile:
                 "finish, then make a new reader."
             )
         return count
+
+
+def _reopen(folder: str, *rest: Any) -> RecordFile:
+    return RecordFile(open_store(folder), *rest)
 
 
 @contextlib.contextmanager
@@ -101,12 +110,16 @@ class _Finder:
                 file.path: file for file in self._match(open_store(text[:cut] or "."), parts)
             }
             found = [matches[path] for path in sorted(matches, key=_SEPARATOR.split)]
+        if found is None and self._has_shards(text):
+            raise NotFoundError(
+                f"{quoted(text)} does not exist, but its shards do. Pass {quoted(text + '-*')}."
+            )
         if not found:
             problem = "does not exist" if found is None else "holds no files"
             problem = "matches no files" if wildcard else problem
             raise NotFoundError(
                 f"{quoted(text)} {problem}. Check its spelling and the working directory; "
-                "for files in folders below, use a pattern such as 'data/**/*.tfrecord'."
+                "for files in folders below, use a pattern such as 'data/**/*.tfrecord*'."
             )
         return found
 
@@ -126,6 +139,13 @@ class _Finder:
             return [self._file(folder, name, entry)]
         # A bucket has no entry for a folder: it exists if it lists anything.
         return list(self._match(place, ["*"])) if self._list(place) or entry else None
+
+    def _has_shards(self, text: str) -> bool:
+        folder, name = open_store(text).parent()
+        try:
+            return f"{name}-00000" in self._list(folder)
+        except OSError:
+            return False
 
     def _match(self, folder: Store, parts: list[str], depth: int = 0) -> Iterator[RecordFile]:
         part, rest = parts[0], parts[1:]
