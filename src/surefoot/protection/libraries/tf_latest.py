@@ -165,17 +165,9 @@ def _prefixes_in(folder: str) -> list[str]:
         state: state_file.StateFile | None = None
         with contextlib.suppress(MalformedError, SurefootError):
             state = listing.read_state_file()  # This parser forgives more than TensorFlow's.
-        prefixes = [location.prefix for location in stock.find(listing, state)]
+        prefixes = [location.prefix for location in stock.in_order(listing, state)]
     except SurefootError:
         return []
-
-    def written(prefix: str) -> float:
-        entry = listing.entries.get(prefix + names.INDEX)
-        return entry.modified if entry else 0.0
-
-    # Steps order one series. Names such as `epoch_09.ckpt` have only their times to go by.
-    if state is None and len({re.sub(r"-\d+(\.ckpt)?$", "", names.stem(p)) for p in prefixes}) > 1:
-        prefixes.sort(key=written)
     prefixes += [save.name.prefix for save in listing.saves.values() if save.index_size]
     return [
         prefix
