@@ -50,8 +50,8 @@ def compare(label, arguments, peer_label, peer, rounds=1, after=lambda: None):
             after()
     wall, processor, peak = map(statistics.median, zip(*ours, strict=True))
     ratio = wall / statistics.median(result[0] for result in theirs)
-    row = f"| {label} | {wall:.2f} s | {processor:.2f} s | {peak:.0f} MB | {ratio:.1f} x {peer_label} |"
-    print(row, flush=True)
+    figures = f"{wall:.2f} s | {processor:.2f} s | {peak:.0f} MB"
+    print(f"| {label} | {figures} | {ratio:.1f} x {peer_label} |", flush=True)
 
 
 def main():
@@ -60,7 +60,7 @@ def main():
     parser.add_argument("--folder")
     options = parser.parse_args()
     print(
-        "| Case | Time | Processor time | Peak memory | Time against a peer |\n|---|---|---|---|---|"
+        "| Case | Time | Processor time | Peak memory | Time against a peer |\n" + "|---" * 5 + "|"
     )
     with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
         many, large, out = (Path(scratch, name) for name in ("many", "large", "out"))
