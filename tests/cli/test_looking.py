@@ -10,6 +10,7 @@ from support.commands import contents, stock_run, write_stock
 from support.runs import data_of, flip, index_of, state_at, train
 
 import surefoot
+from surefoot.formats import manifest
 from surefoot.upkeep import blocks, transfer
 
 pytestmark = pytest.mark.portable
@@ -53,6 +54,16 @@ def test_ls_shows_damage_and_does_not_call_it_the_latest(tmp_path, command):
     index_of(third).write_bytes(b"torn")
     rows = command("ls", tmp_path, "--json", status=1).json["checkpoints"]
     assert [row["kept"] for row in rows] == [["latest"], ["damaged"], ["damaged"]]
+
+
+def test_a_newer_format_is_not_called_damaged(tmp_path, command, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(manifest, "FORMAT_VERSION", 99)
+        save(tmp_path, {})
+    assert command("ls", tmp_path, "--json", status=1).json["checkpoints"][0]["kept"] == [
+        "unreadable"
+    ]
+    assert "Upgrade Surefoot" in command("repair", tmp_path, status=1).err
 
 
 def test_looking_leaves_nothing(tmp_path, command):

@@ -54,7 +54,9 @@ def copy(source_path: str, target_path: str, progress: Progress) -> Copied:
             below = each.store.locate()[len(source.locate()) :]
             below = (below.replace("\\", "/") if local.SYSTEM.windows else below).strip("/")
             there = target.child(below) if below else target
-            jobs.append(_Job(each, each.own_items, there, result, progress))
+            # The order may rest on the files' times, which a copy does not keep.
+            items = [item for item in pointers.by_age(each) if item in each.own_items]
+            jobs.append(_Job(each, items, there, result, progress))
     for job in jobs:  # First, lest two different runs end up mixed.
         job.refuse_other_checkpoints()
     destination.check_store(target)

@@ -29,6 +29,12 @@ class Item:
     about: manifest.Manifest
     problem: str | None = None  # what the index and the listing show to be wrong
     unfinished: bool = False  # The problem means only that its save has not finished.
+    unreadable: bool = False  # The problem proves no damage: a permission, or a newer format.
+
+    @property
+    def condition(self) -> str:
+        """A word for one that cannot be used."""
+        return "unreadable" if self.unreadable else "unfinished" if self.unfinished else "damaged"
 
     @property
     def prefix(self) -> str:
@@ -109,7 +115,8 @@ class Inventory:
             item.problem = str(reading.damage(self.store, prefix, f"{quoted(index)} is missing"))
         except SurefootError as error:
             item.problem = str(error)
-            item.unfinished = unfinished and isinstance(error, DamagedError)
+            item.unreadable = not isinstance(error, DamagedError)
+            item.unfinished = unfinished and not item.unreadable
         for number, shard in enumerate(item.about.shards):
             file = names.data_file(prefix, number, len(item.about.shards))
             if files.get(file, -1) < shard.size:

@@ -92,7 +92,7 @@ def _reasons(inventory: Inventory) -> dict[str, list[str]]:
     latest = None
     for item in inventory.items:
         if item.problem or inventory.is_noted_damaged(item.prefix):
-            kept[item.path] = ["unfinished" if item.unfinished else "damaged"]
+            kept[item.path] = [item.condition]
         else:
             latest = item
         if item.name and leases.covered(item.name, claims):

@@ -68,7 +68,7 @@ def plan(path: str, changes: Mapping[str, Any], progress: Progress, *, tensorflo
     going = {removal.name for removal in result.removals}
     for item in inventory.own_items:
         if item.prefix not in going:
-            result.kept.setdefault(item.prefix, ["unfinished" if item.unfinished else "damaged"])
+            result.kept.setdefault(item.prefix, [item.condition])
     result.notes = list(dict.fromkeys(result.notes))
     return result
 
