@@ -69,6 +69,7 @@ class Run:
             self._store = open_store(path, writing=True)
             self._saver = Saver(checked_folder(self._store), rule)
         self._stop_agreed = False
+        self._keep = retention.to_json(rule)
         self._signals = StopSignals()
         self._snapshotter = Snapshotter()
         self._lock = threading.RLock()  # Reentrant, for a signal handler that saves.
@@ -132,7 +133,7 @@ class Run:
         """
         about = Manifest(
             "", arguments.step_number(step), time.time(), arguments.plain_metrics(metrics), ()
-        )
+        )._replace(keep=self._keep)
         with self._lock:
             self._require_open()
             error = self._settle_last() or self._refusal

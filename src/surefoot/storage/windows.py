@@ -5,6 +5,7 @@ import ctypes
 import io
 import os
 import sys
+from collections.abc import Sequence
 from ctypes import wintypes
 
 from surefoot.storage.system import NewFile, PlainFile, System
@@ -85,13 +86,27 @@ class WindowsSystem(System):
                 os.close(descriptor)
 
     def holders(self, path: str) -> tuple[str, ...]:
+        return self._holders_of_any([path])
+
+    def holders_of(self, paths: Sequence[str]) -> dict[str, tuple[str, ...]]:
+        """The Restart Manager names who holds any of some files, but not which.
+
+        psutil is no fallback here: it queries every handle of every process, which can hang.
+        """
+        if not (holders := self._holders_of_any(paths) if paths else ()):
+            return {}
+        if not (half := len(paths) // 2):
+            return {paths[0]: holders}
+        return self.holders_of(paths[:half]) | self.holders_of(paths[half:])
+
+    def _holders_of_any(self, paths: Sequence[str]) -> tuple[str, ...]:
         manager = ctypes.WinDLL("rstrtmgr")
         session = wintypes.DWORD()
         if manager.RmStartSession(ctypes.byref(session), 0, ctypes.create_unicode_buffer(33)):
             return ()
         try:
-            files = (wintypes.LPCWSTR * 1)(path)
-            if manager.RmRegisterResources(session, 1, files, 0, None, 0, None):
+            files = (wintypes.LPCWSTR * len(paths))(*paths)
+            if manager.RmRegisterResources(session, len(paths), files, 0, None, 0, None):
                 return ()
             needed, reasons = wintypes.UINT(), wintypes.DWORD()
             for _ in range(3):  # More processes may open the file between two calls.
