@@ -2,12 +2,15 @@
 
 import ast
 import functools
+import re
 from typing import Any
 
 import numpy as np
 
 from surefoot.formats.dtypes import Array
 from surefoot.state.places import Refusal
+
+_PLAIN_NAME = re.compile(r"[<>|]?\w+(\[([1-9]\d*)?[A-Za-z]+\])?", re.ASCII)
 
 
 @functools.lru_cache(256)
@@ -33,9 +36,9 @@ def find(name: str) -> np.dtype[Any] | None:
     dtype: np.dtype[Any]
     try:
         if name.startswith("["):
-            dtype = np.lib.format.descr_to_dtype(ast.literal_eval(name))
+            dtype = np.lib.format.descr_to_dtype(_vetted(ast.literal_eval(name)))
         else:
-            dtype = np.dtype(name)
+            dtype = np.dtype(_vetted(name))
     except TypeError:
         import ml_dtypes  # Only now, since most states never need it.
 
@@ -46,6 +49,19 @@ def find(name: str) -> np.dtype[Any] | None:
     if dtype.hasobject:  # Bytes from a file must never be taken for pointers.
         raise ValueError(f"{name!r} is not a type of plain data")
     return dtype
+
+
+def _vetted(description: Any) -> Any:
+    """Admits only what `name_of` writes. NumPy takes more, and `M8[s/0]` kills the process."""
+    if isinstance(description, list):
+        for _name, *type_and_shape in description:
+            _vetted(tuple(type_and_shape))
+    elif isinstance(description, tuple):
+        for part in description:
+            _vetted(part)
+    elif not (isinstance(description, int | str) and _PLAIN_NAME.fullmatch(str(description))):
+        raise ValueError(f"{description!r} is not a type of plain data")
+    return description
 
 
 def from_bytes(array: Array, name: str) -> Array:

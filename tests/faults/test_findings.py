@@ -1,0 +1,61 @@
+"""Inputs whose checksums are right, and that once crashed a reader or took its memory."""
+
+import gzip
+import struct
+import tracemalloc
+
+import numpy as np
+import pytest
+from support.runs import index_of
+
+import surefoot
+from surefoot.formats import bundle, manifest, table
+from surefoot.formats.crc import masked_crc
+
+pytestmark = pytest.mark.portable
+
+
+@pytest.fixture(autouse=True)
+def little_memory():
+    surefoot.Run, surefoot.read_records  # noqa: B018 (imports them)
+    tracemalloc.start()
+    yield
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 32 << 20
+
+
+def forged(folder, state, tree, change=lambda contents: None):
+    """A checkpoint of `state`, with another tree and perhaps other entries in its index."""
+    with surefoot.Run(folder) as run:
+        checkpoint = run.save(1, state).result()
+    reader = checkpoint._location.reader()
+    change(reader.contents)
+    blocks = manifest.blocks(reader.manifest, tree)
+    index_of(checkpoint).write_bytes(table.build(bundle.index_items(reader.contents), blocks))
+    return checkpoint
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "m8[0s]",
+        "M8[s/0]",
+        r"[('a', 'M8[s\x2f0]')]",
+        "[('a', [('b', b'M8[s/0]')])]",
+        "[('a', 'i8', 'M8[s/0]')]",
+        "[('a', ('i8', 'M8[s/0]'))]",
+    ],
+)
+def test_a_type_that_numpy_would_crash_on_is_damage(tmp_path, name):
+    checkpoint = forged(tmp_path, {}, {"kind": "numpy", "value": [name, "AAAAAAAAAAA="]})
+    with pytest.raises(surefoot.DamagedError, match="not a type of plain data"):
+        checkpoint.load()
+
+
+def test_unusual_types_still_load(tmp_path):
+    record = [(("title", "a/0]"), "M8[10ms]", (2,)), ("b", [("c", "U2"), ("d", "?")])]
+    state = [np.zeros(2, np.dtype(record, align=True)), np.zeros(1, "m8"), np.zeros(1, "V3")]
+    with surefoot.Run(tmp_path) as run:
+        loaded = run.save(1, state).result().load()
+    assert [array.dtype for array in loaded] == [array.dtype for array in state]
