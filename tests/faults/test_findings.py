@@ -59,3 +59,16 @@ def test_unusual_types_still_load(tmp_path):
     with surefoot.Run(tmp_path) as run:
         loaded = run.save(1, state).result().load()
     assert [array.dtype for array in loaded] == [array.dtype for array in state]
+
+
+@pytest.mark.parametrize("style", ["U99999999", "S99999999"])
+def test_strings_are_not_padded_without_limit(tmp_path, style):
+    tree = {"kind": "tensor", "name": "s", "strings": style}
+    loaded = forged(tmp_path, {"s": np.array(["ab"])}, tree).load()
+    assert loaded.dtype == object and loaded.tolist() == ["ab" if style[0] == "U" else b"ab"]
+
+
+def test_a_width_of_zero_does_not_mean_that_of_the_longest(tmp_path):
+    strings = np.array([b"x" * 20_000] + [b""] * 20_000, object)
+    tree = {"kind": "tensor", "name": "s", "strings": "S0"}
+    assert forged(tmp_path, {"s": strings}, tree).load().tolist() == strings.tolist()

@@ -11,6 +11,7 @@ from surefoot.formats.dtypes import Array
 from surefoot.state.places import Refusal
 
 _PLAIN_NAME = re.compile(r"[<>|]?\w+(\[([1-9]\d*)?[A-Za-z]+\])?", re.ASCII)
+_FREE_PADDING, _MAX_PADDING_RATIO = 16 << 20, 4096
 
 
 @functools.lru_cache(256)
@@ -90,6 +91,12 @@ def from_strings(array: Array, style: str) -> Array:
         text = [item.decode("utf-8", "surrogatepass") for item in array.flat]
         array = np.array(text, object).reshape(array.shape)
     if style == "str" or (style == "T" and np.__version__.startswith("1.")):
+        return array
+    # Padding is not stored, so a small file could ask for any amount of it.
+    lengths = list(map(len, array.flat))
+    width = 0 if style == "T" else int(style[1:]) or max(lengths, default=0)
+    padded = array.size * width * (4 if style[0] == "U" else 1)
+    if padded > _FREE_PADDING + _MAX_PADDING_RATIO * (array.size + sum(lengths)):
         return array
     return array.astype(style)
 
