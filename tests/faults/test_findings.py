@@ -72,3 +72,16 @@ def test_a_width_of_zero_does_not_mean_that_of_the_longest(tmp_path):
     strings = np.array([b"x" * 20_000] + [b""] * 20_000, object)
     tree = {"kind": "tensor", "name": "s", "strings": "S0"}
     assert forged(tmp_path, {"s": strings}, tree).load().tolist() == strings.tolist()
+
+
+def test_a_small_compressed_file_cannot_claim_a_large_record(tmp_path):
+    length = struct.pack("<Q", 200 << 20)
+    (tmp_path / "a").write_bytes(gzip.compress(length + struct.pack("<I", masked_crc(length))))
+    with pytest.raises(surefoot.DamagedError, match="ends inside the record"):
+        list(surefoot.read_records(tmp_path / "a"))
+
+
+def test_a_record_that_compresses_as_far_as_any_can_is_read(tmp_path):
+    with surefoot.RecordWriter(tmp_path / "a", compression="gzip") as writer:
+        writer.write(bytes(4 << 20))
+    assert list(map(len, surefoot.read_records(tmp_path / "a"))) == [4 << 20]

@@ -14,6 +14,7 @@ from surefoot.records.files import RecordFile
 MAX_RECORD_BYTES = 256 << 20
 _SPAN = 512 << 10  # Bytes split at a time: few enough to stay in the processor's cache.
 _SEARCH = 64 << 10
+_MAX_DEFLATE_RATIO = 1032
 
 
 class Stretch(NamedTuple):
@@ -50,7 +51,8 @@ def scan(
         at_end, length = not head, framing.length_at(head)
         size = OVERHEAD + (length or 0)
         whole = False
-        if length is not None and length <= limit and (inflater or offset + size <= file.size):
+        most = file.size * (_MAX_DEFLATE_RATIO if inflater else 1)
+        if length is not None and length <= limit and offset + size <= most:
             span = stream.peek(size)[: max(size, _SPAN)]
             whole = len(span) >= size
             records, used = framing.split(span, limit)
