@@ -85,3 +85,19 @@ def test_a_record_that_compresses_as_far_as_any_can_is_read(tmp_path):
     with surefoot.RecordWriter(tmp_path / "a", compression="gzip") as writer:
         writer.write(bytes(4 << 20))
     assert list(map(len, surefoot.read_records(tmp_path / "a"))) == [4 << 20]
+
+
+def test_tensors_cannot_multiply_a_file_by_sharing_its_bytes(tmp_path):
+    def share(contents):
+        for number in range(100):
+            contents.pieces[str(number)] = contents.pieces["w"]
+
+    tree = [{"kind": "tensor", "name": str(number)} for number in range(100)]
+    with pytest.raises(surefoot.DamagedError, match="overlap"):
+        forged(tmp_path, {"w": np.zeros(1 << 20, np.uint8)}, tree, share).load()
+
+
+def test_a_tree_cannot_multiply_bytes_by_naming_them_again(tmp_path):
+    tree = [{"kind": "tensor", "name": "w", "from": "bytes"}] * 100
+    with pytest.raises(surefoot.DamagedError, match="twice"):
+        forged(tmp_path, {"w": bytes(1 << 20)}, tree).load()

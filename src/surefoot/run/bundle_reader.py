@@ -14,6 +14,8 @@ from surefoot.run import names, reading
 from surefoot.run.shard_reader import ShardReader
 from surefoot.storage import Store
 
+_MAX_SHARING = 16
+
 
 def _parse(table: Table) -> tuple[manifest.Manifest | None, Any, bundle.Contents]:
     found = manifest.read(table)  # First, so that a newer format is never taken for damage.
@@ -68,6 +70,9 @@ class BundleReader:
             pieces.append(Piece(number, 0, header_size, crc, "uint8", (header_size,), name=""))
         for piece in pieces:
             needed[piece.shard] = max(needed.get(piece.shard, 0), piece.offset + piece.size)
+        # Tied weights may share bytes, but each gets memory of its own.
+        if keep and sum(piece.size for piece in pieces) > _MAX_SHARING * sum(needed.values()):
+            raise reading.damage(self._store, self._index, "its tensors overlap")
         try:
             for number, size in needed.items():  # Before any memory is allocated on their word.
                 self._require_size(self.files[number], size)

@@ -52,7 +52,13 @@ class Object:
 
 def parse(stored: Stored) -> Any:
     try:
-        return _parse(stored.tree, stored, 0)
+        root = _parse(stored.tree, stored, 0)
+        copied = [
+            n.name for n in descendants(root) if isinstance(n, Tensor) and n.origin == "bytes"
+        ]
+        if len(set(copied)) < len(copied):  # Each mention takes memory of its own.
+            raise ValueError("it names the same bytes twice")
+        return root
     except SurefootError:
         raise
     except (*MALFORMED, RecursionError) as error:
