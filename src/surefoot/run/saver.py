@@ -90,6 +90,7 @@ class Saver:
         if overtaken():  # Only now: a save that begins after this line gets a higher number.
             raise OvertakenError
         self._history = self._history or _new_history()
+        writers = {self._writer, *(each.writer for each in folder.saves)}
         about, pieces, folder = commit.commit(
             self._store,
             name,
@@ -97,6 +98,9 @@ class Saver:
             captured.tree,
             about._replace(history=self._history),
         )
+        if any(each > name and each.writer not in writers for each in folder.saves):
+            # It may take this save for a dead writer's, and sweep it. It will know the next name.
+            raise OSError(errno.EAGAIN, "Another Run began saving there meanwhile")
         self._committed = name
         if not overtaken():
             self.housekeeper.after_commit(folder, name, about)

@@ -1,0 +1,336 @@
+"""Two writers and two readers, interleaved operation by operation, through kills and power cuts.
+
+SUREFOOT_EXAMPLES=2000 searches for longer, and at random.
+"""
+
+import contextlib
+import errno
+import itertools
+import logging
+import os
+import random
+import sys
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from support import simulated_processes
+from support.runs import assert_state_at, litter, state_at
+from support.simulated_disk import File, SimulatedDisk
+from support.simulated_processes import Process
+
+import surefoot
+from surefoot import _exit, _threads
+from surefoot.run import leases, names, saver, watching
+from surefoot.storage import local, open_store, processes, write_bytes
+
+FOREIGN_FILES = {"notes.txt", "ckpt.0001.data", ".surefoot/notes.txt"}
+ALL = 1 << 30
+WRITERS, READERS, ANYONE = st.integers(0, 1), st.integers(2, 3), st.integers(0, 3)
+OPERATIONS = st.one_of(st.just(ALL), st.integers(1, 8), st.integers(1, 50))
+
+
+def name_of(checkpoint):
+    return names.parse(checkpoint._location.prefix)
+
+
+def value_of(checkpoint):
+    """Steps are saved again and again, so each save has a value of its own."""
+    return checkpoint._manifest.metrics["value"]
+
+
+def score_of(value):
+    return random.Random(value).random()
+
+
+class Program(Process):
+    def __init__(self):
+        super().__init__()
+        self.run = self.watcher = self.held = None
+        self.step = 0
+        self.due = None  # what a watcher of every checkpoint has yet to yield
+
+    def end(self):
+        self.kill(
+            lambda: self.run and self.run._saver._withdraw(),
+            lambda: self.watcher and self.watcher.close(),
+        )
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.patch = pytest.MonkeyPatch()
+        self.everyone = [Program() for _ in range(4)]
+        self.programs = list(self.everyone)
+        self.acknowledged = []
+        self.values = itertools.count(1)
+        self.created = set()
+        self.verified = set()
+        self.changed = True
+
+    @initialize(
+        windows=st.booleans(),
+        one_host=st.booleans(),
+        last=st.integers(1, 2),
+        best=st.booleans(),
+        seed=st.integers(0, 9),
+    )
+    def set_up(self, windows, one_host, last, best, seed):
+        def is_alive(who):
+            alive = None if who is None else self.everyone[who].alive
+            return alive if one_host else None
+
+        for target, name, value in [
+            (os, "urandom", random.Random(seed).randbytes),
+            (processes, "identity", lambda: self.everyone.index(simulated_processes.current())),
+            (processes, "is_alive", is_alive),
+            (_threads, "start", lambda *_: None),
+            (saver, "RETRY_PAUSES", (0, 0)),
+            (local, "PATIENCE_SECONDS", 0),
+            (leases, "LIFE_SECONDS", 1e6),
+            (watching, "_FIRST_PAUSE", 0),
+            (watching, "_PRUNING_SECONDS", 0),
+            (logging.getLogger("surefoot"), "disabled", True),
+        ]:
+            self.patch.setattr(target, name, value)
+        self.everyone.append(None)  # The test itself.
+        self.keep = surefoot.Keep(last, int(best), "score" if best else None)
+        self.folder = "C:\\runs\\a" if windows else "/runs/a"
+        self.disk = SimulatedDisk(windows=windows)
+        self.patch.setattr(local, "SYSTEM", self.disk)
+        for file in FOREIGN_FILES:
+            write_bytes(open_store(self.folder), file, b"mine")
+        self.disk.before = self.before_operation
+
+    def before_operation(self, operation, path):
+        simulated_processes.before_operation(operation, path)
+        self.changed |= operation in ("rename", "remove")
+        if operation == "open_new" and path.endswith(".index"):
+            assert path not in self.created, "a name was used twice"
+            self.created.add(path)
+
+    def call(self, number, operations, work):
+        """Goes on with the program's call if it is in one, and otherwise starts `work`."""
+        program = self.programs[number]
+
+        def guarded():
+            try:
+                work(program)
+            except (surefoot.SaveError, surefoot.PathError):
+                if not program.faulted:  # No holder, reader or rival is an excuse.
+                    raise
+
+        if not program.busy:
+            program.start(guarded)
+        program.proceed(operations)
+
+    def replace(self, number):
+        self.programs[number].end()
+        self.programs[number] = Program()
+        self.everyone.append(self.programs[number])
+
+    def newest_acknowledged(self):
+        return max(map(name_of, self.acknowledged), default=None)
+
+    def open(self, program, resume):
+        floor = self.newest_acknowledged()
+        run = surefoot.Run(self.folder, keep=self.keep, background=False, max_failures=ALL)
+        if resume:
+            state, program.step = run.resume(state_at(0))
+            assert_state_at(state, value_of(run.resumed) if run.resumed else 0)
+            assert floor is None or name_of(run.resumed) >= floor
+        program.run = run
+
+    def save_next(self, program):
+        floor, value = self.newest_acknowledged(), next(self.values)
+        program.step += 1
+        metrics = {"value": value, "score": score_of(value)}
+        checkpoint = program.run.save(program.step, state_at(value), metrics=metrics).result()
+        assert floor is None or name_of(checkpoint) > floor
+        self.acknowledged.append(checkpoint)
+        self.changed = True
+        return checkpoint
+
+    @rule(writer=WRITERS, operations=OPERATIONS, resume=st.sampled_from([True, True, False]))
+    def save(self, writer, operations, resume):
+        def work(program):
+            if not program.run:
+                self.open(program, resume)
+            watching_now = [each for each in self.programs if each.due is not None]
+            checkpoint = self.save_next(program)
+            for reader in watching_now:
+                reader.due.add(name_of(checkpoint))
+
+        self.call(writer, operations, work)
+
+    @rule(writer=WRITERS, count=st.integers(1, 3))
+    def save_several(self, writer, count):
+        for _ in range(count):
+            self.save(writer, ALL, resume=True)
+
+    @rule(seed=st.integers(0, 999))
+    def race(self, seed):
+        """Everyone at once, in short turns."""
+        draws = random.Random(seed)
+        for _ in range(12):
+            number, operations = draws.randrange(4), draws.choice([1, 3, 10, 25])
+            if number < 2:
+                self.save(number, operations, resume=True)
+            elif number == 2:
+                self.load(number, operations)
+            else:
+                self.watch(number, operations, every=seed % 2)
+
+    @rule(writer=WRITERS, operations=OPERATIONS)
+    def close(self, writer, operations):
+        def work(program):
+            run, program.run = program.run, None
+            with contextlib.suppress(surefoot.SaveError):  # An earlier save's, raised again.
+                run and run.close()
+
+        self.call(writer, operations, work)
+
+    @rule(reader=READERS, operations=OPERATIONS)
+    def load(self, reader, operations):
+        def work(_):
+            floor = self.newest_acknowledged()
+            with contextlib.suppress(*([] if floor else [surefoot.NotFoundError])):
+                state = surefoot.load(self.folder)
+                assert_state_at(state, state["seen"])
+                older = [value_of(c) for c in self.acknowledged if floor and name_of(c) < floor]
+                assert state["seen"] not in older
+
+        self.call(reader, operations, work)
+
+    @rule(reader=READERS, operations=OPERATIONS, every=st.booleans())
+    def watch(self, reader, operations, every):
+        def work(program):
+            program.held = None
+            if not program.watcher:
+                program.watcher = surefoot.watch(self.folder, every=every, timeout=0)
+                program.seen, program.due = [], set() if every else None
+            due = set(program.due or ()) - set(program.seen)
+            checkpoint = None
+            try:
+                checkpoint = next(program.watcher, None)
+            finally:
+                if not checkpoint:
+                    program.watcher = None
+            if checkpoint:
+                assert all(name < name_of(checkpoint) for name in program.seen)
+                program.seen.append(name_of(checkpoint))
+            if program.faulted:  # It may have no lease.
+                program.due = None
+            else:
+                program.held = checkpoint
+                assert not due or (checkpoint and name_of(checkpoint) <= min(due)), "one was missed"
+
+        self.call(reader, operations, work)
+
+    @rule(anyone=ANYONE, operations=OPERATIONS, fault=st.sampled_from([errno.EIO, errno.ENOSPC]))
+    def fail_an_operation(self, anyone, operations, fault):
+        self.programs[anyone].proceed(operations, fault)
+
+    @rule(anyone=ANYONE)
+    def kill(self, anyone):
+        self.replace(anyone)
+
+    @rule(seed=st.integers(0, 99), chance=st.sampled_from([0, 0.5, 1]))
+    def cut_the_power(self, seed, chance):
+        for number in range(4):
+            self.replace(number)
+        draws = random.Random(seed)
+        self.disk = self.disk.restarted(lambda: draws.random() < chance)
+        self.disk.release_all()
+        self.verified, self.changed = set(), True
+        self.disk.before = self.before_operation
+        self.patch.setattr(local, "SYSTEM", self.disk)
+
+    @rule(seed=st.integers(0, 9), shares_delete=st.booleans())
+    def scan(self, seed, shares_delete):
+        """Another program lets go of the files that it held, and opens some."""
+        self.disk.release_all()
+        draws = random.Random(seed)
+        for file in self.disk.nodes(File):
+            if draws.random() < seed / 9:
+                file.holders.append(shares_delete)
+
+    @invariant()
+    def what_must_be_kept_is_whole(self):
+        if not self.changed:
+            return
+        listed, store = surefoot.checkpoints(self.folder), open_store(self.folder)
+        for checkpoint in set(listed) & set(self.acknowledged):
+            store.stat(names.data_file(name_of(checkpoint).prefix, 0, 1))
+            if checkpoint not in self.verified:
+                assert_state_at(checkpoint.load(), value_of(checkpoint))
+                self.verified.add(checkpoint)
+        for history in {each._manifest.history for each in self.acknowledged}:
+            saved, kept = (
+                [each for each in group if each._manifest.history == history]
+                for group in (self.acknowledged, listed)
+            )
+            assert kept and name_of(kept[-1]) >= max(map(name_of, saved))
+            assert len({c.step for c in kept}) >= min(self.keep.last, len({c.step for c in saved}))
+            if self.keep.best:
+                best_kept, best = (min(score_of(value_of(c)) for c in g) for g in (kept, saved))
+                assert best_kept <= best
+        for program in self.programs:
+            assert program.held not in self.acknowledged or program.held in listed
+        for file in FOREIGN_FILES:
+            assert store.stat(file).size == 4
+        self.changed = False
+
+    def teardown(self):
+        try:
+            if hasattr(self, "disk") and not sys.exc_info()[0]:
+                self.one_writer_alone_clears_up()
+        finally:
+            for program in self.programs:
+                program.end()
+            self.patch.undo()
+            _exit._unsettled.clear()
+
+    def one_writer_alone_clears_up(self):
+        for number in range(4):
+            self.programs[number].proceed()
+        self.what_must_be_kept_is_whole()
+        for number in range(4):
+            self.replace(number)
+        self.disk.release_all()
+        self.patch.setattr(leases, "LIFE_SECONDS", -1)  # Every lease has expired.
+        self.save_several(0, count=1)
+        self.close(0, ALL)
+        self.what_must_be_kept_is_whole()
+        history = self.acknowledged[-1]._manifest.history
+        kept = [c for c in surefoot.checkpoints(self.folder) if c._manifest.history == history]
+        assert len(kept) <= self.keep.last + self.keep.best
+        assert set(litter(self.folder)) == {file.rpartition("/")[2] for file in FOREIGN_FILES}
+
+
+def test_a_newcomer_on_another_host_cannot_sweep_a_save_as_it_is_acknowledged():
+    def save_until(writer, operation, ending):
+        machine.save(writer, 1, resume=False)
+        while machine.disk.log[-1][0] != operation or not machine.disk.log[-1][1].endswith(ending):
+            machine.programs[writer].proceed(1)
+
+    machine = Machine()
+    try:
+        machine.set_up(windows=False, one_host=False, last=1, best=False, seed=0)
+        save_until(0, "flush", "-of-00001")
+        save_until(1, "rename", "checkpoint")  # It has listed the other's save as unfinished.
+        for writer in (0, 1):
+            machine.programs[writer].proceed()
+        assert len(machine.acknowledged) == 2
+        machine.what_must_be_kept_is_whole()
+    finally:
+        machine.teardown()
+
+
+_EXAMPLES = os.environ.get("SUREFOOT_EXAMPLES")
+TestMachine = Machine.TestCase
+TestMachine.settings = settings(
+    max_examples=int(_EXAMPLES or 60), stateful_step_count=30, derandomize=not _EXAMPLES
+)
