@@ -27,7 +27,8 @@ from .values import SMALL, is_state_at, state_at
 
 PAUSE = 0.25
 KEEP = surefoot.Keep(last=2, best=1, metric="score")
-ALLOWED_GROWTH = {"handles": 0, "threads": 0, "megabytes": 4}
+# A sample may catch a lease being renewed, or a thread on its way out. A leak gives hundreds.
+ALLOWED_GROWTH = {"handles": 2, "threads": 2, "megabytes": 4}
 
 
 def handle_count():
@@ -36,6 +37,13 @@ def handle_count():
     # Wine reports no count, so ask about each handle that there could be.
     is_open, flags = ctypes.windll.kernel32.GetHandleInformation, ctypes.c_ulong()
     return sum(bool(is_open(handle, ctypes.byref(flags))) for handle in range(4, 2048, 4))
+
+
+def megabytes():
+    """Without mapped files, which the system may evict and so hide a leak."""
+    memory = psutil.Process().memory_info()
+    own = memory.vms if sys.platform == "win32" else memory.rss - getattr(memory, "shared", 0)
+    return round(own / 1e6, 1)
 
 
 class Gauge:
@@ -48,8 +56,7 @@ class Gauge:
         if time.monotonic() >= self._next:
             self._next = time.monotonic() + self._interval
             gc.collect()
-            memory = psutil.Process().memory_info().rss / 1e6
-            self._samples.append((handle_count(), threading.active_count(), round(memory, 1)))
+            self._samples.append((handle_count(), threading.active_count(), megabytes()))
 
     def summary(self):
         """Medians of the first quarter and the last."""

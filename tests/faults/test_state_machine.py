@@ -49,13 +49,12 @@ class Program(Process):
         super().__init__()
         self.run = self.watcher = self.held = None
         self.step = 0
+        self.runs = []  # Kept, since collecting one would touch the disk out of turn.
         self.due = None  # what a watcher of every checkpoint has yet to yield
 
     def end(self):
-        self.kill(
-            lambda: self.run and self.run._saver._withdraw(),
-            lambda: self.watcher and self.watcher.close(),
-        )
+        watchers = [self.watcher.close] if self.watcher else []
+        self.kill(*watchers, *(run._saver._withdraw for run in self.runs))
 
 
 class Machine(RuleBasedStateMachine):
@@ -137,6 +136,7 @@ class Machine(RuleBasedStateMachine):
     def open(self, program, resume):
         floor = self.newest_acknowledged()
         run = surefoot.Run(self.folder, keep=self.keep, background=False, max_failures=ALL)
+        program.runs.append(run)
         if resume:
             state, program.step = run.resume(state_at(0))
             assert_state_at(state, value_of(run.resumed) if run.resumed else 0)

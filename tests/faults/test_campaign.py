@@ -1,0 +1,80 @@
+"""Short, seeded versions of the campaign in benchmarks/faults, each in a process of its own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.mounts import mounted
+from support.runs import python
+
+ROOT = Path(__file__).parents[2]
+
+
+def campaign(tmp_path, before="", **counts):
+    """The exit status and the line that it printed. `before` is code to run first."""
+    counts = {"kills": 0, "cuts": 0, "full_disks": 0, "damage": 0} | counts
+    if sys.platform != "linux":
+        pytest.skip("the campaign needs Linux")
+    if counts["cuts"] or counts["full_disks"]:
+        with mounted(tmp_path / "probe", image=tmp_path / "probe.img"):
+            pass  # It skips where nothing can be mounted.
+    flags = [f"--{fault.replace('_', '-')}={count}" for fault, count in counts.items()]
+    code = f"{before}\nimport runpy; runpy.run_module('benchmarks.faults', run_name='__main__')"
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    done = python(code, "--savers=surefoot", *flags, cwd=ROOT, env=environment)
+    assert done.stdout, done.stderr
+    return done.returncode, done.stdout.strip().partition(": ")[2]
+
+
+@pytest.mark.parametrize(("fault", "count"), [("kills", 40), ("cuts", 10), ("full_disks", 4)])
+def test_no_acknowledged_save_is_lost(tmp_path, fault, count):
+    assert campaign(tmp_path, **{fault: count}) == (0, f"{count} resumed")
+
+
+def test_damage_to_any_file_gives_the_newest_step_or_the_one_before(tmp_path):
+    # Of the eight files, only the newest checkpoint's two matter.
+    assert campaign(tmp_path, damage=48) == (0, "36 resumed, 12 fell back")
+
+
+def test_the_power_cuts_do_lose_what_is_not_flushed(tmp_path):
+    status, outcomes = campaign(tmp_path, "import os; os.fsync = lambda _: None", cuts=3)
+    assert status == 1 and "LOST" in outcomes
+
+
+def test_the_damage_does_show_without_checksums(tmp_path):
+    before = (
+        "from unittest.mock import ANY, Mock; from surefoot.run import shard_reader as reader\n"
+        "reader.crc = Mock(wraps=reader.crc, mask=lambda _: ANY)"
+    )
+    status, outcomes = campaign(tmp_path, before, damage=48)
+    assert status == 1 and "WRONG VALUES" in outcomes
+
+
+@pytest.mark.portable
+@pytest.mark.current
+def test_a_trainer_two_evaluators_and_a_scanner():
+    command = [sys.executable, "-m", "benchmarks.faults.soak", "--seconds=4"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout.endswith("problems: none\n"), done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("parser", ["table", "manifest", "state-file", "records"])
+def test_mutated_input_raises_only_surefoots_own_errors(tmp_path, parser):
+    code = """
+        import pathlib, random, sys
+        from benchmarks.faults.parsers import PARSERS
+
+        def mutate_bytes(data):
+            start = draws.randrange(len(data) + 1)
+            end = start + draws.choice([0, 1, 1, 1, 8])
+            return data[:start] + draws.randbytes(draws.choice([0, 1, 1, 1, 4])) + data[end:]
+
+        parser, draws = PARSERS[sys.argv[1]](pathlib.Path(sys.argv[2])), random.Random(0)
+        seeds = parser.seeds()
+        for _ in range(500):
+            parser.read(parser.mutate(draws.choice(seeds), draws, mutate_bytes))
+    """
+    done = python(code, parser, tmp_path, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
