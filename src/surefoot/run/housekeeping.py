@@ -83,11 +83,16 @@ class Housekeeper:
         self._glances_left -= 1
         if self._glances_left < 0 or self._failing or self.rivals.seen or not self._newest:
             return False
-        newest = self._newest[0]
-        with contextlib.suppress(SurefootError):
-            files = [state_file.NAME, newest.prefix + names.INDEX]
-            state = Folder(self._store, files).read_state_file()
-            return newest.commit == last_tried and bool(state and state.latest == newest.prefix)
+        return self._newest[0].commit == last_tried and self.state_file_is_unchanged()
+
+    def state_file_is_unchanged(self) -> bool:
+        """Whether it still names this writer's last commit, and that is still there."""
+        if self._newest:
+            prefix = self._newest[0].prefix
+            with contextlib.suppress(SurefootError):
+                glance = Folder(self._store, [state_file.NAME, prefix + names.INDEX])
+                state = glance.read_state_file()
+                return bool(state and state.latest == prefix)
         return False
 
     def close(self) -> None:
@@ -166,7 +171,10 @@ class Housekeeper:
     def _sweep(self, save: Save) -> None:
         """Clears away a save that never finished, or that pruning got only partway through."""
         if save.index_size is None:
-            self._remove(save)
+            # A writer that only glances may have committed since the listing. If it commits after
+            # this look, it finds the state file changed, and saves again.
+            if save.name.writer == self._writer or not self._has_index(save):
+                self._remove(save)
         elif save.pending:
             try:
                 BundleReader(self._store, save.name.prefix)
@@ -176,6 +184,13 @@ class Housekeeper:
                 return  # Unreadable, or newer than this release: neither proves anything.
             else:
                 self._delete(save.name.prefix + names.PENDING)
+
+    def _has_index(self, save: Save) -> bool:
+        try:
+            self._store.stat(save.name.prefix + names.INDEX)
+        except FileNotFoundError:
+            return False
+        return True
 
     def _remove(self, save: Save) -> None:
         prefix = save.name.prefix

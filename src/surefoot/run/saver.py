@@ -46,6 +46,7 @@ class Saver:
     def __init__(self, folder: Folder, keep: Keep | None, writer: str | None = None) -> None:
         self._store = folder.store
         self._writer = writer or names.new_id()
+        self._writers = {self._writer}  # whose saves the last listing showed
         self._history: str | None = None
         self._commit = max((name.commit for name in folder.saves), default=0)
         self._committed: Name | None = None
@@ -125,17 +126,26 @@ class Saver:
         about, pieces, folder = self._commit_as(
             name, captured, about._replace(history=self._history)
         )
-        self._committed = name
+        if folder.is_glance and not self.housekeeper.state_file_is_unchanged():
+            folder = Folder(self._store)
+        if any(each > name and each.writer not in self._writers for each in folder.saves):
+            # It may take this save for a dead writer's, and sweep it. It will know the next name.
+            raise OSError(errno.EAGAIN, "Another Run began saving there meanwhile")
+        self._acknowledge(name)
         if not overtaken():
             self.housekeeper.after_commit(folder, name, about)
         self._warn_if_stale(about.step, pieces)
         return Checkpoint(Location(self._store, name.prefix), about)
+
+    def _acknowledge(self, name: Name) -> None:
+        self._committed = name
 
     def _look(self) -> int:
         """Lists the folder, and returns its highest commit number."""
         folder = Folder(self._store)
         if not self._begun:
             self._begin(folder)
+        self._writers = {self._writer, *(name.writer for name in folder.saves)}
         highest = max((name.commit for name in folder.saves), default=0)
         if self._committed and self._committed.commit > highest:
             self._committed = None

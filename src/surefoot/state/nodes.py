@@ -66,7 +66,13 @@ class Personal:
 def parse(stored: Stored, rank: int | None = None) -> Any:
     """Without a `rank`, what each worker saved for itself becomes a list."""
     try:
-        return _parse(stored.tree, stored, 0, rank, "")
+        root = _parse(stored.tree, stored, 0, rank, "")
+        copied = [
+            n.name for n in descendants(root) if isinstance(n, Tensor) and n.origin == "bytes"
+        ]
+        if len(set(copied)) < len(copied):  # Each mention takes memory of its own.
+            raise ValueError("it names the same bytes twice")
+        return root
     except SurefootError:
         raise
     except (*MALFORMED, RecursionError) as error:

@@ -78,12 +78,14 @@ class Leader(Saver):
     def _commit_as(
         self, name: Name, captured: Captured, about: Manifest
     ) -> tuple[Manifest, list[Piece], Folder]:
-        team = self._team
-        done = commit.commit(
-            self._store, name, about, lambda: self._write(name, captured, about), team.worker.size
+        workers = self._team.worker.size
+        return commit.commit(
+            self._store, name, about, lambda: self._write(name, captured, about), workers
         )
+
+    def _acknowledge(self, name: Name) -> None:
+        super()._acknowledge(name)
         self._decide({"prefix": name.prefix})  # Now, so that nobody waits for the housekeeping.
-        return done
 
     def _write(self, name: Name, captured: Captured, about: Manifest) -> commit.Written:
         self._attempts += 1
