@@ -1,4 +1,4 @@
-"""Processes that share a simulated disk, and take turns at the storage operations a test chooses."""
+"""Processes that share a simulated disk, and take turns at the operations that a test chooses."""
 
 import contextlib
 import errno
