@@ -71,8 +71,9 @@ class CheckpointCallback:
             "max_failures": max_failures,
             "distributed": distributed,
         }
-        self._metric = keep.metric if isinstance(keep, Keep) else None
-        self._every_epoch = bool(self._metric) or not (every_steps or every_seconds)
+        metric = keep.metric if isinstance(keep, Keep) else None
+        self._score = metric if metric and metric.startswith("val_") else None
+        self._every_epoch = bool(metric) or not (every_steps or every_seconds)
         self._run: Run | None = None
         self._preempted = self._finished = False
 
@@ -108,7 +109,8 @@ class CheckpointCallback:
             raise
         self._saved_step, self._saved_at = self._step, time.monotonic()
         self._logs: Any = None
-        self._preempted = run.stop_requested  # Starts listening.
+        self._preempted = self._metric_checked = False
+        run._signals.listen()
         self._steps: Any = self._params.get("steps") or math.inf
         if run.resumed:
             _log.info("Resuming at epoch %d from %s.", self._progress.epochs + 1, run.resumed)
@@ -144,6 +146,7 @@ class CheckpointCallback:
         if self._preempted and self._steps == math.inf:
             return
         self._progress.epochs = epoch + 1
+        self._check_metric(logs or {})
         self._stop_if_asked()
         # Afterwards Keras may swap other weights in, such as averaged ones or the best epoch's.
         is_final = self._model.stop_training or epoch + 1 == self._params.get("epochs")
@@ -185,6 +188,18 @@ class CheckpointCallback:
         else:
             self._model._training_state = None if epoch is None else _Counters(epoch)
 
+    def _check_metric(self, logs: Mapping[str, Any]) -> None:
+        """Pruning does not wait for a validation score, so nothing else would tell of a slip."""
+        if self._score and self._score not in logs and not self._metric_checked:
+            _log.warning(
+                "Keep asks for %s, but this epoch's logs have only %s. An epoch without it is "
+                "never kept as the best in %s. Check its spelling, and fit's validation data.",
+                quoted(self._score),
+                ", ".join(map(quoted, logs)),
+                quoted(self._path),
+            )
+        self._metric_checked = True
+
     def _is_due(self) -> bool:
         steps, seconds = self._every_steps, self._every_seconds
         if steps and self._step // steps > self._saved_step // steps:
@@ -205,8 +220,8 @@ class CheckpointCallback:
     def _save(self) -> None:
         assert self._run
         metrics: dict[str, float] = {}
-        if self._metric and self._metric.startswith("val_"):
-            metrics[self._metric] = math.nan  # Or pruning would wait for a score that never comes.
+        if self._score:
+            metrics[self._score] = math.nan  # Or pruning would wait for a score that never comes.
         for name, value in (self._logs or {}).items():
             with contextlib.suppress(TypeError):  # Logs may hold arrays.
                 metrics.update(arguments.plain_metrics({name: value}))

@@ -96,11 +96,18 @@ def test_a_signal_in_the_last_batch_completes_the_epoch(keras, model, tmp_path):
     assert saved(tmp_path)[-1] == (3, 1)
 
 
-def test_the_best_epoch_is_kept_among_saves_that_have_no_score(keras, model, tmp_path):
+def test_the_best_epoch_is_kept_among_saves_that_have_no_score(keras, model, tmp_path, caplog):
     keep = surefoot.Keep(best=1, metric="val_loss", mode="max")
     data = {"x": X, "y": Y, "batch_size": 4, "validation_data": (X, Y)}
     fit(keras, model, tmp_path, data=data, every_steps=2, keep=keep)
-    assert saved(tmp_path) == [(3, 1), (9, 3)]
+    assert (saved(tmp_path), warnings_in(caplog)) == ([(3, 1), (9, 3)], [])
+
+
+def test_a_validation_score_that_fit_does_not_log_is_warned_of(keras, model, tmp_path, caplog):
+    data = {"x": X, "y": Y, "batch_size": 4, "validation_data": (X, Y)}
+    fit(keras, model, tmp_path, data=data, keep=surefoot.Keep(best=1, metric="val_los"))
+    (warning,) = warnings_in(caplog)
+    assert "'val_los', but this epoch's logs have only 'loss', 'val_loss'" in warning
 
 
 @pytest.mark.parametrize(
@@ -143,6 +150,7 @@ def test_a_fit_that_raised_swallows_no_signal_and_is_no_rival(keras, model, tmp_
             model.fit(X, Y, batch_size=4, epochs=3, verbose=0, callbacks=[failing, callback])
         with pytest.raises(SystemExit):
             signal.raise_signal(signal.SIGTERM)
+        assert signal.getsignal(signal.SIGTERM).__name__ == "<lambda>"
         fit(keras, model, tmp_path, keep=1)  # As a notebook's cell that is run again.
     finally:
         signal.signal(signal.SIGTERM, earlier)

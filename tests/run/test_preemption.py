@@ -72,8 +72,8 @@ def test_another_thread_is_told_that_it_cannot_listen(tmp_path, caplog):
 def test_a_forked_worker_still_ends_on_sigterm(tmp_path):
     code = """
         import os, signal, sys, surefoot
-        with surefoot.Run(sys.argv[1]) as run:
-            run.stop_requested
+        with surefoot.Run(sys.argv[1] + "/best") as other, surefoot.Run(sys.argv[1]) as run:
+            other.stop_requested, run.stop_requested
             if not (pid := os.fork()):
                 signal.raise_signal(signal.SIGTERM)
                 os._exit(0)

@@ -1,32 +1,24 @@
 """A process can have only one backend, so each has two: one saves, and a new one resumes."""
 
-import os
-import subprocess
-import sys
+import contextlib
 from pathlib import Path
 
 import pytest
+from support.forking import having_imported
 
-ROOT = Path(__file__).parents[2]
 BACKENDS = ["tensorflow", "jax", "torch"]
-
-
-def run(backend, *arguments, **environment):
-    done = subprocess.run(
-        [sys.executable, "-m", *arguments],
-        cwd=ROOT,
-        env={**os.environ, "KERAS_BACKEND": backend, **environment},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, f"On {backend}:\n{done.stdout}{done.stderr}"
 
 
 @pytest.mark.timeout(900)
 def test_every_backend_resumes_exactly_and_loads_what_the_others_saved(tmp_path):
-    for backend in BACKENDS:
-        cases = ["pytest", "-q", "-p", "no:cacheprovider", "tests/state/keras_cases.py"]
-        run(backend, *cases, FIT_FOLDER=str(tmp_path / backend))
-    for backend in BACKENDS:
-        others = [tmp_path / other for other in BACKENDS if other != backend]
-        run(backend, "frameworks.fitting", "keras", tmp_path / backend, *others)
+    cases = Path(__file__).with_name("keras_cases.py")
+    with contextlib.ExitStack() as stack:
+        launchers = {}
+        for backend in BACKENDS:
+            launch = stack.enter_context(having_imported("keras", KERAS_BACKEND=backend))
+            command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", cases]
+            launch([command], [{"FIT_FOLDER": tmp_path / backend}])
+            launchers[backend] = launch
+        for backend, launch in launchers.items():
+            others = [tmp_path / other for other in BACKENDS if other != backend]
+            launch([["-m", "frameworks.fitting", "keras", tmp_path / backend, *others]])

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.forking import having_imported
 from support.runs import steps_in
 from support.workers import side_by_side
 
@@ -31,20 +32,16 @@ def free_ports(count):
     return ports
 
 
-def launch(commands, environments):
-    results = side_by_side([[sys.executable, *command] for command in commands], environments)
-    assert not any(status for status, _ in results), "\n".join(text for _, text in results)
-    return results[0][1]
-
-
 def test_four_torchrun_workers_save_and_two_resume(tmp_path):
     import torch
 
-    for size, action in ((4, "save"), (2, "resume")):
-        torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", size]
-        torchrun += ["--master-addr", "127.0.0.1", "--master-port", *free_ports(1)]
-        program = [PROGRAMS / "torch_worker.py", tmp_path, action]
-        output = launch([torchrun + program], [{"GLOO_SOCKET_IFNAME": "lo"}])
+    modules = ["pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor"]
+    with having_imported(*modules, GLOO_SOCKET_IFNAME="lo") as launch:
+        for size, action in ((4, "save"), (2, "resume")):
+            torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", size]
+            torchrun += ["--master-addr", "127.0.0.1", "--master-port", *free_ports(1)]
+            torchrun += ["--start-method", "fork", "--run-path"]
+            output = launch([[*torchrun, PROGRAMS / "torch_worker.py", tmp_path, action]])
     assert "2 workers start after step 5" in output
     assert steps_in(tmp_path / "example") == [5, 10]
 
@@ -59,9 +56,11 @@ def test_four_torchrun_workers_save_and_two_resume(tmp_path):
 
 
 def test_two_jax_processes_save_and_resume_with_other_shardings(tmp_path):
-    for action in ("save", "resume"):
-        program = [PROGRAMS / "jax_worker.py", tmp_path, action, *free_ports(1)]
-        launch([[*program, rank] for rank in (0, 1)], [{"JAX_PLATFORMS": "cpu"}] * 2)
+    with having_imported("optax", "keras", JAX_PLATFORMS="cpu", KERAS_BACKEND="jax") as launch:
+        for action in ("save", "resume"):
+            program = [PROGRAMS / "jax_worker.py", tmp_path, action, *free_ports(1)]
+            launch([[*program, rank] for rank in (0, 1)])
+    assert steps_in(tmp_path / "fit") == [1, 2, 3]
     table = 3 * np.arange(96, dtype=np.float32).reshape(8, 12)
     whole = surefoot.load(tmp_path)
     np.testing.assert_equal(whole["weights"], [table] * 5)
@@ -74,12 +73,14 @@ def test_two_jax_processes_save_and_resume_with_other_shardings(tmp_path):
 
 
 def test_two_tensorflow_workers_save_and_resume(tmp_path):
-    for action in ("save", "resume"):
-        roles = ("chief", "worker")
-        cluster = {r: [f"127.0.0.1:{port}"] for r, port in zip(roles, free_ports(2), strict=True)}
-        tasks = [{"cluster": cluster, "task": {"type": role, "index": 0}} for role in roles]
-        environments = [{"TF_CONFIG": json.dumps(task)} for task in tasks]
-        launch([[PROGRAMS / "tensorflow_worker.py", tmp_path, action]] * 2, environments)
+    with having_imported("tf_keras") as launch:
+        for action in ("save", "resume"):
+            cluster = {role: [] for role in ("chief", "worker")}
+            for addresses, port in zip(cluster.values(), free_ports(2), strict=True):
+                addresses.append(f"127.0.0.1:{port}")
+            tasks = [{"cluster": cluster, "task": {"type": role, "index": 0}} for role in cluster]
+            environments = [{"TF_CONFIG": json.dumps(task)} for task in tasks]
+            launch([[PROGRAMS / "tensorflow_worker.py", tmp_path, action]] * 2, environments)
     assert steps_in(tmp_path / "fit") == [4, 8]
     sizes = [file.stat().st_size for file in (tmp_path / "loop").glob("*.data-*")]
     assert len(sizes) == 2 and min(sizes) > 0.8 * max(sizes)

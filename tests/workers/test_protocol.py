@@ -86,6 +86,30 @@ def test_all_get_the_leaders_checkpoint_and_nothing_piles_up(tmp_path, caplog):
     assert warnings_in(caplog) == []
 
 
+def test_an_evaluator_is_waited_for_and_the_best_is_kept(tmp_path):
+    watcher = surefoot.watch(tmp_path, every=True, timeout=0)
+
+    def work(rank):
+        keep = surefoot.Keep(best=1, metric="loss")
+        with surefoot.Run(tmp_path, distributed=True, keep=keep) as run:
+            for step in range(1, 5):  # Only worker 0's scores count, and by them step 1 leads.
+                metrics = {"loss": -step if rank else step}
+                saved = run.save(step, state_at(step, rank), metrics=metrics).result()
+            if rank == 2:
+                for checkpoint in watcher:
+                    assert (checkpoint.load()["w"] == checkpoint.step).all()
+                    checkpoint.report({"loss": abs(checkpoint.step - 2.2)})
+                saved.report({"by": rank})
+            assert not run.stop_requested
+
+    on_threads(SIZE, work)
+    assert steps_in(tmp_path) == [2, 4]
+    assert surefoot.checkpoints(tmp_path)[1].metrics == {"loss": pytest.approx(1.8), "by": 2}
+    train(tmp_path, [5], size=2, keep=surefoot.Keep(best=1, metric="loss"))
+    assert steps_in(tmp_path) == [2, 5]
+    assert len(list(tmp_path.glob("ckpt.*"))) == (SIZE + 1) + (2 + 1)
+
+
 def test_only_the_leader_prunes_and_saving_needs_no_collective(tmp_path, monkeypatch):
     stores = spy_on_stores(monkeypatch)
 
@@ -316,22 +340,26 @@ def test_a_leader_killed_just_after_the_commit(tmp_path):
 def test_a_signal_to_one_worker_stops_all_at_one_step(tmp_path):
     code = """
         import signal, sys
+        import numpy as np
         import surefoot
         from support.workers import join_through_files
 
         rank = join_through_files()
+        # Each process hashes in its own way, and all must share these out alike.
+        tables = {name: np.ones(10_000) for name in set("abcdefgh")}
         with surefoot.Run(sys.argv[4], distributed=True) as run:
             for step in range(1, 20):
                 if (rank, step) == (1, 4):
                     signal.raise_signal(signal.SIGTERM)
                 if run.stop_requested:
-                    run.save(step, {"step": surefoot.PerWorker(step)})
+                    run.save(step, {"step": surefoot.PerWorker(step), **tables})
                     break
         assert run.stop_requested
     """
     results = in_processes(SIZE, code, tmp_path / "group", tmp_path / "run")
     assert [status for status, _ in results] == [0] * SIZE, results
-    assert surefoot.load(tmp_path / "run") == {"step": [4] * SIZE}
+    expected = {"step": [4] * SIZE, **dict.fromkeys("abcdefgh", np.ones(10_000))}
+    np.testing.assert_equal(surefoot.load(tmp_path / "run"), expected)
 
 
 def test_workers_that_are_out_of_step_are_told(tmp_path):
@@ -423,6 +451,19 @@ def test_one_path_that_means_different_folders(tmp_path, monkeypatch, environmen
             r"workers 1 \([^)]+\), 3 \([^)]+\) and worker 0 .*1 has .*local", str(error)
         )
     assert len(letters(tmp_path / "shared")) == len(letters(tmp_path / "local")) == 1
+
+
+def test_folders_that_differ_though_their_paths_are_spelt_alike(tmp_path, monkeypatch):
+    monkeypatch.setattr(opening, "SHOW_SECONDS", 0.1)
+    monkeypatch.setattr(Spied, "locate", lambda _, name="": f"/out/{name}", raising=False)
+    spy_on_stores(monkeypatch)
+
+    def work(rank):
+        surefoot.Run(tmp_path / f"host-{rank}", distributed=True)
+
+    for error in on_threads(2, work, raising=True):
+        assert isinstance(error, surefoot.PathError)
+        assert re.search(r"'/out/': worker 1 .* and worker 0 .* files there\. Give", str(error))
 
 
 def test_a_mount_that_is_slow_to_show_new_files(tmp_path, monkeypatch):

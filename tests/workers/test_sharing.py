@@ -155,9 +155,20 @@ def test_own_entries_may_differ_in_shape_and_sit_inside_an_object(tmp_path):
 
 
 def test_an_unmarked_difference_draws_a_warning(tmp_path, caplog):
-    save(tmp_path, 2, lambda rank: {"same": np.ones(10_000), "table": np.full(10_000, rank)})
+    def make(rank):
+        same = {"large": np.ones(10_000), "own": PerWorker(rank)}
+        same["plain"] = dict(sorted({"a": 1, "b": float("nan")}.items(), reverse=rank))
+        return {"same": same, "table": np.full(10_000, rank), "at": {"a": rank, "b": rank}}
+
+    save(tmp_path, 2, make)
     (message,) = warnings_in(caplog)
-    assert "'table'" in message and "'same'" not in message and "PerWorker" in message
+    assert "values of 'table', 'at', and only" in message and "PerWorker" in message
+
+
+def test_shards_that_several_workers_wrote_count_once_if_they_are_equal(tmp_path):
+    save(tmp_path, 4, lambda rank: {"w": Cut(WHOLE, rank % 2, 2), "all": Cut(WHOLE, 0, 1)})
+    surefoot.checkpoints(tmp_path)[0].verify()
+    np.testing.assert_equal(surefoot.load(tmp_path), {"w": WHOLE, "all": WHOLE})
 
 
 @pytest.mark.parametrize(
@@ -167,6 +178,7 @@ def test_an_unmarked_difference_draws_a_warning(tmp_path, caplog):
         (lambda rank: {"w": np.ones(3 + rank)}, "worker 1 .* other names, shapes"),
         (lambda rank: {"w": Cut(WHOLE, rank, 3)}, "parts of 'w' do not make up"),
         (lambda rank: {"w": Cut(WHOLE, 0, 2)}, "parts of 'w' do not make up"),
+        (lambda rank: {"w": Cut(WHOLE + rank, 0, 1)}, "parts of 'w' do not make up"),
     ],
 )
 def test_states_that_do_not_add_up_are_not_committed(tmp_path, make, reason):

@@ -59,9 +59,10 @@ class StopSignals:
                     earlier(number, frame)
             except BaseException as error:  # Often `sys.exit`, which would lose the step.
                 self._held_back = error
-        elif callable(earlier):
-            earlier(number, frame)
         elif signal.getsignal(number) == self._handle:
             # A forked worker inherits this handler, and must still end when its pool says so.
+            # The earlier one may be another Run's, which has to find itself in charge to do that.
             signal.signal(number, earlier)
             signal.raise_signal(number)
+        elif callable(earlier):
+            earlier(number, frame)

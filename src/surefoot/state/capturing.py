@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from surefoot.formats.crc import crc32c
 from surefoot.formats.dtypes import BY_NAME
 from surefoot.formats.tensors import Source
 from surefoot.state import containers, frameworks, graphs, scalars, sharing
@@ -35,22 +36,25 @@ def capture(state: Any, worker: Worker | None = None, *, sample: bool = False) -
     each node of kind `workers`.
     """
     own = _Walk(None, False)
-    walk = _Walk(own, several=worker is not None)
+    walk = _Walk(own, several=worker is not None, sample=sample)
     tree = walk.visit(state, Place())
     tree = {"kind": "none", "value": None} if tree is None else tree
     tensors, own_tensors = walk.finish(), own.finish()
     if own_tensors and (taken := next(filter(_SCOPED.match, tensors), None)):
         raise Place((taken,)).unsupported("has a name that is kept for PerWorker. Rename it.")
     if worker:
-        return Captured(tree, *sharing.divide(tensors, own_tensors, walk.entries, worker, sample))
+        mine, share = sharing.divide(tensors, own_tensors, walk.entries, worker, sample)
+        share.samples.update(walk.samples)
+        return Captured(tree, mine, share)
     return Captured(tree, tensors | {scope_of(0) + name: s for name, s in own_tensors.items()})
 
 
 class _Walk:
     """`own` walks the entries that are this worker's alone; inside those there is none."""
 
-    def __init__(self, own: "_Walk | None", several: bool) -> None:
-        self._own, self._several = own, several
+    def __init__(self, own: "_Walk | None", several: bool, sample: bool = False) -> None:
+        self._own, self._several, self._sample = own, several, sample
+        self.samples: dict[str, int] = {}  # a checksum of each top-level entry's plain values
         self.entries: list[tuple[str, Any]] = []
         self._leaves: dict[str, tuple[Leaf, Place]] = {}
         self._objects: list[tuple[Stateful, dict[str, Any]]] = []
@@ -64,7 +68,7 @@ class _Walk:
                 leaf = ArrayLeaf(np.frombuffer(value, np.uint8))
                 return {**self._tensor(leaf, place), "from": "bytes"}
             if scalars.is_scalar(value):
-                return scalars.encode(value)
+                return self._plain(value, place)
             if isinstance(value, PerWorker):
                 return self._personal(value.value, place.inside(value))
             adapter = frameworks.adapt(value)
@@ -114,6 +118,14 @@ class _Walk:
             "is sharded across workers. Save it from all of them, with distributed=True and "
             "outside any PerWorker, or gather it first."
         )
+
+    def _plain(self, value: Any, place: Place) -> Any:
+        node = scalars.encode(value)
+        if self._sample and not isinstance(value, set | frozenset):  # Their order may differ.
+            entry = Place(place.keys[:1]).tensor_name
+            checksum = crc32c(ascii((place.path, node)).encode())
+            self.samples[entry] = self.samples.get(entry, 0) + checksum
+        return node
 
     def _personal(self, value: Any, place: Place) -> Any:
         if self._own is None:

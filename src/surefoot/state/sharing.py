@@ -26,7 +26,7 @@ class Share(NamedTuple):
     slices: dict[str, tuple[str, Extents]]  # a tensor's name and a place in it, by source
     entries: list[Any]  # the tree of each of this worker's own entries
     digest: str  # of what has to be the same on every worker
-    samples: dict[str, int]  # checksums of the starts of the large replicated tensors
+    samples: dict[str, int]  # checksums of plain values, and of large replicated tensors' starts
 
 
 def divide(

@@ -1,9 +1,11 @@
 """One of two JAX processes, with two devices each."""
 
+import signal
 import sys
 from pathlib import Path
 
 import jax
+import keras
 import numpy as np
 import optax
 from jax.experimental.multihost_utils import process_allgather
@@ -67,5 +69,40 @@ with surefoot.Run(folder, distributed=True) as run:
             np.testing.assert_array_equal(plain(got), plain(wanted), strict=True)
             if isinstance(got, jax.Array):
                 assert got.sharding.is_equivalent_to(wanted.sharding, got.ndim)
-    assert not run.stop_requested
+    with jax.set_mesh(mesh):
+        assert not run.stop_requested
+
+# Keras 3, with a kernel that is cut across the processes: by columns, and on resuming by rows.
+grid = keras.distribution.DeviceMesh((2, 2), ("model", "batch"), jax.devices())
+layouts = keras.distribution.LayoutMap(grid)
+layouts["wide/kernel"] = (None, "model") if saving else ("model", None)
+keras.distribution.set_distribution(
+    keras.distribution.ModelParallel(
+        layout_map=layouts, batch_dim_name="batch", auto_shard_dataset=False
+    )
+)
+keras.utils.set_random_seed(int(saving))
+layers = [keras.Input((12,)), keras.layers.Dense(12, name="wide"), keras.layers.Dropout(0.5)]
+model = keras.Sequential(layers)
+model.compile("adam", "mse")
+
+
+def values():
+    return [plain(variable.value) for variable in (*model.variables, *model.optimizer.variables)]
+
+
+def begin(epoch, logs):
+    if (rank, epoch) == (1, 1):
+        signal.raise_signal(signal.SIGTERM)
+    if epoch == 2:
+        np.testing.assert_equal(values(), list(np.load(folder / "fit.npz").values()))
+
+
+callback = surefoot.keras.CheckpointCallback(folder / "fit", distributed=True)
+callbacks = [keras.callbacks.LambdaCallback(on_epoch_begin=begin), callback]
+history = model.fit(TABLE, TABLE, 8, 3, 0, callbacks)
+assert (history.epoch, callback.preempted) == (([0, 1], True) if saving else ([2], False))
+assert not model.layers[0].kernel.value.is_fully_replicated
+if (final := values()) and saving and rank:
+    np.savez(folder / "fit.npz", *final)
 jax.distributed.shutdown()

@@ -31,7 +31,9 @@ with strategy.scope():
         trainable=False,
     )
 rows = iter(tf.data.Dataset.range(100).shard(2, rank))
-state = {"model": model, "optimizer": optimizer, "total": total, "rows": surefoot.PerWorker(rows)}
+noise = tf.random.Generator.from_seed(rank + 10 * saving)
+state = {"model": model, "optimizer": optimizer, "total": total, "rows": rows, "noise": noise}
+state["own"] = surefoot.PerWorker(tf.Variable(rank + 10 * saving))
 
 
 @tf.function
@@ -46,7 +48,8 @@ def train(row):
 
 
 def values():
-    return [variable.numpy() for variable in (*model.variables, *optimizer.variables, total)]
+    own = noise.state, state["own"].value
+    return [variable.numpy() for variable in (*model.variables, *optimizer.variables, total, *own)]
 
 
 with surefoot.Run(folder / "loop", distributed=True) as run:

@@ -3,6 +3,7 @@
 import os
 import runpy
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -16,10 +17,11 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils._pytree import tree_map
 
 import surefoot
+from surefoot.run.workers import engines
 from surefoot.state import sharing
 
 folder, saving = Path(sys.argv[1]), sys.argv[2] == "save"
-dist.init_process_group("gloo")
+dist.init_process_group("gloo", timeout=timedelta(hours=3))
 rank, size = dist.get_rank(), dist.get_world_size()
 line = init_device_mesh("cpu", (size,))
 grid = init_device_mesh("cpu", (size // 2, 2), mesh_dim_names=("outer", "inner"))
@@ -74,6 +76,9 @@ for name, make in MODELS.items():
             train(model, optimizer)
             train(model, optimizer)
             expected = values(inner, optimizer)
+            with torch.no_grad():  # Validation, which leaves FSDP2's parameters gathered.
+                model.eval()(torch.ones(8, 5))
+            model.train()
             run.save(2, state)
             torch.save([expected, torch.get_rng_state()], folder / f"{name}.{rank}.pt")
         else:
@@ -88,12 +93,16 @@ table = torch.arange(63.0).reshape(7, 9).to(torch.bfloat16)
 layouts = [[Shard(0), Shard(1)], [Shard(1), Replicate()], [Replicate()] * 2, [Shard(0)] * 2]
 layouts = layouts if saving else layouts[::-1]
 tensors = [distribute_tensor(table * saving, grid, layout) for layout in layouts]
+# Each pair of workers has a mesh of its own, as under tensor parallelism with plain replicas.
+tensors += [distribute_tensor(table * saving, grid["inner"], [p]) for p in (Shard(1), Replicate())]
 with surefoot.Run(folder / "tensors", distributed=True) as run:
     run.resume(tensors)
     assert all(tensor.equal(table) for tensor in whole(tensors))
     with pytest.raises(TypeError, match="yet to be reduced"):
         run.save(1, DTensor.from_local(table, line, [Partial()]))
     run.save(1, tensors)
+beside = engines._gloo_beside(dist.group.WORLD)._get_backend(torch.device("cpu"))
+assert beside.options._timeout == timedelta(hours=3)
 alone = surefoot.Run(folder / f"alone.{rank}", distributed=False)
 with alone, pytest.raises(TypeError, match="sharded across workers"):
     alone.save(1, distribute_tensor(table, line, [Shard(0)]))

@@ -1,5 +1,6 @@
 """Finds the user's distributed engine, of which one thing is asked: to gather bytes from all."""
 
+import contextlib
 import functools
 import json
 import os
@@ -73,7 +74,12 @@ def _torch() -> Group | None:
 @functools.lru_cache(maxsize=1)
 def _gloo_beside(world: Any) -> Any:
     """A group apart never pairs up with the user's collectives, and never waits for a GPU."""
-    return sys.modules["torch.distributed"].new_group(backend="gloo")
+    ranks = sys.modules["torch.distributed"]
+    # A new group does not inherit the time that the user gave the workers to wait for each other.
+    timeouts = [ranks.default_pg_timeout]
+    with contextlib.suppress(AttributeError, RuntimeError):
+        timeouts += [world._get_backend(device).options._timeout for device in world._device_types]
+    return ranks.new_group(backend="gloo", timeout=max(timeouts))
 
 
 def _jax_size() -> int:

@@ -11,7 +11,7 @@ from surefoot.formats.manifest import Manifest, decode_metrics
 from surefoot.run import names
 from surefoot.run.checkpoint import Checkpoint, Location
 from surefoot.run.workers import receipts, resuming
-from surefoot.run.workers.team import VERDICT, WITHDRAWN, Team, describe
+from surefoot.run.workers.team import IN_STEP, VERDICT, WITHDRAWN, Team, describe
 from surefoot.state import Captured
 
 
@@ -107,6 +107,5 @@ class Follower:
                 return location.open()
         raise SaveError(
             f"Could not save step {step} to {quoted(self._team.store.locate())}: "
-            f"{self._team.named([0])} {why}. Every worker must be running, and save the same "
-            "steps in the same order. Earlier checkpoints are untouched."
+            f"{self._team.named([0])} {why}. {IN_STEP} Earlier checkpoints are untouched."
         )

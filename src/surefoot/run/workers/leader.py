@@ -18,7 +18,7 @@ from surefoot.run.names import Name
 from surefoot.run.retention import Keep
 from surefoot.run.saver import HopelessError, Saver
 from surefoot.run.workers import receipts, resuming
-from surefoot.run.workers.team import VERDICT, Found, Team, describe
+from surefoot.run.workers.team import IN_STEP, VERDICT, Found, Team, describe
 from surefoot.state import Captured
 
 _log = logging.getLogger("surefoot")
@@ -135,7 +135,7 @@ class Leader(Saver):
         if absent:
             raise HopelessError(
                 "; ".join(f"{team.named(ranks)} {why}" for why, ranks in list(absent.items())[:5]),
-                "Every worker must be running, and save the same steps in the same order.",
+                IN_STEP,
             )
         for answer in failed.values():
             reason = f"on {team.named(failed)}, {printable(answer['error'])}"

@@ -50,7 +50,10 @@ def add_up(team: Team, captured: Captured, receipts: list[Any]) -> commit.Writte
             contents.tensors.setdefault(name, TensorInfo(dtype, piece.shape))
             contents.pieces.setdefault(name, []).append(piece)
     for name, (_, shape) in contents.tensors.items():
-        if not _fit(contents.pieces.get(name, []), shape):
+        # Replicas that no mesh knows of each write their own copy. Equal ones count once.
+        copies = {(p.extents, p.shape, p.crc): p for p in contents.pieces.get(name, [])}
+        contents.pieces[name] = list(copies.values())
+        if not _fit(contents.pieces[name], shape):
             reason = f"the workers' parts of {quoted(name)} do not make up one tensor"
             raise HopelessError(reason, "Shard it over all the workers, in the same way on each.")
 
@@ -71,7 +74,7 @@ def add_up(team: Team, captured: Captured, receipts: list[Any]) -> commit.Writte
 
 
 def differing(receipts: list[Any]) -> list[str]:
-    """Tensors that one worker wrote for all, though the workers' copies do not start alike."""
+    """What one worker wrote for all, though the workers' copies are not alike."""
     first = receipts[0]["samples"]
     return [n for n, crc in first.items() if any(r["samples"].get(n, crc) != crc for r in receipts)]
 

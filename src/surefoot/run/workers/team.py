@@ -25,6 +25,11 @@ PATIENCE_SECONDS = 300.0
 _PULSES_PER_PATIENCE = 5
 _MAX_LETTER = 1 << 30
 
+IN_STEP = (
+    "Every worker must be running, and save the same steps in the same order. If one can be "
+    "minutes late, wait for it by reading stop_requested on all just before saving."
+)
+
 # The subjects of letters. A call and its receipts have the number of the attempt instead.
 HELLO, PULSE, VERDICT, WITHDRAWN, LEFT = "hello", "pulse", "verdict", "withdrawn", "left"
 

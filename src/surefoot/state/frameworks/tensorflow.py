@@ -123,5 +123,9 @@ class _Variable(_Tensor):
 class _Trackable(Stateful):
     tracked = True
 
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self.personal = isinstance(value, tf.random.Generator | tf.data.Iterator)
+
     def template(self, parameters: list[str] | None, find: Callable[[str], Any]) -> Any:
         raise Refusal("the target is a TensorFlow object, and what was saved is not")
