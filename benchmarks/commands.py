@@ -59,6 +59,7 @@ def main():
     parser.add_argument("--gigabytes", type=float, default=10, help="0 leaves the large cases out")
     parser.add_argument("--folder")
     options = parser.parse_args()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package is compiled.
     print(
         "| Case | Time | Processor time | Peak memory | Time against a peer |\n" + "|---" * 5 + "|"
     )

@@ -1,12 +1,14 @@
 """`cp` and `export`."""
 
 import errno
+import os
+import sys
 
 import ml_dtypes
 import numpy as np
 import pytest
 from support.commands import contents, stock_run, write_stock
-from support.runs import data_of, flip, litter, resumed_step, steps_in, train
+from support.runs import data_of, flip, litter, resumed_step, state_at, steps_in, train
 
 import surefoot
 from surefoot.storage import local
@@ -55,6 +57,79 @@ def test_different_data_is_never_overwritten(tmp_path, command, clash):
     outcome = command("cp", tmp_path / "run", tmp_path / "copy", status=1)
     assert f"{clash}' exists with other contents" in outcome.out + outcome.err
     assert (tmp_path / "copy" / clash).read_text() == "mine"
+
+
+def test_a_name_in_another_case_is_not_overwritten(tmp_path, command):
+    (stock_run(tmp_path / "run", [1]) / "w.npz").write_text("the source's own")
+    (tmp_path / "copy").mkdir()
+    (mine := tmp_path / "copy" / "W.npz").write_text("mine")
+    if not (alias := mine.with_name("w.npz")).exists():
+        pytest.skip("this disk tells the cases apart")
+    command("export", tmp_path / "run", alias, status=1)
+    command("cp", tmp_path / "run", tmp_path / "copy", status=1)
+    assert mine.read_text() == "mine"
+
+
+def test_two_runs_are_not_mixed(tmp_path, command):
+    last = train(tmp_path / "a", [1, 2, 3])[-1]
+    train(tmp_path / "b", [100])
+    stock_run(tmp_path / "stock", [5])
+    before = contents(tmp_path)
+    for source, target in ((tmp_path / "a", "b"), (last.path, "b"), (last.path, "stock")):
+        assert "another run" in command("cp", source, tmp_path / target, status=1).err
+    assert contents(tmp_path) == before
+
+
+def test_what_is_left_out_is_named(tmp_path, command):
+    train(run := tmp_path / "run", [1])
+    write_stock(run / "ckpt-2_temp" / "part-00000-of-00001", {"w": np.ones(1)})
+    (run / "ckpt.0002.aaaaaa-2.pending").touch()
+    stock_run(run / "step_7", [7])
+    expected = ["ckpt-2_temp", "ckpt.0002.aaaaaa-2"]
+    if sys.platform != "win32":
+        (run / "best").symlink_to("step_7")
+        (run / "up").symlink_to("..")
+        expected += ["best", "up"]
+    left_out = command("cp", run, tmp_path / "copy", "--json").json["left_out"]
+    assert sorted(left_out) == sorted(str(run / name) for name in expected)
+    assert steps_in(tmp_path / "copy" / "step_7") == [7]
+
+
+def test_a_copy_names_the_save_that_the_state_file_missed(tmp_path, command):
+    stock_run(tmp_path / "run", [1, 2, 3])
+    for path in stock_run(tmp_path / "run", [1, 2]).iterdir():
+        os.utime(path, (1e9, 1e9 + 60 * ("-3" in path.name)))
+    command("cp", tmp_path / "run", tmp_path / "copy")
+    assert surefoot.load(tmp_path / "copy")["w"][0] == 3
+
+
+def test_a_live_run_does_not_prune_what_is_yet_to_be_copied(tmp_path, command, monkeypatch):
+    with surefoot.Run(tmp_path / "run", keep=2, background=False) as run:
+        steps = iter(range(1, 100))
+
+        def save_twice():
+            for step in (next(steps), next(steps)):
+                run.save(step, state_at(step))
+
+        save_twice()
+        copy = transfer.copy
+        monkeypatch.setattr(transfer, "copy", lambda *given: save_twice() or copy(*given))
+        command("cp", tmp_path / "run", tmp_path / "copy")
+    assert (steps_in(tmp_path / "copy"), litter(tmp_path / "copy")) == ([1, 2], [])
+    assert len(steps_in(tmp_path / "run")) == 2
+
+
+def test_a_backup_restores_a_damaged_file_once_that_is_moved_away(tmp_path, command):
+    [checkpoint] = train(run := tmp_path / "run", [1])
+    command("cp", run, tmp_path / "backup")
+    flip(data_of(checkpoint), -1)
+    assert "move that file away" in command("cp", tmp_path / "backup", run, status=1).out
+    data_of(checkpoint).unlink()
+    command("cp", tmp_path / "backup", run)
+    with open(f"{checkpoint.path}.pending", "w"):  # as a kill just after the index leaves
+        pass
+    command("cp", tmp_path / "backup", run)
+    assert contents(run) == contents(tmp_path / "backup")
 
 
 def test_a_folder_is_not_copied_into_itself(tmp_path, command):
@@ -133,6 +208,47 @@ def test_export_is_read_by_the_formats_own_library(tmp_path, command, suffix):
     wrong = command("export", tmp_path, tmp_path / f"x{suffix}", "--only", "modle", status=1)
     assert "It has 'model', 'other'" in wrong.err
     command("export", tmp_path, tmp_path / "out.pt", status=2)
+
+
+def test_any_name_can_be_exported(tmp_path, command):
+    from safetensors.numpy import load_file
+
+    write_stock(tmp_path / "ckpt", {"__metadata__": np.ones(1), "a\0b": np.zeros(1)})
+    (staged := tmp_path / ".w.npz.0123abcd.surefoot-new").write_bytes(b"of a killed export")
+    assert staged.name in command("doctor", tmp_path).out
+    for name in ("w.safetensors", "w.npz"):
+        command("export", tmp_path / "ckpt", tmp_path / name)
+    with np.load(tmp_path / "w.npz") as archive:
+        assert set(archive) == {"__metadata__~", r"a\x00b"} or sys.platform == "win32"
+    assert set(load_file(str(tmp_path / "w.safetensors"))) == {"__metadata__~", r"a\x00b"}
+    assert not staged.exists()
+
+
+@pytest.mark.parametrize("saver", ["TensorFlow", "Surefoot"])
+def test_a_subtree_of_an_object_graph_has_its_own_variables(tmp_path, command, saver):
+    import tensorflow as tf
+
+    model = tf.Module()
+    model.head = tf.Module()
+    model.head.w = tf.Variable([1.0, 2.0])
+    optimizer = tf.compat.v1.train.MomentumOptimizer(0.0, 0.9)
+    optimizer.apply_gradients([(tf.constant([3.0, 4.0]), model.head.w)])
+    # The shortest path to the weight is not the model's, as with a Keras 3 optimizer.
+    state = {"model": model, "optimizer": optimizer, "watched": model.head.w}
+    if saver == "TensorFlow":
+        tf.train.Checkpoint(**state).write(str(tmp_path / "ckpt"))
+    else:
+        with surefoot.Run(tmp_path) as run:
+            run.save(1, state)
+    for root, expected in (
+        ("model", {"head/w": [1, 2]}),
+        ("optimizer", {"momentum/watched": [3, 4]}),
+        ("watched", {"watched": [1, 2]}),
+    ):
+        command("export", tmp_path, tmp_path / f"{root}.npz", "--only", root)
+        with np.load(tmp_path / f"{root}.npz") as archive:
+            assert {key: archive[key].tolist() for key in archive} == expected
+    assert ".ATTRIBUTES" not in command("show", tmp_path).out
 
 
 def test_bfloat16_is_widened_for_numpy(tmp_path, command):

@@ -10,6 +10,7 @@ from support.commands import contents, stock_run, write_stock
 from support.runs import data_of, flip, index_of, state_at, train
 
 import surefoot
+from surefoot.cli import output
 from surefoot.formats import manifest
 from surefoot.upkeep import blocks, transfer
 
@@ -54,6 +55,34 @@ def test_ls_shows_damage_and_does_not_call_it_the_latest(tmp_path, command):
     index_of(third).write_bytes(b"torn")
     rows = command("ls", tmp_path, "--json", status=1).json["checkpoints"]
     assert [row["kept"] for row in rows] == [["latest"], ["damaged"], ["damaged"]]
+
+
+def test_the_save_that_a_run_died_in_is_shown(tmp_path, command):
+    (tmp_path / "ckpt.0002.aaaaaa-2.pending").touch()
+    (tmp_path / "ckpt.0002.aaaaaa-2.data-00000-of-00001").write_bytes(b"half")
+    assert "0 verified" in command("verify", tmp_path, status=1).out
+    (unfinished := tmp_path / "ckpt-3_temp").mkdir()
+    (unfinished / "part-00000-of-00001.index").touch()
+    write_stock(tmp_path / "ckpt-1", {"w": np.ones(1)})
+    listed = command("ls", tmp_path, "--json").json
+    assert [(row["step"], row["kept"]) for row in listed["checkpoints"]] == [
+        (1, ["latest"]),
+        (2, ["unfinished"]),
+    ]
+    assert "ckpt-3_temp" in listed["notes"][0]
+    results = command("verify", tmp_path, "--json").json["results"]
+    assert [result["status"] for result in results] == ["ok", "unfinished"]
+
+
+def test_a_narrow_terminal_still_gets_tables(tmp_path, command, monkeypatch):
+    metrics = dict.fromkeys(["loss", "accuracy", "val_loss", "val_accuracy"], 0.12345)
+    name = save(tmp_path, {}, **metrics).path[-18:]
+    monkeypatch.setattr(output, "width", lambda: 79)
+    lines = command("ls", tmp_path).out.splitlines()
+    assert lines[0].split() == ["step", "age", "size", *metrics, "kept"]
+    assert lines[3:5] == ["step  name", f"   1  {name}"]
+    monkeypatch.setattr(output, "width", lambda: 20)
+    assert "val_loss: 0.1235" in " ".join(command("ls", tmp_path).out.split())
 
 
 def test_a_newer_format_is_not_called_damaged(tmp_path, command, monkeypatch):
@@ -156,7 +185,7 @@ def test_show_gives_the_tree_and_counts_what_is_not_finite(tmp_path, command):
     }
     lines = command("show", tmp_path).out.splitlines()[4:]
     assert [line[:9].rstrip() for line in lines] == [
-        *("lr", "model/", "  layers/", "    9", "    10", "  w")
+        *("model/", "  layers/", "    9", "    10", "  w", "", "name  val", "lr    0.5")
     ]
 
 
@@ -188,6 +217,15 @@ def test_verify_goes_through_folders_and_names_each_fault(tmp_path, command):
     assert "was written with 20 records" in out
     assert "ckpt-1' was saved, but its index is missing" in out
     assert "2 verified, 4 problems" in out
+
+
+def test_verify_takes_a_pattern_or_what_a_shell_made_of_it(tmp_path, command):
+    stock_run(tmp_path, [1, 2])
+    write_records(tmp_path / "train.tfrecord")
+    (tmp_path / "notes.txt").write_text("These are no records.")
+    for paths in ([tmp_path / "*"], sorted(tmp_path.glob("[!.]*"))):
+        results = command("verify", *paths, "--json", status=1).json["results"]
+        assert sorted(result["status"] for result in results) == ["ok", "ok", "ok", "unknown"]
 
 
 def test_diff_tells_each_kind_of_change(tmp_path, command):

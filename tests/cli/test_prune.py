@@ -69,7 +69,7 @@ def test_a_lease_counts_even_if_taken_after_the_plan(tmp_path, command):
     assert len(plan.removals) == 2
     watcher = surefoot.watch(tmp_path, every=True, timeout=0)
     assert (next(watcher).step, next(watcher).step) == (1, 2)
-    pruning.carry_out(plan)
+    pruning.carry_out(plan, Progress())
     assert "in use" in command("prune", tmp_path, "--last=1", "--yes").out
     assert steps_in(tmp_path) == [2, 3]
     watcher.close()
@@ -93,19 +93,44 @@ def test_only_leftovers_that_nobody_will_finish_go(tmp_path, command):
 
 
 def test_tensorflows_own_go_only_when_asked_for(tmp_path, command):
-    stock_run(tmp_path, [9, 1, 2, 3])
     stock_run(tmp_path, [1, 2, 3])
     for name in ("ckpt-1.meta", "ckpt-1.data-00000-of-00001.tempstate7"):
         (tmp_path / name).write_bytes(b"x")
         os.utime(tmp_path / name, (1e9, 1e9))
     assert "--tensorflow" in command("prune", tmp_path, "--last=2", "--yes").out
-    assert steps_in(tmp_path) == [9, 1, 2, 3]
+    assert steps_in(tmp_path) == [1, 2, 3]
     command("prune", tmp_path, "--last=2", "--yes", "--tensorflow")
     assert {name.partition(".")[0] for name in contents(tmp_path)} == {
         "checkpoint",
         "ckpt-2",
         "ckpt-3",
     }
+
+
+@pytest.mark.parametrize(("times_kept", "left"), [(True, {3, 4}), (False, {1, 2, 4})])
+def test_saves_that_the_state_file_missed_are_not_the_oldest(tmp_path, command, times_kept, left):
+    stock_run(tmp_path, [1, 2, 3, 4])
+    for path in stock_run(tmp_path, [1, 2]).iterdir():
+        os.utime(path, (1e9, 1e9 + 60 * (times_kept and path.name[5] in "34")))
+    command("prune", tmp_path, "--last=2", "--yes", "--tensorflow")
+    assert set(steps_in(tmp_path)) == left | {2}  # The state file names 2.
+
+
+def test_nothing_is_pruned_by_a_metric_that_it_lacks(tmp_path, command):
+    stock_run(tmp_path, range(20))
+    rule = ["--best=1", "--metric=loss", "--mode=min", "--tensorflow", "--yes"]
+    assert "It has no metrics" in command("prune", tmp_path, *rule, status=1).err
+    scored(tmp_path, [2, 1, 3, 4], None)
+    assert "is not pruned" in command("prune", tmp_path, *rule).out
+    assert steps_in(tmp_path) == [*range(20), 2, 4]
+
+
+def test_a_score_counts_even_if_reported_after_the_plan(tmp_path):
+    scored(tmp_path, [5, 4, 3, 2], surefoot.Keep(last=4, best=1, metric="loss"))
+    plan = pruning.plan(str(tmp_path), {"last": 1}, Progress(), tensorflow=False)
+    surefoot.checkpoints(tmp_path)[1].report({"loss": 0})
+    pruning.carry_out(plan, Progress())
+    assert steps_in(tmp_path) == [2, 4]
 
 
 def test_a_held_checkpoint_stays_whole(tmp_path, command, no_pauses, monkeypatch):

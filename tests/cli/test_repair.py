@@ -23,6 +23,8 @@ BROKEN = {
     "Notepad, Unicode": CLEAN.replace("\n", "\r\n").encode("utf-16"),
     "Notepad, ANSI": f"# für später\r\n{CLEAN}".encode("cp1252"),
     "UTF-16 without a mark": CLEAN.encode("utf-16-be"),
+    "the index for the prefix": CLEAN.replace('-2"', '-2.index"').encode(),
+    "the data for the prefix": CLEAN.replace('-2"', '-2.data-00000-of-00001"', 1).encode(),
     "an unknown field": f'{CLEAN}note: "mine"\n'.encode(),
 }
 LOST = {"deleted": None, "empty": b"", "zeros": bytes(60), "cut short": CLEAN[:27].encode()}
@@ -88,6 +90,36 @@ def test_a_save_that_the_state_file_missed_is_found(tmp_path, command):
         os.utime(path, (2e9, 2e9) if "-3" in path.name else (1e9, 1e9))
     repair_losing_nothing(command, tmp_path)
     assert surefoot.load(tmp_path)["w"][0] == 3
+
+
+def test_a_higher_step_is_never_passed_over_in_silence(tmp_path, command, caplog):
+    """After a failed rename of the state file, and a move that lost the files' times."""
+    stock_run(tmp_path, [1, 2, 3])
+    for path in stock_run(tmp_path, [1, 2]).iterdir():
+        os.utime(path, (1e9, 1e9))
+    warning = "'ckpt-3' has a higher step than 'ckpt-2'"
+    for name in ("ls", "doctor", "repair"):
+        assert warning in command(name, tmp_path).out
+    command("show", tmp_path / "ckpt-2")
+    assert warning not in caplog.text
+    command("export", tmp_path, tmp_path / "w.npz")
+    assert warning in caplog.text
+
+    (tmp_path / "checkpoint").rename(tmp_path / "checkpoint.txt")
+    assert "saved it as 'checkpoint.txt'" in command("repair", tmp_path).out
+    assert surefoot.load(tmp_path)["w"][0] == 3
+    assert "higher" not in command("ls", tmp_path).out
+
+
+def test_a_checkpoint_that_was_restored_from_a_copy_counts_again(tmp_path, command):
+    second = train(tmp_path, [1, 2])[1]
+    flip(data_of(second), -1)
+    train(tmp_path, [3])
+    command("repair", tmp_path)
+    assert "resumed past it" in command("ls", tmp_path, status=1).out
+    flip(data_of(second), -1)
+    assert "verifies again" in command("repair", tmp_path).out
+    command("ls", tmp_path)
 
 
 def test_only_what_verifies_is_named(tmp_path, command):
@@ -169,4 +201,7 @@ def test_good_records_are_copied_out(tmp_path, command, offset):
     del records[offset // 26]
     assert list(surefoot.read_records(tmp_path / "repaired")) == records
     assert "exists" in command("repair", path, "--output", path, status=1).err
+    if (alias := tmp_path / "DATA").exists():
+        assert "exists" in command("repair", path, "--output", alias, status=1).err
+    command("repair", tmp_path, "--output", tmp_path / "good", status=2)
     assert path.read_bytes() == damaged

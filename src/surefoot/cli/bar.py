@@ -22,10 +22,12 @@ class Bar(Progress):
             redirect_stdout=False,
         )
         self._task = self._display.add_task("")
+        self._begun = 0  # Bytes in all, since many small files are long work too.
 
     def begin(self, what: str, size: int) -> None:
         self._display.reset(self._task, total=size, description=printable(what)[-40:])
-        if size >= WORTHWHILE_SIZE:
+        self._begun += size
+        if self._begun >= WORTHWHILE_SIZE:
             self._display.start()
 
     def advance(self, count: int) -> None:

@@ -30,4 +30,6 @@ def cp(
             f"Copied and verified {counted(len(result.copied), 'checkpoint')}{others}, "
             f"{byte_size(result.bytes)}, to {result.destination}.{present}"
         )
+        if result.left_out:
+            output.say(f"Left out: {output.some(result.left_out, 10)}.")
     output.finish(result.problems, as_json=as_json)

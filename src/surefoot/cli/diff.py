@@ -22,6 +22,7 @@ def diff(
     A folder stands for its newest checkpoint. The status is 1 if they differ.
     """
     from surefoot.upkeep.comparing import compare
+    from surefoot.upkeep.naming import short_names
 
     with output.progress() as progress:
         found = compare(first, second, progress)
@@ -30,7 +31,8 @@ def diff(
     else:
         output.say(found.first, "A")
         output.say(found.second, "B")
-        rows = list(map(_row, found.tensors))
+        short = short_names([change.name for change in found.tensors])
+        rows = [[short[change.name], *_cells(change)] for change in found.tensors]
         for name, change, before, after in found.values:
             sides = [before] * (change != "added") + [after] * (change != "removed")
             rows.append([name, change, " -> ".join(map(output.brief, sides)), "", "", ""])
@@ -40,11 +42,11 @@ def diff(
     raise typer.Exit(bool(found.tensors or found.values))
 
 
-def _row(change: "Change") -> list[str]:
+def _cells(change: "Change") -> list[str]:
     sides = dict.fromkeys(filter(None, (change.before, change.after)))
     what = " -> ".join(f"{dtype} {output.shape(shape)}" for dtype, shape in sides)
     share = ""
     if change.elements is not None and change.before:
         share = f"{change.elements:,} of {math.prod(change.before.shape):,}"
     figures = map(output.number, (change.largest, change.relative))
-    return [change.name, change.change, what, share, *figures]
+    return [change.change, what, share, *figures]

@@ -33,10 +33,6 @@ def export(
     output.say(f"Wrote {counted(result.tensors, 'tensor')} of {result.source} to {result.output}.")
     for dtype in sorted(set(result.converted.values())):
         names = [name for name, new in result.converted.items() if new == dtype]
-        output.say(f"Converted to {dtype}, without loss, for the format's sake: {_some(names)}.")
+        output.say(f"Converted to {dtype} for the format, without loss: {output.some(names)}.")
     if result.skipped:
-        output.say(f"Left out, as the format has no such type: {_some(result.skipped)}.")
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(map(quoted, names[:3])) + f" and {len(names) - 3:,} more" * (len(names) > 3)
+        output.say(f"Left out, as the format has no such type: {output.some(result.skipped)}.")

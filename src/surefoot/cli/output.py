@@ -1,9 +1,10 @@
-"""Printing that holds on any terminal. Every line passes through `printable`."""
+"""Printing that holds on any terminal. Every line passes through `spelt`."""
 
 import contextlib
 import dataclasses
 import math
 import os
+import re
 import shutil
 import sys
 import textwrap
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from surefoot._text import printable
+from surefoot._text import printable, quoted
 
 if TYPE_CHECKING:
     from surefoot.upkeep.progress import Progress
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 
 _COLOURS = {
-    "red": ("problem", "damaged", "unreadable", "missing", "removed"),
+    "red": ("problem", "damaged", "unreadable", "missing", "unknown", "removed"),
     "yellow": ("warning", "unfinished", "changed", "reshaped", "retyped"),
     "green": ("ok", "added"),
 }
@@ -34,9 +35,17 @@ def width() -> int | None:
     return max(20, shutil.get_terminal_size().columns - 1) if sys.stdout.isatty() else None
 
 
+def spelt(text: str) -> str:
+    """As it will appear, so that it can be measured: a legacy code page lacks most characters."""
+    if text.isascii():
+        return text if text.isprintable() else printable(text)
+    encoding = sys.stdout.encoding or "ascii"
+    return printable(text).encode(encoding, "backslashreplace").decode(encoding)
+
+
 def say(text: str = "", label: str = "", indent: int = 0) -> None:
     """A paragraph. `label` goes in its margin, which is `indent` wide."""
-    text, columns = printable(text), width()
+    text, columns = spelt(text), width()
     indent = max(indent, len(label) + 2 * bool(label))
     lines = [text]
     if columns and indent + len(text) > columns:
@@ -55,27 +64,37 @@ def _coloured(word: str) -> str:
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     """A heading that starts with `>` puts its column to the right, and empty columns are left out.
 
-    On a terminal too narrow for it, each row becomes a paragraph.
+    Columns that do not fit the terminal go in a further table, beside the first column again.
+    Where even two do not fit, each row becomes a paragraph.
     """
     used = [n for n in range(len(header)) if any(row[n] for row in rows)]
+    if not used:
+        return
     titles = [heading.removeprefix(">") for heading in header]
-    cells = [[printable(row[n]) for n in used] for row in (titles, *rows)]
-    widths = [max(map(_length, column)) for column in zip(*cells, strict=True)]
-    if (columns := width()) and sum(widths) + 2 * len(widths) - 2 > columns:
-        for first, *rest in cells[1:]:
-            say(first)
-            if pairs := [f"{a}: {b}" for a, b in zip(cells[0][1:], rest, strict=True) if b]:
+    cells = [[spelt(row[n]) for n in used] for row in (titles, *rows)]
+    first, *rest = (
+        _padded(column, right=header[n].startswith(">"))
+        for n, column in zip(used, zip(*cells, strict=True), strict=True)
+    )
+    room = width() or math.inf
+    if any(_length(f"{first[0]}  {column[0]}") > room for column in rest):
+        for name, *others in cells[1:]:
+            say(name)
+            if pairs := [f"{a}: {b}" for a, b in zip(cells[0][1:], others, strict=True) if b]:
                 say(", ".join(pairs), indent=4)
         return
-    lines = []
-    for row in cells:
-        padded = []
-        for n, cell, room in zip(used, row, widths, strict=True):
-            gap = " " * (room - _length(cell))
-            padded.append(gap + cell if header[n].startswith(">") else cell + gap)
-        lines.append("  ".join(padded).rstrip())
-    if used:
-        typer.echo("\n".join(lines))
+    tables = [first]
+    for column in rest:
+        if _length(f"{tables[-1][0]}  {column[0]}") > room:
+            tables.append(first)
+        tables[-1] = [f"{a}  {b}" for a, b in zip(tables[-1], column, strict=True)]
+    typer.echo("\n\n".join("\n".join(map(str.rstrip, lines)) for lines in tables))
+
+
+def _padded(column: Sequence[str], *, right: bool) -> list[str]:
+    room = max(map(_length, column))
+    gaps = [" " * (room - _length(cell)) for cell in column]
+    return [gap + cell if right else cell + gap for cell, gap in zip(column, gaps, strict=True)]
 
 
 def _length(text: str) -> int:
@@ -100,6 +119,16 @@ def sparkline(values: Sequence[float], most: int) -> str:
         levels[round((value / 2 - low) / (high - low or 1) * 7)] if math.isfinite(value) else " "
         for value in values
     )
+
+
+def natural(text: str) -> tuple[str, str]:
+    """A key that puts layer 10 after layer 9."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), text), text
+
+
+def some(names: Sequence[str], most: int = 3) -> str:
+    more = f" and {len(names) - most:,} more" * (len(names) > most)
+    return ", ".join(map(quoted, names[:most])) + more
 
 
 def number(value: float | None) -> str:

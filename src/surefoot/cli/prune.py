@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from surefoot._text import byte_size, counted
+from surefoot._text import byte_size, counted, quoted
 from surefoot.cli import output
 
 if TYPE_CHECKING:
@@ -65,12 +65,15 @@ def prune(
     removed: list[Removal] = []
     problems: list[str] = []
     if plan.removals and not dry_run and (yes or _confirmed(plan, as_json)):
-        removed, problems = pruning.carry_out(plan)
+        with output.progress() as progress:
+            removed, problems = pruning.carry_out(plan, progress)
     if as_json:
         report = {"path": plan.store.locate(), "planned": plan.removals, "kept": plan.kept}
         deleted = [removal.name for removal in removed]
         output.print_json(report | {"deleted": deleted, "notes": plan.notes, "problems": problems})
     else:
+        for name in (removal.name for removal in plan.removals if removal.name in plan.kept):
+            output.say(f"{quoted(name)} stays after all: {', '.join(plan.kept[name])}.")
         output.say(f"Deleted {_amount(removed)}." if removed else "Nothing was deleted.")
     output.finish(problems, as_json=as_json)
 
@@ -78,7 +81,8 @@ def prune(
 def _print_plan(plan: "Plan") -> None:
     rows = [[r.name, "delete", r.kind, byte_size(r.bytes)] for r in plan.removals]
     rows += [[name, "keep", ", ".join(reasons), ""] for name, reasons in plan.kept.items()]
-    output.table(["name", "plan", "why", ">size"], sorted(rows))
+    rows.sort(key=lambda row: output.natural(row[0]))
+    output.table(["name", "plan", "why", ">size"], rows)
     for note in plan.notes:
         output.say(note)
 

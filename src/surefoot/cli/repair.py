@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from surefoot._text import quoted
 from surefoot.cli import output
 
 
@@ -19,10 +20,14 @@ def repair(
 
     It rebuilds `checkpoint` and recovers stranded saves, and keeps whatever it replaces.
     """
-    from surefoot.upkeep import repairing
+    from surefoot.records.files import RecordFile
+    from surefoot.upkeep import repairing, walking
 
+    target = walking.resolve(path)
+    if to is not None and not isinstance(target, RecordFile):
+        raise typer.BadParameter(f"--output goes with a record file, which {quoted(path)} is not.")
     with output.progress() as progress:
-        result = repairing.repair(path, to, progress)
+        result = repairing.repair(target, to, progress)
     if as_json:
         output.print_json(result)
     else:

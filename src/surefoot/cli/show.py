@@ -1,7 +1,6 @@
 """`surefoot show`"""
 
 import math
-import re
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -43,6 +42,8 @@ def show(
 
 
 def _print_checkpoint(contents: "Contents") -> None:
+    from surefoot.upkeep.naming import short_names
+
     elements = sum(math.prod(tensor.shape) for tensor in contents.tensors.values())
     output.say(contents.path)
     facts = [
@@ -54,12 +55,16 @@ def _print_checkpoint(contents: "Contents") -> None:
     ]
     output.say(", ".join(facts))
     output.say()
-    cells = {name: [""] * 9 + [output.brief(value)] for name, value in contents.values.items()}
+    cells, short = {}, short_names(contents.tensors)
     for name, (dtype, shape, size, statistics) in contents.tensors.items():
         figures = [output.number(figure) for figure in statistics or [None] * 6]
-        cells[name] = [dtype, output.shape(shape), byte_size(size), *figures, ""]
+        cells[short[name]] = [dtype, output.shape(shape), byte_size(size), *figures]
     header = ["name", "type", "shape", ">size", ">min", ">max", ">mean", ">std", ">NaN", ">inf"]
-    output.table([*header, "value"], _as_tree(cells))
+    output.table(header, _as_tree(cells))
+    if cells and contents.values:
+        output.say()
+    values = {name: [output.brief(value)] for name, value in contents.values.items()}
+    output.table(["name", "value"], _as_tree(values))
 
 
 def _as_tree(cells: dict[str, list[str]]) -> list[list[str]]:
@@ -70,21 +75,16 @@ def _as_tree(cells: dict[str, list[str]]) -> list[list[str]]:
         for depth in range(1, len(path)):
             children.setdefault(path[:depth], set()).add(path[depth])
     rows, opened = [], set()
-    for name in sorted(cells, key=lambda name: [_natural(part) for part in paths[name]]):
+    for name in sorted(cells, key=lambda name: [output.natural(part) for part in paths[name]]):
         path, start, indent = paths[name], 0, ""
         for depth in range(1, len(path)):
             if len(children[path[:depth]]) > 1:
                 if path[:depth] not in opened:
                     opened.add(path[:depth])
-                    rows.append([f"{indent}{'/'.join(path[start:depth])}/", *[""] * 10])
+                    rows.append([f"{indent}{'/'.join(path[start:depth])}/", *[""] * len(cells[name])])
                 start, indent = depth, indent + "  "
         rows.append([indent + "/".join(path[start:]), *cells[name]])
     return rows
-
-
-def _natural(text: str) -> tuple[str, str]:
-    """Puts layer 10 after layer 9."""
-    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), text), text
 
 
 def _print_records(found: "Records") -> None:

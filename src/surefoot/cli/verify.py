@@ -15,11 +15,11 @@ def verify(
 
     It goes through folders, and all that are below them.
     """
-    from surefoot.upkeep.verifying import verify_path
+    from surefoot.upkeep import verifying
 
     verdicts = []
     with output.progress() as progress:
-        for verdict in (verdict for path in paths for verdict in verify_path(path, progress)):
+        for verdict in verifying.verify(paths, progress):
             verdicts.append(verdict)
             if not as_json:
                 progress.clear()
@@ -27,9 +27,9 @@ def verify(
                 for detail in verdict.details:
                     output.say(detail, indent=12)
     faults = sum(verdict.is_fault for verdict in verdicts)
+    good = sum(verdict.status == "ok" for verdict in verdicts)
     if as_json:
         output.print_json({"results": verdicts})
     else:
-        good = sum(verdict.status == "ok" for verdict in verdicts)
         output.say(f"{good:,} verified, {counted(faults, 'problem')}.")
-    raise typer.Exit(bool(faults))
+    raise typer.Exit(bool(faults or not good))

@@ -15,6 +15,8 @@ MAX_SIZE = 16 << 20
 
 _COMMENT_OR_STRING = re.compile(r"""#.*|"((?:[^"\\\n]|\\.)*)"|'((?:[^'\\\n]|\\.)*)'|["'].*""")
 _ESCAPE = re.compile(rb"""\\(?:([\\"'])|([0-3][0-7][0-7])|x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|)""")
+# People name one of a checkpoint's files, where its prefix belongs.
+_ONE_FILE = re.compile(r"(?<=.)\.(index|meta|data-\d{5}-of-\d{5})$")
 
 
 class StateFile(NamedTuple):
@@ -45,7 +47,7 @@ def parse(data: bytes) -> StateFile:
     if not (state.model_checkpoint_path or listed):
         raise MalformedError("it names no checkpoint" if text.strip() else "it is empty")
     return StateFile(
-        state.model_checkpoint_path or listed[-1],
+        _ONE_FILE.sub("", state.model_checkpoint_path or listed[-1]),
         listed,
         tuple(state.all_model_checkpoint_timestamps),
         state.last_preserved_timestamp,

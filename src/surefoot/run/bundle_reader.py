@@ -99,7 +99,8 @@ class BundleReader:
 
     def require_data(self, pieces: Iterable[Piece]) -> None:
         """Raises `DamagedError` unless the data files are long enough to hold `pieces`."""
-        for piece in pieces:
+        ordered = sorted(pieces, key=lambda piece: piece.offset + piece.size)
+        for piece in {piece.shard: piece for piece in ordered}.values():  # One look at each file.
             file = self.files[piece.shard]
             try:
                 self._require_size(file, piece.offset + piece.size)

@@ -8,9 +8,8 @@ import numpy as np
 
 from surefoot.formats import dtypes
 from surefoot.formats.dtypes import Array, TensorInfo
-from surefoot.run import finding
 from surefoot.upkeep.blocks import Tensors, as_numbers
-from surefoot.upkeep.inventory import Item, item_at, spared
+from surefoot.upkeep.inventory import item_meant, spared
 from surefoot.upkeep.progress import Progress
 from surefoot.upkeep.showing import plain_values
 
@@ -41,7 +40,7 @@ class Comparison(NamedTuple):
 
 
 def compare(first_path: str, second_path: str, progress: Progress) -> Comparison:
-    a, b = _newest(first_path), _newest(second_path)
+    a, b = item_meant(first_path), item_meant(second_path)
     progress.begin(f"{a.prefix} and {b.prefix}", a.size + b.size)
     with spared(a.location), spared(b.location):
         first, second = Tensors(a, progress), Tensors(b, progress)
@@ -49,10 +48,6 @@ def compare(first_path: str, second_path: str, progress: Progress) -> Comparison
         changes = [change for name in names if (change := _change(name, first, second))]
     values = _value_changes(plain_values(first), plain_values(second))
     return Comparison(a.path, b.path, changes, values, len(names) - len(changes))
-
-
-def _newest(path: str) -> Item:
-    return item_at(finding.use_path(path, lambda checkpoint: checkpoint.tensors)[0]._location)
 
 
 def _value_changes(first: dict[str, Any], second: dict[str, Any]) -> list[ValueChange]:

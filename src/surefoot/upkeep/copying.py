@@ -13,9 +13,9 @@ from surefoot.run import destination, finding, housekeeping, names, reading
 from surefoot.run.bundle_reader import BundleReader
 from surefoot.run.checkpoint import Location
 from surefoot.run.folder import Folder
-from surefoot.storage import Store, local, open_store, write_bytes
+from surefoot.storage import Store, is_bucket, local, open_store, paths, write_bytes
 from surefoot.upkeep import pointers, transfer, walking
-from surefoot.upkeep.inventory import Inventory, Item, nothing_at, spared
+from surefoot.upkeep.inventory import Inventory, Item, nothing_at, spared_in_turn
 from surefoot.upkeep.progress import Progress
 
 
@@ -27,6 +27,7 @@ class Copied:
     present: list[str] = dataclasses.field(default_factory=list)  # those that were there already
     other_files: int = 0
     bytes: int = 0
+    left_out: list[str] = dataclasses.field(default_factory=list)  # on purpose, by their paths
     problems: list[str] = dataclasses.field(default_factory=list)
 
 
@@ -49,20 +50,49 @@ def copy(source_path: str, target_path: str, progress: Progress) -> Copied:
         inventory = Inventory(source)
         jobs = [_Job(inventory, [inventory.describe(one)], target, result, progress)]
     else:
-        jobs = []
-        for each in walking.folders(source, lambda _, error: result.problems.append(str(error))):
-            below = each.store.locate()[len(source.locate()) :]
-            below = (below.replace("\\", "/") if local.SYSTEM.windows else below).strip("/")
-            there = target.child(below) if below else target
-            # The order may rest on the files' times, which a copy does not keep.
-            items = [item for item in pointers.by_age(each) if item in each.own_items]
-            jobs.append(_Job(each, items, there, result, progress))
+        jobs = list(_jobs_below(source, target, result, progress))
     for job in jobs:  # First, lest two different runs end up mixed.
         job.refuse_other_checkpoints()
     destination.check_store(target)
     for job in jobs:
         job.run(whole_folder=not one)
     return result
+
+
+def _jobs_below(
+    source: Store, target: Store, result: Copied, progress: Progress
+) -> Iterator["_Job"]:
+    found = list(walking.folders(source, lambda _, error: result.problems.append(str(error))))
+    visited = {each.store.locate() for each in found}
+    for each in found:
+        below = each.store.locate()[len(source.locate()) :]
+        below = (below.replace("\\", "/") if _is_on_windows(source) else below).strip("/")
+        try:
+            _require_nameable(target, below)
+        except PathError as error:
+            result.problems.append(str(error))
+            continue
+        own = set(each.own_items)
+        folders = [n for n, e in each.folder.entries.items() if e.is_folder and n != names.PRIVATE]
+        result.left_out += sorted(set(map(each.store.locate, folders)) - visited)
+        result.left_out += [item.path for item in each.by_age if item.unfinished or item not in own]
+        result.left_out += [item.path for item in each.without_index]
+        # The order may rest on the files' times, which a copy does not keep.
+        items = [item for item in each.by_age if item in own]
+        yield _Job(each, items, target.child(below) if below else target, result, progress)
+
+
+def _is_on_windows(store: Store) -> bool:
+    return local.SYSTEM.windows and not is_bucket(store)
+
+
+def _require_nameable(target: Store, relative: str) -> None:
+    """In a name from a bucket, Windows would take a colon for a drive or for a hidden stream."""
+    for name in relative.split("/") if _is_on_windows(target) else ():
+        if "\\" in name or paths.windows_name_problem(name):
+            raise PathError(
+                f"{quoted(relative)} was not copied, as Windows cannot have that name. Rename it."
+            )
 
 
 class _Job:
@@ -80,28 +110,35 @@ class _Job:
         self._items = [item for item in items if not item.unfinished]
         self._source = progress.watching(source.store)
         self._target = target
-        self._there = Folder(target).entries
+        self._before = Inventory(target)
+        self._there = self._before.folder.entries
         self._result = result
         self._progress = progress
 
     def refuse_other_checkpoints(self) -> None:
+        """Another run's folder would resume from whichever of the two had saved more often."""
+        ours, theirs = (
+            {item.about.history for item in each.own_items if not item.problem}
+            for each in (self._inventory, self._before)
+        )
+        if ours and theirs and ours.isdisjoint(theirs):
+            raise PathError(
+                f"{quoted(self._target.locate())} holds the checkpoints of another run, so nothing "
+                "was copied. Name a folder of its own for the copy."
+            )
         for item in self._items:
             index = item.location.first_file
             if index in self._there and not item.problem and not self._is_there(index):
                 raise self._conflict(index)
 
     def run(self, *, whole_folder: bool) -> None:
-        for file in self._there:  # What an interrupted copy left.
-            if file.endswith(".surefoot-new") and any(
-                local.is_leftover(file, of=name[:50]) for name in self._inventory.folder.entries
-            ):
-                with contextlib.suppress(OSError):
-                    self._target.delete(file)
+        transfer.clear_interrupted(self._before.folder, self._inventory.folder.entries)
         arrived = []
-        for item in self._items:
-            with self._noting_problems(item.prefix), spared(item.location):
-                self._copy_checkpoint(item)
-                arrived.append(item.prefix)
+        with contextlib.closing(spared_in_turn(self._inventory.store, self._items)) as items:
+            for item in items:
+                with self._noting_problems(item.prefix):
+                    self._copy_checkpoint(item)
+                    arrived.append(item.prefix)
         if whole_folder:
             self._result.problems += self._inventory.lost()
             for file in self._other_files():
@@ -116,16 +153,24 @@ class _Job:
             raise DamagedError(item.problem)
         index, there = item.location.first_file, item.location._replace(store=self._target)
         self._progress.begin(item.prefix, item.size * (1 if index in self._there else 2))
+        mark = item.prefix + names.PENDING
         if index in self._there and item.files.keys() <= self._there.keys():
-            there._replace(store=self._progress.watching(self._target)).reader().verify()
+            try:
+                there._replace(store=self._watched_target).reader().verify()
+            except DamagedError as error:
+                raise DamagedError(
+                    f"{str(error).partition(' Use an earlier')[0]} It is left alone; move that "
+                    "file away, and copy again."
+                ) from None
             self._copy_reports(item)
+            if item.name and mark in self._there:
+                self._target.delete(mark)
             self._result.present.append(self._target.locate(item.prefix))
             return
-        mark = item.prefix + names.PENDING
+        reader = item.location._replace(store=self._source).reader()
         # Without the mark, data that has no index yet would look like a checkpoint that lost it.
         if item.name and mark not in self._there:
             write_bytes(self._target, mark, b"", flush=False)
-        reader = item.location._replace(store=self._source).reader()
         if isinstance(reader, BundleReader):
             self._copy_data(item, reader)
         else:
@@ -174,7 +219,7 @@ class _Job:
         return [
             file
             for file in sorted(set(folder.others) - taken, key=lambda f: (bool(counts_in([f])), f))
-            if not (housekeeping.is_litter(file) or file.endswith(".surefoot-new"))
+            if not (housekeeping.is_litter(file) or file.endswith(transfer.STAGED))
         ]
 
     def _copy_other(self, file: str) -> None:
@@ -183,8 +228,8 @@ class _Job:
         if self._is_there(file):
             return
         # A log that has grown since the last copy loses nothing by being replaced.
-        if old and not (not old.is_folder and old.size < size and self._begins_alike(file)):
-            raise self._conflict(file)
+        if not (old and not old.is_folder and old.size < size and self._begins_alike(file)):
+            self._require_free(file)
         transfer.copy_checked(self._source, file, size, self._watched_target, file)
         self._result.other_files += 1
         self._result.bytes += size
@@ -198,10 +243,12 @@ class _Job:
             wanted = ours[-1:]
         else:
             earlier = [item.prefix for item in there.own_items if item.prefix not in arrived]
-            wanted = pointers.listed(there, earlier) + pointers.listed(self._inventory, arrived)
-            if there.state and not ((whole_folder and earlier == []) or self._follows(wanted)):
+            # The newest counts even if the run died before its state file could list it.
+            new = [*pointers.listed(self._inventory, arrived[:-1]), arrived[-1]]
+            wanted = pointers.listed(there, earlier) + new
+            if (earlier or (there.state and not whole_folder)) and not self._follows(wanted):
                 return
-        pointers.write(there, wanted or arrived)
+        pointers.write(there, wanted)
 
     def _follows(self, prefixes: list[str]) -> bool:
         """Whether the last of `prefixes` is further on than all the others."""
@@ -220,7 +267,8 @@ class _Job:
         return transfer.same(self._source, self._target, file, self._there[file].size)
 
     def _require_free(self, file: str) -> None:
-        if file in self._there:
+        _require_nameable(self._target, file)
+        if transfer.is_taken(self._before.folder, file):
             raise self._conflict(file)
 
     def _conflict(self, file: str) -> PathError:

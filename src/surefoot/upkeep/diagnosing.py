@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import re
 import time
@@ -11,15 +12,16 @@ from typing import NamedTuple
 from surefoot._text import byte_size, cause, counted, quoted, remedy
 from surefoot.errors import PathError, SurefootError
 from surefoot.formats import state_file
-from surefoot.run import destination, finding, names
+from surefoot.run import destination, finding, housekeeping, names
 from surefoot.run.checkpoint import Location
 from surefoot.storage import Store, is_bucket, local, open_store
 from surefoot.storage.files import Files
-from surefoot.upkeep import pointers, pruning, repairing, stranded
+from surefoot.upkeep import pointers, pruning, stranded, transfer
 from surefoot.upkeep.inventory import Inventory, Item
 from surefoot.upkeep.progress import Progress
 
 SPEED_TEST_BYTES = 64 << 20
+MOST_FILES = 20_000  # whose holders are asked for, since the path may be a whole disk
 _DRIVE_RELATIVE = re.compile(r"[A-Za-z]:(?![/\\])")
 _REPAIR = "Run `surefoot repair` on the folder."
 
@@ -75,11 +77,13 @@ def diagnose(path: str, progress: Progress) -> Diagnosis:
 
 
 def _folder_meant(path: str) -> Store:
-    """A checkpoint's prefix stands for its folder."""
+    """A checkpoint's prefix, or the state file, stands for its folder."""
     store = open_store(path, writing=True)
     with contextlib.suppress(SurefootError):
         if isinstance(found := finding.resolve(store.locate()), Location):
             return found.store
+        if store.parent()[1] == state_file.NAME and found.locate() == store.parent()[0].locate():
+            return found
     return store
 
 
@@ -162,7 +166,10 @@ def _holders(inventory: Inventory) -> Iterator[Finding]:
     if is_bucket(store := inventory.store):
         return
     files = Files(local.SYSTEM)
-    below = {store.locate(n): n for n, is_folder in files.walk(store.locate()) if not is_folder}
+    below = {store.locate(n): n for n in itertools.islice(_files_below(store), MOST_FILES)}
+    if len(below) == MOST_FILES:
+        message = f"Only the {MOST_FILES:,} nearest files were checked for holders."
+        yield Finding("note", "held file", message, "To check others, pass their folder.")
     groups: dict[tuple[str, str], list[str]] = {}
     for path, holders in sorted(files.holders_of(list(below)).items()):
         for holder in holders:
@@ -193,6 +200,17 @@ def _holders(inventory: Inventory) -> Iterator[Finding]:
             yield Finding("note", "held file", f"{start}, {effect}", advice)
 
 
+def _files_below(store: Store) -> Iterator[str]:
+    """The nearest first. Links to folders are not followed."""
+    files, folders = Files(local.SYSTEM), [""]
+    for folder in folders:  # It grows.
+        for name in files.names(store.locate(folder)):
+            if not files.is_folder(path := store.locate(below := f"{folder}/{name}".lstrip("/"))):
+                yield below
+            elif not files.is_link(path):
+                folders.append(below)
+
+
 def _role(file: str) -> str:
     if file.rpartition("/")[2] == state_file.NAME:
         return "state"
@@ -201,7 +219,7 @@ def _role(file: str) -> str:
 
 def _checkpoints(inventory: Inventory, result: Diagnosis, progress: Progress) -> Iterator[Finding]:
     """Reads every index, and the data of the checkpoint that a run would resume from."""
-    items = [item for item in pointers.by_age(inventory) if not item.unfinished]
+    items = [item for item in inventory.by_age if not item.unfinished]
     result.checkpoints, latest = len(items), None
     for item in reversed(items):
         suspect = not latest or inventory.is_noted_damaged(item.prefix)
@@ -239,6 +257,8 @@ def _state_file(inventory: Inventory, latest: Item | None) -> Iterator[Finding]:
     elif not (inventory.items or inventory.state) and folder.has_file(state_file.NAME):
         message = f"{where} is broken, and no checkpoint is beside it."
         yield Finding("problem", "state file", message, "Delete it to start over.")
+    elif warning := inventory.overlooked():
+        yield _reworded("warning", "state file", warning)
 
 
 def _leftovers(inventory: Inventory) -> Iterator[Finding]:
@@ -247,7 +267,7 @@ def _leftovers(inventory: Inventory) -> Iterator[Finding]:
         message = f"{quoted(folder)} holds a save of TensorFlow's that is under way or was cut off."
         advice = "If nothing is saving, run `surefoot repair` on the folder, then delete this one."
         yield Finding("warning", "leftovers", message, advice)
-    for stage in repairing.waiting_stages(store):
+    for stage in stranded.waiting_stages(store):
         message = f"A whole save of {quoted(stage.subject)} waits in {quoted(stage.path)}."
         yield Finding("warning", "leftovers", message, _REPAIR)
     if found := pruning.leftovers(inventory, tensorflow=True):
@@ -255,6 +275,12 @@ def _leftovers(inventory: Inventory) -> Iterator[Finding]:
         message = f"Interrupted saves left {counted(len(found), 'item')}, {size} in all."
         flag = " --tensorflow" * (len(found) > len(pruning.leftovers(inventory, tensorflow=False)))
         yield Finding("warning", "leftovers", message, f"Run `surefoot prune{flag}` on the folder.")
+    for file in inventory.folder.others:
+        if file.endswith(transfer.STAGED) and not housekeeping.is_litter(file):
+            size = byte_size(inventory.folder.entries[file].size)
+            message = f"{quoted(file)} ({size}) is a file in the making, or one that was cut off."
+            advice = "Delete it, unless a copy, an export or a RecordWriter is at work here."
+            yield Finding("warning", "leftovers", message, advice)
     if any(inventory.writers().values()):
         message = "A Run is saving here now."
         yield Finding("note", "writer", message, "Give any other run a folder of its own.")

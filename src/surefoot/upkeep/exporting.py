@@ -6,10 +6,11 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from surefoot._text import cause, quoted, remedy
-from surefoot.errors import NotFoundError, PathError, SaveError, SurefootError
+from surefoot.errors import NotFoundError, SaveError, SurefootError
 from surefoot.formats import bundle, dtypes
 from surefoot.run.folder import Folder
 from surefoot.storage import Sink, Store, open_store
+from surefoot.upkeep import naming, transfer
 from surefoot.upkeep.blocks import Tensors
 from surefoot.upkeep.inventory import Item, spared, use_item
 from surefoot.upkeep.progress import Progress
@@ -28,17 +29,14 @@ class Export(NamedTuple):
 def export(source: str, output: str, subtree: str | None, progress: Progress) -> Export:
     """The file shows under its name only once every tensor in it has verified."""
     store, file = open_store(output, writing=True).parent()
-    if file in Folder(store).entries:
-        raise PathError(
-            f"{quoted(store.locate(file))} exists, and is left alone. Delete it, or choose "
-            "another name."
-        )
+    transfer.require_absent(folder := Folder(store), file, "Delete it, or choose another name.")
+    transfer.clear_interrupted(folder, [file])
     return use_item(source, lambda item: _export(item, store, file, subtree, progress))
 
 
 def _export(item: Item, store: Store, file: str, subtree: str | None, progress: Progress) -> Export:
     tensors, is_npz = Tensors(item, progress), file.lower().endswith(".npz")
-    keys = _keys(item, tensors, subtree)
+    keys = naming.keys(tensors.reader, subtree)
     types = {
         name: dtype
         for name in keys
@@ -60,23 +58,6 @@ def _export(item: Item, store: Store, file: str, subtree: str | None, progress: 
     converted = {name: new for name, new in types.items() if new != tensors.infos[name].dtype}
     skipped = [name for name in keys if name not in types]
     return Export(item.path, store.locate(file), len(types), converted, skipped)
-
-
-def _keys(item: Item, tensors: Tensors, subtree: str | None) -> dict[str, str]:
-    """The name that each tensor gets, by the name that it has."""
-    if not (root := (subtree or "").strip("/")):
-        return {name: name for name in tensors.infos}
-    # A module's own keys are joined by dots: `model/encoder` has `model/encoder.fc.weight`.
-    for start in (f"{root}/", f"{root}."):
-        if keys := {name: name[len(start) :] for name in tensors.infos if name.startswith(start)}:
-            return keys
-    if root in tensors.infos:
-        return {root: root.rpartition("/")[2]}
-    tops = sorted({name.partition("/")[0] for name in tensors.infos})
-    raise NotFoundError(
-        f"{quoted(item.path)} has no tensors under {quoted(root)}. It has "
-        f"{', '.join(map(quoted, tops[:10])) or 'none'}{' and more' * (len(tops) > 10)}."
-    )
 
 
 def _exported_type(dtype: str, *, is_npz: bool) -> str | None:

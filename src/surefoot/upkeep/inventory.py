@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import logging
+from collections.abc import Callable, Generator
 from typing import TypeVar
 
 from surefoot._text import quoted
@@ -95,6 +96,53 @@ class Inventory:
         here = self.store.locate()
         return [item for item in self.items if item.location.store.locate() == here]
 
+    @functools.cached_property
+    def by_age(self) -> list[Item]:
+        """Oldest first. Unlike a reader, it looks for saves that the state file never heard of."""
+        items = {item.prefix: item for item in self.own_items}
+        order = stock.in_order(self.folder, self.state)
+        theirs = [items[location.prefix] for location in order if location.prefix in items]
+        if self.state and theirs:
+            since = max(self.folder.entries[state_file.NAME].modified, theirs[-1].about.time)
+            named = state_file.base_name(self.state.latest)
+            step, series = names.step_in(named), stock.series(named)
+            theirs.sort(
+                key=lambda item: (
+                    item.about.time > since
+                    and item.about.step > step
+                    and stock.series(item.prefix) == series
+                )
+            )
+        elsewhere = [item for item in self.items if item is not items.get(item.prefix)]
+        return theirs + elsewhere + [item for item in items.values() if item.name]
+
+    @functools.cached_property
+    def without_index(self) -> list[Item]:
+        """Surefoot's saves that no reader sees: under way, cut off, or partly deleted."""
+        found = []
+        for name, save in self.folder.saves.items():
+            if save.index_size is None and name.prefix != self.survey.lost:
+                files = [*save.data, *[name.prefix + names.PENDING] * save.pending]
+                written = max(self.folder.entries[file].modified for file in files)
+                about = manifest.Manifest("", name.step, written, {}, ())
+                location, problem = Location(self.store, name.prefix), "It has no index."
+                found.append(Item(location, save.data, about, problem, unfinished=True))
+        return found
+
+    def overlooked(self) -> str | None:
+        """A warning, if the state file leads readers past a higher step of TensorFlow's."""
+        sound = [item for item in self.own_items if not item.problem]
+        if not (sound and self.state) or (taken := sound[-1]).name:
+            return None
+        alike = [item for item in sound if stock.series(item.prefix) == stock.series(taken.prefix)]
+        if (highest := max(alike, key=lambda item: item.about.step)).about.step == taken.about.step:
+            return None
+        return (
+            f"{quoted(highest.prefix)} has a higher step than {quoted(taken.prefix)}, which the "
+            "state file makes the latest. To go on from the higher, move 'checkpoint' away and "
+            "run `surefoot repair` on the folder."
+        )
+
     def describe(self, location: Location, unfinished: bool = False) -> Item:
         if location.store is not self.store and location.store.locate() != self.store.locate():
             return Inventory(location.store).describe(location)
@@ -133,8 +181,9 @@ class Inventory:
     def histories(self) -> list[dict[names.Name, Item]]:
         """The sound checkpoints of each. TensorFlow's have one for each series of names."""
         found: dict[tuple[bool, str], dict[names.Name, Item]] = {}
-        for position, item in enumerate(self.own_items):
-            if not (item.problem or self.is_noted_damaged(item.prefix)):
+        own = set(self.own_items)
+        for position, item in enumerate(self.by_age):
+            if item in own and not (item.problem or self.is_noted_damaged(item.prefix)):
                 key = (
                     (True, item.about.history) if item.name else (False, stock.series(item.prefix))
                 )
@@ -163,10 +212,13 @@ class Inventory:
             if not (names.parse(prefix) or prefix in known or prefix + names.INDEX in files)
             and any(names.split(file)[1].startswith(".data-") for file in files)
         ]
+        remedies = dict.fromkeys(orphans, "delete its other files")
+        if self.survey.lost is not None:
+            remedies[self.survey.lost] = "run `surefoot repair` on the folder to use what is left"
         return [
             f"{quoted(self.store.locate(prefix))} was saved, but its index is missing. Restore "
-            "it from a copy, or run `surefoot repair` on the folder to use what is left."
-            for prefix in dict.fromkeys([*orphans, *filter(None, [self.survey.lost])])
+            f"it from a copy, or {remedy}."
+            for prefix, remedy in remedies.items()
         ]
 
 
@@ -185,21 +237,48 @@ def item_at(location: Location) -> Item:
 
 def use_item(path: str, use: Callable[[Item], T]) -> T:
     """Calls `use` on one checkpoint, or on a folder's newest for which it finds no damage."""
-    return finding.use_path(path, lambda checkpoint: use(item_at(checkpoint._location)))[1]
+    used, result = finding.use_path(path, lambda checkpoint: use(item_at(checkpoint._location)))
+    if not names.parse(used._location.prefix):
+        folder = finding.resolve(path)
+        if not isinstance(folder, Location) and (warning := Inventory(folder).overlooked()):
+            logging.getLogger("surefoot").warning("%s", warning)
+    return result
+
+
+def item_meant(path: str) -> Item:
+    """One checkpoint, or a folder's newest whose index parses."""
+
+    def parsed(item: Item) -> Item:
+        item.location.reader()
+        return item
+
+    return use_item(path, parsed)
 
 
 def nothing_at(store: Store, what: str = "checkpoint") -> NotFoundError:
     return NotFoundError(f"There is no {what} at {quoted(store.locate())}. Check the path.")
 
 
-@contextlib.contextmanager
-def spared(location: Location) -> Iterator[None]:
-    """Takes a lease only where a writer may be pruning, so that a look leaves no trace."""
-    private = {}
+def _may_be_pruned(store: Store) -> bool:
     with contextlib.suppress(OSError):
-        private = location.store.list(names.PRIVATE)
-    if any(file.startswith(names.WRITER) for file in private):
-        with leases.while_reading(location.store, location.prefix):
-            yield
-    else:
-        yield
+        return any(file.startswith(names.WRITER) for file in store.list(names.PRIVATE))
+    return False
+
+
+def spared(location: Location) -> contextlib.AbstractContextManager[None]:
+    """Takes a lease only where a writer may be pruning, so that a look leaves no trace."""
+    if _may_be_pruned(location.store):
+        return leases.while_reading(location.store, location.prefix)
+    return contextlib.nullcontext()
+
+
+def spared_in_turn(store: Store, items: list[Item]) -> Generator[Item, None, None]:
+    """Like `spared` for each of a folder's items, oldest first, and for all that are yet to come."""
+    lease, wanted = leases.Lease(store), _may_be_pruned(store)
+    try:
+        for item in items:
+            if wanted and item.name:
+                lease.cover(names.Claim("from", item.name.commit))
+            yield item
+    finally:
+        lease.release()

@@ -3,12 +3,13 @@
 import time
 from typing import NamedTuple
 
+from surefoot._text import quoted
 from surefoot.records.files import RecordFile
 from surefoot.run import leases, retention
 from surefoot.run.checkpoint import Location
 from surefoot.storage import Store
-from surefoot.upkeep import walking
-from surefoot.upkeep.inventory import Inventory, nothing_at
+from surefoot.upkeep import stranded, walking
+from surefoot.upkeep.inventory import Inventory, Item, nothing_at
 
 
 class Row(NamedTuple):
@@ -28,18 +29,18 @@ class Listing(NamedTuple):
     checkpoints: list[Row]
     record_files: dict[str, int]  # sizes by name
     folders: list[str]
+    notes: list[str]
     problems: list[str]
 
 
 def list_path(path: str) -> Listing:
     target = walking.resolve(path)
     if isinstance(target, RecordFile):
-        return Listing(target.store.locate(), [], {target.name: target.size}, [], [])
+        return Listing(target.store.locate(), [], {target.name: target.size}, [], [], [])
     if isinstance(target, Location):
         inventory = Inventory(target.store)
         rows = [row for row in _rows(inventory) if row.name == target.prefix]
-        problems = [row.problem for row in rows if row.problem and "unfinished" not in row.kept]
-        return Listing(target.store.locate(), rows, {}, [], problems)
+        return Listing(target.store.locate(), rows, {}, [], [], _problems(rows))
     return _list_folder(target)
 
 
@@ -51,8 +52,15 @@ def _list_folder(store: Store) -> Listing:
     # Telling a record file takes a read, which a run's thousand other files are not worth.
     records = {} if rows else {f.name: f.size for f in walking.record_files(inventory.folder)}
     folders = sorted(name for name in entries if entries[name].is_folder and name[0] != ".")
-    problems = [row.problem for row in rows if row.problem and "unfinished" not in row.kept]
-    return Listing(store.locate(), rows, records, folders, problems + inventory.lost())
+    waiting = [*stranded.temp_folders(inventory), *(s.path for s in stranded.waiting_stages(store))]
+    notes = [f"`surefoot repair` may recover the save in {quoted(place)}." for place in waiting]
+    notes += filter(None, [inventory.overlooked()])
+    problems = _problems(rows) + inventory.lost()
+    return Listing(store.locate(), rows, records, folders, notes, problems)
+
+
+def _problems(rows: list[Row]) -> list[str]:
+    return [row.problem for row in rows if row.problem and "unfinished" not in row.kept]
 
 
 def _exists(store: Store) -> bool:
@@ -64,7 +72,10 @@ def _exists(store: Store) -> bool:
 
 
 def _rows(inventory: Inventory) -> list[Row]:
-    kept = _reasons(inventory)
+    theirs = [item for item in inventory.items if not item.name]
+    ours = [item for item in inventory.items if item.name] + inventory.without_index
+    items = theirs + sorted(ours, key=lambda item: item.name or ())
+    kept = _reasons(inventory, items)
     return [
         Row(
             item.prefix,
@@ -74,29 +85,38 @@ def _rows(inventory: Inventory) -> list[Row]:
             item.size,
             inventory.metrics(item),
             item.about.history or None,
-            kept.get(item.path, []),
-            item.problem,
+            kept.get(item, []),
+            item.problem or _noted_damage(inventory, item),
         )
-        for item in inventory.items
+        for item in items
     ]
 
 
-def _reasons(inventory: Inventory) -> dict[str, list[str]]:
-    kept: dict[str, list[str]] = {}
+def _noted_damage(inventory: Inventory, item: Item) -> str | None:
+    if not inventory.is_noted_damaged(item.prefix):
+        return None
+    return (
+        f"A run found {quoted(item.path)} damaged, and resumed past it. `surefoot verify` says "
+        "where; if you have restored it since, run `surefoot repair` on the folder."
+    )
+
+
+def _reasons(inventory: Inventory, items: list[Item]) -> dict[Item, list[str]]:
+    kept: dict[Item, list[str]] = {}
     for history in inventory.histories():
         newest = history[max(history)]
         if rule := retention.from_json(newest.about.keep) if newest.name else None:
             for name, why in retention.reasons_to_keep(inventory.scored(history), rule).items():
-                kept[history[name].path] = why
+                kept[history[name]] = why
     claims = leases.live(inventory.store, inventory.private, time.time())
     latest = None
-    for item in inventory.items:
+    for item in items:
         if item.problem or inventory.is_noted_damaged(item.prefix):
-            kept[item.path] = [item.condition]
+            kept[item] = [item.condition]
         else:
             latest = item
         if item.name and leases.covered(item.name, claims):
-            kept.setdefault(item.path, []).append("in use")
+            kept.setdefault(item, []).append("in use")
     if latest:
-        kept[latest.path] = ["latest", *(why for why in kept.get(latest.path, []) if why != "last")]
+        kept[latest] = ["latest", *(why for why in kept.get(latest, []) if why != "last")]
     return kept

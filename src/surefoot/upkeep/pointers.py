@@ -6,7 +6,7 @@ import posixpath
 from surefoot._text import quoted
 from surefoot.formats import state_file
 from surefoot.formats.wire import MalformedError
-from surefoot.run import names, reading, stock
+from surefoot.run import names, reading
 from surefoot.run.checkpoint import Location
 from surefoot.storage import is_bucket, read_bytes, write_bytes
 from surefoot.upkeep.inventory import Inventory, Item
@@ -15,31 +15,6 @@ from surefoot.upkeep.inventory import Inventory, Item
 def needs_none(inventory: Inventory) -> bool:
     """A SavedModel's variables are found by their name."""
     return [item.prefix for item in inventory.items] == ["variables"]
-
-
-def by_age(inventory: Inventory) -> list[Item]:
-    """Oldest first. Unlike a reader, it looks for saves that the state file never heard of."""
-    items = {item.prefix: item for item in inventory.own_items}
-    theirs = [
-        items[p.prefix]
-        for p in stock.in_order(inventory.folder, inventory.state)
-        if p.prefix in items
-    ]
-    if inventory.state and theirs:
-        entries = inventory.folder.entries
-        since = max(entries[state_file.NAME].modified, theirs[-1].about.time)
-        named = inventory.state.latest
-        step, series = names.step_in(named), stock.series(state_file.base_name(named))
-        later = [
-            item
-            for item in theirs
-            if item.about.time > since
-            and item.about.step > step
-            and stock.series(item.prefix) == series
-        ]
-        theirs = [item for item in theirs if item not in later] + later
-    elsewhere = [item for item in inventory.items if item is not items.get(item.prefix)]
-    return theirs + elsewhere + [item for item in items.values() if item.name]
 
 
 def listed(inventory: Inventory, prefixes: list[str]) -> list[str]:
@@ -53,7 +28,10 @@ def listed(inventory: Inventory, prefixes: list[str]) -> list[str]:
 def fault(inventory: Inventory, latest: Item) -> str | None:
     """Why TensorFlow's `latest_checkpoint` would not give `latest`."""
     if (data := _read(inventory)) is None:
-        return None if needs_none(inventory) else "it is missing"
+        renamed = f"{state_file.NAME}.txt"  # as Notepad does
+        hint = f" (an editor may have saved it as {quoted(renamed)})"
+        missing = "it is missing" + hint * inventory.folder.has_file(renamed)
+        return None if needs_none(inventory) else missing
     try:
         inventory.folder.read_state_file()
         state = state_file.parse_as_tensorflow(data)

@@ -34,9 +34,12 @@ class Removal(NamedTuple):
 @dataclasses.dataclass
 class Plan:
     store: Store
+    changes: Mapping[str, Any]
+    tensorflow: bool
     removals: list[Removal] = dataclasses.field(default_factory=list)
     kept: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # the reasons, by prefix
     notes: list[str] = dataclasses.field(default_factory=list)
+    verified: set[tuple[str, float]] = dataclasses.field(default_factory=set)  # prefixes and times
 
 
 def plan(path: str, changes: Mapping[str, Any], progress: Progress, *, tensorflow: bool) -> Plan:
@@ -44,9 +47,14 @@ def plan(path: str, changes: Mapping[str, Any], progress: Progress, *, tensorflo
     store = finding.resolve(path)
     if isinstance(store, Location):
         raise PathError(f"{quoted(path)} is one checkpoint. Pass the folder that it is in.")
-    inventory, result = Inventory(store), Plan(store)
-    if not inventory.folder.entries:
+    return _filled(Plan(store, changes, tensorflow), progress)
+
+
+def _filled(result: Plan, progress: Progress) -> Plan:
+    store, tensorflow = result.store, result.tensorflow
+    if not (inventory := Inventory(store)).folder.entries:
         raise nothing_at(store)
+    _require_metric(inventory, result.changes.get("metric"))
     claims = leases.live(store, inventory.private, time.time())
     named = _named(inventory)
     for history in inventory.histories():
@@ -55,7 +63,7 @@ def plan(path: str, changes: Mapping[str, Any], progress: Progress, *, tensorflo
             result.kept |= {item.prefix: ["TensorFlow's"] for item in history.values()}
             result.notes.append("TensorFlow's own checkpoints are pruned only with --tensorflow.")
             continue
-        kept = _kept(inventory, history, changes, progress, result)
+        kept = _kept(inventory, history, progress, result)
         for name, item in history.items():
             why = kept.get(name, []) + ["in use"] * (is_ours and leases.covered(name, claims))
             if why or names.stem(item.prefix) in named:
@@ -73,31 +81,35 @@ def plan(path: str, changes: Mapping[str, Any], progress: Progress, *, tensorflo
     return result
 
 
+def _require_metric(inventory: Inventory, metric: str | None) -> None:
+    known = sorted({name for item in inventory.own_items for name in inventory.metrics(item)})
+    if metric is not None and metric not in known:
+        raise SurefootError(
+            f"No checkpoint in {quoted(inventory.store.locate())} has the metric {quoted(metric)}, "
+            f"so nothing was pruned. It has {', '.join(map(quoted, known)) or 'no metrics'}."
+        )
+
+
 def _named(inventory: Inventory) -> set[str]:
     latest = [inventory.state.latest] if inventory.state else []
     return {names.stem(state_file.base_name(path)) for path in latest}
 
 
 def _kept(
-    inventory: Inventory,
-    history: dict[Name, Item],
-    changes: Mapping[str, Any],
-    progress: Progress,
-    result: Plan,
+    inventory: Inventory, history: dict[Name, Item], progress: Progress, result: Plan
 ) -> dict[Name, list[str]]:
     """Nothing goes on the strength of a checkpoint that has not been verified."""
-    stored = retention.from_json(history[max(history)].about.keep)
+    newest, changes = history[max(history)], result.changes
+    stored = retention.from_json(newest.about.keep)
     if not (stored or changes):
         result.notes.append("A run that had no retention rule is pruned only if you give one.")
         return {name: ["no rule"] for name in history}
     rule = dataclasses.replace(stored or Keep(), **changes)
-    scored, verified = inventory.scored(history), set[Name]()
+    scored = inventory.scored(history)
     metrics = sorted({metric for each in scored for metric in each.metrics})
-    if "metric" in changes and metrics and rule.metric not in metrics:
-        raise SurefootError(
-            f"A run in {quoted(inventory.store.locate())} has no metric {quoted(rule.metric)}, so "
-            f"nothing was pruned. It has {', '.join(map(quoted, metrics))}."
-        )
+    if "metric" in changes and rule.metric not in metrics:
+        result.notes.append(f"A run that has no metric {quoted(rule.metric)} is not pruned.")
+        return {name: ["no score"] for name in history}
     damaged: dict[Name, list[str]] = {}
     while True:
         sound = [each for each in scored if each.name not in damaged]
@@ -105,13 +117,20 @@ def _kept(
         if stored and stored.best:  # Whatever is asked now, the run's own best stays.
             own = Keep(best=1, metric=stored.metric, mode=stored.mode)
             kept = retention.reasons_to_keep(sound, own) | kept
-        if len(kept) == len(sound) or not (unverified := sorted(kept.keys() - verified)):
+        if sound and not newest.name:  # The state file may have missed it, and times get lost.
+            highest = max(sound, key=lambda each: (each.name.step, each.name))
+            kept.setdefault(highest.name, ["highest step"])
+        stamps = {name: (history[name].prefix, history[name].about.time) for name in sorted(kept)}
+        unverified = [name for name in stamps if stamps[name] not in result.verified]
+        if len(kept) == len(sound) or not unverified:
             break
         for name in unverified:
-            verified.add(name)
-            if damage := history[name].damage(progress):
+            try:
+                history[name].verify(progress)
+                result.verified.add(stamps[name])
+            except DamagedError as error:
                 damaged[name] = ["damaged"]
-                result.notes.append(damage)
+                result.notes.append(str(error))
     if metrics and not rule.best and len(kept) < len(sound):
         result.notes.append("No rule says which is the best. To keep it, pass --best.")
     return kept | damaged
@@ -161,11 +180,18 @@ def _is_unfinished(store: Store, save: Save) -> bool:
     return save.index_size is None
 
 
-def carry_out(planned: Plan) -> tuple[list[Removal], list[str]]:
-    """Returns what went, and why the rest did not. A reader may have come since the plan."""
+def carry_out(planned: Plan, progress: Progress) -> tuple[list[Removal], list[str]]:
+    """Returns what went, and why the rest did not.
+
+    Only what a new plan agrees to goes: while the question waited for its answer, a reader may have
+    come, a score been reported, or a name been saved again.
+    """
     store, removed, problems = planned.store, [], []
-    now = _now(store) if planned.removals else 0.0
-    for removal in planned.removals:
+    fresh = Plan(store, planned.changes, planned.tensorflow, verified=planned.verified)
+    agreed = {removal.name: removal for removal in _filled(fresh, progress).removals}
+    planned.kept |= {r.name: fresh.kept[r.name] for r in planned.removals if r.name in fresh.kept}
+    now = _now(store)
+    for removal in (agreed[each.name] for each in planned.removals if each.name in agreed):
         name, file = names.parse(removal.name), removal.files[0]
         try:
             if name and leases.covered(name, leases.live(store, store.list(names.PRIVATE), now)):

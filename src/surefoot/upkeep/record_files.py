@@ -17,7 +17,7 @@ from surefoot.run.checkpoint import Location
 from surefoot.run.folder import Folder
 from surefoot.run.survey import Survey
 from surefoot.storage import open_store
-from surefoot.upkeep import walking
+from surefoot.upkeep import transfer, walking
 from surefoot.upkeep.progress import Progress
 
 SAMPLE = 1000  # records whose features are summed up
@@ -147,11 +147,7 @@ def salvage(file: RecordFile, output: str | None, progress: Progress) -> list[st
     # Not beside the original, where a pattern or a folder's reader would take both.
     output = output or file.store.locate(f"repaired/{file.name}")
     store, name = open_store(output, writing=True).parent()
-    if name in Folder(store).entries:
-        raise PathError(
-            f"{quoted(store.locate(name))} exists, and is left alone. Move it away, or name "
-            "another file with --output."
-        )
+    transfer.require_absent(Folder(store), name, "Move it away, or name another with --output.")
     with RecordWriter(output, compression=walking.compression_of(file)) as writer:
         for records in (copied := Tally(file, progress)):
             for record in records:

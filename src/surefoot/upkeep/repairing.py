@@ -9,7 +9,7 @@ from surefoot.formats import state_file
 from surefoot.records.files import RecordFile
 from surefoot.run import names, reading
 from surefoot.run.checkpoint import Location
-from surefoot.storage import Store, is_bucket, local, staging
+from surefoot.storage import Store, local
 from surefoot.storage.files import Files
 from surefoot.storage.staging import HeldError, Stage
 from surefoot.upkeep import pointers, record_files, stranded, walking
@@ -25,12 +25,10 @@ class Repair:
     problems: list[str] = dataclasses.field(default_factory=list)  # what still stops a restore
 
 
-def repair(path: str, output: str | None, progress: Progress) -> Repair:
-    target = walking.resolve(path)
+def repair(target: Store | Location | RecordFile, output: str | None, progress: Progress) -> Repair:
+    """`output` is for a record file."""
     if isinstance(target, RecordFile):
         return Repair(target.path, record_files.salvage(target, output, progress))
-    if output:
-        raise PathError(f"--output goes with a record file, which {quoted(path)} is not.")
     store = target.store if isinstance(target, Location) else target
     result = Repair(store.locate())
     try:
@@ -47,7 +45,7 @@ def repair(path: str, output: str | None, progress: Progress) -> Repair:
 
 
 def _repair_folder(store: Store, result: Repair, progress: Progress) -> None:
-    for stage in waiting_stages(store):
+    for stage in stranded.waiting_stages(store):
         _publish(stage, result)
     inventory = before = Inventory(store)
     recovered = []
@@ -66,7 +64,9 @@ def _repair_folder(store: Store, result: Repair, progress: Progress) -> None:
                 recovered.append(prefix)
         result.notes.append(f"{quoted(prefix)} holds all that is in {where}, which you may delete.")
     if inventory.items:
+        _take_back_notes_of_damage(inventory, result, progress)
         _mend_state_file(inventory, recovered, result, progress)
+        result.notes += filter(None, [Inventory(store).overlooked()])
     elif lost := inventory.lost():
         result.problems += [f"{problem.partition(' Restore')[0]}" for problem in lost]
         result.problems.append("No other checkpoint is there. Restore the files from a copy.")
@@ -82,10 +82,17 @@ def _repair_folder(store: Store, result: Repair, progress: Progress) -> None:
         raise nothing_at(store, "checkpoint or record file")
 
 
+def _take_back_notes_of_damage(inventory: Inventory, result: Repair, progress: Progress) -> None:
+    for item in inventory.own_items:
+        if inventory.is_noted_damaged(item.prefix) and not (item.problem or item.damage(progress)):
+            inventory.store.delete(names.private(names.DAMAGED + item.prefix))
+            result.done.append(f"{quoted(item.prefix)} verifies again, and counts as sound.")
+
+
 def _is_newest(inventory: Inventory, folder: str, step: int) -> bool:
     """A save may have been stranded long ago, by a run that has since gone on."""
     written = max(entry.modified for entry in inventory.store.list(folder).values())
-    sound = [item for item in pointers.by_age(inventory) if not item.problem]
+    sound = [item for item in inventory.by_age if not item.problem]
     return not sound or (step, written) >= (sound[-1].about.step, sound[-1].about.time)
 
 
@@ -93,7 +100,7 @@ def _mend_state_file(
     inventory: Inventory, recovered: list[str], result: Repair, progress: Progress
 ) -> None:
     where = quoted(inventory.store.locate(state_file.NAME))
-    items = [item for item in pointers.by_age(inventory) if not item.unfinished]
+    items = [item for item in inventory.by_age if not item.unfinished]
     items.sort(key=lambda item: (item.name is not None, item.prefix in recovered))
 
     def verifies(item: Item) -> bool:
@@ -121,16 +128,6 @@ def _mend_state_file(
             f"Rebuilt {where}, because {fault}. It now names {quoted(prefixes[-1])}."
             + (f" The old file is kept as {quoted(backup)}." if backup else "")
         )
-
-
-def waiting_stages(store: Store) -> list[Stage]:
-    """The whole saves that `surefoot run` could not put under their names, oldest first."""
-    if is_bucket(store):
-        return []
-    files, folder = Files(local.SYSTEM), store.locate()
-    stages = [Stage(files, folder, n) for n in files.names(folder) if staging.NAME.fullmatch(n)]
-    sealed = [s for s in stages if not files.is_link(s.path) and s.read_journal()]
-    return sorted(sealed, key=lambda stage: stage.sealed_at)
 
 
 def _publish(stage: Stage, result: Repair) -> None:

@@ -8,11 +8,12 @@ import numpy as np
 
 from surefoot.formats import dtypes
 from surefoot.formats.dtypes import Array
-from surefoot.run import finding
+from surefoot.run import names
+from surefoot.run.reports import Reports
 from surefoot.state import nodes
 from surefoot.state.places import Place
 from surefoot.upkeep.blocks import Tensors, as_numbers
-from surefoot.upkeep.inventory import item_at, spared
+from surefoot.upkeep.inventory import item_meant, spared
 from surefoot.upkeep.progress import Progress
 
 
@@ -46,8 +47,7 @@ class Contents(NamedTuple):
 
 
 def show_checkpoint(path: str, progress: Progress, *, statistics: bool) -> Contents:
-    checkpoint = finding.use_path(path, lambda checkpoint: checkpoint.tensors)[0]
-    item = item_at(checkpoint._location)
+    item = item_meant(path)
     if statistics:
         progress.begin(item.prefix, item.size)
     with spared(item.location):
@@ -56,7 +56,8 @@ def show_checkpoint(path: str, progress: Progress, *, statistics: bool) -> Conte
             wanted = statistics and dtypes.BY_NAME[dtype].width
             summary = _statistics(tensors.blocks(name)) if wanted else None
             described[name] = Tensor(dtype, shape, tensors.stored_size(name), summary)
-    about = item.path, checkpoint.step, checkpoint.time, item.size, checkpoint.metrics
+    reported = Reports(item.location.store).refresh().metrics(names.stem(item.prefix))
+    about = item.path, item.about.step, item.about.time, item.size, item.about.metrics | reported
     return Contents(*about, described, plain_values(tensors), [*filter(None, [item.problem])])
 
 

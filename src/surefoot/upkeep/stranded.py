@@ -1,4 +1,4 @@
-"""Finishes a save that TensorFlow wrote to `<prefix>_temp` and never merged."""
+"""Finds saves that never got their names, and merges those that TensorFlow left in `_temp`."""
 
 import re
 from typing import NamedTuple
@@ -11,7 +11,9 @@ from surefoot.run import names, reading, stock
 from surefoot.run.bundle_reader import BundleReader
 from surefoot.run.checkpoint import Location
 from surefoot.run.shard_reader import ShardReader
-from surefoot.storage import write_bytes
+from surefoot.storage import Store, is_bucket, local, staging, write_bytes
+from surefoot.storage.files import Files
+from surefoot.storage.staging import Stage
 from surefoot.upkeep import transfer, walking
 from surefoot.upkeep.inventory import Inventory
 from surefoot.upkeep.progress import Progress
@@ -23,6 +25,16 @@ class _Part(NamedTuple):
     file: str  # its data, relative to the run's folder
     size: int
     contents: Contents
+
+
+def waiting_stages(store: Store) -> list[Stage]:
+    """The whole saves that `surefoot run` could not put under their names, oldest first."""
+    if is_bucket(store):
+        return []
+    files, folder = Files(local.SYSTEM), store.locate()
+    stages = [Stage(files, folder, n) for n in files.names(folder) if staging.NAME.fullmatch(n)]
+    sealed = [s for s in stages if not files.is_link(s.path) and s.read_journal()]
+    return sorted(sealed, key=lambda stage: stage.sealed_at)
 
 
 def temp_folders(inventory: Inventory) -> list[str]:

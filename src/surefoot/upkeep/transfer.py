@@ -1,13 +1,41 @@
 """Copies and compares single files between any two stores, in bounded memory."""
 
+import contextlib
 import errno
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
+from surefoot._text import quoted
+from surefoot.errors import PathError
 from surefoot.formats.crc import crc32c
 from surefoot.run import reading
-from surefoot.storage import Store
+from surefoot.run.folder import Folder
+from surefoot.storage import Store, is_bucket, local
 
+STAGED = ".surefoot-new"  # ends the name of a file until it is whole
 _CHUNK = 32 << 20  # A bucket fetches a read this large over several connections.
+
+
+def is_taken(folder: Folder, name: str) -> bool:
+    """The listing cannot tell by itself, since a disk may take `W.npz` for `w.npz`."""
+    if name in folder.entries or is_bucket(folder.store):
+        return name in folder.entries
+    with reading.explained(folder.store, name), contextlib.suppress(FileNotFoundError):
+        return bool(folder.store.stat(name))
+    return False
+
+
+def require_absent(folder: Folder, name: str, remedy: str) -> None:
+    if not name or is_taken(folder, name):
+        where = quoted(folder.store.locate(name))
+        raise PathError(f"{where} exists, and is left alone. {remedy}")
+
+
+def clear_interrupted(folder: Folder, targets: Collection[str]) -> None:
+    """Deletes what a killed attempt to write any of `targets` left, which may be large."""
+    for file in folder.others:
+        if file.endswith(STAGED) and any(local.is_leftover(file, of=n[:50]) for n in targets):
+            with contextlib.suppress(OSError):
+                folder.store.delete(file)
 
 
 def chunks(store: Store, name: str, size: int) -> Iterator[memoryview]:

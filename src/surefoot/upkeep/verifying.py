@@ -1,11 +1,13 @@
 """`verify`: every checksum under a path."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from surefoot._text import counted, quoted
 from surefoot.errors import DamagedError, NotFoundError, SurefootError
-from surefoot.records.files import RecordFile
+from surefoot.records.files import RecordFile, find_files
+from surefoot.run import names
 from surefoot.run.checkpoint import Location
 from surefoot.storage import Store, open_store
 from surefoot.upkeep import walking
@@ -17,7 +19,7 @@ from surefoot.upkeep.record_files import Tally
 class Verdict(NamedTuple):
     path: str
     kind: str  # checkpoint, records or path
-    status: str  # ok, damaged, unreadable, missing, or unfinished, which is no fault
+    status: str  # ok, damaged, unreadable, missing, unknown, or unfinished, which is no fault
     details: list[str]
 
     @property
@@ -25,33 +27,51 @@ class Verdict(NamedTuple):
         return self.status not in ("ok", "unfinished")
 
 
-def verify_path(path: str, progress: Progress) -> Iterator[Verdict]:
+def verify(paths: Iterable[str], progress: Progress) -> Iterator[Verdict]:
+    """Each thing once: a shell's `run/*` names a checkpoint by every one of its files."""
+    seen = set()
+    for thing in (thing for each in paths for path in _matches(each) for thing in _things(path)):
+        if thing.path not in seen:
+            seen.add(thing.path)
+            if isinstance(thing, Item):
+                yield from _checkpoint(thing, progress)
+            else:
+                yield _records(thing, progress) if isinstance(thing, RecordFile) else thing
+
+
+def _matches(path: str) -> list[str]:
+    """No shell expands a pattern for a bucket, and Windows' expand none at all."""
+    if "*" in path:
+        with contextlib.suppress(SurefootError):
+            return [file.path for file in find_files(path)]
+    return [path]
+
+
+def _things(path: str) -> Iterator[Item | RecordFile | Verdict]:
     try:
         target = walking.resolve(path)
-        if isinstance(target, Location):
-            yield from _checkpoint(item_at(target), progress)
-        elif isinstance(target, RecordFile):
-            yield _records(target, progress)
-        else:
-            whole = open_store(path)  # For a SavedModel, `target` is only its variables.
-            verdict = None
-            for verdict in _folders(whole if whole.list() else target, progress):
-                yield verdict
-            if verdict is None:
-                raise nothing_at(target, "checkpoint or record file")
+        if isinstance(target, (Location, RecordFile)):
+            yield item_at(target) if isinstance(target, Location) else target
+            return
+        whole = open_store(path)  # For a SavedModel, `target` is only its variables.
+        thing = None
+        for thing in _things_below(whole if whole.list() else target):
+            yield thing
+        if thing is None:
+            raise nothing_at(target, "checkpoint or record file")
     except SurefootError as error:
-        yield _failure(path, "path", error)
+        verdict = _failure(path, "path", error)
+        is_foreign = verdict.status == "damaged" and not names.split(path)[1]
+        yield verdict._replace(status="unknown") if is_foreign else verdict
 
 
-def _folders(store: Store, progress: Progress) -> Iterator[Verdict]:
+def _things_below(store: Store) -> Iterator[Item | RecordFile | Verdict]:
     failures: list[tuple[str, SurefootError]] = []
     for inventory in walking.folders(store, lambda *failure: failures.append(failure)):
-        for item in inventory.own_items:
-            yield from _checkpoint(item, progress)
+        yield from inventory.own_items + inventory.without_index
         if lost := inventory.lost():
             yield Verdict(inventory.store.locate(), "path", "damaged", lost)
-        for file in walking.record_files(inventory.folder):
-            yield _records(file, progress)
+        yield from walking.record_files(inventory.folder)
     for path, error in failures:
         yield _failure(path, "path", error)
 

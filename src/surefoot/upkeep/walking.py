@@ -1,5 +1,6 @@
 """Goes through folders, and tells record files from the rest."""
 
+import collections
 import contextlib
 import os
 import re
@@ -13,7 +14,8 @@ from surefoot.records.files import RecordFile
 from surefoot.run import finding, names, reading
 from surefoot.run.checkpoint import Location
 from surefoot.run.folder import Folder
-from surefoot.storage import Store, is_bucket, open_store, read_bytes
+from surefoot.storage import Store, is_bucket, local, open_store, read_bytes
+from surefoot.storage.files import Files
 from surefoot.upkeep.inventory import Inventory
 
 # Where TensorFlow writes a save before it merges the parts under the prefix.
@@ -31,20 +33,23 @@ def is_temp_folder(store: Store, name: str) -> bool:
 
 
 def folders(store: Store, on_error: Callable[[str, SurefootError], None]) -> Iterator[Inventory]:
-    """`store` and all below it, once each, but for hidden folders and TensorFlow's `_temp`."""
-    waiting, seen = [store], set()
+    """`store` and all below it, once each, but for hidden folders and TensorFlow's `_temp`.
+
+    Links come last, so that a folder goes by its own name. One that leads above `store` is left.
+    """
+    waiting, seen, top = collections.deque([store]), set(), identity(store)
+    files = Files(local.SYSTEM)
     while waiting:
         store = waiting.pop()
-        if (real := identity(store)) in seen:  # A link may lead back up.
+        if (real := identity(store)) in seen or (seen and top.startswith(real)):
             continue
         seen.add(real)
         try:
             inventory = Inventory(store)
-            waiting += [
-                store.child(name)
-                for name, entry in sorted(inventory.folder.entries.items(), reverse=True)
-                if entry.is_folder and name[0] != "." and not is_temp_folder(store, name)
-            ]
+            for name, entry in sorted(inventory.folder.entries.items(), reverse=True):
+                if entry.is_folder and name[0] != "." and not is_temp_folder(store, name):
+                    is_link = not is_bucket(store) and files.is_link(store.locate(name))
+                    (waiting.appendleft if is_link else waiting.append)(store.child(name))
         except SurefootError as error:
             on_error(store.locate(), error)
         else:
