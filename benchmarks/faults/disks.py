@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import shutil
 import struct
 import subprocess
 
@@ -48,6 +49,7 @@ class Disk:
     def fill(self, room):
         """Leaves about so many bytes free."""
         with open(self.folder / "ballast", "wb") as ballast:
+            os.fsync(ballast.fileno())  # Deleted files give up their room when the journal commits.
             size, step = 0, 256 << 20
             while step >= 4096:
                 with contextlib.suppress(OSError):
@@ -55,6 +57,8 @@ class Disk:
                 size, step = os.fstat(ballast.fileno()).st_size, step // 2
             ballast.truncate(max(0, size - room))
             os.fsync(ballast.fileno())
+        if (free := shutil.disk_usage(self.folder).free) > room + (16 << 10):
+            raise RuntimeError(f"The disk would not fill: {free} bytes are free, not {room}")
 
     def empty(self):
         (self.folder / "ballast").unlink(missing_ok=True)

@@ -5,6 +5,7 @@ its arrays, from the newest save unless a step is named, or None if it finds not
 """
 
 import importlib
+import os
 import shutil
 
 from .values import state_at
@@ -95,6 +96,24 @@ class TorchSave(Unmanaged):
         return {name: each.numpy() for name, each in torch.load(path, weights_only=True).items()}
 
 
+class TorchSaveWithCare(TorchSave):
+    """As a careful user wraps it: under another name, flushed, renamed, and the folder flushed."""
+
+    def write(self, path, arrays):
+        super().write(self.folder / "unfinished", arrays)
+        _flush(self.folder / "unfinished")
+        os.replace(self.folder / "unfinished", path)
+        _flush(self.folder)
+
+
+def _flush(path):
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 class TorchDistributed(Unmanaged):
     modules = ("torch.distributed.checkpoint",)
 
@@ -170,6 +189,7 @@ SAVERS = {
     "surefoot": Surefoot,
     "safetensors": Safetensors,
     "torch.save": TorchSave,
+    "torch.save+fsync": TorchSaveWithCare,
     "torch.distributed": TorchDistributed,
     "tf.train": TensorFlow,
     "orbax": Orbax,

@@ -36,7 +36,11 @@ def handle_count():
         return psutil.Process().num_fds()
     # Wine reports no count, so ask about each handle that there could be.
     is_open, flags = ctypes.windll.kernel32.GetHandleInformation, ctypes.c_ulong()
-    return sum(bool(is_open(handle, ctypes.byref(flags))) for handle in range(4, 2048, 4))
+    count = handle = highest = 0
+    while (handle := handle + 4) < highest + 1024:  # Free numbers are reused, so gaps are short.
+        if is_open(handle, ctypes.byref(flags)):
+            count, highest = count + 1, handle
+    return count
 
 
 def megabytes():

@@ -2,12 +2,14 @@
 
 import contextlib
 import multiprocessing
+import resource
 import shutil
 import time
 
 from .values import is_state_at, state_at
 
-_PATIENCE_SECONDS = 120
+_PATIENCE_SECONDS = 60
+_MAX_MEMORY = 6 << 30  # A flipped byte can make a library ask for all that the machine has.
 
 
 class Trainer:
@@ -55,6 +57,7 @@ class Trainer:
 
 
 def _train(pipe, saver_type, folder, size, named_step):
+    resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, _MAX_MEMORY))
     try:
         saver = saver_type(folder, size)
         step, arrays = saver.load(named_step) or (0, None)

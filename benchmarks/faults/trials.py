@@ -1,5 +1,6 @@
 """The faults. Each function yields one outcome for each trial."""
 
+import contextlib
 import shutil
 import time
 
@@ -8,9 +9,10 @@ import surefoot
 from .disks import Disk
 from .savers import Surefoot
 from .trainers import Job, Trainer
-from .values import LARGE, SMALL
+from .values import LARGE, SMALL, is_state_at
 
 _ENDLESS = 1 << 30
+_REPORT = {"score": 1}
 
 
 def _repeat(fault, saver, folder, count):
@@ -84,7 +86,7 @@ def damage(saver, scratch, count, draws):
     trainer.kill()
     if saver is Surefoot:  # Its other kinds of file.
         for checkpoint in surefoot.watch(folder, name="evaluator", timeout=0):
-            checkpoint.report({"score": 1})
+            checkpoint.report(_REPORT)
     folder.rename(sound)
     files = sorted(path for path in sound.rglob("*") if path.is_file() and path.stat().st_size)
     for number in range(count):
@@ -99,9 +101,31 @@ def damage(saver, scratch, count, draws):
         else:
             data[place] ^= draws.choice([1 << draws.randrange(8), draws.randrange(1, 256)])
         (folder / files[file].relative_to(sound)).write_bytes(data)
-        trainer = Trainer(saver, folder, SMALL)
-        trainer.kill()
+        outcome = _resume_after_damage(saver, folder)
         shutil.rmtree(folder)
-        yield {2: "resumed", 1: "fell back", 0: "STARTED OVER", "error": "needed help"}.get(
-            trainer.found, "WRONG VALUES"
-        )
+        yield outcome
+
+
+def _resume_after_damage(saver, folder):
+    if saver is Surefoot and not _all_reads_are_true(folder):
+        return "WRONG VALUES"
+    trainer = Trainer(saver, folder, SMALL)
+    goes_on = trainer.found in (1, 2) and trainer.save()
+    trainer.kill()
+    if trainer.found in (1, 2) and goes_on:
+        return "resumed" if trainer.found == 2 else "fell back"
+    if trainer.found == 0:
+        return "STARTED OVER"
+    return "needed help" if trainer.found in (1, 2, "error") else "WRONG VALUES"
+
+
+def _all_reads_are_true(folder):
+    """Reads the files that resuming has no need of: the older save, the report and the cursor."""
+    watched = list(surefoot.watch(folder, name="evaluator", timeout=0))
+    for checkpoint in surefoot.checkpoints(folder) + watched:
+        with contextlib.suppress(surefoot.DamagedError):
+            if checkpoint.metrics not in ({}, _REPORT):
+                return False
+            if not is_state_at(checkpoint.load(), checkpoint.step, SMALL):
+                return False
+    return True

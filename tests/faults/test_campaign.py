@@ -43,6 +43,16 @@ def test_the_power_cuts_do_lose_what_is_not_flushed(tmp_path):
     assert status == 1 and "LOST" in outcomes
 
 
+@pytest.mark.parametrize(("fault", "count"), [("kills", 9), ("full_disks", 6)])
+def test_a_save_that_is_acknowledged_unfinished_does_show(tmp_path, fault, count):
+    before = (
+        "from benchmarks.faults.savers import Surefoot\n"
+        "Surefoot.save = lambda self, *arguments: self.run.save(*arguments)"
+    )
+    status, outcomes = campaign(tmp_path, before, **{fault: count})
+    assert status == 1 and "LOST" in outcomes
+
+
 def test_the_damage_does_show_without_checksums(tmp_path):
     before = (
         "from unittest.mock import ANY, Mock; from surefoot.run import shard_reader as reader\n"

@@ -22,7 +22,7 @@ from support.simulated_processes import Process
 
 import surefoot
 from surefoot import _exit, _threads
-from surefoot.run import leases, names, saver, watching
+from surefoot.run import housekeeping, leases, names, saver, watching
 from surefoot.storage import local, open_store, processes, write_bytes
 
 FOREIGN_FILES = {"notes.txt", "ckpt.0001.data", ".surefoot/notes.txt"}
@@ -47,7 +47,7 @@ def score_of(value):
 class Program(Process):
     def __init__(self):
         super().__init__()
-        self.run = self.watcher = self.held = None
+        self.run = self.watcher = self.held = self.saved = None
         self.step = 0
         self.runs = []  # Kept, since collecting one would touch the disk out of turn.
         self.due = None  # what a watcher of every checkpoint has yet to yield
@@ -72,7 +72,7 @@ class Machine(RuleBasedStateMachine):
     @initialize(
         windows=st.booleans(),
         one_host=st.booleans(),
-        last=st.integers(1, 2),
+        last=st.sampled_from([1, 2, None]),
         best=st.booleans(),
         seed=st.integers(0, 9),
     )
@@ -87,6 +87,7 @@ class Machine(RuleBasedStateMachine):
             (processes, "is_alive", is_alive),
             (_threads, "start", lambda *_: None),
             (saver, "RETRY_PAUSES", (0, 0)),
+            (housekeeping, "_FILES_PER_GLANCE", 1),
             (local, "PATIENCE_SECONDS", 0),
             (leases, "LIFE_SECONDS", 1e6),
             (watching, "_FIRST_PAUSE", 0),
@@ -95,7 +96,7 @@ class Machine(RuleBasedStateMachine):
         ]:
             self.patch.setattr(target, name, value)
         self.everyone.append(None)  # The test itself.
-        self.keep = surefoot.Keep(last, int(best), "score" if best else None)
+        self.keep = last and surefoot.Keep(last, int(best), "score" if best else None)
         self.folder = "C:\\runs\\a" if windows else "/runs/a"
         self.disk = SimulatedDisk(windows=windows)
         self.patch.setattr(local, "SYSTEM", self.disk)
@@ -148,7 +149,10 @@ class Machine(RuleBasedStateMachine):
         program.step += 1
         metrics = {"value": value, "score": score_of(value)}
         checkpoint = program.run.save(program.step, state_at(value), metrics=metrics).result()
+        if program.run._saver._glancing:  # It has not listed what a second writer has saved.
+            floor = program.saved
         assert floor is None or name_of(checkpoint) > floor
+        program.saved = name_of(checkpoint)
         self.acknowledged.append(checkpoint)
         self.changed = True
         return checkpoint
@@ -273,6 +277,9 @@ class Machine(RuleBasedStateMachine):
                 for group in (self.acknowledged, listed)
             )
             assert kept and name_of(kept[-1]) >= max(map(name_of, saved))
+            if not self.keep:
+                assert set(saved) <= set(kept)
+                continue
             assert len({c.step for c in kept}) >= min(self.keep.last, len({c.step for c in saved}))
             if self.keep.best:
                 best_kept, best = (min(score_of(value_of(c)) for c in g) for g in (kept, saved))
@@ -306,27 +313,57 @@ class Machine(RuleBasedStateMachine):
         self.what_must_be_kept_is_whole()
         history = self.acknowledged[-1]._manifest.history
         kept = [c for c in surefoot.checkpoints(self.folder) if c._manifest.history == history]
-        assert len(kept) <= self.keep.last + self.keep.best
+        assert not self.keep or len(kept) <= self.keep.last + self.keep.best
         assert set(litter(self.folder)) == {file.rpartition("/")[2] for file in FOREIGN_FILES}
 
 
-def test_a_newcomer_on_another_host_cannot_sweep_a_save_as_it_is_acknowledged():
-    def save_until(writer, operation, ending):
-        machine.save(writer, 1, resume=False)
-        while machine.disk.log[-1][0] != operation or not machine.disk.log[-1][1].endswith(ending):
-            machine.programs[writer].proceed(1)
-
+@contextlib.contextmanager
+def two_hosts(last):
     machine = Machine()
     try:
-        machine.set_up(windows=False, one_host=False, last=1, best=False, seed=0)
-        save_until(0, "flush", "-of-00001")
-        save_until(1, "rename", "checkpoint")  # It has listed the other's save as unfinished.
-        for writer in (0, 1):
-            machine.programs[writer].proceed()
-        assert len(machine.acknowledged) == 2
+        machine.set_up(windows=True, one_host=False, last=last, best=False, seed=0)
+        yield machine
+        machine.changed = True
         machine.what_must_be_kept_is_whole()
     finally:
         machine.teardown()
+
+
+def save_until(machine, writer, operation, ending):
+    machine.save(writer, 1, resume=False)
+    while machine.disk.log[-1][0] != operation or not machine.disk.log[-1][1].endswith(ending):
+        assert machine.programs[writer].busy
+        machine.programs[writer].proceed(1)
+
+
+def test_a_newcomer_on_another_host_cannot_sweep_a_save_as_it_is_acknowledged():
+    with two_hosts(last=1) as machine:
+        save_until(machine, 0, "flush", "-of-00001")
+        save_until(machine, 1, "rename", "checkpoint")  # It has listed the other's as unfinished.
+        for writer in (0, 1):
+            machine.programs[writer].proceed()
+        assert len(machine.acknowledged) == 2
+
+
+@pytest.mark.parametrize("state_file_is_held", [False, True])
+@pytest.mark.parametrize("pause", [("flush", "-of-00001"), ("write", ".index")])
+def test_nor_can_it_sweep_that_of_a_writer_that_only_glances(pause, state_file_is_held):
+    """The first writer finishes between any two of the newcomer's operations after its commit."""
+    for operations in itertools.count(1):
+        with two_hosts(last=None) as machine:
+            first, newcomer = machine.programs[:2]
+            machine.save(0, ALL, resume=False)
+            save_until(machine, 0, *pause)
+            assert first.run._saver._glancing
+            if state_file_is_held:
+                machine.disk.hold(machine.folder + "\\checkpoint")
+            save_until(machine, 1, "flush", ".index")
+            newcomer.proceed(operations)
+            if not newcomer.busy:
+                break
+            first.proceed()
+            newcomer.proceed()
+            assert len(machine.acknowledged) == 3
 
 
 _EXAMPLES = os.environ.get("SUREFOOT_EXAMPLES")
