@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import math
 import random
 import sys
@@ -15,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from surefoot._logging import log
 from surefoot._text import quoted
 from surefoot.errors import NotFoundError, SaveError
 from surefoot.run import arguments, finding, retention
@@ -25,7 +25,6 @@ from surefoot.storage.paths import PathArgument
 
 __all__ = ["CheckpointCallback"]
 
-_log = logging.getLogger("surefoot")
 
 # Keras does not tell a callback that `fit` raised. These began one, on that thread, and saw no end.
 _begun: "weakref.WeakKeyDictionary[CheckpointCallback, int]" = weakref.WeakKeyDictionary()
@@ -113,10 +112,10 @@ class CheckpointCallback:
         run._signals.listen()
         self._steps: Any = self._params.get("steps") or math.inf
         if run.resumed:
-            _log.info("Resuming at epoch %d from %s.", self._progress.epochs + 1, run.resumed)
+            log.info("Resuming at epoch %d from %s.", self._progress.epochs + 1, run.resumed)
             self._start_at(self._progress.epochs)
             if self._finished or self._progress.epochs >= (self._params.get("epochs") or math.inf):
-                _log.warning(
+                log.warning(
                     "%s holds a fit that ended after %d epoch(s). Its weights and optimizer, "
                     "learning rate included, have been loaded, and those epochs are not repeated. "
                     "Give a new fit a folder of its own.",
@@ -191,7 +190,7 @@ class CheckpointCallback:
     def _check_metric(self, logs: Mapping[str, Any]) -> None:
         """Pruning does not wait for a validation score, so nothing else would tell of a slip."""
         if self._score and self._score not in logs and not self._metric_checked:
-            _log.warning(
+            log.warning(
                 "Keep asks for %s, but this epoch's logs have only %s. An epoch without it is "
                 "never kept as the best in %s. Check its spelling, and fit's validation data.",
                 quoted(self._score),
@@ -213,7 +212,7 @@ class CheckpointCallback:
 
     def _stop_if_asked(self) -> bool:
         if self._run and self._run.stop_requested and not self._preempted:
-            _log.warning("Asked to stop. Saving step %d, and ending fit.", self._step)
+            log.warning("Asked to stop. Saving step %d, and ending fit.", self._step)
             self._preempted = self._model.stop_training = True
         return self._preempted
 

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import itertools
 import json
+import types
 
 import pytest
 from support.simulated_disk import Crash, File, os_error
@@ -164,7 +165,66 @@ def test_a_full_disk_raises(disk):
 def test_a_journal_cannot_reach_outside_its_folder(disk, name):
     files, journal = backlog.files(), json.dumps([1, "", {name: 0}, 0, 0]).encode()
     files.write(path(disk, ".surefoot-0123abcd/.surefoot-ready"), journal, flush=True)
-    assert not staging.Stage(files, disk.folder, ".surefoot-0123abcd").read_journal()
+    with pytest.raises(staging.JournalError, match="outside the folder"):
+        staging.Stage(files, disk.folder, ".surefoot-0123abcd").read_journal()
+
+
+@pytest.mark.parametrize("journal", [b'[2, "from a later release"]', b"[1, damaged"])
+def test_a_half_published_set_stays_if_its_journal_cannot_be_used(disk, mount, said, journal):
+    files = backlog.files()
+    stage = {".surefoot-ready": journal, ".surefoot-old-0123abcd": b"old", "weights": b"new"}
+    for name, data in stage.items():
+        files.write(path(disk, f".surefoot-0123abcd/{name}"), data, flush=True)
+    disk = restart(mount, disk)
+    assert backlog.files().names(path(disk, ".surefoot-0123abcd")) == sorted(stage)
+    assert "which stays there, since its journal is damaged" in said()
+
+
+def test_a_stage_that_cannot_be_looked_at_is_never_taken_for_saved(disk, mount):
+    save(disk, 1)
+    for step in itertools.count():
+        flaky, steps = restart(mount, disk), itertools.count()
+
+        def before(operation, path, steps=steps, step=step):
+            if operation in ("stat", "scan") and ".surefoot-" in path and next(steps) == step:
+                raise os_error(errno.EIO)
+
+        flaky.before = before
+        try:
+            save(flaky, 2)
+        except SaveError:
+            allowed = [{"1"}, {"2"}]
+        else:
+            allowed = [{"2"}]
+        reached = next(steps) > step
+        assert set(versions(restart(mount, flaky))) in allowed
+        if not reached:
+            break
+    assert step > 15
+
+
+def test_another_hosts_stage_is_left_to_it_while_it_moves(disk, mount, monkeypatch):
+    files = backlog.files()
+    theirs = staging.Stage.begin(files, disk.folder, "weights")
+    files.write(theirs.staged("weights"), b"new", flush=True)
+    theirs.flush()
+    theirs.seal()
+    mount(disk)
+    ours = staging.Stage(files, disk.folder, theirs.path[-18:])
+    assert ours.read_journal()
+    clock = [0]
+
+    def a_second_of_their_work(_):
+        clock[0] += 1
+        files.remove(path(disk, "weights"))
+        files.write(path(disk, "weights"), bytes(clock[0]), flush=False)
+        if clock[0] == 10:
+            theirs.unseal()
+
+    fake = types.SimpleNamespace(sleep=a_second_of_their_work, monotonic=lambda: clock[0])
+    monkeypatch.setattr(staging, "time", fake)
+    monkeypatch.setattr(staging, "GRACE_SECONDS", 3)
+    assert not ours.claim()
 
 
 def test_deleting_a_folder_that_may_not_be_entered_raises(tmp_path, monkeypatch):

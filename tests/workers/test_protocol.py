@@ -1,5 +1,6 @@
 """Whatever happens to one worker, all agree on what was saved, what to resume and when to stop."""
 
+import contextlib
 import errno
 import re
 import shutil
@@ -13,6 +14,7 @@ from support.runs import flip, steps_in, warnings_in
 from support.workers import Cut, Spied, in_processes, on_threads, spy_on_stores, wait_until
 
 import surefoot
+from surefoot.run import names
 from surefoot.run.workers import opening, team
 
 pytestmark = [pytest.mark.portable, pytest.mark.current]
@@ -498,3 +500,41 @@ def test_workers_that_no_engine_joins_yet(tmp_path, monkeypatch):
     monkeypatch.setenv("RANK", "1")
     with pytest.raises(surefoot.SurefootError, match=r"WORLD_SIZE is 2.*init_process_group"):
         surefoot.Run(tmp_path, distributed=True)
+
+
+@pytest.mark.parametrize("failures", [5, 10**9])
+def test_a_receipt_that_cannot_be_sent_hangs_nobody(tmp_path, monkeypatch, failures):
+    left = iter(range(failures))
+
+    def fail(rank, verb, name):
+        letter = names.parse_letter(name.rpartition("/")[2])
+        is_receipt = rank and verb == "write" and letter and letter.subject.isdecimal()
+        if is_receipt and next(left, None) is not None:
+            raise OSError(errno.EIO, "Input/output error")
+
+    def work(rank):
+        with contextlib.suppress(surefoot.SaveError):
+            with surefoot.Run(tmp_path, distributed=True) as run:
+                run._team.patience = 300 if failures == 5 else 1
+                run.save(1, state_at(1, rank, 2))
+            return True
+
+    spy_on_stores(monkeypatch, fail)
+    assert on_threads(2, work) == [failures == 5 or None] * 2
+
+
+def test_each_worker_keeps_its_own_place_in_the_records(tmp_path):
+    with surefoot.RecordWriter(tmp_path / "data" / "part", shard_records=10) as writer:
+        for number in range(20):
+            writer.write(bytes([number]))
+
+    def work(rank):
+        reader = surefoot.read_records(tmp_path / "data", worker=(rank, 2))
+        with surefoot.Run(tmp_path / "run", distributed=True) as run:
+            _, step = run.resume({"data": reader})
+            taken = [next(reader)[0] for _ in range(2 + rank)]
+            run.save(step + 1, {"data": reader})
+        return taken
+
+    assert on_threads(2, work) == [[0, 1], [10, 11, 12]]
+    assert on_threads(2, work) == [[2, 3], [13, 14, 15]]

@@ -81,7 +81,9 @@ def _as_tree(cells: dict[str, list[str]]) -> list[list[str]]:
             if len(children[path[:depth]]) > 1:
                 if path[:depth] not in opened:
                     opened.add(path[:depth])
-                    rows.append([f"{indent}{'/'.join(path[start:depth])}/", *[""] * len(cells[name])])
+                    rows.append(
+                        [f"{indent}{'/'.join(path[start:depth])}/", *[""] * len(cells[name])]
+                    )
                 start, indent = depth, indent + "  "
         rows.append([indent + "/".join(path[start:]), *cells[name]])
     return rows

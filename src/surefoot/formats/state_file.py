@@ -74,8 +74,9 @@ def parse_as_tensorflow(data: bytes) -> StateFile:
 
 def resembles(start: bytes) -> bool:
     """Whether a file that begins so is a state file, if perhaps a torn, blank or damaged one."""
-    text = re.sub(rb"[\0\s\xef\xbb\xbf\xfe\xff]", b"", start)
-    return b"checkpoint_path" in text or b"model_checkpoint_path".startswith(text)
+    lines = re.sub(rb"[\0 \t\xef\xbb\xbf\xfe\xff]", b"", start).split()
+    has_field = any(re.match(rb"#*(all_)?model_checkpoint_paths?(:|$)", line) for line in lines)
+    return has_field or b"model_checkpoint_path".startswith(b"".join(lines))
 
 
 def base_name(path: str) -> str:

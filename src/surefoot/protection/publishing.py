@@ -168,10 +168,10 @@ def staged(path: str, *, inside: bool = False) -> Iterator[Stage]:
     try:
         publish(stage)
     except OSError as error:
-        # Once old files have left, the stage is the checkpoint, and has to stay.
-        if not (stage.is_sealed() and stage.is_half_published() and stage.replaces_files()):
+        kept = stage if _is_only_copy(stage) else None
+        if not kept:
             clean_up(stage)
-        raise refusal(path, error) from error
+        raise refusal(path, error, kept) from error
     except (KeyboardInterrupt, SystemExit):
         # The script may carry on and load this, or end and leave it to unprotected programs.
         if not stage.is_sealed():
@@ -182,6 +182,14 @@ def staged(path: str, *, inside: bool = False) -> Iterator[Stage]:
         raise
 
 
+def _is_only_copy(stage: Stage) -> bool:
+    """Once old files have left, the stage is the checkpoint, and has to stay."""
+    try:
+        return stage.is_sealed() and stage.is_half_published() and stage.replaces_files()
+    except OSError:
+        return bool(stage.sealed_at)
+
+
 def _is_full(error: BaseException, free: int | None) -> bool:
     """Savers wrap the system's error in their own, and PyTorch leaves its cause out."""
     if isinstance(error, SurefootError) or not isinstance(error, Exception):
@@ -190,15 +198,16 @@ def _is_full(error: BaseException, free: int | None) -> bool:
     return little or any(words in str(error) for words in _FULL_WORDS)
 
 
-def refusal(path: str, error: OSError) -> SaveError:
+def refusal(path: str, error: OSError, kept: Stage | None = None) -> SaveError:
     free = backlog.files().free_space(os.path.dirname(path))
     remedy = "Check the folder's permissions and its disk, or choose another path."
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         room = "" if free is None else f" ({byte_size(free)} free)"
         remedy = f"A save needs room beside the one it replaces{room}; free some space."
-    refused = SaveError(
-        f"Cannot save {quoted(path)}: {cause(error)}. Earlier saves are untouched. {remedy}"
-    )
+    outcome = "Earlier saves are untouched."
+    if kept:
+        outcome = f"The next protected run finishes it from {quoted(kept.path)}; leave that there."
+    refused = SaveError(f"Cannot save {quoted(path)}: {cause(error)}. {outcome} {remedy}")
     refused.errno = error.errno
     return refused
 

@@ -47,6 +47,12 @@ def recover(folder: str, *, again: bool = False) -> None:
                         sealed.append(stage)
                     elif stage.is_abandoned():
                         stage.discard()
+                except staging.JournalError as error:
+                    report.warn(
+                        f"An earlier process left a save in {quoted(stage.path)}, which stays "
+                        f"there, since {error}. What is in {quoted(folder)} may be older. Move "
+                        "its files into place yourself, or delete it if you do not need it."
+                    )
                 except OSError as error:
                     _cannot_finish(stage, error)
         newest = {stage.subject: stage for stage in sorted(sealed, key=lambda s: s.sealed_at)}

@@ -4,12 +4,12 @@ import logging
 import os
 from collections.abc import Callable
 
+from surefoot._logging import log
 from surefoot._text import quoted
 from surefoot.protection import launcher
 from surefoot.storage import local, staging
 from surefoot.storage.files import Files
 
-_log = logging.getLogger("surefoot")
 _SHOWN = 5  # Also the number of files whose holders are looked up, which is slow.
 
 _said: set[str] = set()
@@ -33,8 +33,7 @@ def error(message: str) -> None:
 
 
 def _say(level: int, message: str) -> None:
-    _log.disabled = False  # `logging.config` silences every logger that was made before it ran.
-    _log.log(level, "surefoot: %s", message)
+    log.log(level, "surefoot: %s", message)
 
 
 def stop(message: str, kind: Callable[[str], BaseException]) -> None:

@@ -8,12 +8,12 @@ on every rule and constant here: changing one needs a new `VERSION`.
 import bisect
 import dataclasses
 import itertools
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from surefoot._logging import log
 from surefoot.errors import DamagedError
 from surefoot.formats.framing import OVERHEAD
 from surefoot.records.files import RecordFile
@@ -22,8 +22,6 @@ from surefoot.records.scanning import Gap, Stretch, scan
 VERSION = 1
 LANES = 8
 WINDOW_BYTES = 1 << 30
-
-_log = logging.getLogger("surefoot")
 
 
 class Part(NamedTuple):
@@ -136,7 +134,7 @@ class Order:
             raise DamagedError(f"{gap}. Restore the file from a copy, or {remedy}.")
         if gap not in self.gaps:
             self.gaps[gap] = None
-            _log.warning("%s. Skipping to the next good record.", gap)
+            log.warning("%s. Skipping to the next good record.", gap)
 
 
 class _Lane:

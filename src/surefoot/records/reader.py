@@ -2,11 +2,11 @@
 
 import contextlib
 import hashlib
-import logging
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar
 
+from surefoot._logging import log
 from surefoot._numbers import whole_number
 from surefoot._text import quoted
 from surefoot.errors import MismatchError
@@ -19,11 +19,11 @@ from surefoot.storage.paths import PathArgument
 Paths: TypeAlias = "PathArgument | Iterable[PathArgument]"
 Self = TypeVar("Self", bound="Reader")
 
-_log = logging.getLogger("surefoot")
-
 
 class Reader:
     """Hands out windows of records, and keeps a position that no failed read moves."""
+
+    _is_per_worker = True  # Each of several workers saves its own position.
 
     def __init__(
         self,
@@ -105,7 +105,7 @@ class Reader:
         self._follow_loader()
         if self._ended and not self._warned:
             self._warned = True
-            _log.warning(
+            log.warning(
                 "The reader of %s has already reached its end. To read it again, pass epochs or "
                 "make a new one.",
                 quoted(self._files[0].path),

@@ -2,13 +2,14 @@
 
 import contextlib
 import itertools
-import logging
+import os
 import re
 import weakref
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from surefoot._logging import log
 from surefoot._numbers import whole_number
 from surefoot._text import cause, quoted, remedy
 from surefoot.errors import PathError, SaveError
@@ -19,8 +20,6 @@ from surefoot.storage import Store, open_store, write_bytes
 from surefoot.storage.explaining import held_by
 from surefoot.storage.local import is_leftover
 from surefoot.storage.paths import PathArgument, as_text
-
-_log = logging.getLogger("surefoot")
 
 
 class _Abandoned(Exception):
@@ -57,9 +56,11 @@ class _Shard:
             self._block.__exit__(_Abandoned, _Abandoned(), None)
 
 
-def _never_closed(shard: _Shard, path: str) -> None:
+def _never_closed(shard: _Shard, path: str, pid: int) -> None:
+    if os.getpid() != pid:  # A forked child ends, and the file is its parent's.
+        return
     shard.abandon()
-    _log.warning(
+    log.warning(
         "%s was not written, as its RecordWriter was never closed. Use a `with` block.",
         quoted(path),
     )
@@ -154,7 +155,8 @@ class RecordWriter:
         if name in self._before and self._before[name].is_folder:
             raise IsADirectoryError("it is a folder")
         self._shard = _Shard(self._store, name, self._compression)
-        self._watch = weakref.finalize(self, _never_closed, self._shard, self._store.locate(name))
+        path = self._store.locate(name)
+        self._watch = weakref.finalize(self, _never_closed, self._shard, path, os.getpid())
         return self._shard
 
     def _publish(self, shard: _Shard) -> None:
@@ -193,7 +195,7 @@ class RecordWriter:
         elif f"{self._name}-00000" not in older:
             return
         if older:
-            _log.warning(
+            log.warning(
                 "%s%s may be left from older data, and would be read with the rest of its folder. "
                 "If so, delete it.",
                 quoted(self._store.locate(min(older))),
@@ -212,7 +214,7 @@ class RecordWriter:
         try:
             yield
         except OSError as error:
-            _log.warning("Could not %s: %s.", what, cause(error))
+            log.warning("Could not %s: %s.", what, cause(error))
 
     @contextlib.contextmanager
     def _explained(self, error_class: type[OSError]) -> Iterator[None]:

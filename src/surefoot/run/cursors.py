@@ -1,14 +1,12 @@
 """Where a watcher has got to."""
 
 import contextlib
-import logging
 from typing import Any
 
+from surefoot._logging import log
 from surefoot._text import cause, quoted
 from surefoot.run import names, notes, reading
 from surefoot.storage import Store
-
-_log = logging.getLogger("surefoot")
 
 
 def position(prefix: str) -> tuple[Any, ...]:
@@ -44,7 +42,7 @@ class Cursor:
             notes.write(self._store, file, prefix)
         except OSError as error:
             if not self._warned:
-                _log.warning(
+                log.warning(
                     "Could not store a watcher's place in %s: %s. After a restart it will see "
                     "some checkpoints again. Give it write access to the folder.",
                     quoted(self._store.locate()),

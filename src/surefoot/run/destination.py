@@ -3,11 +3,11 @@
 import contextlib
 import dataclasses
 import errno
-import logging
 import os
 import re
 import tempfile
 
+from surefoot._logging import log
 from surefoot._text import byte_size, cause, quoted, remedy
 from surefoot.errors import PathError
 from surefoot.formats import state_file
@@ -55,7 +55,7 @@ def checked_folder(store: Store) -> Folder:
     """For a writer that is opening: the warnings are logged."""
     report, folder = check_store(store)
     for warning in report.warnings:
-        logging.getLogger("surefoot").warning("%s", warning)
+        log.warning("%s", warning)
     return folder
 
 

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from typing import TypeVar
 
+from surefoot._logging import log
 from surefoot._text import quoted
 from surefoot.errors import DamagedError, NotFoundError
 from surefoot.run.checkpoint import Checkpoint, Location
@@ -13,7 +14,6 @@ from surefoot.storage import Store
 
 T = TypeVar("T")
 
-_log = logging.getLogger("surefoot")
 _LISTINGS = 50  # A reader that loses this many races with pruning gives up.
 
 
@@ -71,18 +71,16 @@ def _use_newest_listed(
         except DamagedError as error:
             if unfinished or survey.is_torn_first_save():
                 level = logging.WARNING if on_damage or not unfinished else logging.INFO
-                _log.log(
-                    level, "The save %s never finished.", quoted(store.locate(location.prefix))
-                )
+                log.log(level, "The save %s never finished.", quoted(store.locate(location.prefix)))
                 continue
             damage.append(str(error))
             if on_damage:
                 on_damage(location)
     for warning in survey.passed_over(found[0]._location if found else None):
-        _log.log(logging.WARNING if on_damage else logging.INFO, "%s", warning)
+        log.log(logging.WARNING if on_damage else logging.INFO, "%s", warning)
     if found:
         for reason in damage:
-            _log.warning(
+            log.warning(
                 "%s Falling back to step %d, %s.", reason, found[0].step, quoted(found[0].path)
             )
     elif damage:

@@ -1,10 +1,10 @@
 """From a path to checkpoints, whatever form the path takes."""
 
 import errno
-import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from surefoot._logging import log
 from surefoot._text import quoted
 from surefoot.errors import DamagedError, NotFoundError, PathError
 from surefoot.formats import state_file
@@ -19,7 +19,6 @@ from surefoot.storage.paths import PathArgument
 
 T = TypeVar("T")
 
-_log = logging.getLogger("surefoot")
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 
 
@@ -39,7 +38,7 @@ def checkpoints(path: PathArgument) -> list[Checkpoint]:
             continue
         except DamagedError as error:
             if not unfinished:
-                _log.warning("%s", error)
+                log.warning("%s", error)
     return found
 
 

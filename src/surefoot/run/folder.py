@@ -59,13 +59,18 @@ class Folder:
     def has_file(self, name: str) -> bool:
         return name in self.entries and not self.entries[name].is_folder
 
-    def state_file_is_foreign(self) -> bool:
-        """Whether the name `checkpoint` belongs to a folder, or a file that is no state file."""
+    def state_file_is_foreign(self, *, sure: bool = False) -> bool:
+        """Whether the name `checkpoint` belongs to a folder, or a file that is no state file.
+
+        One that cannot be read is taken for a state file, or with `sure`, raises.
+        """
         if not self.has_file(state_file.NAME):
             return state_file.NAME in self.entries
         try:
             return not state_file.resembles(read_bytes(self.store, state_file.NAME, 0, 4096))
-        except OSError:
+        except OSError as error:
+            if sure and not isinstance(error, FileNotFoundError):
+                raise
             return False
 
     def read_state_file(self) -> state_file.StateFile | None:

@@ -1,9 +1,9 @@
 """What follows a commit: the state file, pruning and sweeping. None of it can fail a save."""
 
 import contextlib
-import logging
 from collections.abc import Collection, Iterator
 
+from surefoot._logging import log
 from surefoot._text import cause, quoted
 from surefoot.errors import DamagedError, PathError, SurefootError
 from surefoot.formats import state_file
@@ -19,8 +19,6 @@ from surefoot.run.reports import Reports
 from surefoot.run.retention import Keep
 from surefoot.run.rivals import Rivals
 from surefoot.storage import local, write_bytes
-
-_log = logging.getLogger("surefoot")
 
 _STATE_FILE = "update the state file"
 _DELETE = "delete"
@@ -154,9 +152,9 @@ class Housekeeper:
     def _update_state_file(self, folder: Folder, newest: Name) -> None:
         if self._named == {newest.prefix}:
             return
-        if not self._named and folder.state_file_is_foreign():
-            return  # The user's own, of which `check` has warned.
         with self._chore(_STATE_FILE, state_file.NAME):
+            if not self._named and folder.state_file_is_foreign(sure=True):
+                return  # The user's own, of which `check` has warned.
             with self._store.replace(state_file.NAME) as sink:
                 sink.write(state_file.render([newest.prefix]))
             self._named = {newest.prefix}
@@ -214,7 +212,7 @@ class Housekeeper:
             self._failing.add(what)
             if what not in self._warned:
                 self._warned.add(what)
-                _log.warning(
+                log.warning(
                     "Could not %s %s: %s%s. No checkpoint is harmed, and it will be tried again "
                     "after the next save.",
                     what,

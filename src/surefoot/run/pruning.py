@@ -1,8 +1,8 @@
 """Decides which of a folder's checkpoints retention may delete."""
 
-import logging
 from collections.abc import Collection
 
+from surefoot._logging import log
 from surefoot._text import quoted
 from surefoot.errors import DamagedError, SurefootError
 from surefoot.formats import manifest
@@ -13,8 +13,6 @@ from surefoot.run.names import Name
 from surefoot.run.reports import Reports
 from surefoot.run.retention import Keep, Scored
 from surefoot.storage import Store
-
-_log = logging.getLogger("surefoot")
 
 
 class Pruner:
@@ -49,7 +47,7 @@ class Pruner:
         unscored = {each.name.step for each in retention.waiting(history, self._rule)}
         if len(unscored) > retention.MAX_WAITING and not self._warned_of_waiting:
             self._warned_of_waiting = True
-            _log.warning(
+            log.warning(
                 "Over %d checkpoints in %s have no metric %s, so the oldest are no longer spared "
                 "for it. Check its spelling, and that its evaluator keeps up.",
                 retention.MAX_WAITING,
@@ -64,7 +62,7 @@ class Pruner:
                 index = name.prefix + names.INDEX
                 self._manifests[name] = reading.from_table(self._store, index, manifest.read)
             except DamagedError as error:
-                _log.warning("%s It is left alone.", error)
+                log.warning("%s It is left alone.", error)
                 self._manifests[name] = None
             except SurefootError:
                 return None  # Unreadable, or newer than this release.

@@ -1,15 +1,13 @@
 """Notices a second writer in a folder, and proves a former one dead."""
 
 import contextlib
-import logging
 import os
 
+from surefoot._logging import log
 from surefoot._text import quoted
 from surefoot.run import names, notes
 from surefoot.run.folder import Folder
 from surefoot.storage import Store, processes
-
-_log = logging.getLogger("surefoot")
 
 
 class Rivals:
@@ -55,7 +53,7 @@ class Rivals:
 
     def _saw(self, writer: str) -> None:
         if not self.seen:
-            _log.warning(
+            log.warning(
                 "Another Run (%s) is saving to %s. From now on this one deletes only its own "
                 "checkpoints. Close the other, or give each a folder of its own.",
                 quoted(writer),

@@ -2,13 +2,13 @@
 
 import contextlib
 import errno
-import logging
 import time
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+from surefoot._logging import log
 from surefoot._text import byte_size, cause, quoted
 from surefoot.errors import SaveError
 from surefoot.formats.bundle import Piece
@@ -22,8 +22,6 @@ from surefoot.run.retention import Keep
 from surefoot.state import Captured, capture
 from surefoot.state.personal import ALONE
 from surefoot.storage.paths import PathArgument
-
-_log = logging.getLogger("surefoot")
 
 RETRY_PAUSES = (0.1, 0.5)  # seconds before the second try and the third
 
@@ -106,7 +104,7 @@ class Saver:
                     raise OvertakenError from error
                 if not (pauses and isinstance(error, OSError)):
                     raise self._failure(captured, about.step, error) from error
-                _log.info("Saving step %d failed, and will be retried: %s", about.step, error)
+                log.info("Saving step %d failed, and will be retried: %s", about.step, error)
             time.sleep(pauses.pop(0))
 
     def close(self) -> None:
@@ -149,7 +147,7 @@ class Saver:
         highest = max((name.commit for name in folder.saves), default=0)
         if self._committed and self._committed.commit > highest:
             self._committed = None
-            _log.warning(
+            log.warning(
                 "The last checkpoint has vanished from %s. Saving goes on there; check that the "
                 "folder was not moved, and that its disk is still mounted.",
                 quoted(self._store.locate()),
@@ -171,7 +169,7 @@ class Saver:
             save.index_size is not None and not save.pending for save in folder.saves.values()
         )
         if earlier and self._history is None:
-            _log.warning(
+            log.warning(
                 "%s already holds %d checkpoint(s), and this run did not resume from them. It "
                 "starts a new history, and leaves those alone. To continue them, call "
                 "run.resume(state) before saving.",
@@ -184,7 +182,7 @@ class Saver:
         same = bool(pieces) and self._last is not None and self._last[1] == digest
         if same and self._last and self._last[0] != step and not self._stale:
             self._stale = True
-            _log.warning(
+            log.warning(
                 "Steps %d and %d in %s have identical tensors, so the state is probably stale. "
                 "Pass the live objects, or build the state again for each save.",
                 self._last[0],

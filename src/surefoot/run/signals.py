@@ -1,6 +1,5 @@
 """Turns a preemption signal into a flag that the training loop reads between steps."""
 
-import logging
 import os
 import signal
 import threading
@@ -8,7 +7,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-_log = logging.getLogger("surefoot")
+from surefoot._logging import log
 
 _SIGNALS = [getattr(signal, n) for n in ("SIGTERM", "SIGUSR1", "SIGBREAK") if hasattr(signal, n)]
 
@@ -35,7 +34,7 @@ class StopSignals:
                 signal.signal(number, self._handle)
         elif not self._warned:
             self._warned = True
-            _log.warning(
+            log.warning(
                 "Only the main thread can listen for signals, so stop_requested stays False. "
                 "Read it once from the main thread first."
             )

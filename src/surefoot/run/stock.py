@@ -24,7 +24,7 @@ def is_table(store: Store, file: str, size: int) -> bool:
         return False
 
 
-def find(folder: Folder, state: StateFile | None) -> list[Location]:
+def _find(folder: Folder, state: StateFile | None) -> list[Location]:
     """Oldest first: by step, except that the state file's own order stands for what it lists.
 
     TensorFlow reuses names, so a high step may be left from an abandoned run.
@@ -45,8 +45,15 @@ def find(folder: Folder, state: StateFile | None) -> list[Location]:
             likely = "ckpt" in file or pattern != file or file in rank
             if likely and is_table(folder.store, file, size):
                 found.setdefault(names.stem(pattern), Location(folder.store, pattern, is_v1=True))
-    order = sorted(found, key=lambda stem: (rank.get(stem, -1), names.step_in(stem), stem))
+    order = sorted(
+        found, key=lambda stem: (rank.get(stem, -1), names.step_in(stem), _natural(stem))
+    )
     return [found[stem] for stem in order]
+
+
+def _natural(name: str) -> list[str]:
+    """A sort key by which 9 comes before 10."""
+    return [part.zfill(40) if part.isdigit() else part for part in re.split(r"([0-9]+)", name)]
 
 
 def series(prefix: str) -> str:
@@ -55,9 +62,10 @@ def series(prefix: str) -> str:
 
 
 def in_order(folder: Folder, state: StateFile | None) -> list[Location]:
-    """Like `find`. But names such as `epoch_09.ckpt` have only their times to go by."""
-    found = find(folder, state)
-    if state is None and len({series(location.prefix) for location in found}) > 1:
+    """Oldest first. With no state file, names that differ in more than a number go by time."""
+    found = _find(folder, state)
+    shapes = {re.sub(r"[0-9]+(?=[^0-9]*$)", "", names.stem(each.prefix)) for each in found}
+    if state is None and len(shapes) > 1 and len({series(each.prefix) for each in found}) > 1:
         found.sort(key=lambda each: folder.entries.get(each.first_file, Entry(0, 0.0)).modified)
     return found
 

@@ -1,9 +1,9 @@
 """The checkpoints that a folder offers a reader, in order."""
 
-import logging
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from surefoot._logging import log
 from surefoot._text import quoted
 from surefoot.errors import DamagedError, PathError
 from surefoot.formats import state_file
@@ -12,8 +12,6 @@ from surefoot.run import names, stock
 from surefoot.run.checkpoint import Location
 from surefoot.run.folder import Folder
 from surefoot.storage import Store
-
-_log = logging.getLogger("surefoot")
 
 
 class Candidate(NamedTuple):
@@ -33,9 +31,9 @@ class Survey:
             # Surefoot's own checkpoints have no need of it.
             if not (quiet or self.folder.saves or self.folder.state_file_is_foreign()):
                 where = quoted(store.locate(state_file.NAME))
-                _log.warning("Ignoring %s and going by the listing: %s", where, error)
+                log.warning("Ignoring %s and going by the listing: %s", where, error)
         self.named = state_file.base_name(state.latest) if state else None
-        self.candidates = [Candidate(location) for location in stock.find(self.folder, state)]
+        self.candidates = [Candidate(location) for location in stock.in_order(self.folder, state)]
         indexed = [save for save in self.folder.saves.values() if save.index_size is not None]
         for save in indexed:
             prefix = save.name.prefix
@@ -79,6 +77,7 @@ class Survey:
             for other, _ in self.candidates[:position]:
                 if names.step_in(other.prefix) > step:
                     yield (
-                        f"{quoted(other.prefix)} has a higher step, but the state file puts "
+                        f"{quoted(other.prefix)} has a higher step, but "
+                        f"{'the state file puts' if self.named else 'the times of the files put'} "
                         f"{quoted(used.prefix)} later. Pass its path to use it instead."
                     )

@@ -2,11 +2,11 @@
 
 import contextlib
 import itertools
-import logging
 import time
 from collections.abc import Generator
 from typing import Any
 
+from surefoot._logging import log
 from surefoot._text import quoted
 from surefoot.errors import DamagedError, NotFoundError, PathError
 from surefoot.run import finding, names
@@ -17,8 +17,6 @@ from surefoot.run.names import Claim
 from surefoot.run.survey import Candidate, Survey
 from surefoot.storage import Store, is_bucket
 from surefoot.storage.paths import PathArgument
-
-_log = logging.getLogger("surefoot")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 _PRUNING_SECONDS = 2.0
@@ -186,4 +184,4 @@ class _Watcher:
     def _say(self, warning: str) -> None:
         if warning not in self._said:
             self._said.add(warning)
-            _log.warning("%s", warning)
+            log.warning("%s", warning)

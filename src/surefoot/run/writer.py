@@ -1,7 +1,6 @@
 """`Run`: the training loop's side of saving and resuming."""
 
 import contextlib
-import logging
 import os
 import threading
 import time
@@ -11,6 +10,7 @@ from types import TracebackType
 from typing import Any, TypeVar, cast
 
 from surefoot import _exit, _threads
+from surefoot._logging import log
 from surefoot._text import quoted
 from surefoot.errors import SaveError
 from surefoot.formats.manifest import Manifest
@@ -29,8 +29,6 @@ from surefoot.storage import open_store
 from surefoot.storage.paths import PathArgument
 
 State = TypeVar("State")
-
-_log = logging.getLogger("surefoot")
 
 
 class Run:
@@ -162,7 +160,7 @@ class Run:
             try:
                 captured = self._snapshotter.take(captured) if background else captured
             except MemoryError:
-                _log.warning("There is no memory to copy step %d, so training waits.", about.step)
+                log.warning("There is no memory to copy step %d, so training waits.", about.step)
                 background = False
         job: Job = Job(lambda: self._write(captured, about, job))
         _exit.owe(job)
@@ -254,7 +252,7 @@ class Run:
         except SaveError as error:
             self._failures += 1
             _exit.owe(self._debt)
-            _log.error("%s", error)
+            log.error("%s", error)
             raise
         finally:
             _exit.settle(job)

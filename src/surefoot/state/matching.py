@@ -1,12 +1,12 @@
 """Matches a stored tree against a live target, and works out every assignment in advance."""
 
 import functools
-import logging
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from surefoot._logging import log
 from surefoot._text import cause, printable
 from surefoot.errors import SurefootError
 from surefoot.formats.dtypes import Array
@@ -219,7 +219,7 @@ class Plan:
             return self._differ(place, node, f"a {kind}")
 
         if owner is None and wanted.keys() == {"state", "param_groups"}:
-            logging.getLogger("surefoot").warning(
+            log.warning(
                 "%s is an optimizer's state_dict(), and loading into that does not reach the "
                 "optimizer. Pass the optimizer itself, or call its load_state_dict afterwards.",
                 place,

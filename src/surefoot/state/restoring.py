@@ -1,10 +1,10 @@
 """Loads a checkpoint in three passes, so that the first two can fail and change nothing."""
 
 import functools
-import logging
 from collections.abc import Callable
 from typing import Any
 
+from surefoot._logging import log
 from surefoot._text import quoted
 from surefoot.errors import MismatchError
 from surefoot.formats import slices
@@ -14,8 +14,6 @@ from surefoot.state import flat, graphs, nodes
 from surefoot.state.matching import Plan
 from surefoot.state.personal import ALONE, Worker
 from surefoot.state.places import Place
-
-_log = logging.getLogger("surefoot")
 
 
 def restore(stored: Stored, into: Any = None, worker: Worker | None = None) -> Any:
@@ -65,7 +63,7 @@ def _warn_of_regrouping(stored: Stored, entries: list[tuple[Place, int]], size: 
         outcome = "Every worker gets the same values; reseed or move on those that should differ."
     elif count > size:
         outcome = f"What workers from {size} on saved is not used."
-    _log.warning(
+    log.warning(
         "%s holds %s for %d worker(s), and is being loaded by %d. %s",
         quoted(stored.path),
         ", ".join(str(place) for place, _ in entries[:10]),

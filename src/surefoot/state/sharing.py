@@ -92,7 +92,7 @@ class _Slice(BlockSource):
     def __init__(self, whole: BlockSource, index: Index, extents: Extents, size: int) -> None:
         self._whole, self._index = whole, index
         self.dtype, self.shape, self.size = whole.dtype, tuple(n for _, n in extents), size
-        self.stream, self.frozen = whole.stream, whole.frozen
+        self.stream, self.frozen, self._limit = whole.stream, whole.frozen, size
 
     def blocks(self, limit: int | None = None) -> Iterator[tuple[Index, int]]:
         yield (), self.size

@@ -29,4 +29,4 @@ def open_store(path: object, *, writing: bool = False) -> Store:
 
 def is_bucket(store: Store) -> bool:
     """Whether every call is a request that takes a while and is charged for."""
-    return isinstance(store, BucketStore)
+    return getattr(store, "is_bucket", False)  # Not by class: a store may be wrapped.

@@ -20,6 +20,8 @@ _RANGE = 8 << 20
 class BucketStore:
     """See `Store` for what each call guarantees. A put is durable once answered: no flushes."""
 
+    is_bucket = True
+
     def __init__(self, url: Url, client: Client | None = None) -> None:
         self._url = url
         self._client = client or for_bucket(url)

@@ -48,14 +48,20 @@ class Files:
     def parent(self, path: str) -> str:
         return str(self._flavour.dirname(path))
 
-    def stat(self, path: str) -> Entry | None:
+    def _look(self, call: Callable[[str], T], path: str, sure: bool) -> T | None:
+        """None if there is no such path, and unless `sure`, also if there is no telling."""
         try:
-            return self._system.stat(self._native(path))
-        except OSError:
+            return local.outwait(lambda: call(self._native(path)), local.PATIENCE_SECONDS * sure)
+        except OSError as error:
+            if sure and not local.is_absent(error):
+                raise
             return None
 
-    def is_folder(self, path: str) -> bool:
-        return bool((entry := self.stat(path)) and entry.is_folder)
+    def stat(self, path: str, *, sure: bool = False) -> Entry | None:
+        return self._look(self._system.stat, path, sure)
+
+    def is_folder(self, path: str, *, sure: bool = False) -> bool:
+        return bool((entry := self.stat(path, sure=sure)) and entry.is_folder)
 
     def is_link(self, path: str) -> bool:
         try:
@@ -66,19 +72,17 @@ class Files:
     def is_read_only(self, path: str) -> bool:
         return self._system.is_read_only(self._native(path))
 
-    def names(self, folder: str) -> list[str]:
-        try:
-            return sorted(self._system.names(self._native(folder)))
-        except OSError:
-            return []
+    def names(self, folder: str, *, sure: bool = False) -> list[str]:
+        return sorted(self._look(self._system.names, folder, sure) or ())
 
-    def walk(self, folder: str) -> Iterator[tuple[str, bool]]:
+    def walk(self, folder: str, *, sure: bool = False) -> Iterator[tuple[str, bool]]:
         """Each name below, and whether it is a folder, contents first. Links are not followed."""
-        for name in self.names(folder):
+        for name in self.names(folder, sure=sure):
             path = self.join(folder, name)
-            is_folder = self.is_folder(path) and not self.is_link(path)
+            is_folder = self.is_folder(path, sure=sure) and not self.is_link(path)
             if is_folder:
-                yield from ((f"{name}/{below}", kind) for below, kind in self.walk(path))
+                for below, kind in self.walk(path, sure=sure):
+                    yield f"{name}/{below}", kind
             yield name, is_folder
 
     def read(self, path: str, limit: int) -> bytes:

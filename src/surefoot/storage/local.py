@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from surefoot._text import cause, quoted
 from surefoot.storage import paths
 from surefoot.storage.protocol import Buffer, Entry, Sink
 from surefoot.storage.system import NewFile, System
@@ -28,6 +29,7 @@ PATIENCE_SECONDS = 1.5
 _IMPATIENT_SECONDS = 60.0
 _LARGEST_CALL = 8 << 20  # Network shares on Windows refuse very large reads and writes.
 _GATHER = 256 << 10
+_NAME_KEPT = 50  # characters of a name that go into its staged file's
 _CANNOT_RENAME = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV)
 _LEFTOVER = re.compile(r"\.(?:(?P<target>.+)\.[0-9a-f]{8}\.surefoot-new|[0-9a-f]{8}\.surefoot-old)")
 
@@ -35,7 +37,7 @@ _LEFTOVER = re.compile(r"\.(?:(?P<target>.+)\.[0-9a-f]{8}\.surefoot-new|[0-9a-f]
 def is_leftover(name: str, *, of: str) -> bool:
     """Whether an interrupted `delete`, or an interrupted `replace` of `of`, left this name."""
     match = _LEFTOVER.fullmatch(name)
-    return match is not None and match["target"] in (None, of)
+    return match is not None and match["target"] in (None, of[:_NAME_KEPT])
 
 
 def may_be_held(error: OSError) -> bool:
@@ -43,7 +45,7 @@ def may_be_held(error: OSError) -> bool:
     return error.errno in (errno.EACCES, errno.EBUSY, errno.ETXTBSY)
 
 
-def _is_absent(error: OSError) -> bool:
+def is_absent(error: OSError) -> bool:
     """Also true of a path that leads through a file, or whose name Windows cannot have."""
     invalid_name = getattr(error, "winerror", None) == 123
     return invalid_name or isinstance(error, (FileNotFoundError, NotADirectoryError))
@@ -115,7 +117,7 @@ class LocalStore:
         try:
             return outwait(lambda: self._system.scan(self._native(folder)), PATIENCE_SECONDS)
         except OSError as error:
-            if _is_absent(error):
+            if is_absent(error):
                 return {}
             raise
 
@@ -123,7 +125,7 @@ class LocalStore:
         try:
             return outwait(lambda: self._system.stat(self._native(name)), PATIENCE_SECONDS)
         except OSError as error:
-            if _is_absent(error):
+            if is_absent(error):
                 raise FileNotFoundError(errno.ENOENT, error.strerror, error.filename) from None
             raise
 
@@ -141,7 +143,7 @@ class LocalStore:
     @contextlib.contextmanager
     def create(self, name: str, size: int | None = None, *, flush: bool = True) -> Iterator[Sink]:
         path = self._native(name)
-        folder = self._flavour.dirname(path)
+        folder, pid = self._flavour.dirname(path), os.getpid()
         try:
             file = self._system.open_new(path, size)  # A new name has no holder to outwait.
         except FileNotFoundError:
@@ -156,8 +158,9 @@ class LocalStore:
             if flush:
                 self._system.flush_folder(folder)
         except BaseException:
-            with contextlib.suppress(OSError):
-                self.delete(name)
+            if os.getpid() == pid:  # A forked child unwinds this too, as it ends.
+                with contextlib.suppress(OSError):
+                    self.delete(name)
             raise
 
     def _make_folders(self, folder: str) -> None:
@@ -176,30 +179,42 @@ class LocalStore:
     @contextlib.contextmanager
     def replace(self, name: str, size: int | None = None) -> Iterator[Sink]:
         folder, base = posixpath.split(name)
-        staged = posixpath.join(folder, f".{base[:50]}.{os.urandom(4).hex()}.surefoot-new")
+        staged = posixpath.join(folder, f".{base[:_NAME_KEPT]}.{os.urandom(4).hex()}.surefoot-new")
         with self.create(staged, size) as sink:
             yield sink
         try:
-            self._move(staged, name)
+            if not (renamed := self._rename(staged, name)):
+                self.delete(name)
         except BaseException:
             with contextlib.suppress(OSError):
                 self.delete(staged)
             raise
+        if not renamed:
+            self._move_by_copying(staged, name)
+        self._system.flush_folder(self._flavour.dirname(self._native(name)))
 
-    def _move(self, source: str, target: str) -> None:
+    def _rename(self, source: str, target: str) -> bool:
+        """False on a mount that has no rename."""
         try:
             self._if_free(lambda: self._system.rename(self._native(source), self._native(target)))
         except OSError as error:
             if error.errno not in _CANNOT_RENAME:
                 raise
-            self.delete(target)
-            buffer, offset = memoryview(bytearray(_GATHER)), 0
+            return False
+        return True
+
+    def _move_by_copying(self, source: str, target: str) -> None:
+        """The old file is gone by now, so a failure must leave the source."""
+        buffer, offset = memoryview(bytearray(_GATHER)), 0
+        try:
             with self.create(target) as sink:
                 while count := self.read_into(source, offset, buffer):
                     sink.write(buffer[:count])
                     offset += count
-            self.delete(source)
-        self._system.flush_folder(self._flavour.dirname(self._native(target)))
+        except OSError as error:
+            kept = f"{cause(error)}; the new file is whole at {quoted(self.locate(source))}"
+            raise OSError(error.errno, kept) from error
+        self.delete(source)
 
     def delete(self, name: str, *, flush: bool = False) -> None:
         path = self._native(name)
@@ -223,9 +238,8 @@ class LocalStore:
         except OSError:
             self._system.remove(path)
         else:
-            with contextlib.suppress(
-                OSError
-            ):  # The name is free, and `is_leftover` knows this one.
+            # The name is free, and `is_leftover` knows this one.
+            with contextlib.suppress(OSError):
                 self._system.remove(aside)
 
     def _if_free(self, call: Callable[[], None]) -> None:

@@ -1,18 +1,17 @@
 """Turns what the user typed into one absolute path or URL, or says why it cannot be meant."""
 
 import functools
-import logging
 import ntpath
 import os
 import re
 from typing import NamedTuple, TypeAlias
 
+from surefoot._logging import log
 from surefoot._text import quoted
 from surefoot.errors import PathError
 
 PathArgument: TypeAlias = "str | os.PathLike[str]"
 
-_log = logging.getLogger("surefoot")
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 _FLATTENED_URL = re.compile(r"(gs|gcs|s3a?|az|abfss?|hdfs|https?):[/\\]", re.IGNORECASE)
@@ -106,7 +105,7 @@ def resolve(path: object, *, windows: bool, writing: bool) -> str:
 
 @functools.cache
 def _say_drive_relative(text: str, absolute: str) -> None:
-    _log.warning(
+    log.warning(
         "%s has no slash after its drive, so it is relative to that drive's current folder. "
         "Using %s.",
         quoted(text),

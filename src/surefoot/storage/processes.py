@@ -28,6 +28,10 @@ def _started(pid: int) -> float | None:
             return None
         return process.create_time() - (psutil.boot_time() if sys.platform == "linux" else 0)
     except psutil.NoSuchProcess:
+        if sys.platform != "win32" and pid > 0:
+            # Clusters often hide other users' processes. For one of those, this raises.
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, 0)
         return None
 
 

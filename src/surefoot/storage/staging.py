@@ -21,7 +21,7 @@ from surefoot.storage.files import Files, cannot_rename
 
 PRIVATE = ".surefoot-"
 NAME = re.compile(r"\.surefoot-[0-9a-f]{8}")
-GRACE_SECONDS = 3.0  # for a process of another host to finish what it has claimed
+GRACE_SECONDS = 3.0  # that a process of another host may stand still on what it has claimed
 
 _CLAIM, _READY, _COPYING, _DONE = (PRIVATE + n for n in ("claim-", "ready", "copying", "done"))
 _MAX_JOURNAL = 16 << 20
@@ -34,6 +34,10 @@ class HeldError(Exception):
 
     def __init__(self, path: str) -> None:
         self.path = path
+
+
+class JournalError(Exception):
+    """Why a set that was sealed cannot be published. It may be the only copy, and must stay."""
 
 
 def _arrival(name: str) -> tuple[int, str]:
@@ -71,8 +75,13 @@ class Stage:
     def target(self, name: str) -> str:
         return self._files.join(self.folder, name)
 
+    def _has(self, name: str) -> bool:
+        """Never a guess: what passes for absent from a stage is discarded with it."""
+        return self._files.stat(self.staged(name), sure=True) is not None
+
     def written(self) -> list[str]:
-        found = (name for name, is_folder in self._files.walk(self.path) if not is_folder)
+        walk = self._files.walk(self.path, sure=True)
+        found = (name for name, is_folder in walk if not is_folder)
         return sorted((name for name in found if not is_private(name)), key=_arrival)
 
     def flush(self) -> None:
@@ -81,9 +90,9 @@ class Stage:
         for name in self.written():
             if not files.flush(self.staged(name)):
                 self._unflushed.append(name)
-            if entry := files.stat(self.staged(name)):
+            if entry := files.stat(self.staged(name), sure=True):
                 self.sizes[name] = entry.size
-        for name, is_folder in files.walk(self.path):
+        for name, is_folder in files.walk(self.path, sure=True):
             if is_folder and not is_private(name):
                 files.make_folders(self.target(name))  # An export has empty ones too.
 
@@ -119,7 +128,7 @@ class Stage:
         With `keep`, the staged files are copied, and stay readable where they are.
         """
         files = self._files
-        waiting = [name for name in self.sizes if files.stat(self.staged(name))]
+        waiting = [name for name in self.sizes if self._has(name)]
         self._move_aside(waiting, patient)
         for name in waiting:
             files.make_folders(files.parent(self.target(name)))
@@ -195,7 +204,7 @@ class Stage:
         return self._files.remove_scratch(self.path)
 
     def is_sealed(self) -> bool:
-        names = self._files.names(self.path)
+        names = self._files.names(self.path, sure=True)
         return _READY in names and _DONE not in names
 
     def read_journal(self) -> bool:
@@ -204,15 +213,25 @@ class Stage:
             return False
         try:
             journal = json.loads(self._files.read(self.staged(_READY), _MAX_JOURNAL))
+        except FileNotFoundError:
+            return False
+        except (ValueError, RecursionError):
+            if self.replaces_files():
+                raise JournalError("its journal is damaged") from None
+            return False
+        try:
             version, subject, sizes, sealed_at, newest = journal
             self.sizes = {str(name): int(size) for name, size in sizes.items()}
             self.subject, self.sealed_at = str(subject), float(sealed_at)
             self._newest_replaced = float(newest)
-        except (FileNotFoundError, ValueError, TypeError, AttributeError, RecursionError):
-            return False
+        except (ValueError, TypeError, AttributeError, OverflowError):
+            version = None
+        if version != 1 or not self.sizes:
+            raise JournalError("its journal is damaged, or from a later release of Surefoot")
         # A folder may come from anywhere, and its journal must not reach outside it.
-        inside = all(map(self._is_inside, self.sizes))
-        return bool(version == 1 and self.sizes and inside)
+        if not all(map(self._is_inside, self.sizes)):
+            raise JournalError("it would write outside the folder, or through a link")
+        return True
 
     def _is_inside(self, name: str) -> bool:
         parts = name.split("/")
@@ -244,7 +263,7 @@ class Stage:
 
     def replaces_files(self) -> bool:
         """Whether publishing has begun to take old files away."""
-        names = self._files.names(self.path)
+        names = self._files.names(self.path, sure=True)
         return any(name == _COPYING or name.startswith(f"{PRIVATE}old-") for name in names)
 
     def _last_claim(self) -> int:
@@ -270,15 +289,23 @@ class Stage:
         alive = self._is_alive(self._last_claim())
         return alive is False or (alive is None and spent)
 
+    def _progress(self) -> object:
+        """Changes while anyone is publishing."""
+        targets = [self._files.stat(self.target(name)) for name in self.sizes]
+        return targets, self._files.names(self.path)
+
     def claim(self) -> bool:
         """Takes over a sealed stage, unless a live process has it. Of many, one succeeds."""
         last = self._last_claim()
         if last == self._claim >= 0:
             return True
         alive, deadline = self._is_alive(last), time.monotonic() + GRACE_SECONDS
+        seen = self._progress()
         while alive is None and time.monotonic() < deadline and self.is_sealed():
             time.sleep(0.05)
-            alive = self._is_alive(last)
+            alive, before, seen = self._is_alive(last), seen, self._progress()
+            if seen != before:
+                deadline = time.monotonic() + GRACE_SECONDS
         if alive or not self.is_sealed():
             return False
         try:

@@ -3,10 +3,10 @@
 import contextlib
 import dataclasses
 import functools
-import logging
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
+from surefoot._logging import log
 from surefoot._text import quoted
 from surefoot.errors import DamagedError, NotFoundError, SurefootError
 from surefoot.formats import manifest, state_file
@@ -241,7 +241,7 @@ def use_item(path: str, use: Callable[[Item], T]) -> T:
     if not names.parse(used._location.prefix):
         folder = finding.resolve(path)
         if not isinstance(folder, Location) and (warning := Inventory(folder).overlooked()):
-            logging.getLogger("surefoot").warning("%s", warning)
+            log.warning("%s", warning)
     return result
 
 
@@ -273,7 +273,7 @@ def spared(location: Location) -> contextlib.AbstractContextManager[None]:
 
 
 def spared_in_turn(store: Store, items: list[Item]) -> Generator[Item, None, None]:
-    """Like `spared` for each of a folder's items, oldest first, and for all that are yet to come."""
+    """Like `spared` for each of a folder's items, oldest first, and for all yet to come."""
     lease, wanted = leases.Lease(store), _may_be_pruned(store)
     try:
         for item in items:

@@ -37,7 +37,8 @@ def folders(store: Store, on_error: Callable[[str, SurefootError], None]) -> Ite
 
     Links come last, so that a folder goes by its own name. One that leads above `store` is left.
     """
-    waiting, seen, top = collections.deque([store]), set(), identity(store)
+    waiting, top = collections.deque([store]), identity(store)
+    seen: set[object] = set()
     files = Files(local.SYSTEM)
     while waiting:
         store = waiting.pop()

@@ -27,7 +27,7 @@ class Group(NamedTuple):
 
 def choose(path: object, distributed: bool | None) -> Group | None:
     """The workers to save with, or None to save alone."""
-    if distributed is False or (distributed is None and not detect()):
+    if not (detect() if distributed is None else distributed):
         return None
     if distributed is None:
         raise SurefootError(

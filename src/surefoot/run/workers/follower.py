@@ -46,8 +46,7 @@ class Follower:
         calls: dict[int, Any] = {}  # by attempt
         sent: list[str | None] = []
         try:
-            with team.pulsing():
-                verdict = self._take_part(captured, about.step, calls, sent)
+            verdict = self._take_part(captured, about.step, calls, sent)
         except BaseException as error:
             team.tell(WITHDRAWN, describe(error))
             raise
@@ -67,9 +66,11 @@ class Follower:
     def _take_part(
         self, captured: Captured, step: int, calls: dict[int, Any], sent: list[str | None]
     ) -> Any:
-        team = self._team
+        team, receipt = self._team, None
         while True:  # Afresh after each call: time spent writing is no silence of the leader's.
             for mail, lost in team.watch([0]):
+                if sent and not sent[-1]:
+                    sent[-1] = team.tell(str(max(calls)), receipt)
                 current = [found for found in mail if found.letter.turn == team.turn]
                 for found in current:
                     if found.letter.subject == VERDICT and (verdict := team.read(found)):
@@ -84,7 +85,10 @@ class Follower:
                 attempt = max(asked, default=0)
                 if attempt > max(calls, default=0) and (call := team.read(asked[attempt])):
                     calls[attempt] = call
-                    sent.append(team.tell(str(attempt), self._answer(call, captured, step)))
+                    # Only while writing: two that both wait and pulse would wait for ever.
+                    with team.pulsing():
+                        receipt = self._answer(call, captured, step)
+                        sent.append(team.tell(str(attempt), receipt))
                     break
 
     def _answer(self, call: Any, captured: Captured, step: int) -> Any:

@@ -2,11 +2,11 @@
 
 import contextlib
 import errno
-import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from surefoot import _threads
+from surefoot._logging import log
 from surefoot._text import printable, quoted
 from surefoot.errors import SaveError
 from surefoot.formats.bundle import Piece
@@ -20,8 +20,6 @@ from surefoot.run.saver import HopelessError, Saver
 from surefoot.run.workers import receipts, resuming
 from surefoot.run.workers.team import IN_STEP, VERDICT, Found, Team, describe
 from surefoot.state import Captured
-
-_log = logging.getLogger("surefoot")
 
 _READERS = 8  # threads for receipts, each of which is a round trip to a bucket
 
@@ -101,7 +99,7 @@ class Leader(Saver):
         written = receipts.add_up(self._team, captured, everyone)
         if not self._warned_of_differences and (differing := receipts.differing(everyone)):
             self._warned_of_differences = True
-            _log.warning(
+            log.warning(
                 "The workers hold different values of %s, and only one worker's are saved in %s. "
                 "Wrap what is a worker's own in surefoot.PerWorker.",
                 ", ".join(map(quoted, differing[:10])),

@@ -33,7 +33,9 @@ def adapt(value: Any) -> Leaf | Stateful | str:
     # A dict that serves its keys as attributes may raise anything when asked for another.
     holder = cls if isinstance(value, dict | type) else value
     if all(callable(getattr(holder, name, None)) for name in ("state_dict", "load_state_dict")):
-        return Stateful(value)
+        adapter = Stateful(value)
+        adapter.personal = hasattr(cls, "_is_per_worker")  # Surefoot's own record readers
+        return adapter
     if kind := containers.kind_of(value):
         return kind
     raise Refusal(

@@ -1,0 +1,107 @@
+"""Files, settings and processes of the user's, which a run must neither harm nor misread."""
+
+import errno
+import os
+import sys
+
+import numpy as np
+import psutil
+import pytest
+from support.commands import write_stock
+from support.runs import python, steps_in, train
+from support.simulated_disk import os_error
+
+import surefoot
+from surefoot.storage import local, open_store, processes, read_bytes, write_bytes
+
+pytestmark = pytest.mark.portable
+
+
+def test_settings_named_checkpoint_are_not_taken_for_a_state_file(tmp_path):
+    mine = b"checkpoint_path: /data/best\nrate: 0.1\n"
+    (tmp_path / "checkpoint").write_bytes(mine)
+    train(tmp_path, [1])
+    assert (tmp_path / "checkpoint").read_bytes() == mine
+
+
+def test_a_file_named_checkpoint_that_cannot_be_read_is_not_replaced(disk):
+    store = open_store(disk.folder)
+    write_bytes(store, "checkpoint", b"my notes")
+
+    def before(operation, path):
+        if operation.startswith("open") and path.endswith("checkpoint"):
+            raise os_error(errno.EIO)
+
+    disk.before = before
+    train(disk.folder, [1], resume=False)
+    disk.before = lambda operation, path: None
+    assert steps_in(disk.folder) == [1]
+    assert read_bytes(store, "checkpoint", 0, 99) == b"my notes"
+
+
+def test_epoch_10_comes_after_epoch_9_however_they_were_copied(tmp_path):
+    for time, epoch in enumerate([10, 8, 9]):
+        write_stock(tmp_path / f"epoch_{epoch}.ckpt", {"w": np.full(1, epoch)})
+        os.utime(tmp_path / f"epoch_{epoch}.ckpt.index", (1e9 + time, 1e9 + time))
+    assert surefoot.load(tmp_path)["w"] == 10
+
+
+def test_configuring_logging_does_not_hide_a_warning(tmp_path):
+    train(tmp_path, [1])
+    code = """
+        import logging.config, sys, surefoot
+        with surefoot.Run(sys.argv[1]) as run:
+            logging.config.dictConfig({"version": 1})
+            run.save(1, {})
+    """
+    assert "starts a new history" in python(code, tmp_path).stderr
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="hidepid is Linux's")
+def test_a_process_that_is_hidden_is_not_proved_dead(monkeypatch):
+    """Simulated, since nothing is hidden from root."""
+    who = processes.identity()
+
+    def hidden(pid):
+        raise psutil.NoSuchProcess(pid)
+
+    def forbidden(pid, number):
+        raise os_error(errno.EPERM)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(psutil, "Process", hidden)
+        patched.setattr(os, "kill", forbidden)
+        assert processes.is_alive(who) is None
+
+
+def test_a_replacement_survives_a_failure_on_a_mount_with_no_rename(disk):
+    store = open_store(disk.folder)
+    write_bytes(store, "data", b"old")
+
+    def before(operation, path):
+        if operation == "rename":
+            raise os_error(errno.ENOTSUP)
+        if operation == "write" and path.endswith("data"):
+            raise os_error(errno.ENOSPC)
+
+    disk.before = before
+    with pytest.raises(OSError, match="the new file is whole at"), store.replace("data") as sink:
+        sink.write(b"new")
+    [kept] = store.list()
+    assert local.is_leftover(kept, of="data") and read_bytes(store, kept, 0, 9) == b"new"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_forked_child_leaves_its_parents_record_file_alone(tmp_path):
+    code = """
+        import os, sys, surefoot
+        writer = surefoot.RecordWriter(sys.argv[1])
+        writer.write(b"one")
+        if not os.fork():
+            sys.exit()
+        os.wait()
+        writer.close()
+    """
+    done = python(code, tmp_path / "data")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert list(surefoot.read_records(tmp_path / "data")) == [b"one"]
