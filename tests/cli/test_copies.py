@@ -129,7 +129,7 @@ def test_a_backup_restores_a_damaged_file_once_that_is_moved_away(tmp_path, comm
     with open(f"{checkpoint.path}.pending", "w"):  # as a kill just after the index leaves
         pass
     command("cp", tmp_path / "backup", run)
-    assert contents(run) == contents(tmp_path / "backup")
+    assert contents(run) == {".surefoot": None} | contents(tmp_path / "backup")
 
 
 def test_a_folder_is_not_copied_into_itself(tmp_path, command):
@@ -215,7 +215,7 @@ def test_any_name_can_be_exported(tmp_path, command):
 
     write_stock(tmp_path / "ckpt", {"__metadata__": np.ones(1), "a\0b": np.zeros(1)})
     (staged := tmp_path / ".w.npz.0123abcd.surefoot-new").write_bytes(b"of a killed export")
-    assert staged.name in command("doctor", tmp_path).out
+    assert staged.name in command("doctor", tmp_path, status=1).out  # It has no state file.
     for name in ("w.safetensors", "w.npz"):
         command("export", tmp_path / "ckpt", tmp_path / name)
     with np.load(tmp_path / "w.npz") as archive:

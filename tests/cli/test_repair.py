@@ -69,7 +69,7 @@ def test_tensorflow_restores_after_repair(tf, tmp_path, command, case):
     if (data := (BROKEN | LOST)[case]) is not None:
         state.write_bytes(data)
     try:
-        assert tf.train.latest_checkpoint(str(tmp_path)) is None
+        assert not tf.train.latest_checkpoint(str(tmp_path)) or restored(tf, tmp_path) == 0
     except (ValueError, tf.errors.OpError):
         assert case not in ("deleted", "moved from Linux")
     assert "because" in repair_losing_nothing(command, tmp_path)

@@ -6,13 +6,12 @@ SUREFOOT_EXAMPLES=2000 searches for longer, and at random.
 import contextlib
 import errno
 import itertools
-import logging
 import os
 import random
 import sys
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 from support import simulated_processes
@@ -22,7 +21,9 @@ from support.simulated_processes import Process
 
 import surefoot
 from surefoot import _exit, _threads
+from surefoot._logging import log
 from surefoot.run import housekeeping, leases, names, saver, watching
+from surefoot.run.folder import Folder
 from surefoot.storage import local, open_store, processes, write_bytes
 
 FOREIGN_FILES = {"notes.txt", "ckpt.0001.data", ".surefoot/notes.txt"}
@@ -66,6 +67,7 @@ class Machine(RuleBasedStateMachine):
         self.acknowledged = []
         self.values = itertools.count(1)
         self.created = set()
+        self.torn = set()
         self.verified = set()
         self.changed = True
 
@@ -92,7 +94,7 @@ class Machine(RuleBasedStateMachine):
             (leases, "LIFE_SECONDS", 1e6),
             (watching, "_FIRST_PAUSE", 0),
             (watching, "_PRUNING_SECONDS", 0),
-            (logging.getLogger("surefoot"), "disabled", True),
+            (log, "isEnabledFor", lambda _: False),
         ]:
             self.patch.setattr(target, name, value)
         self.everyone.append(None)  # The test itself.
@@ -162,10 +164,10 @@ class Machine(RuleBasedStateMachine):
         def work(program):
             if not program.run:
                 self.open(program, resume)
-            watching_now = [each for each in self.programs if each.due is not None]
+            dues = [each.due for each in self.programs if each.due is not None]
             checkpoint = self.save_next(program)
-            for reader in watching_now:
-                reader.due.add(name_of(checkpoint))
+            for due in dues:
+                due.add(name_of(checkpoint))
 
         self.call(writer, operations, work)
 
@@ -251,6 +253,12 @@ class Machine(RuleBasedStateMachine):
         self.verified, self.changed = set(), True
         self.disk.before = self.before_operation
         self.patch.setattr(local, "SYSTEM", self.disk)
+        # Another writer found the index whole, and took its mark away, before it was flushed. Now
+        # nothing tells it from a damaged one, and those are kept.
+        listed = set(map(name_of, surefoot.checkpoints(self.folder) + self.acknowledged))
+        for name, save in Folder(open_store(self.folder)).saves.items():
+            if save.index_size is not None and not save.pending and name not in listed:
+                self.torn.add(name.prefix)
 
     @rule(seed=st.integers(0, 9), shares_delete=st.booleans())
     def scan(self, seed, shares_delete):
@@ -266,7 +274,7 @@ class Machine(RuleBasedStateMachine):
         if not self.changed:
             return
         listed, store = surefoot.checkpoints(self.folder), open_store(self.folder)
-        for checkpoint in set(listed) & set(self.acknowledged):
+        for checkpoint in filter(self.acknowledged.__contains__, listed):
             store.stat(names.data_file(name_of(checkpoint).prefix, 0, 1))
             if checkpoint not in self.verified:
                 assert_state_at(checkpoint.load(), value_of(checkpoint))
@@ -314,7 +322,8 @@ class Machine(RuleBasedStateMachine):
         history = self.acknowledged[-1]._manifest.history
         kept = [c for c in surefoot.checkpoints(self.folder) if c._manifest.history == history]
         assert not self.keep or len(kept) <= self.keep.last + self.keep.best
-        assert set(litter(self.folder)) == {file.rpartition("/")[2] for file in FOREIGN_FILES}
+        left = {file for file in litter(self.folder) if names.split(file)[0] not in self.torn}
+        assert left == {file.rpartition("/")[2] for file in FOREIGN_FILES}
 
 
 @contextlib.contextmanager
@@ -369,5 +378,8 @@ def test_nor_can_it_sweep_that_of_a_writer_that_only_glances(pause, state_file_i
 _EXAMPLES = os.environ.get("SUREFOOT_EXAMPLES")
 TestMachine = Machine.TestCase
 TestMachine.settings = settings(
-    max_examples=int(_EXAMPLES or 60), stateful_step_count=30, derandomize=not _EXAMPLES
+    max_examples=int(_EXAMPLES or 60),
+    stateful_step_count=30,
+    derandomize=not _EXAMPLES,
+    phases=list(Phase) if _EXAMPLES else [Phase.generate],  # Shrinking takes minutes.
 )

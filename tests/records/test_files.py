@@ -179,3 +179,10 @@ def test_bad_arguments_fail_at_once(tmp_path):
         with pytest.raises((TypeError, ValueError), match=next(iter(options))):
             surefoot.read_records(path, **options)
     assert read(path, epochs=None) == []
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs a named pipe")
+def test_a_pipe_does_not_pass_for_an_empty_file(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(surefoot.PathError, match="is a pipe"):
+        surefoot.read_records(tmp_path / "pipe")

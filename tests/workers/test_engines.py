@@ -40,7 +40,8 @@ def test_four_torchrun_workers_save_and_two_resume(tmp_path):
         for size, action in ((4, "save"), (2, "resume")):
             torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", size]
             torchrun += ["--master-addr", "127.0.0.1", "--master-port", *free_ports(1)]
-            torchrun += ["--start-method", "fork", "--run-path"]
+            if action == "save":  # Quicker, but a forked worker may not end with `os._exit`.
+                torchrun += ["--start-method", "fork", "--run-path"]
             output = launch([[*torchrun, PROGRAMS / "torch_worker.py", tmp_path, action]])
     assert "2 workers start after step 5" in output
     assert steps_in(tmp_path / "example") == [5, 10]

@@ -13,6 +13,7 @@ from surefoot.errors import NotFoundError, PathError, SurefootError
 from surefoot.records.counts import Count, counts_in
 from surefoot.storage import Entry, Store, is_bucket, open_store
 from surefoot.storage.explaining import unreadable
+from surefoot.storage.files import is_special
 from surefoot.storage.paths import as_text
 
 _WILDCARD = re.compile(r"[*?\[]")
@@ -175,5 +176,10 @@ class _Finder:
         if not entry.size:  # A broken link lists as empty, and must not pass for no records.
             with _explained(folder, name):
                 entry = folder.stat(name)
+            if not is_bucket(folder) and is_special(folder.locate(name)):
+                raise PathError(
+                    f"{quoted(folder.locate(name))} is a pipe or a device, and records are read "
+                    "by position. Write them to a file, and pass that."
+                )
         counts = self._counts.get(folder.locate(), {}).get(name, [])
         return RecordFile(folder, name, entry.size, min(counts, default=None))

@@ -168,9 +168,12 @@ class Housekeeper:
 
     def _sweep(self, save: Save) -> None:
         """Clears away a save that never finished, or that pruning got only partway through."""
+        # A writer that only glances may have committed since the listing. If it commits after the
+        # look below, it finds the state file changed, and saves again: provided that it is changed.
+        may_commit = save.pending and save.name.writer not in {self._writer, *self.rivals.dead}
+        if may_commit and _STATE_FILE in self._failing:
+            return
         if save.index_size is None:
-            # A writer that only glances may have committed since the listing. If it commits after
-            # this look, it finds the state file changed, and saves again.
             if save.name.writer == self._writer or not self._has_index(save):
                 self._remove(save)
         elif save.pending:

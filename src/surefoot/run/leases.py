@@ -101,6 +101,6 @@ def live(store: Store, private: Mapping[str, Entry], now: float) -> dict[str, Cl
 
 def covered(name: Name, claims: Mapping[str, Claim]) -> bool:
     return any(
-        name.commit == commit or (extent == "from" and name.commit > commit)
-        for extent, commit in claims.values()
+        name[:2] > (commit, writer) and (extent == "from" or name.commit == commit)
+        for extent, commit, writer in claims.values()
     )

@@ -19,7 +19,7 @@ _ID_LETTERS = "0123456789abcdefghijklmnopqrstuvwxyz"
 _OURS = re.compile(r"ckpt\.(\d{4}|[1-9]\d{4,18})\.([0-9a-z]{6})-(0|[1-9]\d{0,18})", re.ASCII)
 _MEMBER = re.compile(r"(.+)(\.index|\.pending|\.meta|\.data-\d{5}-of-\d{5})", re.ASCII)
 _V1_SHARD = re.compile(r"(.+)-(?:\d{5}|\?{5})-of-(\d{5})", re.ASCII)
-_LEASE = re.compile(r"lease\.(at|from)\.(\d{1,19})\.[0-9a-z]{6}", re.ASCII)
+_LEASE = re.compile(r"lease\.(at|from)\.(\d{1,19})(?:\.([0-9a-z]{6}))?\.[0-9a-z]{6}", re.ASCII)
 _REPORT = re.compile(r"metrics\.(.+)\.(\d{20})\.[0-9a-z]{6}", re.ASCII)
 _LETTER = re.compile(r"([0-9a-z]{6})\.(\d{1,19})\.(\d{1,9})\.(\w+)\.[0-9a-z]{6}", re.ASCII)
 _STEP = re.compile(r"-(\d{1,18})(?:\.ckpt)?$", re.ASCII)
@@ -43,6 +43,7 @@ class Claim(NamedTuple):
 
     extent: str
     commit: int
+    after_writer: str = ""  # Two writers can use one number. Ids up to this are left out.
 
 
 class Letter(NamedTuple):
@@ -74,12 +75,12 @@ def private(name: str) -> str:
 
 
 def lease_file(claim: Claim) -> str:
-    return f"lease.{claim.extent}.{claim.commit}.{new_id()}"
+    return ".".join(filter(None, ("lease", *map(str, claim), new_id())))
 
 
 def parse_lease(file: str) -> Claim | None:
     match = _LEASE.fullmatch(file)
-    return Claim(match[1], int(match[2])) if match else None
+    return Claim(match[1], int(match[2]), match[3] or "") if match else None
 
 
 def report_file(prefix: str, order: int) -> str:

@@ -79,7 +79,8 @@ class _Watcher:
                 self._cursor.advance(checkpoint._location.prefix)
 
     def _cover_what_is_to_come(self) -> None:
-        self._lease.cover(Claim("from", _commit_of(self._cursor.prefix) + 1))
+        done = names.parse(self._cursor.prefix or "")
+        self._lease.cover(Claim("from", done.commit, done.writer) if done else Claim("from", 1))
         self._may_have_missed |= not self._lease.held
 
     def _outwait_pruning(self) -> None:

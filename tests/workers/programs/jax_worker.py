@@ -75,7 +75,7 @@ with surefoot.Run(folder, distributed=True) as run:
 # Keras 3, with a kernel that is cut across the processes: by columns, and on resuming by rows.
 grid = keras.distribution.DeviceMesh((2, 2), ("model", "batch"), jax.devices())
 layouts = keras.distribution.LayoutMap(grid)
-layouts["wide/kernel"] = (None, "model") if saving else ("model", None)
+layouts[".*wide/kernel"] = (None, "model") if saving else ("model", None)
 keras.distribution.set_distribution(
     keras.distribution.ModelParallel(
         layout_map=layouts, batch_dim_name="batch", auto_shard_dataset=False
