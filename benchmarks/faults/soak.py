@@ -166,6 +166,8 @@ def soak(folder, seconds):
     wanted = sorted({min(range(1, last + 1), key=score), last - 1, last})
     if (kept := [checkpoint.step for checkpoint in surefoot.checkpoints(folder)]) != wanted:
         problems.append(f"steps {kept} were kept, not {wanted}")
+    for every in (True, False):  # An evaluator clears its held cursors away when it next moves on.
+        list(surefoot.watch(folder, every=every, name=f"every={every}", timeout=0))
     # Two files and a report for each checkpoint, the state file, and the evaluators' cursors.
     files = [path.name for path in folder.rglob("*") if path.is_file()]
     if len(files) > 3 * len(wanted) + 3:

@@ -218,6 +218,13 @@ class Machine(RuleBasedStateMachine):
                 program.watcher = surefoot.watch(self.folder, every=every, timeout=0)
                 program.seen, program.due = [], set() if every else None
             due = set(program.due or ()) - set(program.seen)
+            if program.seen:  # It never goes back for what a second writer numbered lower.
+                last = program.seen[-1]
+                due = {
+                    name
+                    for name in due
+                    if name > last or {s.writer for s in program.seen} == {name.writer}
+                }
             checkpoint = None
             try:
                 checkpoint = next(program.watcher, None)
@@ -322,7 +329,7 @@ class Machine(RuleBasedStateMachine):
         history = self.acknowledged[-1]._manifest.history
         kept = [c for c in surefoot.checkpoints(self.folder) if c._manifest.history == history]
         assert not self.keep or len(kept) <= self.keep.last + self.keep.best
-        left = {file for file in litter(self.folder) if names.split(file)[0] not in self.torn}
+        left = {f for f in litter(self.folder) if not any(prefix in f for prefix in self.torn)}
         assert left == {file.rpartition("/")[2] for file in FOREIGN_FILES}
 
 

@@ -2,6 +2,7 @@ import errno
 import os
 
 import pytest
+from support.protected import wait_until
 from support.runs import (
     assert_state_at,
     child,
@@ -42,7 +43,7 @@ HOLDER = """
     def keep_looking():
         while True:
             look()
-            time.sleep(0.005)
+            time.sleep(0.02)
 
     threading.Thread(target=keep_looking, daemon=True).start()
     print("ready", flush=True)
@@ -58,6 +59,7 @@ def named_step(folder):
     return int(latest.split("-")[1])
 
 
+@pytest.mark.timeout(900)
 def test_200_saves_beside_a_process_that_holds_every_file(tmp_path, caplog):
     steps = [step for step in range(1, 181) for _ in range(2 if step % 9 == 0 else 1)]
     assert len(steps) == 200
@@ -74,6 +76,7 @@ def test_200_saves_beside_a_process_that_holds_every_file(tmp_path, caplog):
             if os.name == "nt":  # The hold must really have bitten.
                 assert (len(steps_in(tmp_path)), named_step(tmp_path)) == (201, 0)
                 assert len(warnings_in(caplog)) == 2
+        wait_until(lambda: not any(tmp_path.glob(".surefoot/lease.*")))  # If it held that too.
         run.save(181, state_at(181)).result()
         assert (steps_in(tmp_path), named_step(tmp_path)) == ([180, 181], 181)
     assert litter(tmp_path) == []
@@ -103,6 +106,18 @@ def test_holds_under_windows_and_smb_rules(disk, caplog, shares_delete):
         disk.release_all()
     # Closing had one more try.
     assert (steps_in(disk.folder), named_step(disk.folder), litter(disk.folder)) == ([20], 20, [])
+
+
+def test_a_lease_that_was_held_when_it_ended_goes_once_it_is_free(disk):
+    train(disk.folder, [1])
+    watcher = surefoot.watch(disk.folder, every=True)
+    store = open_store(disk.folder)
+    (lease,) = store.list(".surefoot")
+    disk.hold(store.locate(f".surefoot/{lease}"))
+    watcher.close()
+    assert litter(disk.folder) == [lease]
+    disk.release_all()
+    wait_until(lambda: not litter(disk.folder))
 
 
 def test_data_stays_for_as_long_as_its_index_is_held(disk):

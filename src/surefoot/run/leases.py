@@ -7,6 +7,7 @@ writes a new name, which no holder of the old file and no limit on rewrites can 
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Iterator, Mapping
 
 from surefoot.run import names, notes
@@ -15,6 +16,8 @@ from surefoot.storage import Entry, Store, processes
 
 LIFE_SECONDS = 60.0
 _RENEWALS_PER_LIFE = 4
+_RETRY_SECONDS = 0.5
+_MOST_RETRIED = 8
 
 
 class Lease:
@@ -43,16 +46,22 @@ class Lease:
 
     def release(self) -> None:
         if os.getpid() == self._pid:  # A forked child ends without speaking for its parent.
-            self._released.set()
             with self._lock:
                 self._claim, self.held = None, False
                 self._delete(keep=0)
+            self._released.set()
 
     def _renew(self) -> None:
         while not self._released.wait(LIFE_SECONDS / _RENEWALS_PER_LIFE):
             with self._lock:
                 if self._claim:
                     self._write(self._claim)
+        # A file that a scanner had open would hold pruning up until it expired.
+        deadline = time.monotonic() + LIFE_SECONDS
+        while self._files and time.monotonic() < deadline:
+            time.sleep(_RETRY_SECONDS)
+            with self._lock:
+                self._delete(keep=0)
 
     def _write(self, claim: Claim) -> None:
         file = names.lease_file(claim)
@@ -66,9 +75,11 @@ class Lease:
             self._delete(keep=1)  # Only now, so that there is no moment without a lease.
 
     def _delete(self, keep: int) -> None:
-        while len(self._files) > keep:
-            with contextlib.suppress(OSError):  # It expires by itself.
-                self._store.delete(names.private(self._files.pop(0)))
+        for file in self._files[: len(self._files) - keep]:
+            with contextlib.suppress(OSError):
+                self._store.delete(names.private(file))
+                self._files.remove(file)
+        del self._files[:-_MOST_RETRIED]  # The rest expire.
 
 
 @contextlib.contextmanager
