@@ -236,3 +236,32 @@ def test_a_process_is_proved_alive_or_dead_only_on_its_own_host():
     assert processes.is_alive(who) is False
     for unknown in ({**who, "host": "another"}, {**who, "pid": "x"}, [], None):
         assert processes.is_alive(unknown) is None
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="direct I/O is used on Linux alone")
+@pytest.mark.parametrize("refused", [False, True])
+@pytest.mark.parametrize(("offset", "size"), [(0, 1 << 20), (4032, 2_000_001), (2 << 20, 2 << 20)])
+def test_reading_past_the_cache(tmp_path, monkeypatch, refused, offset, size):
+    import fcntl
+    import mmap
+
+    from surefoot.storage import direct
+
+    data, store = os.urandom(3_000_001), open_store(tmp_path)
+    write_bytes(store, "file", data)
+    if not os.major(tmp_path.stat().st_dev):
+        pytest.skip("needs a local disk")
+    preadv, direct_reads = os.preadv, []
+
+    def spy(fd, *arguments):
+        if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT:
+            direct_reads.append(arguments[1])
+            if refused:
+                raise OSError(errno.EINVAL, "Invalid argument")
+        return preadv(fd, *arguments)
+
+    monkeypatch.setattr(os, "preadv", spy)
+    monkeypatch.setattr(direct, "_is_cached", lambda *_: False)
+    view = memoryview(mmap.mmap(-1, size + 4096))[offset % 4096 :][:size]
+    assert view[: store.read_into("file", offset, view)] == data[offset : offset + size]
+    assert direct_reads == [offset + -offset % 4096]

@@ -80,7 +80,7 @@ def decode_metrics(fields: Any) -> dict[str, float]:
 
 
 def dump_json(value: Any) -> bytes:
-    return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
+    return json.dumps(value, separators=(",", ":"), allow_nan=False, check_circular=False).encode()
 
 
 def parse_json(data: bytes) -> Any:

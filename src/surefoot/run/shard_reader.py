@@ -15,12 +15,15 @@ from surefoot.formats.bundle import Piece
 from surefoot.formats.dtypes import Array
 from surefoot.formats.wire import MalformedError
 from surefoot.run.reading import damage, explained
+from surefoot.run.workers import engines
 from surefoot.storage import Store, bucket, is_bucket
 
 # Neighbours share an allocation, which gets huge pages and so far fewer page faults. It is
 # bounded because an array that the caller keeps also keeps its neighbours' memory.
 _SPAN = 64 << 20
 _SEGMENT = 4 << 20  # one read, checksummed while it is still in the cache
+_PAGE = 4096
+_WIDEST = 16  # bytes in an element
 
 
 class _Segment(NamedTuple):
@@ -91,7 +94,7 @@ class ShardReader:
     def _checksums(self, segment: _Segment) -> list[int]:
         memory = segment.memory
         if memory is None:
-            memory = np.empty(sum(size for _, size in segment.parts), np.uint8)
+            memory = _room(sum(size for _, size in segment.parts), segment.offset)
         view, start, sums = memory.data, 0, []
         self.fill(segment.shard, segment.offset, view)
         for _, size in segment.parts:
@@ -122,6 +125,18 @@ class ShardReader:
         return np.array(items, object).reshape(piece.shape) if found == piece.crc else None
 
 
+def _room(size: int, offset: int) -> Array:
+    """Memory for the bytes at `offset`, placed so that a disk can fill it directly.
+
+    Not among several workers, who read much the same, and so are better off with the cache.
+    """
+    if size < _SEGMENT or offset % _WIDEST or engines.detect():
+        return np.empty(size, np.uint8)
+    memory = np.empty(size + _PAGE, np.uint8)
+    start = (offset - memory.ctypes.data) % _PAGE
+    return memory[start : start + size]
+
+
 def _spans(pieces: list[Piece]) -> Iterator[range]:
     """Groups sorted pieces that lie back to back and would be aligned in one allocation."""
     first = size = 0
@@ -142,7 +157,7 @@ def _segments(
     """Cuts a span into reads. If `keep`, allocates it and gives each piece its `memory`."""
     shard, offset = pieces[span[0]][:2]
     total = sum(pieces[number].size for number in span)
-    whole = np.empty(total, np.uint8) if keep else None
+    whole = _room(total, offset) if keep else None
     parts: list[tuple[int, int]] = []
     start = end = 0
     for number in span:

@@ -21,7 +21,7 @@ class Place(NamedTuple):
     ancestors: tuple[int, ...] = ()
 
     def child(self, key: Any) -> "Place":
-        return Place((*self.keys, key), self.ancestors)
+        return tuple.__new__(Place, ((*self.keys, key), self.ancestors))  # Twice as fast as a call.
 
     def inside(self, value: Any) -> "Place":
         if id(value) in self.ancestors:

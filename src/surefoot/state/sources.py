@@ -79,11 +79,11 @@ class ArraySource(BlockSource):
     def __init__(self, array: Any, dtype: str, width: int, frozen: bool = False) -> None:
         viewed = isinstance(array, np.ndarray) and array.flags.c_contiguous and not _may_swap(array)
         super().__init__(dtype, tuple(array.shape), width, viewed)
-        self._array, self.frozen = array, frozen
+        self._array, self._viewed, self.frozen = array, viewed, frozen
 
     def read(self, index: Index) -> Array:
         block = np.asarray(self._array[index] if index else self._array)
-        if _may_swap(block):
+        if not self._viewed and _may_swap(block):
             block = block.astype(block.dtype.newbyteorder("<"), order="C", copy=False)
         return block.ravel().view(np.uint8)
 

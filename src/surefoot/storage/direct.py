@@ -1,4 +1,4 @@
-"""Large files on Linux, written past the page cache so that the final flush has little to do."""
+"""Large files on Linux, past the page cache: filling it takes longer than the disk does."""
 
 import ctypes
 import errno
@@ -18,10 +18,12 @@ assert sys.platform == "linux"
 import fcntl  # noqa: E402
 
 WORTHWHILE_SIZE = 16 << 20
-_SMALLEST_BLOCK, _LARGEST_BLOCK = 512 << 10, 8 << 20
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 2 << 20, 8 << 20
 _BLOCKS = 6
 _THREADS = 3
 _ALIGNMENT = 4096
+_HUGE_PAGE = 2 << 20
+_MADV_WIPEONFORK = 18
 
 
 def _reserve(descriptor: int, size: int) -> bool:
@@ -41,6 +43,50 @@ def _set_direct(descriptor: int, direct: bool) -> bool:
         flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & ~os.O_DIRECT
         fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | (os.O_DIRECT if direct else 0))
     except OSError:
+        return False
+    return True
+
+
+def _memory(size: int) -> memoryview:
+    """In huge pages where it can be: a disk may take them twice as fast as scattered ones."""
+    memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    try:
+        # Direct I/O is unsafe from pages that a forking data loader would share until written.
+        memory.madvise(_MADV_WIPEONFORK)
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    except (OSError, AttributeError):
+        return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_SHARED))
+    start = -np.frombuffer(memory, np.uint8).ctypes.data % _HUGE_PAGE
+    return memoryview(memory)[start : start + size]
+
+
+def read_uncached(descriptor: int, offset: int, view: memoryview) -> int:
+    """Fills the start of `view` straight from a local disk, if that pays. Returns how much."""
+    address = np.frombuffer(view, np.uint8).ctypes.data
+    if (address - offset) % _ALIGNMENT or not os.major(os.fstat(descriptor).st_dev):
+        return 0
+    head = -offset % _ALIGNMENT
+    end = len(view) - (len(view) - head) % _ALIGNMENT
+    try:
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # No reading ahead.
+        if _is_cached(descriptor, offset + head, end - head):
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_NORMAL)
+            return 0
+        if os.preadv(descriptor, [view[:head]], offset) < head or not _set_direct(descriptor, True):
+            return 0
+        return head + os.preadv(descriptor, [view[head:end]], offset + head)
+    except (OSError, AttributeError):
+        return 0  # The plain read that follows reports what is really wrong.
+    finally:
+        _set_direct(descriptor, False)
+
+
+def _is_cached(descriptor: int, offset: int, size: int) -> bool:
+    """Going by one page. Asking fetches that page, so it is a different one each time."""
+    place = offset + int.from_bytes(os.urandom(4), "little") % size
+    try:
+        os.preadv(descriptor, [bytearray(1)], place, os.RWF_NOWAIT)
+    except BlockingIOError:
         return False
     return True
 
@@ -69,8 +115,7 @@ class DirectFile(PlainFile):
         self._begun = True
         if not (_reserve(self._descriptor, self._size) and _set_direct(self._descriptor, True)):
             return
-        # Shared, since direct I/O from private memory is unsafe while a data loader forks.
-        memory = memoryview(mmap.mmap(-1, self._block_size * _BLOCKS, flags=mmap.MAP_SHARED))
+        memory = _memory(self._block_size * _BLOCKS)
         for start in range(0, len(memory), self._block_size):
             self._free.put(memory[start : start + self._block_size])
         self._threads.extend(

@@ -130,9 +130,10 @@ class LocalStore:
             raise
 
     def read_into(self, name: str, offset: int, buffer: bytearray | memoryview) -> int:
-        path, view, filled = self._native(name), memoryview(buffer), 0
+        path, view = self._native(name), memoryview(buffer)
         with outwait(lambda: self._system.open_existing(path), PATIENCE_SECONDS) as file:
-            file.seek(offset)
+            filled = self._system.read_uncached(file, offset, view)
+            file.seek(offset + filled)
             while filled < len(view):
                 count = file.readinto(view[filled : filled + _LARGEST_CALL])
                 if not count:

@@ -45,7 +45,10 @@ class Store(Protocol):
         """Raises `FileNotFoundError` if absent. A bucket knows only its files."""
 
     def read_into(self, name: str, offset: int, buffer: bytearray | memoryview) -> int:
-        """Fills `buffer` and returns the count, which falls short only at the end of the file."""
+        """Fills `buffer` and returns the count, which falls short only at the end of the file.
+
+        A large buffer that starts where `offset` would in a page may be filled past the cache.
+        """
 
     def create(
         self, name: str, size: int | None = None, *, flush: bool = True

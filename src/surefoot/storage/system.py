@@ -70,6 +70,14 @@ class System:
     def open_existing(self, path: str) -> io.RawIOBase:
         return io.FileIO(path, "r")
 
+    def read_uncached(self, file: io.RawIOBase, offset: int, view: memoryview) -> int:
+        """Fills as much of the start of `view` as is better read past the cache, often nothing."""
+        if sys.platform == "linux" and len(view) >= 1 << 20 and isinstance(file, io.FileIO):
+            from surefoot.storage import direct
+
+            return direct.read_uncached(file.fileno(), offset, view)
+        return 0
+
     def open_new(self, path: str, size: int | None) -> NewFile:
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         if sys.platform == "linux" and size is not None:
