@@ -87,7 +87,11 @@ def draw(samples, path):
     )
     for row, (workload, by_name) in zip(rows, samples.items(), strict=True):
         for axes, figure in zip(row, shown, strict=True):
-            medians = {n: statistics.median(f[figure]) * 1e3 for n, f in reversed(by_name.items())}
+            medians = {
+                n: statistics.median(f[figure]) * 1e3
+                for n, f in reversed(by_name.items())
+                if f["cold load"]
+            }
             colours = ["#1a7f5a" if name == "Surefoot" else "#aab" for name in medians]
             bars = axes.barh(list(medians), list(medians.values()), color=colours)
             axes.bar_label(bars, fmt="%.0f", padding=2, fontsize=8)
@@ -95,7 +99,7 @@ def draw(samples, path):
             axes.set(xticks=[], xlim=(0, 1.2 * max(medians.values())))
             axes.spines[["top", "right", "bottom"]].set_visible(False)
     chart.tight_layout()
-    chart.savefig(path)
+    chart.savefig(path, metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":

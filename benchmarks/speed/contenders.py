@@ -1,7 +1,7 @@
 """Each library, used as its documentation advises. Making one imports it and does nothing else."""
 
 import os
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
@@ -167,6 +167,22 @@ class Bare(Contender):
         return os.getpid
 
 
+class Device(Contender):
+    """The floor: as many bytes from one buffer, past the page cache, with no copy or checksum."""
+
+    def save(self, state, folder):
+        size, block = sum(array.nbytes for array in state.values()), 8 << 20
+        memory = np.full(2 * block, 7, np.uint8)  # NumPy asks for huge pages.
+        memory = memory[-memory.ctypes.data % (2 << 20) :][:block]
+        memory[: 4 << 20].view(np.float32)[:] = np.resize(next(iter(state.values())), 1 << 20)
+        memory[4 << 20 :] = memory[: 4 << 20]
+        descriptor = os.open(f"{folder}/bytes", os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+        os.posix_fallocate(descriptor, 0, size)
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(lambda at: os.pwrite(descriptor, memory, at), range(0, size, block)))
+        os.close(descriptor)
+
+
 ALL = {
     "Surefoot": Surefoot,
     "safetensors": Safetensors,
@@ -175,4 +191,5 @@ ALL = {
     "tf.train.Checkpoint": TensorFlow,
     "Orbax": Orbax,
     "bare disk and copy": Bare,
+    "bare direct writes": Device,
 }

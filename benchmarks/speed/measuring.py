@@ -44,7 +44,8 @@ def warm_up(library, folder):
     prepare(library, folder)
     state = library.adopt(workloads.arrays({"t": (4,)}))
     library.save(state, folder)
-    library.load(folder)
+    if library.load:
+        library.load(folder)
     if library.load_into:
         library.load_into(folder, state)
 
@@ -57,11 +58,15 @@ def save(library, shapes, folder):
 
 
 def cold(library, shapes, folder):
+    if not library.load:
+        return {}
     for_each_file(folder, lambda fd: os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED))
     return {"cold load": timed(library.load, folder)[0]}
 
 
 def warm(library, shapes, folder):
+    if not library.load:
+        return {}
     for path in filter(Path.is_file, Path(folder).rglob("*")):
         with open(path, "rb", buffering=0) as file:
             while file.read(1 << 20):

@@ -71,6 +71,7 @@ def index_items(contents: Contents) -> Iterator[tuple[bytes, bytes]]:
     # Messages concatenate, and models repeat their shapes, so each is encoded only once.
     described: dict[tuple[str, tuple[int, ...]], bytes] = {}
     make_entry = protos.checkpoint.Entry
+    place = make_entry()
 
     def describe(dtype: str, shape: tuple[int, ...]) -> bytes:
         if (dtype, shape) not in described:
@@ -82,7 +83,7 @@ def index_items(contents: Contents) -> Iterator[tuple[bytes, bytes]]:
     for name, pieces in contents.pieces.items():
         key, parts = name.encode(), []
         for shard, offset, size, crc, dtype, shape, _, extents in pieces:
-            place = make_entry(shard_id=shard, offset=offset, size=size, crc32c=crc)
+            place.shard_id, place.offset, place.size, place.crc32c = shard, offset, size, crc
             value = describe(dtype, shape) + place.SerializeToString()
             if extents is None:
                 yield key, value

@@ -11,7 +11,7 @@ import threading
 import numpy as np
 
 from surefoot import _threads
-from surefoot.storage.system import PlainFile
+from surefoot.storage.system import PlainFile, flush_descriptor
 
 assert sys.platform == "linux"
 
@@ -19,6 +19,7 @@ import fcntl  # noqa: E402
 
 WORTHWHILE_SIZE = 16 << 20
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 2 << 20, 8 << 20
+_FLUSHED_EARLY = 64 << 20
 _BLOCKS = 6
 _THREADS = 3
 _ALIGNMENT = 4096
@@ -153,6 +154,9 @@ class DirectFile(PlainFile):
             try:
                 if not self._error:
                     self._write_at(block[:count], offset)
+                    # A file of many small tensors leaves the disk idle, so it can flush meanwhile.
+                    if self._size < _FLUSHED_EARLY and self._full.empty():
+                        flush_descriptor(self._descriptor)
             except BaseException as error:
                 self._error = error
             self._free.put(block)
