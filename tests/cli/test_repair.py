@@ -205,3 +205,11 @@ def test_good_records_are_copied_out(tmp_path, command, offset):
         assert "exists" in command("repair", path, "--output", alias, status=1).err
     command("repair", tmp_path, "--output", tmp_path / "good", status=2)
     assert path.read_bytes() == damaged
+
+
+def test_a_stage_from_a_later_release_is_passed_over(tmp_path, command, caplog):
+    (stock_run(tmp_path, [1]) / ".surefoot-0123abcd").mkdir()
+    (journal := tmp_path / ".surefoot-0123abcd" / ".surefoot-ready").write_text("[2]")
+    for name in ("ls", "doctor", "repair"):
+        command(name, tmp_path)
+    assert journal.exists() and "from a later release" in caplog.text

@@ -153,6 +153,25 @@ def test_a_mount_that_cannot_rename(disk):
     assert versions(disk) == ["2"] * 3
 
 
+def test_a_copy_that_failed_is_never_published_over_a_later_save(disk, mount):
+    full = []
+
+    def before(operation, where):
+        if operation == "rename":
+            raise os_error(errno.ENOTSUP)
+        if full and operation == "write" and where.endswith(path(disk, NAMES[0])):
+            raise os_error(errno.ENOSPC)
+
+    disk.before = before
+    save(disk, 1)
+    full.append(True)
+    with pytest.raises(SaveError, match="It is whole in"):
+        save(disk, 2)
+    full.clear()
+    save(disk, 3)
+    assert versions(restart(mount, disk)) == ["3"] * 3
+
+
 def test_a_full_disk_raises(disk):
     save(disk, 1)
     disk.capacity = 200
@@ -209,6 +228,7 @@ def test_another_hosts_stage_is_left_to_it_while_it_moves(disk, mount, monkeypat
     files.write(theirs.staged("weights"), b"new", flush=True)
     theirs.flush()
     theirs.seal()
+    theirs._note_copying()
     mount(disk)
     ours = staging.Stage(files, disk.folder, theirs.path[-18:])
     assert ours.read_journal()

@@ -39,11 +39,27 @@ def test_a_file_named_checkpoint_that_cannot_be_read_is_not_replaced(disk):
     assert read_bytes(store, "checkpoint", 0, 99) == b"my notes"
 
 
-def test_epoch_10_comes_after_epoch_9_however_they_were_copied(tmp_path):
-    for time, epoch in enumerate([10, 8, 9]):
-        write_stock(tmp_path / f"epoch_{epoch}.ckpt", {"w": np.full(1, epoch)})
-        os.utime(tmp_path / f"epoch_{epoch}.ckpt.index", (1e9 + time, 1e9 + time))
-    assert surefoot.load(tmp_path)["w"] == 10
+@pytest.mark.parametrize(
+    ("written", "newest"),
+    [
+        (["epoch_10.ckpt", "epoch_8.ckpt", "epoch_9.ckpt"], 0),
+        (["best", "model.ckpt-1000", "model.ckpt-900"], 1),
+        (["loss_0.52.ckpt", "loss_0.31.ckpt"], 1),
+    ],
+)
+def test_the_newest_with_no_state_file(tmp_path, written, newest):
+    for number, name in enumerate(written):
+        write_stock(tmp_path / name, {"w": np.full(1, number)})
+        os.utime(tmp_path / f"{name}.index", (1e9 + number, 1e9 + number))
+    assert surefoot.load(tmp_path)["w"] == newest
+
+
+def test_writers_of_long_and_like_names_leave_each_other_alone(tmp_path):
+    paths = [tmp_path / f"{'long' * 15}-{number}" for number in (1, 2)]
+    with surefoot.RecordWriter(paths[0]) as first, surefoot.RecordWriter(paths[1]) as second:
+        first.write(b"1")
+        second.write(b"2")
+    assert list(surefoot.read_records(paths)) == [b"1", b"2"]
 
 
 def test_configuring_logging_does_not_hide_a_warning(tmp_path):

@@ -57,6 +57,9 @@ class Waiting:
 
     def give_up(self) -> None:
         say = report.error if self.is_work else report.warn
+        if not self.blocker:
+            where = quoted(self.stage.path)
+            return say(f"The next protected run puts {quoted(self.subject)} in place from {where}.")
         say(
             f"{quoted(self.subject)} is still the OLD version, because "
             f"{report.holder(self.blocker)} has {quoted(self.blocker)} open. The new one is whole "
@@ -121,6 +124,7 @@ def publish(stage: Stage) -> None:
         # An earlier set's journal must be outranked by a later journal before names change.
         if stage.sizes and (earlier or not stage.replace_at_once(patient=True)):
             stage.seal()
+            stage.supersedes = bool(earlier)
             for job in earlier:
                 job.withdraw()
             if not (earlier and stage.replace_at_once(patient=False)):
@@ -169,7 +173,9 @@ def staged(path: str, *, inside: bool = False) -> Iterator[Stage]:
         publish(stage)
     except OSError as error:
         kept = stage if _is_only_copy(stage) else None
-        if not kept:
+        if kept:  # In the backlog, a later save of the same name withdraws it.
+            backlog.add(Waiting(stage, "", ours=False))
+        else:
             clean_up(stage)
         raise refusal(path, error, kept) from error
     except (KeyboardInterrupt, SystemExit):
@@ -183,9 +189,9 @@ def staged(path: str, *, inside: bool = False) -> Iterator[Stage]:
 
 
 def _is_only_copy(stage: Stage) -> bool:
-    """Once old files have left, the stage is the checkpoint, and has to stay."""
+    """Once an earlier save has made way, the stage is the checkpoint, and has to stay."""
     try:
-        return stage.is_sealed() and stage.is_half_published() and stage.replaces_files()
+        return stage.is_sealed() and (stage.supersedes or stage.replaces_files())
     except OSError:
         return bool(stage.sealed_at)
 
@@ -206,7 +212,7 @@ def refusal(path: str, error: OSError, kept: Stage | None = None) -> SaveError:
         remedy = f"A save needs room beside the one it replaces{room}; free some space."
     outcome = "Earlier saves are untouched."
     if kept:
-        outcome = f"The next protected run finishes it from {quoted(kept.path)}; leave that there."
+        outcome = f"It is whole in {quoted(kept.path)}, and will be tried again; leave that there."
     refused = SaveError(f"Cannot save {quoted(path)}: {cause(error)}. {outcome} {remedy}")
     refused.errno = error.errno
     return refused

@@ -13,6 +13,9 @@ from surefoot.run.checkpoint import Location
 from surefoot.run.folder import Folder
 from surefoot.storage import Entry, Store, is_bucket, open_store, paths, read_bytes
 
+# The last number in a name, unless it is a fraction, and so a score.
+_COUNTER = re.compile(r"(?<![0-9])(?<![0-9]\.)[0-9]+(?=[^0-9]*$)")
+
 
 def is_table(store: Store, file: str, size: int) -> bool:
     """Whether a file ends as an index or a V1 checkpoint does."""
@@ -64,9 +67,13 @@ def series(prefix: str) -> str:
 def in_order(folder: Folder, state: StateFile | None) -> list[Location]:
     """Oldest first. With no state file, names that differ in more than a number go by time."""
     found = _find(folder, state)
-    shapes = {re.sub(r"[0-9]+(?=[^0-9]*$)", "", names.stem(each.prefix)) for each in found}
-    if state is None and len(shapes) > 1 and len({series(each.prefix) for each in found}) > 1:
-        found.sort(key=lambda each: folder.entries.get(each.first_file, Entry(0, 0.0)).modified)
+    if state is None:
+        shapes = {each.prefix: _COUNTER.sub("", names.stem(each.prefix)) for each in found}
+        times = {  # of the last of each shape
+            shapes[each.prefix]: folder.entries.get(each.first_file, Entry(0, 0.0)).modified
+            for each in found
+        }
+        found.sort(key=lambda each: times[shapes[each.prefix]])
     return found
 
 

@@ -5,6 +5,7 @@ import errno
 import ntpath
 import os
 import posixpath
+import re
 import shutil
 import stat
 import sys
@@ -18,6 +19,8 @@ from surefoot.storage.system import UNSUPPORTED, System
 T = TypeVar("T")
 
 _CHUNK = 4 << 20
+# On Windows such a folder stays listed, and unreadable, for as long as an indexer has it open.
+_DELETED_BY_TENSORFLOW = re.compile(r"_temp(_[0-9a-f]+)?$")
 
 
 class Files:
@@ -79,9 +82,10 @@ class Files:
         """Each name below, and whether it is a folder, contents first. Links are not followed."""
         for name in self.names(folder, sure=sure):
             path = self.join(folder, name)
-            is_folder = self.is_folder(path, sure=sure) and not self.is_link(path)
+            insist = sure and not _DELETED_BY_TENSORFLOW.search(name)
+            is_folder = self.is_folder(path, sure=insist) and not self.is_link(path)
             if is_folder:
-                for below, kind in self.walk(path, sure=sure):
+                for below, kind in self.walk(path, sure=insist):
                     yield f"{name}/{below}", kind
             yield name, is_folder
 

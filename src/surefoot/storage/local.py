@@ -8,6 +8,7 @@ import posixpath
 import re
 import sys
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -37,7 +38,13 @@ _LEFTOVER = re.compile(r"\.(?:(?P<target>.+)\.[0-9a-f]{8}\.surefoot-new|[0-9a-f]
 def is_leftover(name: str, *, of: str) -> bool:
     """Whether an interrupted `delete`, or an interrupted `replace` of `of`, left this name."""
     match = _LEFTOVER.fullmatch(name)
-    return match is not None and match["target"] in (None, of[:_NAME_KEPT])
+    return match is not None and match["target"] in (None, _shortened(of))
+
+
+def _shortened(name: str) -> str:
+    """Short enough to be added to, and still its own: the names of shards differ at their ends."""
+    digest = zlib.crc32(name.encode("utf-8", "replace"))
+    return name if len(name) <= _NAME_KEPT else f"{name[: _NAME_KEPT - 8]}{digest:08x}"
 
 
 def may_be_held(error: OSError) -> bool:
@@ -180,7 +187,7 @@ class LocalStore:
     @contextlib.contextmanager
     def replace(self, name: str, size: int | None = None) -> Iterator[Sink]:
         folder, base = posixpath.split(name)
-        staged = posixpath.join(folder, f".{base[:_NAME_KEPT]}.{os.urandom(4).hex()}.surefoot-new")
+        staged = posixpath.join(folder, f".{_shortened(base)}.{os.urandom(4).hex()}.surefoot-new")
         with self.create(staged, size) as sink:
             yield sink
         try:

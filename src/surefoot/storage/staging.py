@@ -52,6 +52,7 @@ class Stage:
         self.subject = ""  # what the saver was asked to write, relative to `folder`
         self.sizes: dict[str, int] = {}  # of the new files, in order of arrival
         self.sealed_at = 0.0
+        self.supersedes = False  # whether an earlier stage was given up for this one
         self._newest_replaced = 0.0
         self._claim = -1
         self._blocker: str | None = None
@@ -251,11 +252,11 @@ class Stage:
 
     def is_overtaken(self) -> bool:
         """Whether something else has since written the names that this set is waiting for."""
-        journal = self._files.stat(self.staged(_READY))
-        if journal is None or self._files.stat(self.staged(_COPYING)):
+        journal = self._files.stat(self.staged(_READY), sure=True)
+        if journal is None or self._has(_COPYING):
             return False
         since = max(journal.modified, self._newest_replaced)
-        targets = (self._files.stat(self.target(name)) for name in self.sizes)
+        targets = (self._files.stat(self.target(name), sure=True) for name in self.sizes)
         return any(entry and entry.modified > since for entry in targets)
 
     def is_half_published(self) -> bool:
@@ -304,7 +305,7 @@ class Stage:
         while alive is None and time.monotonic() < deadline and self.is_sealed():
             time.sleep(0.05)
             alive, before, seen = self._is_alive(last), seen, self._progress()
-            if seen != before:
+            if seen != before and self.replaces_files():
                 deadline = time.monotonic() + GRACE_SECONDS
         if alive or not self.is_sealed():
             return False

@@ -3,7 +3,8 @@
 import re
 from typing import NamedTuple
 
-from surefoot._text import quoted
+from surefoot._logging import log
+from surefoot._text import cause, quoted
 from surefoot.errors import DamagedError, NotFoundError
 from surefoot.formats import bundle, slices, table
 from surefoot.formats.bundle import Contents, Piece
@@ -33,7 +34,13 @@ def waiting_stages(store: Store) -> list[Stage]:
         return []
     files, folder = Files(local.SYSTEM), store.locate()
     stages = [Stage(files, folder, n) for n in files.names(folder) if staging.NAME.fullmatch(n)]
-    sealed = [s for s in stages if not files.is_link(s.path) and s.read_journal()]
+    sealed = []
+    for stage in stages:
+        try:
+            if not files.is_link(stage.path) and stage.read_journal():
+                sealed.append(stage)
+        except (staging.JournalError, OSError) as error:
+            log.warning("Passing over the save in %s: %s.", quoted(stage.path), cause(error))
     return sorted(sealed, key=lambda stage: stage.sealed_at)
 
 

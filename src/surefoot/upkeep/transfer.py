@@ -33,7 +33,7 @@ def require_absent(folder: Folder, name: str, remedy: str) -> None:
 def clear_interrupted(folder: Folder, targets: Collection[str]) -> None:
     """Deletes what a killed attempt to write any of `targets` left, which may be large."""
     for file in folder.others:
-        if file.endswith(STAGED) and any(local.is_leftover(file, of=n[:50]) for n in targets):
+        if file.endswith(STAGED) and any(local.is_leftover(file, of=n) for n in targets):
             with contextlib.suppress(OSError):
                 folder.store.delete(file)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -66,10 +67,11 @@ class Follower:
     def _take_part(
         self, captured: Captured, step: int, calls: dict[int, Any], sent: list[str | None]
     ) -> Any:
-        team, receipt = self._team, None
+        team, receipt, resend_until = self._team, None, 0.0
         while True:  # Afresh after each call: time spent writing is no silence of the leader's.
             for mail, lost in team.watch([0]):
-                if sent and not sent[-1]:
+                # Not for ever: the leader takes even a torn letter for a sign of life.
+                if sent and not sent[-1] and time.monotonic() < resend_until:
                     sent[-1] = team.tell(str(max(calls)), receipt)
                 current = [found for found in mail if found.letter.turn == team.turn]
                 for found in current:
@@ -89,6 +91,7 @@ class Follower:
                     with team.pulsing():
                         receipt = self._answer(call, captured, step)
                         sent.append(team.tell(str(attempt), receipt))
+                    resend_until = time.monotonic() + team.patience
                     break
 
     def _answer(self, call: Any, captured: Captured, step: int) -> Any:
