@@ -51,10 +51,16 @@ def main(options, folder):
                 run.wait()
                 seconds[saving] = time.perf_counter() - start
             slowdowns.append(seconds[True] / seconds[False] - 1)
+        start, processor = time.perf_counter(), time.process_time()
+        saving = run.save(options.pairs + 1, state)
+        pause, copying = time.perf_counter() - start, time.process_time() - processor
+        saving.result()
+        writing = time.process_time() - processor - copying
     size = 12 * sum(parameter.numel() for parameter in model.parameters())
     print(f"{size / 1e6:.0f} MB of state, {steps} steps a window, {options.pairs} pairs of windows")
     low, middle, high = min(slowdowns), statistics.median(slowdowns), max(slowdowns)
     print(f"Slower by {middle:.1%} ({low:.1%} to {high:.1%})")
+    print(f"A save pauses for {pause:.2f} s, then uses {writing:.2f} s of processor time")
 
 
 if __name__ == "__main__":

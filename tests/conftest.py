@@ -35,6 +35,7 @@ def pytest_configure() -> None:
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # announces itself at any log level
     # Several suites share the cores: idle OpenMP threads would spin, and timings mean little.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # Compiling outlasts running.
     hypothesis.settings.register_profile(
         "surefoot",
         deadline=None,

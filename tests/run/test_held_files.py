@@ -43,7 +43,7 @@ HOLDER = """
     def keep_looking():
         while True:
             look()
-            time.sleep(0.02)
+            time.sleep(0.02 if seconds else 0.2)
 
     threading.Thread(target=keep_looking, daemon=True).start()
     print("ready", flush=True)
