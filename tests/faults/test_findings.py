@@ -101,3 +101,30 @@ def test_a_tree_cannot_multiply_bytes_by_naming_them_again(tmp_path):
     tree = [{"kind": "tensor", "name": "w", "from": "bytes"}] * 100
     with pytest.raises(surefoot.DamagedError, match="twice"):
         forged(tmp_path, {"w": bytes(1 << 20)}, tree).load()
+
+
+@pytest.mark.parametrize("kind", ["dict", "namedtuple", "dataclass"])
+def test_a_key_that_comes_twice_is_damage(tmp_path, kind):
+    tree = {"kind": kind, "name": "Pair", "keys": ["a", "a"], "items": [1, 2]}
+    with pytest.raises(surefoot.DamagedError, match="malformed"):
+        forged(tmp_path, {}, tree).load()
+
+
+@pytest.mark.parametrize(
+    ("array", "form"),
+    [
+        (np.zeros((2, 8), np.uint8), {"dtype": "datetime64[s]"}),
+        (np.array([b"a", b"b"], object), {"strings": "U1"}),
+    ],
+)
+def test_a_tensor_cannot_be_read_in_two_forms(tmp_path, array, form):
+    node = {"kind": "tensor", "name": "w"}
+    with pytest.raises(surefoot.DamagedError, match="two forms"):
+        forged(tmp_path, {"w": array}, [node, node | form]).load()
+
+
+def test_bytes_cannot_pass_for_strings(tmp_path):
+    tree = [{"kind": "tensor", "name": "w", "dtype": "string"}]
+    checkpoint = forged(tmp_path, {"w": np.zeros((2, 8), np.uint8)}, tree)
+    with pytest.raises(surefoot.DamagedError, match="does not hold"):
+        checkpoint.load([np.array([b"a", b"b"], object)])

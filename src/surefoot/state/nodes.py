@@ -67,11 +67,7 @@ def parse(stored: Stored, rank: int | None = None) -> Any:
     """Without a `rank`, what each worker saved for itself becomes a list."""
     try:
         root = _parse(stored.tree, stored, 0, rank, "")
-        copied = [
-            n.name for n in descendants(root) if isinstance(n, Tensor) and n.origin == "bytes"
-        ]
-        if len(set(copied)) < len(copied):  # Each mention takes memory of its own.
-            raise ValueError("it names the same bytes twice")
+        _check_repeats([node for node in descendants(root) if isinstance(node, Tensor)])
         return root
     except SurefootError:
         raise
@@ -120,6 +116,19 @@ def build(
     return value
 
 
+def _check_repeats(tensors: list[Tensor]) -> None:
+    """A tensor may be named again, but is read and decoded only once."""
+    seen: dict[str, Tensor] = {}
+    for node in tensors:
+        first = seen.setdefault(node.name, node)
+        if first is node:
+            continue
+        if "bytes" in (first.origin, node.origin):  # Each mention takes memory of its own.
+            raise ValueError("it names the same bytes twice")
+        if (first.info, first.as_bytes, first.strings) != (node.info, node.as_bytes, node.strings):
+            raise ValueError(f"it names {node.name!r} in two forms")
+
+
 def _parse(node: Any, stored: Stored, depth: int, rank: int | None, scope: str) -> Any:
     if isinstance(node, list):
         node = {"kind": "list", "items": node}
@@ -150,6 +159,8 @@ def _parse(node: Any, stored: Stored, depth: int, rank: int | None, scope: str) 
         keys = list(range(len(items)))
     else:
         keys = [scalars.decode(key) for key in _expect(node["keys"], list)]
+        if len(set(keys)) < len(keys):
+            raise ValueError("a key comes twice")
     metadata = node.get("metadata") if kind == "OrderedDict" else None
     metadata = _parse(metadata, stored, depth + 1, rank, scope)
     return Branch(kind, dict(zip(keys, items, strict=True)), containers.maker(node, keys), metadata)
@@ -174,7 +185,8 @@ def _tensor(node: dict[str, Any], stored: Stored, scope: str) -> Tensor:
     if "dtype" in node:
         dtype = elements.find(_expect(node["dtype"], str))
         width = info.shape[-1]
-        if info.dtype != "uint8" or (dtype is not None and dtype.itemsize != width):
+        fits = node["dtype"] != "string" if dtype is None else dtype.itemsize == width
+        if info.dtype != "uint8" or not fits:
             raise ValueError(f"{node['name']!r} does not hold {node['dtype']!r}")
         info = TensorInfo(node["dtype"], info.shape[:-1])
     origin = _expect(node.get("from", ""), str)
