@@ -128,3 +128,10 @@ def test_bytes_cannot_pass_for_strings(tmp_path):
     checkpoint = forged(tmp_path, {"w": np.zeros((2, 8), np.uint8)}, tree)
     with pytest.raises(surefoot.DamagedError, match="does not hold"):
         checkpoint.load([np.array([b"a", b"b"], object)])
+
+
+@pytest.mark.parametrize("field", ["__class__", "__dict__", "__weakref__"])
+def test_a_field_that_no_instance_can_hold_is_damage(tmp_path, field):
+    tree = {"kind": "dataclass", "name": "Settings", "keys": [field], "items": ["a"]}
+    with pytest.raises(surefoot.DamagedError, match="malformed"):
+        forged(tmp_path, {}, tree).load()

@@ -95,7 +95,9 @@ def _stand_in(kind: str, name: str, fields: tuple[str, ...]) -> Any:
     name = name if name.isidentifier() else "Record"
     if kind == "namedtuple":
         return collections.namedtuple(name, fields, rename=True)
-    return dataclasses.make_dataclass(name, fields)
+    cls = dataclasses.make_dataclass(name, fields)
+    cls(*[None] * len(fields))  # A field such as `__class__` fails now, before anything is loaded.
+    return cls
 
 
 def refill(target: Any, kind: str, items: dict[Any, Any], in_place: bool) -> Any:
