@@ -87,6 +87,9 @@ def main():
         return parser.mutate(data, random.Random(seed), lambda d: atheris.Mutate(d, size))[:size]
 
     flags = [f"-max_len={MAX_INPUT}", "-len_control=20", "-timeout=120", "-verbosity=0"]
+    # Atheris never frees the result of a comparison that it traces, and NumPy's are whole arrays,
+    # so the process grows by gigabytes. `test` limits what a parser allocates on top of that.
+    flags += ["-rss_limit_mb=0"]
     flags += [f"-artifact_prefix={kept}/", str(kept / "corpus")]
     atheris.Setup(["fuzz", *flags], test, custom_mutator=mutate)
     atheris.Fuzz()
