@@ -22,6 +22,9 @@ import psutil
 MAX_INPUT = 16 << 10
 MAX_ALLOCATION = 64 << 20
 MAX_CPU_SECONDS = 5
+MAX_PROCESS_MB = 2048
+# Atheris never frees the result of a comparison that it traces, and NumPy's are whole arrays.
+LEAKED_MB_PER_SECOND = {"records": 15}
 
 
 def finding(parser, data):
@@ -87,9 +90,8 @@ def main():
         return parser.mutate(data, random.Random(seed), lambda d: atheris.Mutate(d, size))[:size]
 
     flags = [f"-max_len={MAX_INPUT}", "-len_control=20", "-timeout=120", "-verbosity=0"]
-    # Atheris never frees the result of a comparison that it traces, and NumPy's are whole arrays,
-    # so the process grows by gigabytes. `test` limits what a parser allocates on top of that.
-    flags += ["-rss_limit_mb=0"]
+    leaked = LEAKED_MB_PER_SECOND.get(arguments.parser, 0) * arguments.seconds
+    flags += [f"-rss_limit_mb={MAX_PROCESS_MB + leaked}"]
     flags += [f"-artifact_prefix={kept}/", str(kept / "corpus")]
     atheris.Setup(["fuzz", *flags], test, custom_mutator=mutate)
     atheris.Fuzz()
