@@ -159,11 +159,12 @@ def _parse(node: Any, stored: Stored, depth: int, rank: int | None, scope: str) 
         keys = list(range(len(items)))
     else:
         keys = [scalars.decode(key) for key in _expect(node["keys"], list)]
-        if len(set(keys)) < len(keys):
-            raise ValueError("a key comes twice")
+    entries = dict(zip(keys, items, strict=True))
+    if len(entries) < len(keys):
+        raise ValueError("a key comes twice")
     metadata = node.get("metadata") if kind == "OrderedDict" else None
     metadata = _parse(metadata, stored, depth + 1, rank, scope)
-    return Branch(kind, dict(zip(keys, items, strict=True)), containers.maker(node, keys), metadata)
+    return Branch(kind, entries, containers.maker(node, keys), metadata)
 
 
 def _workers(node: dict[str, Any], stored: Stored, depth: int, rank: int | None) -> Any:
