@@ -66,9 +66,10 @@ def join_through_files():
 
     def gather(row):
         files = [folder / f"{number}.{n}" for number in [next(rounds)] for n in range(size)]
-        (folder / f"new.{rank}").write_bytes(row.tobytes())
-        os.rename(folder / f"new.{rank}", files[rank])
-        wait_until(lambda: all(file.exists() for file in files))
+        files[rank].write_bytes(row.tobytes())
+        # Not a rename: Windows shows the new name while it still refuses a plain `open` of it.
+        Path(f"{files[rank]}.whole").touch()
+        wait_until(lambda: all(Path(f"{file}.whole").exists() for file in files))
         return np.stack([np.frombuffer(file.read_bytes(), np.int32) for file in files])
 
     engines.find = lambda: engines.Group(rank, size, gather)
