@@ -183,6 +183,36 @@ def test_records_of_differing_layout_in_one_batch(tmp_path):
     }
 
 
+@pytest.mark.parametrize(
+    "keys", [("a", "b"), ("b", "a"), ("a", "c"), ("a", "bb"), ("a",), ("a", "b", "c", "")]
+)
+@pytest.mark.parametrize("usual", [("a", "b"), ("", "b")])
+def test_one_record_with_other_keys_keeps_its_own_values(usual, keys):
+    rows = [
+        {key: 10 * n + place for place, key in enumerate(keys if n == 1 else usual)}
+        for n in range(3)
+    ]
+    found = [{}, {}, {}]
+    for name, column in example_batch.columns(list(map(example.encode, rows)), None).items():
+        for row, value in zip(column.rows, column.values, strict=True):
+            found[row][name] = value
+    assert found == rows
+
+
+def test_a_key_that_every_record_repeats_is_left_to_protobuf():
+    with pytest.raises(example_batch.Irregular):
+        example_batch.columns([field(1, entry(b"n", ints(1)), entry(b"n", ints(2)))] * 3, None)
+
+
+@pytest.mark.parametrize("last", [[0], [2**56 - 1], [2**56], [-1], [1, 2], []])
+def test_labels_of_every_width(last):
+    rows = [*([2**bits - less] for bits in range(56) for less in (0, 1)), last]
+    records = [example.encode({"n": np.array(row, np.int64)}) for row in rows]
+    column = example_batch.columns(records, None)["n"]
+    assert column.counts.tolist() == list(map(len, rows))
+    assert column.values.tolist() == [n for row in rows for n in row]
+
+
 def test_feature_lists(tmp_path):
     even = entry(b"even", field(1, ints(1, 2)), field(1, ints(3, 4)))
     ragged = entry(b"id", field(1, ints(5)), field(1))

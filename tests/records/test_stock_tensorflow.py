@@ -63,7 +63,7 @@ def test_each_reads_what_the_other_writes(tf, tmp_path, compression):
     assert read(tmp_path / "theirs") == numbered(50)
 
     row = {"i": [-(2**63), 7], "f": np.float32([1.5, np.inf]), "b": ["é", b"\0"], "none": []}
-    row["empty"] = np.empty(0, np.float32)
+    row |= {"empty": np.empty(0, np.float32), "": 1}  # A bad entry spoils the whole record.
     write(tmp_path / "ours" / "f", [row] * 5, compression=compression, shard_records=2)
     write(tmp_path / "ours" / "empty", [], compression=compression)
     everything = [str(path) for path in (tmp_path / "ours").iterdir()]  # The counts too.

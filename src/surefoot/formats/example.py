@@ -13,13 +13,14 @@ from surefoot.formats.wire import read_varint
 # A feature is a flat array, or None if it has no type. A feature list is a list of features.
 Value: TypeAlias = "Array | list[Array | None] | None"
 
-# An Example is a SequenceExample without feature lists. Maps are spelt as their entries.
+# An Example is a SequenceExample without feature lists. Maps are spelt as their entries,
+# whose key is written even if it is empty: TensorFlow rejects a record that lacks one.
 messages = protos.define(
     BytesList="1 value bytes*",
     FloatList="1 value float*",
     Int64List="1 value int64*",
     Feature="1 bytes_list BytesList?; 2 float_list FloatList?; 3 int64_list Int64List?",
-    Entry="1 key bytes; 2 value Feature",
+    Entry="1 key bytes?; 2 value Feature",
     Features="1 entries Entry*",
     Steps="1 steps Feature*",
     ListEntry="1 key bytes; 2 value Steps",

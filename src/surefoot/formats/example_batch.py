@@ -56,29 +56,52 @@ def columns(records: list[bytes], wanted: Container[str] | None) -> dict[str, Co
     single = ~empty & (stops == ends)
     starts = np.where(empty, ends, starts)
 
-    numbers: dict[bytes, int] = defaultdict(count().__next__)
-    keys = np.fromiter(map(numbers.__getitem__, _cut(joined, key_starts, key_ends)), np.int64)
-    ranks = keys * len(records) + rows
-    order = ranks.argsort(kind="stable")  # The quickest on what is mostly in order.
-    _require(np.diff(ranks[order]).all())  # No key comes twice.
-    bounds = np.bincount(keys).cumsum().tolist()
     found = {}
-    for key, first, last in zip(numbers, [0, *bounds], bounds, strict=False):
-        name, own = example.name_of(key), order[first:last]
+    for key, own in _by_key(joined, rows, key_starts, key_ends, len(records)).items():
+        name = example.name_of(key)
         if wanted is not None and name not in wanted:
             continue
-        kind = kinds[own[0]]
+        kind = kinds[own][0]
         _require((typed[own] & (kinds[own] == kind)).all())
         if kind == _BYTES and not single[own].all():
             counts, values = _many_strings(_cut(joined, lists[own], ends[own]))
         elif kind == _BYTES:
-            counts = np.ones(len(own), np.int64)
+            counts = np.ones_like(rows[own])
             values = example.objects(_cut(joined, starts[own], ends[own]))
         else:
             _require(kind in (_FLOATS, _INTS) and (single[own] | empty[own]).all())
             counts, values = (_floats if kind == _FLOATS else _ints)(joined, starts[own], ends[own])
         found[name] = Column(rows[own], counts, values)
     return found
+
+
+def _by_key(joined: bytes, rows: Array, starts: Array, ends: Array, total: int) -> dict[bytes, Any]:
+    """For each key, an index that picks its entries in the order of their records."""
+    if _in_one_order(joined, rows, starts, ends, total):
+        keys = _cut(joined, starts[::total], ends[::total])
+        _require(len(set(keys)) == len(keys))
+        return {key: slice(n * total, (n + 1) * total) for n, key in enumerate(keys)}
+    numbers: dict[bytes, int] = defaultdict(count().__next__)
+    numbered = np.fromiter(map(numbers.__getitem__, _cut(joined, starts, ends)), np.int64)
+    ranks = numbered * total + rows
+    order = ranks.argsort(kind="stable")  # The quickest on what is mostly in order.
+    _require(np.diff(ranks[order]).all())  # No key comes twice.
+    bounds = np.bincount(numbered).cumsum().tolist()
+    return {key: order[a:b] for key, a, b in zip(numbers, [0, *bounds], bounds, strict=False)}
+
+
+def _in_one_order(joined: bytes, rows: Array, starts: Array, ends: Array, total: int) -> bool:
+    """Whether all records have the same keys in the same order, as one writer's mostly do."""
+    if len(rows) % total or not (rows.reshape(-1, total) == np.arange(total)).all():
+        return False
+    starts, sizes = starts.reshape(-1, total), (ends - starts).reshape(-1, total)
+    if not (sizes == sizes[:, :1]).all():
+        return False
+    for own, size in zip(starts, sizes[:, 0].tolist(), strict=True):
+        keys = _gather(joined, own, size).tobytes()
+        if keys != keys[:size] * total:
+            return False
+    return True
 
 
 def _require(condition: object) -> None:
@@ -91,7 +114,7 @@ def _field(data: Array, places: Array) -> tuple[Array, Array, Array]:
     digits = data.take(places + 1, mode="clip").astype(np.int64)
     starts, lengths, more = places + 2, digits & 0x7F, digits >> 7
     for shift in (7, 14, 21, 28):
-        if not more.any():
+        if not np.count_nonzero(more):
             break
         digits = data.take(starts, mode="clip") * more
         starts += more
@@ -123,11 +146,16 @@ def _cut(joined: Bytes, starts: Array, ends: Array) -> list[Bytes]:
     return [joined[a:b] for a, b in zip(starts.tolist(), ends.tolist(), strict=True)]
 
 
+def _gather(joined: bytes, starts: Array, size: int) -> Array:
+    """Runs of one size, copied with no Python object for each."""
+    return np.ndarray(len(joined) - size + 1, f"V{size}", joined, 0, (1,))[starts]
+
+
 def _floats(joined: bytes, starts: Array, ends: Array) -> tuple[Array, Array]:
     sizes = ends - starts
     _require(not (sizes & 3).any())
-    if (size := int(sizes[0])) and (sizes == size).all():  # One gather, and no view for each.
-        runs: Any = np.ndarray((len(joined) - size + 1, size), np.uint8, joined, 0, (1, 1))[starts]
+    if (size := int(sizes[0])) and (sizes == size).all():
+        runs: Any = _gather(joined, starts, size)
     else:
         runs = bytearray().join(_cut(memoryview(joined), starts, ends))
     return sizes >> 2, np.frombuffer(runs, "<f4").astype(np.float32, copy=False)
@@ -135,6 +163,8 @@ def _floats(joined: bytes, starts: Array, ends: Array) -> tuple[Array, Array]:
 
 def _ints(joined: bytes, starts: Array, ends: Array) -> tuple[Array, Array]:
     sizes = ends - starts
+    if (labels := _one_each(joined, starts, sizes)) is not None:
+        return np.ones_like(sizes), labels
     # The zero makes the first number follow an end like any other, and the rest complete a word.
     runs = b"".join([b"\0", *_cut(memoryview(joined), starts, ends), bytes(3)])
     digits = np.frombuffer(runs, np.uint8)[:-3]
@@ -153,6 +183,18 @@ def _ints(joined: bytes, starts: Array, ends: Array) -> tuple[Array, Array]:
         totals[ending] = done + places.searchsorted(ends[ending] - first)
         done += len(places)
     return np.diff(totals, prepend=0), values
+
+
+def _one_each(joined: bytes, starts: Array, sizes: Array) -> Array | None:
+    """For the commonest case, such as a label: each run is one number of up to eight bytes."""
+    if sizes.min() < 1 or (longest := int(sizes.max())) > 8:
+        return None
+    places = np.arange(longest)[:, None]
+    digits = np.frombuffer(joined, np.uint8).take(starts + places, mode="clip") * (places < sizes)
+    if not ((digits > 0x7F) == (places < sizes - 1)).all():
+        return None
+    values: Array = ((digits & 0x7F).astype(np.int64) << 7 * places).sum(axis=0)
+    return values
 
 
 def _varints(run: memoryview, starts: Array) -> Array:

@@ -58,7 +58,7 @@ def split(span: memoryview, limit: int) -> tuple[list[bytes], int]:
     if not records:
         return [], 0
     if not small:
-        records = list(map(bytes, records))
+        records = list(map(memoryview.tobytes, records))
 
     # The lengths were followed on trust, so nothing counts from the first bad checksum on.
     lengths = np.fromiter(map(len, records), np.int64, len(records))
