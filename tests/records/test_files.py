@@ -26,6 +26,35 @@ def test_the_corpus(corpus):
         assert (len(records), digest.hexdigest()) == (entry["count"], entry["sha256"])
 
 
+def test_a_shard_that_is_wholly_missing_is_said(tmp_path, caplog):
+    write(tmp_path / "ours" / "f", numbered(4), shard_records=1)
+    (tmp_path / "ours" / "f-00003").unlink()
+    (tmp_path / "theirs").mkdir()
+    for number in (0, 2):
+        (tmp_path / "theirs" / f"f-0000{number}-of-00004.gz").write_bytes(framed([b"x"]))
+
+    for chosen in ("ours/f-0000[0-2]", "ours/f-00001", "theirs/f-0000[02]-*"):
+        assert read(tmp_path / chosen)
+    assert warnings_in(caplog) == []
+
+    for paths in ("ours", "ours/f-*", "**/f-?????"):
+        caplog.clear()
+        assert read(tmp_path / paths) == numbered(3)
+        (warning,) = warnings_in(caplog)
+        assert "f-00003' is missing" in warning and ".count'" in warning
+    caplog.clear()
+    assert read(tmp_path / "theirs") == [b"x", b"x"]
+    (warning,) = warnings_in(caplog)
+    assert "f-00001-of-00004.gz' is missing, with 1 more" in warning
+
+
+def test_names_that_claim_a_multitude_of_shards_cost_little(tmp_path, caplog):
+    for number in range(300):
+        (tmp_path / f"{number}-00000-of-99999").touch()
+    assert read(tmp_path) == []
+    assert "is missing, with at least" in warnings_in(caplog)[0]
+
+
 def test_files_folders_lists_and_patterns(tmp_path, monkeypatch):
     for name in ("d/a1", "d/a[1]", "d/b", "d/sub/c", "e[x]/f"):
         write(tmp_path / name, [name.encode()], compression="gzip" if name == "d/b" else None)
