@@ -4,12 +4,14 @@ import contextlib
 import errno
 import itertools
 import json
+import os
 import types
 
 import pytest
-from support.simulated_disk import Crash, File, os_error
+from support.simulated_disk import Crash, File, SimulatedDisk, os_error
 
 from surefoot import SaveError, _exit
+from surefoot.formats import state_file
 from surefoot.protection import backlog, deleting, publishing, recovery, report
 from surefoot.storage import local, staging
 
@@ -245,6 +247,35 @@ def test_another_hosts_stage_is_left_to_it_while_it_moves(disk, mount, monkeypat
     monkeypatch.setattr(staging, "time", fake)
     monkeypatch.setattr(staging, "GRACE_SECONDS", 3)
     assert not ours.claim()
+
+
+@pytest.mark.parametrize("trainer_lives", [False, True])
+def test_another_process_spares_what_a_held_state_file_names(mount, trainer_lives):
+    disk = mount(SimulatedDisk(windows=os.name == "nt"))
+    files, first = backlog.files(), path(disk, "ckpt-1.index")
+
+    def point_to(prefix):
+        with publishing.staged(path(disk, "checkpoint")) as stage:
+            files.write(stage.staged("checkpoint"), state_file.render([prefix]), flush=False)
+
+    point_to("ckpt-1")
+    files.write(first, b"index", flush=True)
+    disk.hold(path(disk, "checkpoint"))
+    point_to("ckpt-2")
+    deleting.delete_later(first, lambda: True)
+    trainers_jobs = list(backlog.jobs)
+    end_process()
+    if not trainer_lives:
+        mount(disk)
+
+    recovery.recover(disk.folder)
+    assert files.stat(first) and deleting.is_deleted(first)
+    disk.release_all()
+    if trainer_lives:
+        assert trainers_jobs[0].attempt(last=False)
+    backlog.retry()
+    assert files.names(disk.folder) == ["checkpoint"]
+    assert b"ckpt-2" in files.read(path(disk, "checkpoint"), 999)
 
 
 def test_deleting_a_folder_that_may_not_be_entered_raises(tmp_path, monkeypatch):

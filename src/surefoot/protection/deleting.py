@@ -88,13 +88,13 @@ def revive_folder(path: str) -> None:
         path = os.path.dirname(path)
 
 
-def adopt(folder: str, tombstone: str) -> None:
+def adopt(folder: str, tombstone: str, spared: Callable[[str], bool]) -> None:
     """Takes over a deletion that another process had to leave."""
     path = os.path.join(folder, tombstone[1:].removesuffix(TOMBSTONE))
     with contextlib.suppress(OSError):
         if not _waiting(path):
             fingerprint = backlog.files().read(os.path.join(folder, tombstone), 100)
-            backlog.add(_Deletion(path, fingerprint, lambda: False))
+            backlog.add(_Deletion(path, fingerprint, lambda: spared(path)))
 
 
 def delete_later(path: str, spared: Callable[[], bool] = lambda: False) -> None:

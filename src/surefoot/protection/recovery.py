@@ -1,7 +1,10 @@
 """Finishes what a killed process left in a folder, and finds the newest version of a path."""
 
+import contextlib
 import os
+import re
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from surefoot._text import cause, quoted
@@ -28,14 +31,15 @@ def recover(folder: str, *, again: bool = False) -> None:
     files = backlog.files()
     with backlog.locked():
         _visited.add(folder)
-        sealed, modified, names = [], _modified(folder), files.names(folder)
+        sealed: list[Stage] = []
+        modified, names = _modified(folder), files.names(folder)
         if len(names) > _FEW_NAMES:
             _small.pop(folder, None)
         else:
             _small[folder] = None if any(map(staging.NAME.fullmatch, names)) else modified
         for name in names:
             if name.startswith(".") and name.endswith(deleting.TOMBSTONE):
-                deleting.adopt(folder, name)
+                deleting.adopt(folder, name, lambda path: is_named_by_stale_state(path, sealed))
             elif local.is_leftover(name, of=""):
                 files.remove_leftover(files.join(folder, name))
             elif staging.NAME.fullmatch(name):
@@ -90,6 +94,24 @@ def _cannot_finish(stage: Stage, error: OSError) -> None:
         f"{cause(error)}. What is in {quoted(stage.folder)} may be older. Run again with leave to "
         "write there."
     )
+
+
+def is_named_by_stale_state(path: str, others: Iterable[Stage] = ()) -> bool:
+    """While the state file is held, other programs still need the checkpoint that it names.
+
+    `others` are stages that another process may be waiting to publish.
+    """
+    folder, name = os.path.split(path)
+    prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", name)
+    for stage in [*(job.stage for job in publishing.waiting()), *filter(Stage.is_sealed, others)]:
+        if stage.subject in publishing.STATE_FILES and stage.folder == folder:
+            from surefoot.formats import state_file
+            from surefoot.formats.wire import MalformedError
+
+            with contextlib.suppress(OSError, MalformedError):
+                text = backlog.files().read(stage.target(stage.subject), state_file.MAX_SIZE)
+                return state_file.base_name(state_file.parse(text).latest) == prefix
+    return False
 
 
 def recover_around(path: str, *, again: bool = False) -> None:

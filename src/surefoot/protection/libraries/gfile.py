@@ -7,7 +7,6 @@ import contextlib
 import errno
 import fnmatch
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -230,8 +229,8 @@ class _FileSystem:
             if not _exists(whole):
                 raise _fail(errno.ENOENT)
             publishing.withdraw(whole)
-            if _is_named_by_stale_state(whole):
-                deleting.delete_later(whole, lambda: _is_named_by_stale_state(whole))
+            if recovery.is_named_by_stale_state(whole):
+                deleting.delete_later(whole, lambda: recovery.is_named_by_stale_state(whole))
             else:
                 deleting.delete(whole, patient=not backlog.jobs)
 
@@ -251,21 +250,6 @@ def _is_hidden(match: str) -> bool:
     if staging.PRIVATE in match and not publishing.is_staged(os.path.dirname(match)):
         return staging.is_private(os.path.basename(match))
     return bool(backlog.jobs) and deleting.is_deleted(destinations.absolute(match))
-
-
-def _is_named_by_stale_state(path: str) -> bool:
-    """While the state file is held, other programs still need the checkpoint that it names."""
-    folder, name = os.path.split(path)
-    prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", name)
-    for job in publishing.waiting():
-        if job.stage.subject in publishing.STATE_FILES and job.stage.folder == folder:
-            from surefoot.formats import state_file
-            from surefoot.formats.wire import MalformedError
-
-            with contextlib.suppress(OSError, MalformedError):
-                state = state_file.parse(backlog.files().read(job.subject, state_file.MAX_SIZE))
-                return state_file.base_name(state.latest) == prefix
-    return False
 
 
 class _StillHeldError(Exception):
