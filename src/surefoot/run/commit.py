@@ -87,10 +87,10 @@ def write_shard(
 ) -> tuple[Shard, list[Piece]]:
     """Writes and flushes a data file, checksumming on the way."""
     ranks = {dtype: -bundle.alignment(dtype) for dtype in dtypes.BY_NAME}
-    ordered = sorted(tensors.items(), key=lambda item: ranks[item[1].dtype])
     encoded: dict[str, tuple[bytes, int]] = {}
     layout = []
-    for name, source in ordered:
+    for name in sorted(tensors, key=lambda name: ranks[tensors[name].dtype]):
+        source = tensors[name]
         size = dtypes.byte_count(source.dtype, source.shape)
         if not size and not dtypes.BY_NAME[source.dtype].width:
             items = [item for chunk in source.chunks() for item in chunk]

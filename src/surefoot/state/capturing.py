@@ -56,7 +56,9 @@ class _Walk:
         self._own, self._several, self._sample = own, several, sample
         self.samples: dict[str, int] = {}  # a checksum of each top-level entry's plain values
         self.entries: list[tuple[str, Any]] = []
-        self._leaves: dict[str, tuple[Leaf, Place]] = {}
+        self._leaves: dict[str, Leaf] = {}
+        # Plain tuples, unlike places, are dropped from the garbage collector's rounds.
+        self._keys: dict[str, tuple[Any, ...]] = {}
         self._objects: list[tuple[Stateful, dict[str, Any]]] = []
         self._tracked: list[tuple[Any, Place, dict[str, Any]]] = []
 
@@ -87,7 +89,7 @@ class _Walk:
 
     def finish(self) -> dict[str, Source]:
         """What has to wait for the whole walk, since one entry can depend on a later one."""
-        names = {id(leaf.value): name for name, (leaf, _) in self._leaves.items()}
+        names = {id(leaf.value): name for name, leaf in self._leaves.items()}
         sources: dict[str, Source] = {}
         if self._tracked:
             from surefoot.state.frameworks.tensorflow_saving import Saving
@@ -100,13 +102,13 @@ class _Walk:
             parameters = adapter.parameters(lambda variable: names.get(id(variable), ""))
             if parameters is not None:
                 node["parameters"] = parameters
-        for name, (leaf, place) in self._leaves.items():
+        for name, leaf in self._leaves.items():
             try:
                 if name in sources:
                     raise Refusal("has the name of one of TensorFlow's tensors. Rename it.")
                 sources[name] = self._whole_or_shared(leaf.source())
             except Refusal as refusal:
-                raise place.unsupported(refusal) from None
+                raise Place(self._keys[name]).unsupported(refusal) from None
         return sources
 
     def _whole_or_shared(self, source: Source) -> Source:
@@ -141,7 +143,7 @@ class _Walk:
         while name in self._leaves or name in _RESERVED_NAMES:
             count += 1
             name = f"{wanted}~{count}"
-        self._leaves[name] = leaf, place
+        self._leaves[name], self._keys[name] = leaf, place.keys
         node = {"kind": "tensor", "name": name, **leaf.annotations()}
         if leaf.dtype not in BY_NAME:
             node["dtype"] = leaf.dtype
