@@ -269,10 +269,14 @@ def test_another_process_spares_what_a_held_state_file_names(mount, trainer_live
         mount(disk)
 
     recovery.recover(disk.folder)
+    if trainer_lives:  # Its next save puts another stage in the place of the one just seen.
+        own_jobs, backlog.jobs[:] = list(backlog.jobs), trainers_jobs[:1]
+        point_to("ckpt-2")
+        trainers_jobs, backlog.jobs[:] = list(backlog.jobs), own_jobs
+        backlog.retry()
     assert files.stat(first) and deleting.is_deleted(first)
     disk.release_all()
-    if trainer_lives:
-        assert trainers_jobs[0].attempt(last=False)
+    backlog.jobs[:0] = trainers_jobs if trainer_lives else []
     backlog.retry()
     assert files.names(disk.folder) == ["checkpoint"]
     assert b"ckpt-2" in files.read(path(disk, "checkpoint"), 999)

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 from surefoot._text import cause, quoted
@@ -31,15 +31,15 @@ def recover(folder: str, *, again: bool = False) -> None:
     files = backlog.files()
     with backlog.locked():
         _visited.add(folder)
-        sealed: list[Stage] = []
-        modified, names = _modified(folder), files.names(folder)
+        sealed, modified, names = [], _modified(folder), files.names(folder)
         if len(names) > _FEW_NAMES:
             _small.pop(folder, None)
         else:
             _small[folder] = None if any(map(staging.NAME.fullmatch, names)) else modified
         for name in names:
             if name.startswith(".") and name.endswith(deleting.TOMBSTONE):
-                deleting.adopt(folder, name, lambda path: is_named_by_stale_state(path, sealed))
+                # Only the process that left it knows whether the state file is stale.
+                deleting.adopt(folder, name, _is_named_as_latest)
             elif local.is_leftover(name, of=""):
                 files.remove_leftover(files.join(folder, name))
             elif staging.NAME.fullmatch(name):
@@ -96,21 +96,24 @@ def _cannot_finish(stage: Stage, error: OSError) -> None:
     )
 
 
-def is_named_by_stale_state(path: str, others: Iterable[Stage] = ()) -> bool:
-    """While the state file is held, other programs still need the checkpoint that it names.
+def is_named_by_stale_state(path: str) -> bool:
+    """While the state file is held, other programs still need the checkpoint that it names."""
+    folder = os.path.dirname(path)
+    waiting = [job.stage.subject for job in publishing.waiting() if job.stage.folder == folder]
+    return _is_named_as_latest(path, [name for name in publishing.STATE_FILES if name in waiting])
 
-    `others` are stages that another process may be waiting to publish.
-    """
+
+def _is_named_as_latest(path: str, state_files: Sequence[str] = publishing.STATE_FILES) -> bool:
     folder, name = os.path.split(path)
     prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", name)
-    for stage in [*(job.stage for job in publishing.waiting()), *filter(Stage.is_sealed, others)]:
-        if stage.subject in publishing.STATE_FILES and stage.folder == folder:
-            from surefoot.formats import state_file
-            from surefoot.formats.wire import MalformedError
+    for file in state_files:
+        from surefoot.formats import state_file
+        from surefoot.formats.wire import MalformedError
 
-            with contextlib.suppress(OSError, MalformedError):
-                text = backlog.files().read(stage.target(stage.subject), state_file.MAX_SIZE)
-                return state_file.base_name(state_file.parse(text).latest) == prefix
+        with contextlib.suppress(OSError, MalformedError):
+            text = backlog.files().read(os.path.join(folder, file), state_file.MAX_SIZE)
+            if state_file.base_name(state_file.parse(text).latest) == prefix:
+                return True
     return False
 
 

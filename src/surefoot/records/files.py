@@ -8,10 +8,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from surefoot._logging import log
 from surefoot._text import quoted
 from surefoot.errors import NotFoundError, PathError, SurefootError
-from surefoot.records import absences
 from surefoot.records.counts import Count, counts_in
 from surefoot.storage import Entry, Store, is_bucket, open_store
 from surefoot.storage.explaining import unreadable
@@ -91,14 +89,6 @@ def find_files(paths: object) -> list[RecordFile]:
     return [file for text in texts for file in finder.find(text)]
 
 
-def _warn_of_absences(folder: Store, absent: list[absences.Absence], pattern: str) -> None:
-    """Not an error, since a host may hold only its own shards on purpose."""
-    if meant := [each for each in absent if fnmatch.fnmatch(each.name, pattern)]:
-        bound = "at least " if len(absent) == absences.MOST else ""
-        others = f", with {bound}{len(meant) - 1} more" if len(meant) > 1 else ""
-        log.warning("%s", meant[0].explain(folder, others))
-
-
 class _Finder:
     """Lists each folder once."""
 
@@ -169,10 +159,7 @@ class _Finder:
                 if listing[name].is_folder and depth < _DEEPEST:
                     yield from self._match(folder.child(name), parts, depth + 1)
             return
-        matches = [part] if part in listing else fnmatch.filter(names, part)
-        if not rest and part not in listing:
-            _warn_of_absences(folder, absences.absences(listing, matches), part)
-        for name in matches:
+        for name in [part] if part in listing else fnmatch.filter(names, part):
             if rest and listing[name].is_folder:
                 yield from self._match(folder.child(name), rest, depth)
             elif not rest and not listing[name].is_folder:

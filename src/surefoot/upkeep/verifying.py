@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from surefoot._text import counted, quoted
 from surefoot.errors import DamagedError, NotFoundError, SurefootError
-from surefoot.records.absences import absences
 from surefoot.records.files import RecordFile, find_files
 from surefoot.run import names
 from surefoot.run.checkpoint import Location
@@ -73,10 +72,6 @@ def _things_below(store: Store) -> Iterator[Item | RecordFile | Verdict]:
         if lost := inventory.lost():
             yield Verdict(inventory.store.locate(), "path", "damaged", lost)
         yield from walking.record_files(inventory.folder)
-        # Not by shards' names: people keep a sample of a set, and nothing shows that one was lost.
-        for absent in absences(inventory.folder.entries):
-            path = inventory.store.locate(absent.name)
-            yield Verdict(path, "records", "missing", [absent.explain(inventory.store)])
     for path, error in failures:
         yield _failure(path, "path", error)
 
