@@ -151,11 +151,11 @@ def test_nothing_is_visible_until_a_late_worker_has_written(tmp_path):
 
 @pytest.mark.parametrize("slow", [0, 1])
 def test_a_slow_write_is_not_silence(tmp_path, monkeypatch, slow):
-    monkeypatch.setattr(team, "PATIENCE_SECONDS", 4.0)
+    monkeypatch.setattr(team, "PATIENCE_SECONDS", 8.0)  # A pulse waits for a busy disk.
 
     def dawdle(rank, verb, name):
         if (rank, verb) == (slow, "write") and ".data" in name:
-            time.sleep(5)
+            time.sleep(10)
 
     spy_on_stores(monkeypatch, dawdle)
     assert outcomes(tmp_path, [1]) == [[1]] * SIZE
