@@ -219,12 +219,15 @@ def test_verify_goes_through_folders_and_names_each_fault(tmp_path, command):
     assert "2 verified, 4 problems" in out
 
 
-def test_verify_misses_a_whole_shard(tmp_path, command):
-    write_records(tmp_path / "a.tfrecord")
-    write_records(tmp_path / "b.tfrecord").unlink()
-    results = command("verify", tmp_path, "--json", status=1).json["results"]
-    missing = [result["path"] for result in results if result["status"] == "missing"]
-    assert missing == [str(tmp_path / "b.tfrecord")]
+@pytest.mark.parametrize("pattern", ["", "f-*"])
+def test_verify_misses_a_whole_shard(tmp_path, command, pattern):
+    write_records(tmp_path / "f-00000")
+    write_records(tmp_path / "f-00001").unlink()
+    results = command("verify", tmp_path / pattern, "--json", status=1).json["results"]
+    assert {result["path"]: result["status"] for result in results} == {
+        str(tmp_path / "f-00000"): "ok",
+        str(tmp_path / "f-00001"): "missing",
+    }
 
 
 def test_verify_takes_a_pattern_or_what_a_shell_made_of_it(tmp_path, command):

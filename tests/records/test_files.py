@@ -29,30 +29,48 @@ def test_the_corpus(corpus):
 def test_a_shard_that_is_wholly_missing_is_said(tmp_path, caplog):
     write(tmp_path / "ours" / "f", numbered(4), shard_records=1)
     (tmp_path / "ours" / "f-00003").unlink()
-    (tmp_path / "theirs").mkdir()
-    for number in (0, 2):
-        (tmp_path / "theirs" / f"f-0000{number}-of-00004.gz").write_bytes(framed([b"x"]))
-
-    for chosen in ("ours/f-0000[0-2]", "ours/f-00001", "theirs/f-0000[02]-*"):
-        assert read(tmp_path / chosen)
+    assert read(tmp_path / "ours/f-0000[0-2]") and read(tmp_path / "ours/f-00001")
     assert warnings_in(caplog) == []
-
     for paths in ("ours", "ours/f-*", "**/f-?????"):
         caplog.clear()
         assert read(tmp_path / paths) == numbered(3)
         (warning,) = warnings_in(caplog)
         assert "f-00003' is missing" in warning and ".count'" in warning
-    caplog.clear()
-    assert read(tmp_path / "theirs") == [b"x", b"x"]
-    (warning,) = warnings_in(caplog)
-    assert "f-00001-of-00004.gz' is missing, with 1 more" in warning
 
 
-def test_names_that_claim_a_multitude_of_shards_cost_little(tmp_path, caplog):
-    for number in range(300):
-        (tmp_path / f"{number}-00000-of-99999").touch()
-    assert read(tmp_path) == []
-    assert "is missing, with at least" in warnings_in(caplog)[0]
+@pytest.mark.parametrize(
+    ("names", "pattern", "said"),
+    [
+        (["a/f-00000-of-00004.gz", "a/f-00002-of-00004.gz"], "a", "only 2 of the 4 shards"),
+        (["a/f-00001-of-00002"], "a/f-*", "only 1 of the 2 shards"),
+        (["a/f-00001-of-00002"], "a/f-00001-of-00002", None),
+        (["a/f-00000-of-00002", "a/f-00001-of-00002"], "a/f-00000-*", None),
+        (["a/f-00001-of-00002", "a/f-00002-of-00002.gz"], "a", None),
+        (["a/f-00000-of-00002", "b/f-00001-of-00002"], "*/f-*", None),
+        (["a/f-00000-of-00002", "a/g"], "a/g*", None),
+    ],
+)
+def test_shards_that_are_named_for_their_number_are_counted(tmp_path, caplog, names, pattern, said):
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(framed([b"x"]))
+    assert read(tmp_path / pattern)
+    assert [said in warning for warning in warnings_in(caplog)] == [True] * bool(said)
+
+
+def test_counts_that_ordinary_tidying_leaves_behind_are_no_loss(tmp_path, caplog):
+    write(tmp_path / "single", [b"x"]).rename(tmp_path / "renamed")
+    for name in ("packed", "again"):
+        write(tmp_path / name, numbered(4), shard_records=1)
+    for file in list(tmp_path.glob("packed-*")):
+        file.rename(f"{file}.gz")
+    for file in list(tmp_path.glob("again-*")):
+        file.unlink()
+    write(tmp_path / "again", numbered(2), shard_records=1)
+    for file in list(tmp_path.iterdir()):  # What macOS adds on a foreign disk.
+        (tmp_path / f"._{file.name}").touch()
+    assert len(read(tmp_path)) == 7
+    assert warnings_in(caplog) == []
 
 
 def test_files_folders_lists_and_patterns(tmp_path, monkeypatch):

@@ -1,48 +1,42 @@
-"""Record files that a folder's other names say should be there."""
+"""Shards that a folder's other names say should be there."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
-from itertools import islice
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from surefoot._text import quoted
-from surefoot.records.counts import counts_in
+from surefoot.records.counts import Count
 from surefoot.storage import Store
 
-MOST = 10_000  # Each name can claim 99,999 others.
-_SHARD = re.compile(r"(.*-)([0-9]{5})(-of-([0-9]{5})(?:\..*)?)")
+_OUR_SHARD = re.compile(r"(.+)-[0-9]{5,}")
+_ONE_OF_SO_MANY = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(?:\..*)?")
 
 
-class Absence(NamedTuple):
-    name: str
-    count_file: str | None = None  # Without one, it is the other shards' names that tell.
+def lost_shards(
+    folder: Store, listing: Collection[str], counts: Mapping[str, list[Count]]
+) -> dict[str, str]:
+    """By name, a message for each shard that has left its count and its fellows behind.
 
-    def explain(self, folder: Store, others: str = "") -> str:
-        start = f"{quoted(folder.locate(self.name))} is missing{others}"
-        if self.count_file is None:
-            return f"{start}, to go by the names of the other shards. Restore it from a copy."
-        return (
-            f"{start}, but was once written. Restore it from a copy or, if it was removed on "
-            f"purpose, delete {quoted(self.count_file)}."
-        )
-
-
-def absences(listing: Collection[str], records: Iterable[str] = ()) -> list[Absence]:
-    """Up to `MOST` that a folder's count files, or the names of its `records`, call for."""
-    found = {
-        name: Absence(name, each[0].name_for(name))
-        for name, each in counts_in(listing).items()
-        if name not in listing
+    A count alone shows nothing: it is hidden, and stays when a file is renamed or removed.
+    """
+    gone = [_OUR_SHARD.fullmatch(name) for name in sorted(counts) if name not in listing]
+    sets = {match[1] for match in map(_OUR_SHARD.fullmatch, listing if gone else ()) if match}
+    return {
+        name: f"{quoted(folder.locate(name))} is missing from its set. Restore it from a copy or, "
+        f"if it was removed on purpose, delete {quoted(counts[name][0].name_for(name))}."
+        for name in (match[0] for match in gone if match and match[1] in sets)
     }
-    for name in islice((name for name in _siblings(records) if name not in listing), MOST):
-        found.setdefault(name, Absence(name))
-    return [found[name] for name in sorted(found)[:MOST]]
 
 
-def _siblings(names: Iterable[str]) -> Iterator[str]:
-    sets: dict[tuple[str, str, int], list[int]] = {}
-    for match in filter(None, map(_SHARD.fullmatch, names)):
-        sets.setdefault((match[1], match[3], int(match[4])), []).append(int(match[2]))
-    for (start, end, total), numbers in sets.items():
-        first = 1 if 0 not in numbers and total in numbers else 0  # Some writers count from 1.
-        yield from (f"{start}{number:05d}{end}" for number in range(first, first + total))
+def short_sets(chosen: Iterable[str], present: Iterable[str]) -> Iterator[str]:
+    """A message for each set, named like `train-00001-of-00008`, that lacks some of its shards."""
+    numbers = defaultdict(set)
+    for match in filter(None, map(_ONE_OF_SO_MANY.fullmatch, present)):
+        numbers[match[1], int(match[3])].add(match[2])
+    matches = filter(None, map(_ONE_OF_SO_MANY.fullmatch, chosen))
+    for name, total in dict.fromkeys((match[1], int(match[3])) for match in matches):
+        if (found := len(numbers[name, total])) < total:
+            yield (
+                f"Found only {found} of the {total} shards of {quoted(name)}. Unless that is "
+                "meant, restore the others from a copy."
+            )

@@ -6,10 +6,12 @@ import fnmatch
 import os
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+from surefoot._logging import log
 from surefoot._text import quoted
 from surefoot.errors import NotFoundError, PathError, SurefootError
+from surefoot.records.absences import lost_shards, short_sets
 from surefoot.records.counts import Count, counts_in
 from surefoot.storage import Entry, Store, is_bucket, open_store
 from surefoot.storage.explaining import unreadable
@@ -77,8 +79,22 @@ def _explained(store: Store, name: str) -> Iterator[None]:
         raise unreadable(store, name, error) from error
 
 
+class Found(NamedTuple):
+    files: list[RecordFile]  # In the order given; those of one folder or pattern by name.
+    lost: dict[str, str]  # A message, by path, for each shard that would have been among them.
+    short: list[str]  # A message for each set that has fewer shards than its names say.
+
+
 def find_files(paths: object) -> list[RecordFile]:
-    """In the order given; the files of one folder or pattern by name."""
+    """A missing shard is no error, since a host may hold only its own on purpose."""
+    files, lost, short = search(paths)
+    if messages := [*lost.values(), *short]:
+        more = f" ({len(messages) - 1} more like this.)" if messages[1:] else ""
+        log.warning("%s%s", messages[0], more)
+    return files
+
+
+def search(paths: object) -> Found:
     several = isinstance(paths, Iterable) and not isinstance(paths, (str, bytes))
     texts = list(map(as_text, paths if several else [paths]))  # type: ignore[call-overload]
     if not texts:
@@ -86,7 +102,13 @@ def find_files(paths: object) -> list[RecordFile]:
     if isinstance(paths, (set, frozenset)):  # Its order differs from one process to the next.
         texts.sort()
     finder = _Finder()
-    return [file for text in texts for file in finder.find(text)]
+    files = [file for text in texts for file in finder.find(text)]
+    return Found(files, finder.lost, finder.short_sets())
+
+
+def _shown(names: Iterable[str], part: str) -> list[str]:
+    """Names such as `.DS_Store` and `_SUCCESS` count only for a part that starts as they do."""
+    return [name for name in sorted(names) if name[0] not in "._" or name[0] == part[0]]
 
 
 class _Finder:
@@ -95,6 +117,14 @@ class _Finder:
     def __init__(self) -> None:
         self._listings: dict[str, dict[str, Entry]] = {}
         self._counts: dict[str, dict[str, list[Count]]] = {}
+        self._absent: dict[str, dict[str, str]] = {}
+        self._matched: list[str] = []  # Not the files that were asked for by name.
+        self.lost: dict[str, str] = {}
+
+    def short_sets(self) -> list[str]:
+        """A set may be spread over the folders."""
+        present = (name for listing in self._listings.values() for name in listing)
+        return list(short_sets(self._matched, present))
 
     def find(self, text: str) -> list[RecordFile]:
         wildcard = _WILDCARD.search(text, len(_LONG_PATH) if text.startswith(_LONG_PATH) else 0)
@@ -151,15 +181,20 @@ class _Finder:
     def _match(self, folder: Store, parts: list[str], depth: int = 0) -> Iterator[RecordFile]:
         part, rest = parts[0], parts[1:]
         listing = self._list(folder)
-        # Names such as `.DS_Store` and `_SUCCESS` count only for a part that starts as they do.
-        names = [name for name in sorted(listing) if name[0] not in "._" or name[0] == part[0]]
+        names = _shown(listing, part)
         if part == "**":
             yield from self._match(folder, rest or ["*"], depth)
             for name in names:
                 if listing[name].is_folder and depth < _DEEPEST:
                     yield from self._match(folder.child(name), parts, depth + 1)
             return
-        for name in [part] if part in listing else fnmatch.filter(names, part):
+        matches = [part] if part in listing else fnmatch.filter(names, part)
+        if not rest and part not in listing:
+            absent = self._absent[folder.locate()]
+            for name in fnmatch.filter(_shown(absent, part), part):
+                self.lost[folder.locate(name)] = absent[name]
+            self._matched += matches
+        for name in matches:
             if rest and listing[name].is_folder:
                 yield from self._match(folder.child(name), rest, depth)
             elif not rest and not listing[name].is_folder:
@@ -170,6 +205,7 @@ class _Finder:
             with _explained(folder, ""):
                 self._listings[path] = folder.list()
             self._counts[path] = counts_in(self._listings[path])
+            self._absent[path] = lost_shards(folder, self._listings[path], self._counts[path])
         return self._listings[path]
 
     def _file(self, folder: Store, name: str, entry: Entry) -> RecordFile:

@@ -180,8 +180,11 @@ class RecordWriter:
     def _clear_older_set(self) -> None:
         """What is left of one would be read as part of this one."""
         pattern = re.compile(re.escape(self._name) + r"(-[0-9]{5,})?")
-        older = set(filter(pattern.fullmatch, self._before))
-        older -= {self._name_of(number) for number in range(len(self.paths))}
+        written = {self._name_of(number) for number in range(len(self.paths))}
+        for name in filter(pattern.fullmatch, self._counts.keys() - self._before.keys() - written):
+            with self._housekeeping(f"remove the count of {quoted(self._store.locate(name))}"):
+                self._delete_counts(name)  # It would pass for the trace of a lost shard.
+        older = set(filter(pattern.fullmatch, self._before)) - written
         if self._sharded:
             # Only what continues the numbering: a name that ends in a date is no shard.
             following = map(self._name_of, itertools.count(len(self.paths)))

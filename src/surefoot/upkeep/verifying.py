@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from surefoot._text import counted, quoted
 from surefoot.errors import DamagedError, NotFoundError, SurefootError
-from surefoot.records.files import RecordFile, find_files
+from surefoot.records.absences import lost_shards
+from surefoot.records.counts import counts_in
+from surefoot.records.files import RecordFile, search
 from surefoot.run import names
 from surefoot.run.checkpoint import Location
 from surefoot.storage import Store, open_store
@@ -30,7 +32,7 @@ class Verdict(NamedTuple):
 def verify(paths: Iterable[str], progress: Progress) -> Iterator[Verdict]:
     """Each thing once: a shell's `run/*` names a checkpoint by every one of its files."""
     seen = set()
-    for thing in (thing for each in paths for path in _matches(each) for thing in _things(path)):
+    for thing in (thing for path in paths for thing in _things_matching(path)):
         if thing.path not in seen:
             seen.add(thing.path)
             if isinstance(thing, Item):
@@ -39,12 +41,17 @@ def verify(paths: Iterable[str], progress: Progress) -> Iterator[Verdict]:
                 yield _records(thing, progress) if isinstance(thing, RecordFile) else thing
 
 
-def _matches(path: str) -> list[str]:
+def _things_matching(path: str) -> Iterator[Item | RecordFile | Verdict]:
     """No shell expands a pattern for a bucket, and Windows' expand none at all."""
+    paths = [path]
+    lost: dict[str, str] = {}
     if "*" in path:
         with contextlib.suppress(SurefootError):
-            return [file.path for file in find_files(path)]
-    return [path]
+            files, lost, _ = search(path)
+            paths = [file.path for file in files]
+    for each in paths:
+        yield from _things(each)
+    yield from (Verdict(each, "records", "missing", [text]) for each, text in lost.items())
 
 
 def _things(path: str) -> Iterator[Item | RecordFile | Verdict]:
@@ -72,6 +79,9 @@ def _things_below(store: Store) -> Iterator[Item | RecordFile | Verdict]:
         if lost := inventory.lost():
             yield Verdict(inventory.store.locate(), "path", "damaged", lost)
         yield from walking.record_files(inventory.folder)
+        entries = inventory.folder.entries
+        for name, text in lost_shards(inventory.store, entries, counts_in(entries)).items():
+            yield Verdict(inventory.store.locate(name), "records", "missing", [text])
     for path, error in failures:
         yield _failure(path, "path", error)
 
