@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -104,12 +103,15 @@ def is_named_by_stale_state(path: str) -> bool:
 
 
 def _is_named_as_latest(path: str, state_files: Sequence[str] = publishing.STATE_FILES) -> bool:
-    folder, name = os.path.split(path)
-    prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", name)
-    for file in state_files:
-        from surefoot.formats import state_file
-        from surefoot.formats.wire import MalformedError
+    if not state_files:  # Nearly every deletion, which need not import the parser.
+        return False
+    from surefoot.formats import state_file
+    from surefoot.formats.wire import MalformedError
+    from surefoot.run import names
 
+    folder, name = os.path.split(path)
+    prefix, _ = names.split(name)
+    for file in state_files:
         with contextlib.suppress(OSError, MalformedError):
             text = backlog.files().read(os.path.join(folder, file), state_file.MAX_SIZE)
             if state_file.base_name(state_file.parse(text).latest) == prefix:
