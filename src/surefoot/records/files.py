@@ -117,7 +117,6 @@ class _Finder:
     def __init__(self) -> None:
         self._listings: dict[str, dict[str, Entry]] = {}
         self._counts: dict[str, dict[str, list[Count]]] = {}
-        self._absent: dict[str, dict[str, str]] = {}
         self._matched: list[str] = []  # Not the files that were asked for by name.
         self.lost: dict[str, str] = {}
 
@@ -190,7 +189,7 @@ class _Finder:
             return
         matches = [part] if part in listing else fnmatch.filter(names, part)
         if not rest and part not in listing:
-            absent = self._absent[folder.locate()]
+            absent = lost_shards(folder, listing, self._counts[folder.locate()])
             for name in fnmatch.filter(_shown(absent, part), part):
                 self.lost[folder.locate(name)] = absent[name]
             self._matched += matches
@@ -205,7 +204,6 @@ class _Finder:
             with _explained(folder, ""):
                 self._listings[path] = folder.list()
             self._counts[path] = counts_in(self._listings[path])
-            self._absent[path] = lost_shards(folder, self._listings[path], self._counts[path])
         return self._listings[path]
 
     def _file(self, folder: Store, name: str, entry: Entry) -> RecordFile:
