@@ -1,6 +1,6 @@
 import pytest
 from support.commands import command  # noqa: F401
-from support.fixtures import no_pauses  # noqa: F401
+from support.fixtures import drive, no_pauses  # noqa: F401
 
 from surefoot.upkeep import diagnosing
 

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from support import mounts
 from support.simulated_disk import SimulatedDisk
 from surefoot.run import saver
 from surefoot.storage import local, processes
@@ -36,3 +37,10 @@ def disk(request, mount):
     if request.param == "posix" and local.SYSTEM.windows:
         pytest.skip("POSIX paths cannot be resolved on Windows")
     return mount(SimulatedDisk(windows=request.param == "windows"))
+
+
+@pytest.fixture
+def drive(tmp_path):
+    """A real mount that stutters, lags or drops on request."""
+    with mounts.flaky(tmp_path) as mount:
+        yield mount

@@ -2,16 +2,34 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 
+from support import flakyfs
+
+
+def _cannot_mount(reason):
+    """Skips the test, except in CI on Linux, which is meant to have all that mounting takes."""
+    required = os.environ.get("CI") == "true" and sys.platform == "linux"
+    (pytest.fail if required else pytest.skip)(f"cannot mount here: {reason}")
+
 
 def _run(*command):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     if done.returncode:
-        pytest.skip(f"cannot mount here: {done.stderr.strip()}")
+        _cannot_mount(done.stderr.strip())
+
+
+@contextlib.contextmanager
+def flaky(folder):
+    """A FUSE mount that fails on request. See `flakyfs.Mount`."""
+    if not (shutil.which("fusermount") and os.access("/dev/fuse", os.W_OK)):
+        _cannot_mount("it needs Linux and FUSE (on Debian: sudo scripts/install-system-packages)")
+    with flakyfs.mounted(folder) as mount:
+        yield mount
 
 
 @contextlib.contextmanager
