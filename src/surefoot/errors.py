@@ -2,7 +2,25 @@
 
 
 class SurefootError(Exception):
-    """The base of Surefoot's own errors."""
+    """The base of Surefoot's own errors. The message is the reason, followed by the remedy.
+
+    Attributes:
+        path: The file or folder that the error is about, where there is one.
+        reason: What went wrong, in sentences that name the path.
+        remedy: What to do about it. It may be empty.
+        holders: The processes that are known to have the file open, as `name (pid N)`.
+    """
+
+    def __init__(
+        self,
+        *args: object,
+        path: str | None = None,
+        remedy: str = "",
+        holders: tuple[str, ...] = (),
+    ) -> None:
+        self.reason = str(args[-1]) if args else ""
+        self.path, self.remedy, self.holders = path, remedy, holders
+        super().__init__(*([f"{self.reason} {remedy}"] if remedy else args))
 
 
 class PathError(SurefootError, OSError):

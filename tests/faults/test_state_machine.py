@@ -22,9 +22,9 @@ from support.simulated_processes import Process
 import surefoot
 from surefoot import _exit, _threads
 from surefoot._logging import log
-from surefoot.run import housekeeping, leases, names, saver, watching
+from surefoot.run import housekeeping, leases, names, watching
 from surefoot.run.folder import Folder
-from surefoot.storage import local, open_store, processes, write_bytes
+from surefoot.storage import local, open_store, processes, retry, write_bytes
 
 FOREIGN_FILES = {"notes.txt", "ckpt.0001.data", ".surefoot/notes.txt"}
 ALL = 1 << 30
@@ -88,9 +88,9 @@ class Machine(RuleBasedStateMachine):
             (processes, "identity", lambda: self.everyone.index(simulated_processes.current())),
             (processes, "is_alive", is_alive),
             (_threads, "start", lambda *_: None),
-            (saver, "RETRY_PAUSES", (0, 0)),
+            (retry, "PAUSES", (0, 0)),
             (housekeeping, "_FILES_PER_GLANCE", 1),
-            (local, "PATIENCE_SECONDS", 0),
+            (retry, "PATIENCE_SECONDS", 0),
             (leases, "LIFE_SECONDS", 1e6),
             (watching, "_FIRST_PAUSE", 0),
             (watching, "_PRUNING_SECONDS", 0),

@@ -26,9 +26,9 @@ SAVE = """
 import sys
 from support.protected import held
 from surefoot.protection import publishing
-from surefoot.storage import local
+from surefoot.storage import local, retry
 
-local.PATIENCE_SECONDS = 0.01
+retry.PATIENCE_SECONDS = 0.01
 
 def save(text):
     with publishing.staged(sys.argv[1]) as stage, open(stage.staged(stage.subject), "w") as file:

@@ -135,8 +135,15 @@ def test_unreadable_is_not_damaged(disk, code, suffix):
 
 def test_an_unreadable_folder_is_not_an_empty_one(disk):
     train(disk.folder, [1])
+
+    def refuse(operation, path):
+        if operation == "scan":
+            raise os_error(errno.EIO)
+
     with surefoot.Run(disk.folder) as run:
         disk.fail_at(1, os_error(errno.EIO))
+        assert run.resume(state_at(0))[1] == 1
+        disk.before = refuse
         with pytest.raises(surefoot.PathError):
             run.resume(state_at(0))
 

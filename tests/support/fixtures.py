@@ -6,15 +6,14 @@ import pytest
 
 from support import mounts
 from support.simulated_disk import SimulatedDisk
-from surefoot.run import saver
-from surefoot.storage import local, processes
+from surefoot.storage import local, processes, retry
 
 
 @pytest.fixture
 def no_pauses(monkeypatch):
     """Retries happen, but take no time."""
-    monkeypatch.setattr(saver, "RETRY_PAUSES", (0, 0))
-    monkeypatch.setattr(local, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(retry, "PAUSES", (0, 0))
+    monkeypatch.setattr(retry, "PATIENCE_SECONDS", 0.01)
 
 
 @pytest.fixture

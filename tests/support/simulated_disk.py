@@ -7,7 +7,7 @@ import os
 import re
 
 from surefoot.storage import Entry
-from surefoot.storage.system import System
+from surefoot.storage.system import Mount, System
 
 WRITING_OPERATIONS = {"open_new", "write", "flush", "rename", "remove", "make_folder"}
 
@@ -233,6 +233,15 @@ class SimulatedDisk(System):
 
     def names(self, path):
         return list(self.scan(path))
+
+    def resolve(self, path):
+        return path
+
+    def mount_of(self, path):
+        return Mount("/")
+
+    def unmounted(self, path, mount):
+        return None
 
     def is_link(self, path):
         return False

@@ -12,6 +12,7 @@ from typing import Protocol
 from surefoot.protection import report
 from surefoot.storage import local
 from surefoot.storage.files import Files
+from surefoot.storage.retry import PATIENCE_SECONDS
 
 RETRY_SECONDS = 0.5
 
@@ -99,7 +100,7 @@ def _keep_retrying() -> None:
 @atexit.register
 def finish() -> None:
     with _lock:
-        deadline = time.monotonic() + local.PATIENCE_SECONDS
+        deadline = time.monotonic() + PATIENCE_SECONDS
         retry(last=True)
         while jobs and time.monotonic() < deadline:
             time.sleep(0.1)

@@ -8,7 +8,7 @@ from typing import Any
 
 from surefoot._text import cause, quoted
 from surefoot.protection import backlog, deleting, destinations, publishing, report
-from surefoot.storage import local, staging
+from surefoot.storage import local, retry, staging
 from surefoot.storage.staging import HeldError, Stage
 
 _FEW_NAMES = 1000
@@ -70,7 +70,7 @@ def recover(folder: str, *, again: bool = False) -> None:
 
 def _finish(stage: Stage, *, outranked: bool) -> None:
     if not stage.claim():
-        deadline = time.monotonic() + 2 * local.PATIENCE_SECONDS
+        deadline = time.monotonic() + 2 * retry.PATIENCE_SECONDS
         while stage.is_sealed() and stage.is_half_published() and time.monotonic() < deadline:
             time.sleep(0.01)
     elif outranked:

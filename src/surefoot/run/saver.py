@@ -21,9 +21,8 @@ from surefoot.run.names import Name
 from surefoot.run.retention import Keep
 from surefoot.state import Captured, capture
 from surefoot.state.personal import ALONE
+from surefoot.storage import retry
 from surefoot.storage.paths import PathArgument
-
-RETRY_PAUSES = (0.1, 0.5)  # seconds before the second try and the third
 
 
 class OvertakenError(Exception):
@@ -95,7 +94,7 @@ class Saver:
         self, captured: Captured, about: Manifest, overtaken: Callable[[], bool]
     ) -> Checkpoint:
         """Raises `SaveError` once the retries are spent."""
-        pauses = list(RETRY_PAUSES)
+        pauses = list(retry.PAUSES)
         while True:
             try:
                 return self._attempt(captured, about, overtaken)

@@ -1,7 +1,10 @@
 """The only code that touches a disk or a bucket."""
 
+from surefoot._text import cause, quoted, remedy
+from surefoot.errors import PathError
 from surefoot.storage import local, paths
 from surefoot.storage.bucket import BucketStore
+from surefoot.storage.mounts import MountGuard
 from surefoot.storage.protocol import Buffer, Entry, Sink, Store, read_bytes, write_bytes
 
 __all__ = [
@@ -24,7 +27,16 @@ def open_store(path: object, *, writing: bool = False) -> Store:
     if url := paths.bucket_url(path, writing=writing):
         return BucketStore(url)
     system = local.SYSTEM
-    return local.LocalStore(paths.resolve(path, windows=system.windows, writing=writing), system)
+    root = paths.resolve(path, windows=system.windows, writing=writing)
+    guard = MountGuard(system, root, writing=writing)
+    try:
+        guard.require()
+    except OSError as error:
+        if writing:  # A reader hears of it when it looks, and `watch` waits for the mount.
+            advice = remedy(error, "Check the disk or connection.")
+            reason = f"Cannot save to {quoted(root)}: {cause(error)}."
+            raise PathError(reason, path=root, remedy=advice) from error
+    return local.LocalStore(root, system, guard)
 
 
 def is_bucket(store: Store) -> bool:

@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from surefoot import _threads
-from surefoot.storage import bucket_errors
 from surefoot.storage.bucket_client import Client, for_bucket
 from surefoot.storage.bucket_upload import Upload
 from surefoot.storage.paths import Url
-from surefoot.storage.protocol import Entry, Sink
+from surefoot.storage.protocol import Entry, Sink, failure
 
 READ_THREADS = 16  # A request spends most of its time waiting, and one connection is slow.
 _RANGE = 8 << 20
@@ -109,7 +108,7 @@ class BucketStore:
     def delete(self, name: str, *, flush: bool = False) -> None:
         if flush and self._client.is_in_doubt(self._key(name)):
             # It could not be gone for good. Refusing keeps the data of an index that may yet come.
-            raise bucket_errors.failure(
+            raise failure(
                 errno.EAGAIN, "An upload of it got no answer, and may yet arrive", "Try later."
             )
         with contextlib.suppress(FileNotFoundError), self._client.request(of_file=True):

@@ -13,6 +13,7 @@ from surefoot._text import quoted
 from surefoot.errors import PathError
 from surefoot.storage import bucket_errors, bucket_settings
 from surefoot.storage.paths import Url
+from surefoot.storage.protocol import failure
 
 # obstore's own retries last minutes, longer than a preempted job is given. These last seconds.
 RETRIES = 7
@@ -83,7 +84,7 @@ class Client:
         _user = _user or os.getpid()
         if _user != os.getpid():
             # Its threads are gone, so the call would hang. A new client would hang the parent too.
-            raise bucket_errors.failure(
+            raise failure(
                 errno.ENOTSUP,
                 "This process was forked from one that had used a bucket",
                 "Start it with multiprocessing's 'spawn' (for a DataLoader, pass "

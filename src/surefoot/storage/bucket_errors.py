@@ -8,6 +8,8 @@ import errno
 import html
 import re
 
+from surefoot.storage.protocol import failure
+
 _CREDENTIALS = {
     "s3": "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, AWS_PROFILE, or the machine's role",
     "gs": "GOOGLE_APPLICATION_CREDENTIALS, `gcloud auth application-default login`, or the "
@@ -27,12 +29,6 @@ _FULL = {"XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded"}
 
 # After one of these the request may have been carried out, or may yet be.
 UNCERTAIN = (errno.EIO, errno.EAGAIN, errno.ETIMEDOUT, errno.ECONNRESET, errno.ECONNREFUSED)
-
-
-def failure(number: int, words: str, remedy: str) -> OSError:
-    error = OSError(number, words)
-    error.remedy = remedy  # type: ignore[attr-defined]
-    return error
 
 
 def credentials_remedy(scheme: str) -> str:

@@ -2,8 +2,8 @@
 
 from surefoot._text import cause, quoted, remedy
 from surefoot.errors import PathError
-from surefoot.storage.local import may_be_held
 from surefoot.storage.protocol import Store
+from surefoot.storage.retry import may_be_held
 
 
 def held_by(store: Store, name: str, error: BaseException) -> str:

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from surefoot.storage import local, paths
+from surefoot.storage import local, paths, retry
 from surefoot.storage.protocol import Entry, Sink, read_bytes, write_bytes
 from surefoot.storage.system import UNSUPPORTED, System
 
@@ -54,9 +54,9 @@ class Files:
     def _look(self, call: Callable[[str], T], path: str, sure: bool) -> T | None:
         """None if there is no such path, and unless `sure`, also if there is no telling."""
         try:
-            return local.outwait(lambda: call(self._native(path)), local.PATIENCE_SECONDS * sure)
+            return retry.briefly(lambda: call(self._native(path)), retry.PATIENCE_SECONDS * sure)
         except OSError as error:
-            if sure and not local.is_absent(error):
+            if sure and not retry.is_absent(error):
                 raise
             return None
 
@@ -125,7 +125,7 @@ class Files:
     def is_held(self, error: OSError, path: str) -> bool:
         """Whether to blame another process. Windows has one error for that and for permissions."""
         return (
-            local.may_be_held(error)
+            retry.may_be_held(error)
             and not self.is_read_only(self.parent(path))
             and not (self._system.windows and self.is_read_only(path))
         )
@@ -139,7 +139,7 @@ class Files:
             self._on_held(path)
             if not patient:
                 raise
-        return local.outwait(call, local.PATIENCE_SECONDS)
+        return retry.briefly(call, retry.PATIENCE_SECONDS)
 
     def rename(self, source: str, target: str, *, patient: bool = True) -> None:
         """Replaces the target, or leaves both as they were."""
@@ -154,7 +154,7 @@ class Files:
         try:
             self.outwait(path, lambda: self._system.flush_file(self._native(path)))
         except OSError as error:
-            if not local.may_be_held(error):
+            if not retry.may_be_held(error):
                 raise
             return False
         return True

@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from surefoot._text import cause, quoted
-from surefoot.storage import paths
+from surefoot.storage import paths, retry
+from surefoot.storage.mounts import MountGuard
 from surefoot.storage.protocol import Buffer, Entry, Sink
 from surefoot.storage.system import NewFile, System
 
@@ -26,7 +27,6 @@ else:
 
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 1.5
 _IMPATIENT_SECONDS = 60.0
 _LARGEST_CALL = 8 << 20  # Network shares on Windows refuse very large reads and writes.
 _GATHER = 256 << 10
@@ -45,30 +45,6 @@ def _shortened(name: str) -> str:
     """Short enough to be added to, and still its own: the names of shards differ at their ends."""
     digest = zlib.crc32(name.encode("utf-8", "replace"))
     return name if len(name) <= _NAME_KEPT else f"{name[: _NAME_KEPT - 8]}{digest:08x}"
-
-
-def may_be_held(error: OSError) -> bool:
-    """Whether another process may be the cause. SMB mounts on Linux report holders too."""
-    return error.errno in (errno.EACCES, errno.EBUSY, errno.ETXTBSY)
-
-
-def is_absent(error: OSError) -> bool:
-    """Also true of a path that leads through a file, or whose name Windows cannot have."""
-    invalid_name = getattr(error, "winerror", None) == 123
-    return invalid_name or isinstance(error, (FileNotFoundError, NotADirectoryError))
-
-
-def outwait(call: Callable[[], T], seconds: float) -> T:
-    """Retries through a passing lock, such as a virus scanner's."""
-    deadline, pause = time.monotonic() + seconds, 0.002
-    while True:
-        try:
-            return call()
-        except OSError as error:
-            if not may_be_held(error) or time.monotonic() >= deadline:
-                raise
-        time.sleep(pause)
-        pause = min(pause * 1.6, 0.05)
 
 
 class _FileSink:
@@ -101,11 +77,15 @@ class _FileSink:
 class LocalStore:
     """See `Store` for what each call guarantees."""
 
-    def __init__(self, root: str, system: System) -> None:
+    def __init__(self, root: str, system: System, guard: MountGuard | None = None) -> None:
         self._root = root
         self._system = system
+        self._guard = guard or MountGuard(system, root)
         self._flavour = ntpath if system.windows else posixpath
         self._impatient_until = 0.0
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return LocalStore, (self._root, self._system)  # Another host has other mounts.
 
     def locate(self, name: str = "") -> str:
         return str(self._flavour.join(self._root, *name.split("/"))) if name else self._root
@@ -115,30 +95,64 @@ class LocalStore:
 
     def parent(self) -> "tuple[LocalStore, str]":
         folder, name = self._flavour.split(self._root)
-        return LocalStore(folder, self._system), name
+        return LocalStore(folder, self._system, self._guard), name
 
     def child(self, name: str) -> "LocalStore":
-        return LocalStore(self.locate(name), self._system)
+        return LocalStore(self.locate(name), self._system, self._guard)
 
-    def list(self, folder: str = "") -> dict[str, Entry]:
+    def _once(self, call: Callable[[], T]) -> T:
+        """Calls the system, and lets `FileNotFoundError` through only where it is the truth."""
         try:
-            return outwait(lambda: self._system.scan(self._native(folder)), PATIENCE_SECONDS)
+            return call()
         except OSError as error:
-            if is_absent(error):
-                return {}
+            if retry.is_absent(error):
+                self._guard.require()
+            elif isinstance(error, FileNotFoundError):
+                raise OSError(errno.ENOTCONN, error.strerror, error.filename) from error
             raise
 
-    def stat(self, name: str) -> Entry:
+    def _look(self, call: Callable[[], T]) -> T:
         try:
-            return outwait(lambda: self._system.stat(self._native(name)), PATIENCE_SECONDS)
+            return retry.briefly(lambda: self._once(call))
         except OSError as error:
-            if is_absent(error):
+            if retry.is_absent(error):
                 raise FileNotFoundError(errno.ENOENT, error.strerror, error.filename) from None
             raise
 
+    def _change(self, call: Callable[[], None]) -> None:
+        """A holder or a fault that stays, stays on many files, so it is waited for only once."""
+
+        def guarded() -> None:
+            self._guard.require()
+            self._once(call)
+
+        patient = time.monotonic() >= self._impatient_until
+        try:
+            retry.briefly(guarded, None if patient else 0)
+        except OSError as error:
+            if patient and (retry.may_be_held(error) or retry.is_passing(error)):
+                self._impatient_until = time.monotonic() + _IMPATIENT_SECONDS
+            raise
+
+    def list(self, folder: str = "") -> dict[str, Entry]:
+        def scan() -> dict[str, Entry]:
+            entries = self._system.scan(self._native(folder))
+            self._guard.require()  # A bare mount point lists without an error.
+            return entries
+
+        try:
+            return self._look(scan)
+        except FileNotFoundError:
+            return {}
+
+    def stat(self, name: str) -> Entry:
+        return self._look(lambda: self._system.stat(self._native(name)))
+
     def read_into(self, name: str, offset: int, buffer: bytearray | memoryview) -> int:
-        path, view = self._native(name), memoryview(buffer)
-        with outwait(lambda: self._system.open_existing(path), PATIENCE_SECONDS) as file:
+        return self._look(lambda: self._read(self._native(name), offset, memoryview(buffer)))
+
+    def _read(self, path: str, offset: int, view: memoryview) -> int:
+        with self._system.open_existing(path) as file:
             filled = self._system.read_uncached(file, offset, view)
             file.seek(offset + filled)
             while filled < len(view):
@@ -152,11 +166,13 @@ class LocalStore:
     def create(self, name: str, size: int | None = None, *, flush: bool = True) -> Iterator[Sink]:
         path = self._native(name)
         folder, pid = self._flavour.dirname(path), os.getpid()
+        self._guard.require()
         try:
-            file = self._system.open_new(path, size)  # A new name has no holder to outwait.
+            # A new name has no holder to wait for, and a failed try may have used the name up.
+            file = self._once(lambda: self._system.open_new(path, size))
         except FileNotFoundError:
-            self._make_folders(folder)
-            file = self._system.open_new(path, size)
+            self._once(lambda: self._make_folders(folder))
+            file = self._once(lambda: self._system.open_new(path, size))
         try:
             with contextlib.closing(file):
                 sink = _FileSink(file)
@@ -164,7 +180,8 @@ class LocalStore:
                 sink.drain()
                 file.finish(flush)
             if flush:
-                self._system.flush_folder(folder)
+                self._once(lambda: self._system.flush_folder(folder))
+            self._guard.require()  # The mount may have dropped just before the file was opened.
         except BaseException:
             if os.getpid() == pid:  # A forked child unwinds this too, as it ends.
                 with contextlib.suppress(OSError):
@@ -175,6 +192,7 @@ class LocalStore:
         above = self._flavour.dirname(folder)
         with contextlib.suppress(FileExistsError):
             try:
+                self._guard.require()
                 self._system.make_folder(folder)
             except FileNotFoundError:
                 if above == folder:
@@ -199,12 +217,12 @@ class LocalStore:
             raise
         if not renamed:
             self._move_by_copying(staged, name)
-        self._system.flush_folder(self._flavour.dirname(self._native(name)))
+        self._look(lambda: self._system.flush_folder(self._flavour.dirname(self._native(name))))
 
     def _rename(self, source: str, target: str) -> bool:
         """False on a mount that has no rename."""
         try:
-            self._if_free(lambda: self._system.rename(self._native(source), self._native(target)))
+            self._change(lambda: self._system.rename(self._native(source), self._native(target)))
         except OSError as error:
             if error.errno not in _CANNOT_RENAME:
                 raise
@@ -229,12 +247,12 @@ class LocalStore:
         folder = self._flavour.dirname(path)
         with contextlib.suppress(FileNotFoundError):
             if (flush or self._system.windows) and not name.endswith(".surefoot-old"):
-                self._if_free(lambda: self._remove_by_way_of_another_name(path, folder))
+                self._change(lambda: self._remove_by_way_of_another_name(path, folder))
             else:
-                self._if_free(lambda: self._system.remove(path))
+                self._change(lambda: self._system.remove(path))
         if flush:
             with contextlib.suppress(FileNotFoundError):
-                self._system.flush_folder(folder)
+                self._look(lambda: self._system.flush_folder(folder))
 
     def _remove_by_way_of_another_name(self, path: str, folder: str) -> None:
         """On Windows and SMB, a deleted file can stay listed, unreadable, while it is open."""
@@ -249,16 +267,6 @@ class LocalStore:
             # The name is free, and `is_leftover` knows this one.
             with contextlib.suppress(OSError):
                 self._system.remove(aside)
-
-    def _if_free(self, call: Callable[[], None]) -> None:
-        """Outwaits a passing lock. A holder that stays, stays on many files: it gets one wait."""
-        patient = time.monotonic() >= self._impatient_until
-        try:
-            outwait(call, PATIENCE_SECONDS if patient else 0)
-        except OSError as error:
-            if patient and may_be_held(error):
-                self._impatient_until = time.monotonic() + _IMPATIENT_SECONDS
-            raise
 
     def free_space(self) -> int | None:
         try:

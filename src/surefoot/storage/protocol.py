@@ -23,7 +23,8 @@ class Sink(Protocol):
 class Store(Protocol):
     """A folder. Names are relative to it, literal, and use `/`.
 
-    Calls raise `OSError`, may be made from any thread, and leave nothing open.
+    Calls raise `OSError`, may be made from any thread, and leave nothing open. They raise
+    `FileNotFoundError` only where the storage that was opened has said that a name is absent.
     """
 
     def locate(self, name: str = "") -> str:
@@ -38,7 +39,7 @@ class Store(Protocol):
     def list(self, folder: str = "") -> dict[str, Entry]:
         """What is directly in `folder`; nothing if it is absent.
 
-        Not a snapshot: what is created or deleted meanwhile may or may not show.
+        A listing is no snapshot, and on a mount it may lag: only `stat` proves a name absent.
         """
 
     def stat(self, name: str) -> Entry:
@@ -90,3 +91,10 @@ def read_bytes(store: Store, name: str, offset: int, size: int) -> bytes:
 def write_bytes(store: Store, name: str, data: bytes, *, flush: bool = True) -> None:
     with store.create(name, len(data), flush=flush) as sink:
         sink.write(data)
+
+
+def failure(number: int, words: str, remedy: str) -> OSError:
+    """An error of a store that knows what to do about it."""
+    error = OSError(number, words)
+    error.remedy = remedy  # type: ignore[attr-defined]
+    return error

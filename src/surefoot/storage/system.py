@@ -2,17 +2,30 @@
 
 import contextlib
 import errno
+import functools
 import io
 import os
+import re
 import shutil
 import stat
 import sys
+import time
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+from surefoot.storage import retry
 from surefoot.storage.protocol import Entry
 
 UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
+FSTAB = "/etc/fstab"
+# Colab and macOS mount drives here without listing them in fstab.
+USUAL_MOUNT_POINTS = re.compile(r"(/content/g?drive|/Volumes/[^/]+)(?=/|$)")
+
+
+class Mount(NamedTuple):
+    point: str
+    kind: str = ""  # of file system, where the system says
+    source: str = ""
 
 
 class NewFile(Protocol):
@@ -60,6 +73,40 @@ def flush_descriptor(descriptor: int) -> None:
 def _entry(status: os.stat_result) -> Entry:
     is_folder = stat.S_ISDIR(status.st_mode)
     return Entry(0 if is_folder else status.st_size, status.st_mtime, is_folder)
+
+
+def _listed_entry(entry: os.DirEntry[str]) -> Entry | None:
+    """None if the name has gone since it was listed. Raises if the storage failed to say."""
+    try:
+        return _entry(entry.stat())
+    except OSError as error:
+        if retry.is_passing(error):
+            raise
+        if retry.is_absent(error) and not entry.is_symlink():
+            return None
+    # A broken link or a forbidden file must show, and must not look old enough to delete.
+    return Entry(0, time.time())
+
+
+def _mounts_above(table: str, path: str) -> list[Mount]:
+    """The mounts in a file like fstab that `path` lies beneath. The one on top comes last."""
+    try:
+        with open(table, "rb", buffering=0) as file:
+            return _parse_mounts_above(file.read(), path)
+    except (FileNotFoundError, PermissionError):
+        return []
+
+
+@functools.lru_cache(maxsize=64)
+def _parse_mounts_above(table: bytes, path: str) -> list[Mount]:
+    found = []
+    for fields in map(bytes.split, table.splitlines()):
+        if len(fields) >= 3 and not fields[0].startswith(b"#"):
+            unescaped = re.sub(rb"\\([0-3][0-7]{2})", lambda m: bytes([int(m[1], 8)]), fields[1])
+            point = os.path.normpath(os.fsdecode(unescaped))
+            if os.path.join(path, "").startswith(os.path.join(point, "")):
+                found.append(Mount(point, os.fsdecode(fields[2]), os.fsdecode(fields[0])))
+    return sorted(found, key=lambda mount: len(mount.point))
 
 
 class System:
@@ -131,16 +178,33 @@ class System:
                 raise
 
     def scan(self, path: str) -> dict[str, Entry]:
-        found = {}
         with os.scandir(path) as entries:
-            for entry in entries:
-                try:
-                    found[entry.name] = _entry(entry.stat())
-                except OSError:
-                    # A broken link or an unreadable file must show, or it would pass for absent.
-                    if os.path.lexists(entry.path):
-                        found[entry.name] = Entry(0, 0.0)
-        return found
+            return {each.name: entry for each in entries if (entry := _listed_entry(each))}
+
+    def resolve(self, path: str) -> str:
+        return os.path.realpath(path)
+
+    def mount_of(self, path: str) -> Mount:
+        """The mount that a resolved path is on, or would be on if it were made."""
+        if sys.platform == "linux":  # The kernel's list answers even while a mount does not.
+            return [Mount("/"), *_mounts_above("/proc/self/mounts", path)][-1]
+        else:
+            while (above := os.path.dirname(path)) != path:
+                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                    if os.stat(path).st_dev != os.stat(above).st_dev:
+                        break
+                path = above
+            return Mount(path)
+
+    def unmounted(self, path: str, mount: Mount) -> str | None:
+        """A known mount point between `mount` and `path`, where nothing is mounted."""
+        if mount.kind == "autofs":
+            return mount.point
+        points = [each.point for each in _mounts_above(FSTAB, path)]
+        # A container that was given all of /content has a plain folder there.
+        if mount.point != "/content" and (usual := USUAL_MOUNT_POINTS.match(path)):
+            points.append(usual[0])
+        return next((point for point in points if len(point) > len(mount.point)), None)
 
     def stat(self, path: str) -> Entry:
         return _entry(os.stat(path))

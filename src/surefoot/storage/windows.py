@@ -2,13 +2,16 @@
 
 import contextlib
 import ctypes
+import errno
 import io
 import os
 import sys
 from collections.abc import Sequence
 from ctypes import wintypes
 
-from surefoot.storage.system import NewFile, PlainFile, System
+from surefoot.storage import retry
+from surefoot.storage.protocol import failure
+from surefoot.storage.system import Mount, NewFile, PlainFile, System
 
 assert sys.platform == "win32"
 
@@ -84,6 +87,24 @@ class WindowsSystem(System):
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
+
+    def resolve(self, path: str) -> str:
+        return path  # Windows cannot resolve every path that it can use.
+
+    def mount_of(self, path: str) -> Mount:
+        """A drive that is lost leaves no folder behind, but its files all read as not found."""
+        root = os.path.splitdrive(path)[0] + "\\"
+        try:
+            os.stat(root)
+        except OSError as error:
+            # Access to a share is often given only below its root.
+            if retry.is_absent(error) or retry.is_passing(error):
+                remedy = "Check that the drive or share exists, and connect it."
+                raise failure(errno.ENOTCONN, f"{root} cannot be reached", remedy) from error
+        return Mount(root)
+
+    def unmounted(self, path: str, mount: Mount) -> str | None:
+        return None
 
     def holders(self, path: str) -> tuple[str, ...]:
         return self._holders_of_any([path])

@@ -1,0 +1,59 @@
+"""Knows the storage that a path was opened on.
+
+A mount that drops leaves its mount point behind as an empty, writable folder. No call fails there,
+so only the system's list of mounts shows that saves would go to the wrong disk.
+"""
+
+import contextlib
+import errno
+from collections.abc import Callable
+
+from surefoot._text import quoted
+from surefoot.storage.protocol import failure
+from surefoot.storage.system import Mount, System
+
+
+class MountGuard:
+    """Remembers the mount that a path is on when it is first asked."""
+
+    def __init__(self, system: System, path: str, *, writing: bool = True) -> None:
+        self._system = system
+        self._given = path
+        self._writing = writing
+        self._path = ""  # with its links resolved, which is done once
+        self._mount: Mount | None = None
+
+    def require(self) -> None:
+        """Raises a passing `OSError` unless the path is still on its storage, remounted or not."""
+        self._path = self._path or self._system.resolve(self._given)
+        if self._mount and self._system.mount_of(self._path) == self._mount:
+            return
+        exists = self._answers(self._system.stat)  # This also wakes an automounter.
+        now = self._system.mount_of(self._path)
+        if self._mount is None:
+            # What was saved to a bare mount point by mistake can still be read from it.
+            if (point := self._system.unmounted(self._path, now)) and (self._writing or not exists):
+                raise failure(
+                    errno.ENOTCONN,
+                    f"{quoted(point)} is a mount point, and nothing is mounted there",
+                    "Mount it first, or choose a folder outside it.",
+                )
+        elif not self._may_replace(self._mount, now):
+            raise failure(
+                errno.ENOTCONN,
+                f"The storage that was mounted at {quoted(self._mount.point)} is no longer there",
+                "Mount it again.",
+            )
+        self._mount = now
+
+    def _may_replace(self, old: Mount, new: Mount) -> bool:
+        if new.point == old.point:
+            # A disk that is plugged in again may get another device name, but it has the files.
+            return new == old or self._answers(self._system.names)
+        # A reader may be waiting for a folder that comes with a new mount.
+        return len(new.point) > len(old.point) and not self._writing
+
+    def _answers(self, look: Callable[[str], object]) -> bool:
+        with contextlib.suppress(OSError):
+            return bool(look(self._path))
+        return False

@@ -1,0 +1,75 @@
+"""The one retry policy: which errors pass, which last, which mean absence, and how long to wait."""
+
+import errno
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
+
+PATIENCE_SECONDS = 1.5  # for one call, which a virus scanner or a stuttering mount has refused
+PAUSES = (0.1, 0.5)  # seconds before the second and the third try of a whole operation
+
+_PASSING = {
+    *(errno.EIO, errno.EAGAIN, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN),
+    *(errno.ECONNABORTED, errno.ECONNRESET, errno.EHOSTDOWN, errno.EHOSTUNREACH),
+}
+# Windows' codes for a drive or share that is lost. Python reports 15, 53 and 67 as ENOENT.
+_LOST_DRIVE = {15, 21, 53, 55, 59, 64, 67, 121, 1167, 1231}
+_INVALID_NAME = 123
+
+
+def is_passing(error: OSError) -> bool:
+    """Whether the storage failed to answer, and may well answer the same call later."""
+    return error.errno in _PASSING or getattr(error, "winerror", None) in _LOST_DRIVE
+
+
+def may_be_held(error: OSError) -> bool:
+    """Whether another process may be the cause. SMB mounts on Linux report holders too."""
+    return error.errno in (errno.EACCES, errno.EBUSY, errno.ETXTBSY) and not is_passing(error)
+
+
+def is_absent(error: OSError) -> bool:
+    """Also true of a path that leads through a file, or whose name Windows cannot have."""
+    if getattr(error, "winerror", None) == _INVALID_NAME:
+        return True
+    return isinstance(error, (FileNotFoundError, NotADirectoryError)) and not is_passing(error)
+
+
+def is_full(error: BaseException) -> bool:
+    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+
+
+def attempts(
+    seconds: float = math.inf, *, first: float = 0.002, longest: float = 0.05
+) -> Iterator[None]:
+    """Yields at once, and then after ever longer pauses, for the last time after `seconds`."""
+    deadline, pause = time.monotonic() + seconds, first
+    yield
+    while (left := deadline - time.monotonic()) > 0:
+        time.sleep(min(pause, left))
+        pause = min(pause * 1.6, longest)
+        yield
+
+
+def briefly(call: Callable[[], T], seconds: float | None = None) -> T:
+    """Repeats one call to the storage while a holder or a passing error makes it fail."""
+    for _ in attempts(PATIENCE_SECONDS if seconds is None else seconds):
+        try:
+            return call()
+        except OSError as error:
+            if not (may_be_held(error) or is_passing(error)):
+                raise
+            failure = error
+    raise failure
+
+
+def again(work: Callable[[], T]) -> T:
+    """Tries a whole operation three times, whatever the `OSError`. Each try takes new names."""
+    for pause in PAUSES:
+        try:
+            return work()
+        except OSError:
+            time.sleep(pause)
+    return work()
