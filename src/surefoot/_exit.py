@@ -12,7 +12,8 @@ _watched_pid = 0
 
 def shutting_down() -> bool:
     """True once the main script has ended, after which nothing waits for a new thread."""
-    return not threading.main_thread().is_alive()
+    # Ctrl-C inside `main_thread().is_alive()` would mark the main thread as ended, for good.
+    return bool(threading._SHUTTING_DOWN)  # type: ignore[attr-defined]
 
 
 def owe(key: object) -> None:

@@ -1,26 +1,107 @@
-"""Threads that still work while the interpreter shuts down, when thread pools refuse work."""
+"""Threads that are safe to start and wait for under signals, and while the interpreter shuts down.
 
+Python runs a signal handler on the main thread, between any two lines. `Thread.start`,
+`Thread.join` and `Event` take locks in Python code, so a handler can run while one is held, and
+Ctrl-C can leave one held for good. The calling thread therefore uses none of them here.
+"""
+
+import _thread
+import contextlib
+import math
 import threading
+import time
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 T = TypeVar("T")
 
+_POLL_SECONDS = 0.05  # Waits are short, because on Windows Ctrl-C cannot end a long one.
+_START_SECONDS = 2.0
+_this_thread = threading.local()
 
-def start(work: Callable[[], object], name: str) -> threading.Thread | None:
-    """Runs `work` on a thread that the interpreter waits for. None if no thread is to be had."""
-    thread = threading.Thread(target=work, name=f"surefoot-{name}", daemon=False)
+
+class Latch:
+    """An `Event` that is set once, and that no interruption of a waiter can leave locked."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._wake = threading.Lock()
+        self._wake.acquire()
+
+    def set(self) -> None:
+        self.is_set = True
+        with contextlib.suppress(RuntimeError):
+            self._wake.release()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while not self.is_set and (left := deadline - time.monotonic()) > 0:
+            if self._wake.acquire(timeout=min(left, _POLL_SECONDS)):
+                self.set()  # This wakes the next waiter.
+        return self.is_set
+
+
+class Task:
+    """Work on a thread of its own. `start` makes one."""
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        self._work = [work]  # Whoever pops it first decides: the thread runs it, `cancel` drops it.
+        self._begun, self._ended = Latch(), Latch()
+
+    def join(self, timeout: float | None = None) -> None:
+        self._ended.wait(timeout)
+
+    def _cancel(self) -> bool:
+        try:
+            self._work.pop()
+        except IndexError:
+            return False
+        return True
+
+    def _launch(self, thread: threading.Thread) -> None:
+        try:
+            thread.start()
+        except RuntimeError:
+            self._begun.set()
+
+    def _run(self) -> None:
+        try:
+            work = self._work.pop()
+        except IndexError:
+            return
+        _this_thread.is_task = True
+        self._begun.set()
+        try:
+            work()
+        finally:
+            del work
+            self._ended.set()
+
+
+def start(work: Callable[[], object], name: str, daemon: bool = False) -> Task | None:
+    """Runs `work` on a new thread. Returns None, and never runs it, if no thread is to be had."""
+    task = Task(work)
+    thread = threading.Thread(target=task._run, name=f"surefoot-{name}", daemon=daemon)
     try:
-        thread.start()
+        # A bare thread starts in one step, and no signal handler ever runs on it.
+        _thread.start_new_thread(task._launch, (thread,))
     except RuntimeError:
         return None
-    return thread
+    # No thread can begin while a handler has interrupted the script's own `Thread.start`.
+    task._begun.wait(_START_SECONDS)
+    return None if task._cancel() else task
+
+
+def in_task() -> bool:
+    """Whether `start` made the calling thread."""
+    return hasattr(_this_thread, "is_task")
 
 
 def for_each(work: Callable[[T], object], items: Iterable[T], threads: int = 2) -> None:
     """Calls `work` on every item, from the calling thread and up to `threads - 1` more.
 
     The first error stops the handing out of items, and is raised once every thread has ended.
+    Ctrl-C may end that wait, and leave each of the other threads to finish one item.
     """
     waiting = list(items)[::-1]
     errors: list[BaseException] = []
@@ -36,8 +117,11 @@ def for_each(work: Callable[[T], object], items: Iterable[T], threads: int = 2) 
         except BaseException as error:
             errors.append(error)
 
-    helpers = [start(drain, "worker") for _ in range(min(threads, len(waiting)) - 1)]
-    drain()
+    try:
+        helpers = [start(drain, "worker") for _ in range(min(threads, len(waiting)) - 1)]
+        drain()
+    finally:
+        waiting.clear()
     for helper in filter(None, helpers):
         helper.join()
     if errors:

@@ -1,9 +1,9 @@
 """A signal handler or Ctrl-C can cut in between any two lines of the calling thread."""
 
+import _thread
 import contextlib
 import itertools
 import sys
-import threading
 
 import pytest
 from support.runs import assert_state_at, python, resumed_step, state_at
@@ -55,16 +55,16 @@ def test_a_handler_that_saves_in_the_middle_of_a_save(mount, background):
 
 @pytest.mark.parametrize("started", [True, False])
 def test_ctrl_c_as_the_saving_thread_starts(tmp_path, monkeypatch, started):
-    start = threading.Thread.start
+    start = _thread.start_new_thread
 
-    def interrupted(thread):
+    def interrupted(*arguments):
         if started:
-            start(thread)
+            start(*arguments)
         raise KeyboardInterrupt
 
     with surefoot.Run(tmp_path) as run:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(threading.Thread, "start", interrupted)
+            patch.setattr(_thread, "start_new_thread", interrupted)
             run.save(1, state_at(1))
         run.save(2, state_at(2))
     for step, checkpoint in zip([1, 2], surefoot.checkpoints(tmp_path), strict=True):
@@ -74,20 +74,23 @@ def test_ctrl_c_as_the_saving_thread_starts(tmp_path, monkeypatch, started):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux writes on several threads")
 def test_ctrl_c_as_the_disk_threads_start_leaves_none_behind(tmp_path):
     code = """
-        import sys, threading, surefoot
+        import _thread, sys, threading, time, surefoot
         from support.runs import state_at
-        start = threading.Thread.start
+        start = _thread.start_new_thread
 
-        def interrupted(thread):
-            start(thread)
+        def interrupted(*arguments):
+            start(*arguments)
             raise KeyboardInterrupt
 
-        threading.Thread.start = interrupted
+        _thread.start_new_thread = interrupted
         with surefoot.Run(sys.argv[1], background=False) as run:
             try:
                 run.save(1, state_at(1, 5_000_000))
             except KeyboardInterrupt:
                 print("stopped")
+        time.sleep(0.1)  # The thread may not have begun yet.
+        for thread in set(threading.enumerate()) - {threading.main_thread()}:
+            thread.join()
     """
     done = python(code, tmp_path)
     assert (done.returncode, done.stdout) == (0, "stopped\n")

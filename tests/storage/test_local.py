@@ -111,11 +111,13 @@ def test_an_error_on_a_writing_thread_fails_the_file(tmp_path, monkeypatch):
         return len(data)
 
     monkeypatch.setattr(os, "pwrite", fail_last)
-    threads = threading.active_count()
+    threads = set(threading.enumerate())
     with pytest.raises(OSError, match="Input/output"):
         write_bytes(open_store(tmp_path), "f", bytes(17 << 20))
     assert os.listdir(tmp_path) == []
-    assert threading.active_count() == threads
+    for thread in set(threading.enumerate()) - threads:
+        thread.join(10)
+    assert set(threading.enumerate()) <= threads
 
 
 @posix_only

@@ -1,44 +1,89 @@
-"""One save on its way, which a signal or Ctrl-C may interrupt at any line."""
+"""One save on its way, which a signal handler or Ctrl-C may interrupt at any line."""
 
 import concurrent.futures
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from surefoot._threads import Latch
 from surefoot.errors import SaveError
 from surefoot.run.checkpoint import Checkpoint
 
+_POLL_SECONDS = 0.05
 
-class Job:
-    """Done by the first thread to call `run`, so once, even if its start was cut short."""
+
+class Job(Future[Checkpoint]):
+    """The future that `Run.save` returns. The first thread to call `run` does the work.
+
+    A plain `Future` takes a lock to answer any question. A thread that was interrupted while it
+    held that lock would keep the saving thread from ever reporting, so a job answers without it.
+    """
 
     def __init__(self, work: Callable[[], Checkpoint]) -> None:
-        self.future: Future[Checkpoint] = Future()
-        self.future.set_running_or_notify_cancel()
-        self._work = [work]
-        self._runner: threading.Thread | None = None
+        super().__init__()
+        self.set_running_or_notify_cancel()
+        self._work: Callable[[], Checkpoint] | None = work
+        self._claim: dict[str, tuple[int, object]] = {}  # `setdefault` claims the job in one step.
+        self._outcome: Checkpoint | BaseException | None = None
+        self._announced = Latch()
+        self.add_done_callback(_announce)
 
     def run(self) -> None:
-        me = threading.current_thread()
+        claim = threading.get_ident(), object()
         try:
-            work = self._work.pop()  # Also lets go of the state once it is written.
-        except IndexError:
-            return
-        try:
-            self._runner = me
-            self.future.set_result(work())
+            if self._claim.setdefault("runner", claim) is claim and self._work:
+                self._outcome = checkpoint = self._work()
+                self._work = None  # This lets go of the state.
+                self.set_result(checkpoint)
         except BaseException as error:
-            if not self.future.done():
-                self.future.set_exception(error)
+            if self._claim.get("runner") is claim and self._outcome is None:
+                self._outcome, self._work = error, None
+                self.set_exception(error)
             if not isinstance(error, SaveError):
                 raise
 
     def finish(self) -> BaseException | None:
-        """Waits for the end, and returns the error."""
-        self.run()
-        while not self.future.done():
-            if self._runner is threading.current_thread():
-                return None  # A signal handler has interrupted this very job, and cannot wait.
-            # In short waits: on Windows, Ctrl-C cannot end a long one.
-            concurrent.futures.wait([self.future], timeout=0.2)
-        return self.future.exception()
+        """Waits for the end, and returns the error.
+
+        Returns at once in a signal handler that has interrupted this very job.
+        """
+        while not self.done() and self._claim.get("runner", (0,))[0] != threading.get_ident():
+            if not self._announced.wait(_POLL_SECONDS):
+                self.run()  # An interruption may have kept the job's thread from starting.
+        return self._outcome if isinstance(self._outcome, BaseException) else None
+
+    def done(self) -> bool:
+        return self._outcome is not None
+
+    def running(self) -> bool:
+        return self._outcome is None
+
+    def cancel(self) -> bool:
+        return False
+
+    def cancelled(self) -> bool:
+        return False
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        outcome = self._wait(timeout)
+        return outcome if isinstance(outcome, BaseException) else None
+
+    def result(self, timeout: float | None = None) -> Checkpoint:
+        outcome = self._wait(timeout)
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return outcome
+
+    def _wait(self, timeout: float | None) -> Checkpoint | BaseException:
+        while self._outcome is None and timeout is None:
+            self._announced.wait(_POLL_SECONDS)
+        if self._outcome is None:
+            self._announced.wait(timeout)
+        if self._outcome is None:
+            raise concurrent.futures.TimeoutError
+        return self._outcome
+
+
+def _announce(job: Future[Checkpoint]) -> None:
+    assert isinstance(job, Job)
+    job._announced.set()

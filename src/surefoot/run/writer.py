@@ -77,6 +77,7 @@ class Run:
         self._failures = 0
         self._raised_at = 0  # the count of failures when `save` last raised for them
         self._refusal: BaseException | None = None  # why this worker last kept all from saving
+        self._unfinished = object()  # owed at exit while a save is being written
         self._debt = object()  # owed at exit while the last save's failure has not been raised
         self._closed = False
         self._resumed: Checkpoint | None = None
@@ -134,27 +135,30 @@ class Run:
         )._replace(keep=self._keep)
         with self._lock:
             self._require_open()
-            error = self._settle_last() or self._refusal
-            if self._team and (self._saving or (self._last and not self._last.future.done())):
-                raise SaveError(
-                    f"Cannot save to {quoted(self._store.locate())} in the middle of another save: "
-                    "workers must save in step. Read stop_requested in the loop, rather than "
-                    "saving from a signal handler."
-                )
-            if error and self._failures >= self._max_failures and self._failures > self._raised_at:
-                self._raised_at = self._failures  # A caller who mends the cause may save again.
-                _exit.settle(self._debt)
-                raise SaveError(f"The last {self._failures} saves failed. {error}") from error
-            interrupting, self._saving = self._saving, True
+            interrupting = self._saving
             try:
-                # A signal handler that interrupts a save must leave that save's buffer alone.
-                background = self._background and not (interrupting or _exit.shutting_down())
-                return self._start(state, about, background).future
+                self._saving = True
+                return self._save(state, about, interrupting)
             finally:
                 self._saving = interrupting
 
-    def _start(self, state: Any, about: Manifest, background: bool) -> Job:
+    def _save(self, state: Any, about: Manifest, interrupting: bool) -> Job:
+        """`interrupting` is true in a signal handler that has interrupted another `save`."""
         before = self._last
+        error = self._settle_last() or self._refusal
+        interrupting = interrupting or bool(self._last and not self._last.done())
+        if self._team and interrupting:
+            raise SaveError(
+                f"Cannot save to {quoted(self._store.locate())} in the middle of another save: "
+                "workers must save in step. Read stop_requested in the loop, rather than "
+                "saving from a signal handler."
+            )
+        if error and self._failures >= self._max_failures and self._failures > self._raised_at:
+            self._raised_at = self._failures  # A caller who mends the cause may save again.
+            _exit.settle(self._debt)
+            raise SaveError(f"The last {self._failures} saves failed. {error}") from error
+        # The interrupted save may be using the snapshot's buffer, so a handler takes no snapshot.
+        background = self._background and not (interrupting or _exit.shutting_down())
         with self._turn():
             captured = self._saver.capture(state)
             try:
@@ -163,19 +167,20 @@ class Run:
                 log.warning("There is no memory to copy step %d, so training waits.", about.step)
                 background = False
         job: Job = Job(lambda: self._write(captured, about, job))
-        _exit.owe(job)
-        if self._last is not before and self._last:
-            _exit.settle(job)
-            return self._last  # A signal handler has saved since, and this must not come after.
-        self._last = job
         try:
+            if self._last is not before and self._last:
+                return self._last  # A signal handler has saved since, and this must not come after.
+            self._last = job
+            _exit.owe(self._unfinished)
             if not (background and _threads.start(job.run, "save")):
                 job.run()
         except BaseException:
-            if not background:  # The caller has the error, and may now change the live state.
-                self._last = before if self._last is job else self._last
-                _exit.settle(job)
+            if not background and self._last is job:
+                self._last = before  # The caller has the error, and may now change the live state.
+            _exit.settle(self._unfinished)
             raise
+        if job.done():  # A signal handler may have finished the job before it was owed.
+            _exit.settle(self._unfinished)
         return job
 
     @contextlib.contextmanager
@@ -203,6 +208,7 @@ class Run:
             self._settle_last()
             self._closed = True
             try:
+                self._settle_last()  # A signal handler may have saved just before that line.
                 self._saver.close()
                 self._snapshotter.release()
             finally:
@@ -239,23 +245,25 @@ class Run:
 
     def _settle_last(self) -> BaseException | None:
         """Waits for the last save, and returns its error."""
-        if self._last is None or os.getpid() != self._pid:
-            return None
-        return self._last.finish()
+        job, error = None, None
+        # A signal handler may begin another save during the wait.
+        while self._last is not job and (job := self._last) and os.getpid() == self._pid:
+            error = job.finish()
+        return error
 
     def _write(self, captured: Captured, about: Manifest, job: Job) -> Checkpoint:
         try:
             checkpoint = self._saver.save(captured, about, lambda: self._last is not job)
         except OvertakenError:
             assert self._last is not None
-            return self._last.future.result()
+            return self._last.result()
         except SaveError as error:
             self._failures += 1
             _exit.owe(self._debt)
             log.error("%s", error)
             raise
         finally:
-            _exit.settle(job)
+            _exit.settle(self._unfinished)
         self._failures = self._raised_at = 0
         _exit.settle(self._debt)
         return checkpoint

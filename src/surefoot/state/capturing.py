@@ -13,12 +13,16 @@ from surefoot.state import containers, frameworks, graphs, scalars, sharing
 from surefoot.state.adapters import Leaf, Stateful
 from surefoot.state.frameworks.numpy import ArrayLeaf
 from surefoot.state.personal import PerWorker, Worker, scope_of
-from surefoot.state.places import Place, Refusal
+from surefoot.state.places import MAX_DEPTH, Place, Refusal
 from surefoot.state.sources import Sharded
 
 # Safetensors and TensorFlow each give one name a meaning of their own.
 _RESERVED_NAMES = ("__metadata__", graphs.KEY)
 _MAX_INLINE_BYTES = 4096
+# Each value takes two bytes or more of an index block, which holds 2 GiB at most.
+_MAX_VALUES = 1 << 30
+_FIRST_COUNT = 50_000  # The walk counts what lies ahead once it has met this many values.
+_LEAVES = (int, float, str, np.ndarray)
 _SCOPED = re.compile(r"worker\.\d+/")
 
 
@@ -61,6 +65,9 @@ class _Walk:
         self._keys: dict[str, tuple[Any, ...]] = {}
         self._objects: list[tuple[Stateful, dict[str, Any]]] = []
         self._tracked: list[tuple[Any, Place, dict[str, Any]]] = []
+        self._entered: list[tuple[Any, Place]] = []  # the containers around the current value
+        self._until_count = _FIRST_COUNT
+        self._counts: dict[int, tuple[Any, int]] = {}
 
     def visit(self, value: Any, place: Place) -> Any:
         try:
@@ -161,7 +168,12 @@ class _Walk:
 
     def _container(self, value: Any, kind: str, place: Place) -> Any:
         entries = containers.entries(value, kind)
+        self._entered.append((value, place))
+        if self._until_count < 0:
+            self._refuse_too_many_values()
+        self._until_count -= len(entries)
         items = [self.visit(item, place.child(key)) for key, item in entries.items()]
+        self._entered.pop()
         if kind == "list":
             return items
         stored_kind = "dict" if kind == "pytree" else kind
@@ -171,3 +183,24 @@ class _Walk:
         if kind == "OrderedDict" and hasattr(value, "_metadata"):
             node["metadata"] = self.visit(value._metadata, place.child("_metadata"))
         return node
+
+    def _refuse_too_many_values(self) -> None:
+        """A container is saved once for each path to it, so a few shared ones can be too many."""
+        self._until_count = _FIRST_COUNT
+        for value, place in reversed(self._entered):
+            if self._count(value, len(place.ancestors)) > _MAX_VALUES:
+                raise place.unsupported(
+                    f"holds over {_MAX_VALUES:,} values, counting a shared container once for each "
+                    "place that it is in. Save shared parts once, or put the values in arrays."
+                )
+
+    def _count(self, value: Any, depth: int) -> int:
+        if id(value) not in self._counts:
+            kind = containers.kind_of(value)
+            if kind is None or depth > MAX_DEPTH or not isinstance(frameworks.adapt(value), str):
+                return 1
+            self._counts[id(value)] = value, 1  # This ends a cycle, which the walk then refuses.
+            items = containers.entries(value, kind).values()
+            inner = (1 if type(i) in _LEAVES else self._count(i, depth + 1) for i in items)
+            self._counts[id(value)] = value, 1 + sum(inner)  # Holding `value` keeps its id unique.
+        return self._counts[id(value)][1]

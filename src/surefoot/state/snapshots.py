@@ -49,17 +49,20 @@ class Snapshotter:
         sizes = [byte_count(source.dtype, source.shape) for source in sources]
         streams = {s.stream for s in sources if isinstance(s, BlockSource) and s.stream}
         needed = sum(map(_aligned, sizes))
-        if needed > self._buffer.size or (streams and not self._pinned):
-            self.release()  # First, so that two buffers never exist at once.
-            self._buffer = next(iter(streams)).pinned(needed) if streams else np.empty(needed, "u1")
-            self._pinned = bool(streams)
+        # The buffer is kept only if the copy ends well. After Ctrl-C a thread may yet write to it.
+        buffer, pinned = self._buffer, self._pinned
+        self.release()
+        if needed > buffer.size or (streams and not pinned):
+            del buffer  # The old buffer goes first, so that two never exist at once.
+            buffer = next(iter(streams)).pinned(needed) if streams else np.empty(needed, "u1")
+            pinned = bool(streams)
 
         copies: dict[str, Source] = dict(captured.tensors)
         serial: list[tuple[BlockSource, Index, Array]] = []
         jobs: list[Callable[[], None]] = [functools.partial(_copy_each, serial)]
         offset = 0
         for (name, source), size in zip(changing.items(), sizes, strict=True):
-            out = self._buffer[offset : offset + size]
+            out = buffer[offset : offset + size]
             offset += _aligned(size)
             if not isinstance(source, BlockSource):
                 copies[name] = _Copy(
@@ -80,6 +83,7 @@ class Snapshotter:
         finally:  # Even after an error, no device may be left writing to the buffer.
             for stream in streams:
                 stream.synchronize()
+        self._buffer, self._pinned = buffer, pinned
         return dataclasses.replace(captured, tensors=copies)
 
 

@@ -6,7 +6,6 @@ import mmap
 import os
 import queue
 import sys
-import threading
 
 import numpy as np
 
@@ -20,6 +19,7 @@ import fcntl  # noqa: E402
 WORTHWHILE_SIZE = 16 << 20
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 2 << 20, 8 << 20
 _FLUSHED_EARLY = 64 << 20
+_PROBE = 64 << 10
 _BLOCKS = 6
 _THREADS = 3
 _ALIGNMENT = 4096
@@ -28,7 +28,32 @@ _MADV_WIPEONFORK = 18
 
 
 def _reserve(descriptor: int, size: int) -> bool:
-    """False where room cannot be reserved. (`os.posix_fallocate` would then write every block.)"""
+    """False where room cannot be reserved. Raises where there is too little.
+
+    Asking for more than is free would fill the disk, for every process, before it failed.
+    """
+    before = _free_bytes(descriptor)
+    if before is not None and before < size:
+        if not _allocate(descriptor, _PROBE):
+            return False
+        # Some mounts make their free space up. A figure that follows an allocation is real.
+        after = _free_bytes(descriptor)
+        if after is not None and after != before and after + _PROBE < size:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    return _allocate(descriptor, size)
+
+
+def _free_bytes(descriptor: int) -> int | None:
+    try:
+        status = os.fstatvfs(descriptor)
+    except OSError:
+        return None
+    # Root may also use the blocks that the file system holds back.
+    return (status.f_bavail if os.geteuid() else status.f_bfree) * status.f_frsize
+
+
+def _allocate(descriptor: int, size: int) -> bool:
+    """False where that is unsupported. (`os.posix_fallocate` would then write every block.)"""
     libc = ctypes.CDLL(None, use_errno=True)
     fallocate = getattr(libc, "fallocate64", None) or libc.fallocate
     if fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size)) == 0:
@@ -105,7 +130,7 @@ class DirectFile(PlainFile):
         # Touching new memory is slow, so a smaller file gets smaller blocks.
         self._block_size = min(max(_SMALLEST_BLOCK, 1 << (size >> 8).bit_length()), _LARGEST_BLOCK)
         self._begun = False
-        self._threads: list[threading.Thread] = []
+        self._threads: list[_threads.Task] = []
         self._free: queue.SimpleQueue[memoryview] = queue.SimpleQueue()
         self._full: queue.SimpleQueue[tuple[memoryview, int, int] | None] = queue.SimpleQueue()
         self._block: memoryview | None = None
@@ -119,9 +144,9 @@ class DirectFile(PlainFile):
         memory = _memory(self._block_size * _BLOCKS)
         for start in range(0, len(memory), self._block_size):
             self._free.put(memory[start : start + self._block_size])
-        self._threads.extend(
-            filter(None, (_threads.start(self._drain, "disk") for _ in range(_THREADS)))
-        )
+        # These are daemons, so that an interrupted `close` cannot keep the process from ending.
+        started = (_threads.start(self._drain, "disk", True) for _ in range(_THREADS))
+        self._threads.extend(filter(None, started))
         if not self._threads:
             _set_direct(self._descriptor, False)
 

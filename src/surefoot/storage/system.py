@@ -13,7 +13,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from surefoot.storage import retry
+from surefoot.storage import descriptors, retry
 from surefoot.storage.protocol import Entry
 
 UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
@@ -52,7 +52,7 @@ class PlainFile:
             flush_descriptor(self._descriptor)
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        descriptors.close(self._descriptor)
 
 
 def flush_descriptor(descriptor: int) -> None:
@@ -115,7 +115,7 @@ class System:
     windows = False
 
     def open_existing(self, path: str) -> io.RawIOBase:
-        return io.FileIO(path, "r")
+        return descriptors.ReadableFile(path)
 
     def read_uncached(self, file: io.RawIOBase, offset: int, view: memoryview) -> int:
         """Fills as much of the start of `view` as is better read past the cache, often nothing."""
@@ -126,7 +126,7 @@ class System:
         return 0
 
     def open_new(self, path: str, size: int | None) -> NewFile:
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        descriptor = descriptors.open_file(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         if sys.platform == "linux" and size is not None:
             from surefoot.storage import direct
 
@@ -148,14 +148,15 @@ class System:
 
     def flush_file(self, path: str) -> None:
         """For a file that other code wrote and closed."""
-        descriptor = os.open(path, os.O_RDONLY)
+        descriptor = descriptors.open_file(path, os.O_RDONLY)
         try:
             flush_descriptor(descriptor)
         finally:
-            os.close(descriptor)
+            descriptors.close(descriptor)
 
     def names(self, path: str) -> list[str]:
-        return os.listdir(path)
+        with descriptors.no_fork():
+            return os.listdir(path)
 
     def is_link(self, path: str) -> bool:
         status = os.lstat(path)
@@ -168,18 +169,19 @@ class System:
     def flush_folder(self, path: str) -> None:
         """Makes the names in a folder durable, where the file system has a way to."""
         try:
-            descriptor = os.open(path, os.O_RDONLY)
+            descriptor = descriptors.open_file(path, os.O_RDONLY)
             try:
                 flush_descriptor(descriptor)
             finally:
-                os.close(descriptor)
+                descriptors.close(descriptor)
         except OSError as error:
             if error.errno not in (errno.EACCES, errno.EPERM, errno.EBADF, *UNSUPPORTED):
                 raise
 
     def scan(self, path: str) -> dict[str, Entry]:
-        with os.scandir(path) as entries:
-            return {each.name: entry for each in entries if (entry := _listed_entry(each))}
+        with descriptors.no_fork(), os.scandir(path) as found:
+            entries = list(found)
+        return {each.name: entry for each in entries if (entry := _listed_entry(each))}
 
     def resolve(self, path: str) -> str:
         return os.path.realpath(path)

@@ -1,0 +1,91 @@
+"""Opens and closes files so that a forked process holds none of them.
+
+A data loader forks its workers at any moment. A worker that inherited a data file would keep its
+space from being freed after it is pruned, and its mount from being unmounted.
+"""
+
+import contextlib
+import io
+import os
+import sys
+import time
+from collections.abc import Iterator
+
+# A fork waits no longer than this for a call on a slow mount, nor such a call for a fork.
+_LONGEST_WAIT_SECONDS = 0.5
+
+_open: set[int] = set()
+# These are sets and not a lock, since a signal handler may wait for a thread that needs the lock.
+_calls: set[object] = set()
+_forks: list[None] = []
+
+
+@contextlib.contextmanager
+def no_fork() -> Iterator[None]:
+    """Keeps other threads from forking, while a descriptor is open that is not on record."""
+    call, deadline = object(), time.monotonic() + _LONGEST_WAIT_SECONDS
+    try:
+        _calls.add(call)
+        while _forks and time.monotonic() < deadline:
+            _calls.discard(call)
+            time.sleep(0.001)
+            _calls.add(call)
+        yield
+    finally:
+        _calls.discard(call)
+
+
+def open_file(path: str, flags: int) -> int:
+    with no_fork():
+        descriptor = os.open(path, flags, 0o666)
+        _open.add(descriptor)
+    return descriptor
+
+
+def close(descriptor: int) -> None:
+    with no_fork():
+        _open.discard(descriptor)
+        os.close(descriptor)
+
+
+class ReadableFile(io.FileIO):
+    def __init__(self, path: str) -> None:
+        with no_fork():
+            super().__init__(path, "r")
+            _open.add(self.fileno())
+
+    def close(self) -> None:
+        with no_fork():
+            if not self.closed:
+                _open.discard(self.fileno())
+            super().close()
+
+
+def _before_fork() -> None:
+    _forks.append(None)
+    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+    while _calls and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+def _after_fork_in_parent() -> None:
+    del _forks[-1:]
+
+
+def _after_fork_in_child() -> None:
+    """Each number stays taken, since the child may yet close it. Writing to it fails."""
+    _forks.clear()
+    _calls.clear()
+    if _open:
+        nothing = os.open(os.devnull, os.O_RDONLY)
+        while _open:
+            os.dup2(nothing, _open.pop(), inheritable=False)
+        os.close(nothing)
+
+
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=_after_fork_in_parent,
+        after_in_child=_after_fork_in_child,
+    )
