@@ -98,7 +98,7 @@ def test_files_folders_lists_and_patterns(tmp_path, monkeypatch):
         surefoot.read_records(None)
 
 
-def test_a_store_without_folder_entries_gets_few_requests(tmp_path, monkeypatch):
+def test_a_bucket_gets_few_requests(tmp_path, monkeypatch):
     write(tmp_path / "d" / "f", numbered(30), shard_records=10)
     calls = []
 
@@ -114,6 +114,7 @@ def test_a_store_without_folder_entries_gets_few_requests(tmp_path, monkeypatch)
 
         monkeypatch.setattr(LocalStore, name, call)
 
+    monkeypatch.setattr(LocalStore, "is_bucket", True, raising=False)
     for name in ("stat", "list", "read_into"):
         counted(name)
     assert read(tmp_path / "d") == numbered(30)

@@ -1,28 +1,101 @@
-"""Receipts that say how many records a file was written with, which the format itself does not.
+"""What a folder's names say about its record files: their counts, and which shards there are.
 
-A receipt is an empty file whose name says it all. So a listing brings it at no further request,
-and a tool whose pattern catches it reads a valid file of no records.
+The format does not say how many records a file was written with, so a count file does. It is empty
+and its name says it all. A listing therefore brings it at no further request, and a tool whose
+pattern catches it reads a valid file of no records.
 """
 
+import contextlib
+import os
 import re
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-_NAME = re.compile(r"\.(.+)\.(0|[1-9][0-9]{0,18})-([0-9a-f]{8})\.count")
+from surefoot._text import quoted
+from surefoot.storage import Entry, Store, is_bucket
+
+_COUNT_FILE = re.compile(r"\.(.+)\.(0|[1-9][0-9]{0,18})-([0-9a-f]{8})\.count")
+_OUR_SHARD = re.compile(r"(.+)-[0-9]{5,}")
+_ONE_OF_SO_MANY = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(?:\..*)?")
+_ANY_SHARD = re.compile(r"(.*?-)([0-9]{5})(-of-[0-9]{5}(?:\..*)?)?")
+
+_just_written: deque[str] = deque(maxlen=4096)  # paths
 
 
 class Count(NamedTuple):
     records: int
-    first: int  # The first record's CRC-32C: tells a cut file from another under the same name.
+    first: int  # The first record's CRC-32C tells a cut file from another under the same name.
 
     def name_for(self, file: str) -> str:
         return f".{file}.{self.records}-{self.first:08x}.count"
 
 
 def counts_in(names: Iterable[str]) -> dict[str, list[Count]]:
-    """The receipts among a folder's names, by the file that each is for."""
+    """The counts among a folder's names, by the file that each is for."""
     found = defaultdict(list)
-    for match in filter(None, map(_NAME.fullmatch, names)):
+    for match in filter(None, map(_COUNT_FILE.fullmatch, names)):
         found[match[1]].append(Count(int(match[2]), int(match[3], 16)))
     return dict(found)
+
+
+def note_written(folder: Store, name: str) -> None:
+    """Lets `list_folder` find a file that this process has made, even if it does not list yet."""
+    _just_written.append(folder.locate(name))
+
+
+def list_folder(folder: Store, expected: Iterable[str] = ()) -> dict[str, Entry]:
+    """A listing, with the new files that a mount's listing may lag behind.
+
+    These are looked for by name: the `expected` ones, those that this process wrote, those that
+    have a count, and the shard after each shard.
+    """
+    listing = folder.list()
+    if is_bucket(folder):  # A bucket's listing never lags.
+        return listing
+    start = os.path.join(folder.locate(), "")
+    below = (path.removeprefix(start) for path in _just_written.copy() if path.startswith(start))
+    wanted = {*expected, *(path.partition(os.sep)[0] for path in below)}
+    wanted.update(counts_in(listing), map(_next_shard, listing))
+    while wanted:
+        if (name := wanted.pop()) not in listing:
+            with contextlib.suppress(FileNotFoundError):
+                listing[name] = folder.stat(name)
+                wanted.add(_next_shard(name))
+    return listing
+
+
+def _next_shard(name: str) -> str:
+    """The name itself if it is not a shard's."""
+    match = _ANY_SHARD.fullmatch(name)
+    return f"{match[1]}{int(match[2]) + 1:05d}{match[3] or ''}" if match else name
+
+
+def lost_shards(
+    folder: Store, listing: Collection[str], counts: Mapping[str, list[Count]]
+) -> dict[str, str]:
+    """By name, a message for each shard that is gone while its count and other shards are there.
+
+    A count alone shows nothing: it is hidden, and stays when a file is renamed or removed.
+    """
+    gone = [_OUR_SHARD.fullmatch(name) for name in sorted(counts) if name not in listing]
+    sets = {match[1] for match in map(_OUR_SHARD.fullmatch, listing if gone else ()) if match}
+    return {
+        name: f"{quoted(folder.locate(name))} is missing from its set. Restore it from a copy or, "
+        f"if it was removed on purpose, delete {quoted(counts[name][0].name_for(name))}."
+        for name in (match[0] for match in gone if match and match[1] in sets)
+    }
+
+
+def short_sets(chosen: Iterable[str], present: Iterable[str]) -> Iterator[str]:
+    """A message for each set, named like `train-00001-of-00008`, that lacks some of its shards."""
+    numbers = defaultdict(set)
+    for match in filter(None, map(_ONE_OF_SO_MANY.fullmatch, present)):
+        numbers[match[1], int(match[3])].add(match[2])
+    matches = filter(None, map(_ONE_OF_SO_MANY.fullmatch, chosen))
+    for name, total in dict.fromkeys((match[1], int(match[3])) for match in matches):
+        if (found := len(numbers[name, total])) < total:
+            yield (
+                f"Found only {found} of the {total} shards of {quoted(name)}. Unless that is "
+                "meant, restore the others from a copy."
+            )

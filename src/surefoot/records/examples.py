@@ -27,6 +27,8 @@ _PIECE = 1 << 20
 _LARGEST_RESERVED = 1 << 30  # A larger batch may never fill, so it is not allocated in advance.
 _NAMES_SHOWN = 20
 
+_Locate = Callable[[int], tuple[str, int]]  # gives the file and the record's number for a row
+
 
 class ExampleReader(Reader):
     def __init__(self, features: Any, batch_size: int | None, *reading: Any) -> None:
@@ -72,28 +74,31 @@ class ExampleReader(Reader):
     ) -> dict[str, Any]:
         """The result may be `rooms`, filled."""
 
-        def describe(row: int) -> str:
+        def locate(row: int) -> tuple[str, int]:
             window, index = [(window, n) for window, indexes in places for n in indexes][row]
             file, number = window.source_of(index)
-            return f"record {number} of {quoted(file.path)}"
+            return file.path, number
 
         if self._batch_size is None:
-            row = self._row(records, 0, describe)
+            row = self._row(records, 0, locate)
             return {k: v[()] if isinstance(v, np.ndarray) else v for k, v in row.items()}
         count = len(records)
         small = count >= _FEWEST_IN_STEP and sum(map(len, records)) <= count * _LARGEST_IN_STEP
         if small or self._many_integers:
             with contextlib.suppress(Irregular, Misfit):  # One by one finds the record at fault.
                 return self._from_columns(example_batch.columns(records, self._features), count)
-        return self._from_rows(records, describe, rooms)
+        return self._from_rows(records, locate, rooms)
 
-    def _row(self, records: list[bytes], row: int, describe: Callable[[int], str]) -> Any:
+    def _row(self, records: list[bytes], row: int, locate: _Locate) -> Any:
         try:
             found = example.decode(records[row], self._features)
         except MalformedError:
+            path, number = locate(row)
             raise MismatchError(
-                f"Cannot parse {describe(row)}: it is intact, but is not an Example or a "
-                "SequenceExample. Use read_records to get its bytes."
+                f"Cannot parse record {number} of {quoted(path)}: it is intact, but is not an "
+                "Example or a SequenceExample.",
+                path=path,
+                remedy="Use read_records to get its bytes.",
             ) from None
         if self._features is None:
             return {name: as_found(value) for name, value in found.items()}
@@ -104,17 +109,20 @@ class ExampleReader(Reader):
             except Misfit as misfit:
                 names = sorted(example.decode(records[row]))
                 shown = ", ".join(map(quoted, names[:_NAMES_SHOWN])) or "no features"
+                path, number = locate(row)
+                alternative = "" if name in found else ", or give it a default"
                 raise MismatchError(
-                    f"Feature {quoted(name)} {misfit}, in {describe(row)}. That record has {shown}"
-                    f"{' and more' if len(names) > _NAMES_SHOWN else ''}. Correct the entry in "
-                    f"`features`{'' if name in found else ', or give it a default'}."
+                    f"Feature {quoted(name)} {misfit}, in record {number} of {quoted(path)}. That "
+                    f"record has {shown}{' and more' if len(names) > _NAMES_SHOWN else ''}.",
+                    path=path,
+                    remedy=f"Correct the entry in `features`{alternative}.",
                 ) from None
         return fitted
 
     def _from_rows(
-        self, records: list[bytes], describe: Callable[[int], str], rooms: dict[str, Any] | None
+        self, records: list[bytes], locate: _Locate, rooms: dict[str, Any] | None
     ) -> dict[str, Any]:
-        rows = (self._row(records, row, describe) for row in range(len(records)))
+        rows = (self._row(records, row, locate) for row in range(len(records)))
         if self._features is None:
             found = list(rows)
             names = dict.fromkeys(itertools.chain.from_iterable(found))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import fnmatch
 import os
 import re
@@ -11,8 +12,7 @@ from typing import Any, NamedTuple
 from surefoot._logging import log
 from surefoot._text import quoted
 from surefoot.errors import NotFoundError, PathError, SurefootError
-from surefoot.records.absences import lost_shards, short_sets
-from surefoot.records.counts import Count, counts_in
+from surefoot.records.counts import Count, counts_in, list_folder, lost_shards, short_sets
 from surefoot.storage import Entry, Store, is_bucket, open_store
 from surefoot.storage.explaining import unreadable
 from surefoot.storage.files import is_special
@@ -21,7 +21,15 @@ from surefoot.storage.paths import as_text
 _WILDCARD = re.compile(r"[*?\[]")
 _SEPARATOR = re.compile(r"[/\\]" if os.name == "nt" else "/")
 _LONG_PATH = "\\\\?\\"
-_DEEPEST = 32  # Ends `**` in a folder that links to itself.
+_DEEPEST = 32  # This ends `**` in a folder that links to itself.
+_REFUSALS = (
+    errno.EACCES,
+    errno.EPERM,
+    errno.EINVAL,
+    errno.ENAMETOOLONG,
+    errno.EILSEQ,
+    errno.ENOSYS,
+)
 
 
 @dataclasses.dataclass
@@ -54,8 +62,9 @@ class RecordFile:
         self._seen = self._seen or now
         if now != self._seen or now.size != self.size or count < len(buffer):
             raise PathError(
-                f"{quoted(self.path)} changed while it was being read. Let whatever writes it "
-                "finish, then make a new reader."
+                f"{quoted(self.path)} changed while it was being read.",
+                path=self.path,
+                remedy="Let whatever writes it finish, then make a new reader.",
             )
         return count
 
@@ -72,11 +81,32 @@ def _explained(store: Store, name: str) -> Iterator[None]:
         raise
     except FileNotFoundError:
         raise NotFoundError(
-            f"{quoted(store.locate(name))} vanished while it was being read. Put it back, or "
-            "make a new reader without it."
+            f"{quoted(store.locate(name))} vanished while it was being read.",
+            path=store.locate(name),
+            remedy="Put it back, or make a new reader without it.",
         ) from None
     except OSError as error:
         raise unreadable(store, name, error) from error
+
+
+def _is_refusal(error: PathError) -> bool:
+    """Whether the path is forbidden or impossible. After any other error, nothing is known."""
+    return not isinstance(error.__cause__, OSError) or error.__cause__.errno in _REFUSALS
+
+
+@contextlib.contextmanager
+def _unless_refused() -> Iterator[None]:
+    try:
+        yield
+    except PathError as error:
+        if not _is_refusal(error):
+            raise
+
+
+def _stat(folder: Store, name: str) -> Entry | None:
+    with _explained(folder, name), contextlib.suppress(FileNotFoundError):
+        return folder.stat(name) if name else None
+    return None
 
 
 class Found(NamedTuple):
@@ -98,7 +128,7 @@ def search(paths: object) -> Found:
     several = isinstance(paths, Iterable) and not isinstance(paths, (str, bytes))
     texts = list(map(as_text, paths if several else [paths]))  # type: ignore[call-overload]
     if not texts:
-        raise NotFoundError("The list of record files is empty. Check how it was made.")
+        raise NotFoundError("The list of record files is empty.", remedy="Check how it was made.")
     if isinstance(paths, (set, frozenset)):  # Its order differs from one process to the next.
         texts.sort()
     finder = _Finder()
@@ -112,7 +142,7 @@ def _shown(names: Iterable[str], part: str) -> list[str]:
 
 
 class _Finder:
-    """Lists each folder once."""
+    """Keeps each folder's listing, so that many paths in one folder cost one request."""
 
     def __init__(self) -> None:
         self._listings: dict[str, dict[str, Entry]] = {}
@@ -127,12 +157,10 @@ class _Finder:
 
     def find(self, text: str) -> list[RecordFile]:
         wildcard = _WILDCARD.search(text, len(_LONG_PATH) if text.startswith(_LONG_PATH) else 0)
-        try:
+        found = None
+        # Windows and some mounts refuse a name that has a wildcard in it.
+        with _unless_refused() if wildcard else contextlib.nullcontext():
             found = self._literal(open_store(text))
-        except PathError:
-            if not wildcard:  # Windows has no name with a wildcard in it.
-                raise
-            found = None
         if found is None and wildcard:
             cut = max((m.end() for m in _SEPARATOR.finditer(text, 0, wildcard.start())), default=0)
             parts = [part for part in _SEPARATOR.split(text[cut:]) if part not in ("", ".")]
@@ -142,14 +170,18 @@ class _Finder:
             found = [matches[path] for path in sorted(matches, key=_SEPARATOR.split)]
         if found is None and self._has_shards(text):
             raise NotFoundError(
-                f"{quoted(text)} does not exist, but its shards do. Pass {quoted(text + '-*')}."
+                f"{quoted(text)} does not exist, but its shards do.",
+                path=text,
+                remedy=f"Pass {quoted(text + '-*')}.",
             )
         if not found:
             problem = "does not exist" if found is None else "holds no files"
             problem = "matches no files" if wildcard else problem
             raise NotFoundError(
-                f"{quoted(text)} {problem}. Check its spelling and the working directory; "
-                "for files in folders below, use a pattern such as 'data/**/*.tfrecord*'."
+                f"{quoted(text)} {problem}.",
+                path=text,
+                remedy="Check its spelling and the working directory; for files in folders below, "
+                "use a pattern such as 'data/**/*.tfrecord*'.",
             )
         return found
 
@@ -158,13 +190,13 @@ class _Finder:
         entry = self._listings.get(folder.locate(), {}).get(name)
         if entry is None:
             try:
-                with _explained(folder, name), contextlib.suppress(FileNotFoundError):
-                    entry = folder.stat(name) if name else None
-            except PathError:
-                if not (is_bucket(place) and self._list(place)):  # Access may begin at this folder.
+                entry = _stat(folder, name)
+            except PathError as error:
+                # Access to a bucket may begin at this folder.
+                if not (_is_refusal(error) and is_bucket(place) and self._list(place)):
                     raise
         if entry and not entry.is_folder:
-            with contextlib.suppress(PathError):  # Reading may be allowed where listing is not.
+            with _unless_refused():  # Reading may be allowed where listing is not.
                 self._list(folder)
             return [self._file(folder, name, entry)]
         # A bucket has no entry for a folder: it exists if it lists anything.
@@ -172,14 +204,13 @@ class _Finder:
 
     def _has_shards(self, text: str) -> bool:
         folder, name = open_store(text).parent()
-        try:
-            return f"{name}-00000" in self._list(folder)
-        except OSError:
-            return False
+        with _unless_refused():
+            return _stat(folder, f"{name}-00000") is not None
+        return False
 
     def _match(self, folder: Store, parts: list[str], depth: int = 0) -> Iterator[RecordFile]:
         part, rest = parts[0], parts[1:]
-        listing = self._list(folder)
+        listing = self._list(folder, part)
         names = _shown(listing, part)
         if part == "**":
             yield from self._match(folder, rest or ["*"], depth)
@@ -199,10 +230,14 @@ class _Finder:
             elif not rest and not listing[name].is_folder:
                 yield self._file(folder, name, listing[name])
 
-    def _list(self, folder: Store) -> dict[str, Entry]:
-        if (path := folder.locate()) not in self._listings:
+    def _list(self, folder: Store, part: str = "*") -> dict[str, Entry]:
+        """`part` of a pattern may spell out a name to look for, or that of a first shard."""
+        path, name = folder.locate(), re.sub(r"-\*$", "-00000", part)
+        expected = [] if _WILDCARD.search(name) or name == ".." or is_bucket(folder) else [name]
+        listing = self._listings.get(path)
+        if listing is None or any(n not in listing and _stat(folder, n) for n in expected):
             with _explained(folder, ""):
-                self._listings[path] = folder.list()
+                self._listings[path] = list_folder(folder, expected)
             self._counts[path] = counts_in(self._listings[path])
         return self._listings[path]
 
@@ -213,7 +248,9 @@ class _Finder:
             if not is_bucket(folder) and is_special(folder.locate(name)):
                 raise PathError(
                     f"{quoted(folder.locate(name))} is a pipe or a device, and records are read "
-                    "by position. Write them to a file, and pass that."
+                    "by position.",
+                    path=folder.locate(name),
+                    remedy="Write them to a file, and pass that.",
                 )
         counts = self._counts.get(folder.locate(), {}).get(name, [])
         return RecordFile(folder, name, entry.size, min(counts, default=None))

@@ -131,7 +131,9 @@ class Order:
             remedy = "pass skip_damaged=N to read past up to N damaged records"
             if self.skip_damaged:
                 remedy = f"raise skip_damaged: this makes {skipped}, and it is {self.skip_damaged}"
-            raise DamagedError(f"{gap}. Restore the file from a copy, or {remedy}.")
+            raise DamagedError(
+                f"{gap}.", path=gap.path, remedy=f"Restore the file from a copy, or {remedy}."
+            )
         if gap not in self.gaps:
             self.gaps[gap] = None
             log.warning("%s. Skipping to the next good record.", gap)

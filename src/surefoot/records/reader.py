@@ -74,7 +74,9 @@ class Reader:
         """Raises `MismatchError` unless the files, `shuffle`, `seed` and `worker` are as saved."""
         try:
             if state["version"] > VERSION:
-                raise NewerFormatError("The position is from a later release. Upgrade Surefoot.")
+                raise NewerFormatError(
+                    "The position is from a later release.", remedy="Upgrade Surefoot."
+                )
             differences = [
                 f"{key} was {quoted(state[key])} and is {quoted(value)}"
                 for key, value in self._settings().items()
@@ -91,13 +93,15 @@ class Reader:
                 raise ValueError
         except (LookupError, TypeError, ValueError):
             raise MismatchError(
-                "This is not the state of a record reader. Pass what its state_dict() returned."
+                "This is not the state of a record reader.",
+                remedy="Pass what its state_dict() returned.",
             ) from None
         if differences:
             raise MismatchError(
-                f"Cannot resume reading {quoted(self._files[0].path)}: {'; '.join(differences)}. "
-                "Make the reader as it was, on files of the same names and sizes, or leave it out "
-                "of the state to read from the start."
+                f"Cannot resume reading {quoted(self._files[0].path)}: {'; '.join(differences)}.",
+                path=self._files[0].path,
+                remedy="Make the reader as it was, on files of the same names and sizes, or leave "
+                "it out of the state to read from the start.",
             )
         self._move_to(Position(epoch, window, skipped, cursors), taken, self._workers())
 
@@ -143,8 +147,9 @@ class Reader:
             if self._taken or self._window.start != Position():
                 raise MismatchError(
                     f"The reader of {quoted(self._files[0].path)} is partway through, and its "
-                    "position cannot be split among a DataLoader's workers. Pass a new reader, or "
-                    "use num_workers=0."
+                    "position cannot be split among a DataLoader's workers.",
+                    path=self._files[0].path,
+                    remedy="Pass a new reader, or use num_workers=0.",
                 )
             self._move_to(Position(), 0, workers)
 

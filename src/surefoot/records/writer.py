@@ -1,6 +1,7 @@
 """`RecordWriter`: files that show under their names only once they are whole."""
 
 import contextlib
+import copy
 import itertools
 import os
 import re
@@ -15,7 +16,7 @@ from surefoot._text import cause, quoted, remedy
 from surefoot.errors import PathError, SaveError
 from surefoot.formats import example, framing
 from surefoot.formats.crc import crc32c
-from surefoot.records.counts import Count, counts_in
+from surefoot.records.counts import Count, counts_in, list_folder, note_written
 from surefoot.storage import Store, open_store, write_bytes
 from surefoot.storage.explaining import held_by
 from surefoot.storage.local import is_leftover
@@ -94,13 +95,13 @@ class RecordWriter:
         self.paths: list[str] = []  # The files published so far.
         self._shard: _Shard | None = None
         self._closed = False
-        self._failure: str | None = None
+        self._failure: SaveError | None = None
         with self._explained(PathError):
-            self._before = self._store.list()
-            self._counts = counts_in(self._before)
-            self._leftovers = [name for name in self._before if name.endswith(".surefoot-new")]
             if not self._name or as_text(path)[-1] in "/\\":
                 raise IsADirectoryError("it names a folder, and needs a file's name added")
+            self._before = list_folder(self._store, [self._name, f"{self._name}-00000"])
+            self._counts = counts_in(self._before)
+            self._leftovers = [name for name in self._before if name.endswith(".surefoot-new")]
             self._begin()
 
     def write(self, record: bytes | bytearray | memoryview | Mapping[str, Any]) -> None:
@@ -118,7 +119,7 @@ class RecordWriter:
                 "Encode text, and call SerializeToString() on a protobuf message."
             )
         if self._failure:
-            raise SaveError(self._failure)
+            raise copy.copy(self._failure)
         if self._closed:
             raise ValueError(f"The writer of {quoted(self._store.locate(self._name))} is closed.")
         with self._explained(SaveError):
@@ -130,7 +131,7 @@ class RecordWriter:
     def close(self) -> None:
         """Publishes the last file. Raises `SaveError` if any record did not reach its file."""
         if self._failure:
-            raise SaveError(self._failure)
+            raise copy.copy(self._failure)
         if not self._closed:
             if self._shard:
                 with self._explained(SaveError):
@@ -166,8 +167,11 @@ class RecordWriter:
         self._watch.detach()
         self._shard = None
         self.paths.append(self._store.locate(shard.name))
+        note_written(self._store, shard.name)
         with self._housekeeping(f"record the count of {quoted(self.paths[-1])}"):
-            write_bytes(self._store, Count(shard.records, shard.first).name_for(shard.name), b"")
+            count_file = Count(shard.records, shard.first).name_for(shard.name)
+            write_bytes(self._store, count_file, b"")
+            note_written(self._store, count_file)
         for name in self._leftovers:
             if is_leftover(name, of=shard.name):
                 with self._housekeeping(f"remove {quoted(self._store.locate(name))}"):
@@ -220,18 +224,23 @@ class RecordWriter:
             log.warning("Could not %s: %s.", what, cause(error))
 
     @contextlib.contextmanager
-    def _explained(self, error_class: type[OSError]) -> Iterator[None]:
+    def _explained(self, error_class: type[PathError | SaveError]) -> Iterator[None]:
         """After any error, even an interrupt, the file may hold part of a record."""
         try:
             yield
         except BaseException as error:
             self._abandon()
             name = self._name_of(len(self.paths))
+            path, held = self._store.locate(name), held_by(self._store, name, error)
+            holders = self._store.holders(name) if held else ()
+            reason = f"Cannot write {quoted(path)}: {cause(error)}{held}."
             usual = "Check the path, its permissions and the free space, then write it again."
-            self._failure = (
-                f"Cannot write {quoted(self._store.locate(name))}: {cause(error)}"
-                f"{held_by(self._store, name, error)}. {remedy(error, usual)}"
-            )
+            fields: dict[str, Any] = {
+                "path": path,
+                "remedy": remedy(error, usual),
+                "holders": holders,
+            }
+            self._failure = SaveError(reason, **fields)
             if isinstance(error, OSError):
-                raise error_class(self._failure) from error
+                raise error_class(reason, **fields) from error
             raise

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from surefoot._text import counted, quoted
 from surefoot.errors import DamagedError, NotFoundError, SurefootError
-from surefoot.records.absences import lost_shards
-from surefoot.records.counts import counts_in
+from surefoot.records.counts import counts_in, lost_shards
 from surefoot.records.files import RecordFile, search
 from surefoot.run import names
 from surefoot.run.checkpoint import Location
