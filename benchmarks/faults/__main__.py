@@ -1,6 +1,7 @@
 """Runs the fault campaign on Surefoot and its peers: python -m benchmarks.faults
 
-Needs Linux, and root for power cuts and full disks. Exits non-zero unless Surefoot comes through.
+Needs Linux, root for power cuts and full disks, and FUSE for bursts, lags and drops. Exits non-zero
+unless Surefoot comes through.
 """
 
 import argparse
@@ -14,35 +15,44 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from . import trials
+from . import trials, unsteady
 from .savers import SAVERS
 
-COUNTS = {"kills": 1000, "cuts": 100, "full_disks": 100, "damage": 1000}
+FAULTS = {  # Each has its function, and its number of trials.
+    "kills": (trials.kills, 1000),
+    "cuts": (trials.cuts, 100),
+    "full_disks": (trials.full_disks, 100),
+    "damage": (trials.damage, 1000),
+    "bursts": (unsteady.bursts, 60),
+    "lags": (unsteady.lags, 20),
+    "drops": (unsteady.drops, 20),
+}
 
 
 def campaign(name, arguments):
     saver, sound = SAVERS[name], True
     saver.warm_up()
-    for fault in COUNTS:
+    for fault, (run_trials, _) in FAULTS.items():
         if count := getattr(arguments, fault):
             draws = random.Random(arguments.seed)
             with tempfile.TemporaryDirectory() as scratch:
-                found = collections.Counter(
-                    getattr(trials, fault)(saver, Path(scratch), count, draws)
-                )
+                found = collections.Counter(run_trials(saver, Path(scratch), count, draws))
             outcomes = ", ".join(f"{n} {outcome}" for outcome, n in found.most_common())
             print(f"{name}, {count} {fault.replace('_', ' ')}: {outcomes}", flush=True)
-            sound &= found.keys() <= {"resumed", "fell back"}
+            sound &= found.keys() <= {"resumed", "fell back", "raised"}
     sys.exit(name == "surefoot" and not sound)
 
 
 def main():
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("--savers", nargs="+", choices=SAVERS, default=list(SAVERS))
-    for fault, count in COUNTS.items():
+    for fault, (_, count) in FAULTS.items():
         options.add_argument(f"--{fault.replace('_', '-')}", type=int, default=count, metavar="N")
+    options.add_argument("--only", nargs="+", choices=FAULTS, default=list(FAULTS))
     options.add_argument("--seed", type=int, default=0)
     arguments = options.parse_args()
+    for fault in FAULTS.keys() - arguments.only:
+        setattr(arguments, fault, 0)
     if (arguments.cuts or arguments.full_disks) and os.geteuid():
         options.error("mounting takes root; to do without, pass --cuts 0 --full-disks 0")
     os.environ.update(JAX_PLATFORMS="cpu", TF_CPP_MIN_LOG_LEVEL="3", OMP_NUM_THREADS="1")

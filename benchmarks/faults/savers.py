@@ -48,12 +48,21 @@ class Surefoot(Saver):
 class Unmanaged(Saver):
     """For a library that leaves names and pruning to its user."""
 
+    def __init__(self, folder, size):
+        super().__init__(folder, size)
+        self.failed = set()
+
     def steps(self):
         return sorted(int(path.name) for path in self.folder.glob("[0-9]*"))
 
     def save(self, step, arrays):
+        self.failed.add(step)
         self.write(self.folder / str(step), arrays)
-        for old in self.steps()[:-KEEP]:
+        self.failed.remove(step)
+        steps = self.steps()
+        # What a failed save left must not push out a good step, or the loss would be ours.
+        kept = [each for each in steps if each not in self.failed][-KEEP:]
+        for old in (each for each in steps if kept and each < kept[0]):
             path = self.folder / str(old)
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 

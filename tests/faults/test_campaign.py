@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.mounts import mounted
+from support.mounts import flaky, mounted
 from support.runs import python
 
 ROOT = Path(__file__).parents[2]
@@ -14,16 +14,18 @@ ROOT = Path(__file__).parents[2]
 
 def campaign(tmp_path, before="", **counts):
     """The exit status and the line that it printed. `before` is code to run first."""
-    counts = {"kills": 0, "cuts": 0, "full_disks": 0, "damage": 0} | counts
     if sys.platform != "linux":
         pytest.skip("the campaign needs Linux")
-    if counts["cuts"] or counts["full_disks"]:
+    if counts.keys() & {"bursts", "lags", "drops"}:
+        with flaky(tmp_path):
+            pass  # It skips where there is no FUSE.
+    if counts.keys() & {"cuts", "full_disks"}:
         with mounted(tmp_path / "probe", image=tmp_path / "probe.img"):
             pass  # It skips where nothing can be mounted.
     flags = [f"--{fault.replace('_', '-')}={count}" for fault, count in counts.items()]
     code = f"{before}\nimport runpy; runpy.run_module('benchmarks.faults', run_name='__main__')"
     environment = os.environ | {"TMPDIR": str(tmp_path)}
-    done = python(code, "--savers=surefoot", *flags, cwd=ROOT, env=environment)
+    done = python(code, "--savers=surefoot", *flags, "--only", *counts, cwd=ROOT, env=environment)
     assert done.stdout, done.stderr
     return done.returncode, done.stdout.strip().partition(": ")[2]
 
@@ -60,6 +62,38 @@ def test_the_damage_does_show_without_checksums(tmp_path):
     )
     status, outcomes = campaign(tmp_path, before, damage=48)
     assert status == 1 and "WRONG VALUES" in outcomes
+
+
+CARELESS = """
+import contextlib
+from benchmarks.faults import savers
+
+class DeafToErrors(savers.Safetensors):
+    def write(self, path, arrays):
+        with contextlib.suppress(Exception):
+            super().write(path, arrays)
+
+class MakesItsFolder(savers.Safetensors):
+    def write(self, path, arrays):
+        path.parent.mkdir(exist_ok=True)
+        super().write(path, arrays)
+
+class ListsTooSoon(savers.Safetensors):
+    def save(self, step, arrays):
+        super().save(step, arrays)
+        if step not in self.steps():
+            (self.folder / str(step)).unlink()
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "saver"),
+    [("bursts", "DeafToErrors"), ("lags", "ListsTooSoon"), ("drops", "MakesItsFolder")],
+)
+def test_an_unsteady_mount_does_cost_a_careless_saver_its_work(tmp_path, fault, saver):
+    before = f"{CARELESS}\nsavers.SAVERS['surefoot'] = {saver}"
+    status, outcomes = campaign(tmp_path, before, **{fault: 3})
+    assert status == 1 and "LOST" in outcomes
 
 
 @pytest.mark.portable
