@@ -166,8 +166,8 @@ def test_an_interrupted_copy_shows_no_damage_and_resumes(tmp_path, command, monk
     open_new, left = local.SYSTEM.open_new, [0]
 
     def failing(path, size):
-        left[0] -= 1
-        if left[0] == -1:
+        left[0] -= (is_copy := str(copy) in path)
+        if is_copy and left[0] == -1:
             raise OSError(errno.ENOSPC, "No space left on device")
         return open_new(path, size)
 

@@ -328,6 +328,7 @@ class Machine(RuleBasedStateMachine):
         self.what_must_be_kept_is_whole()
         history = self.acknowledged[-1]._manifest.history
         kept = [c for c in surefoot.checkpoints(self.folder) if c._manifest.history == history]
+        kept = [c for c in kept if c.step <= kept[-1].step]  # What is ahead does not count.
         assert not self.keep or len(kept) <= self.keep.last + self.keep.best
         left = {f for f in litter(self.folder) if not any(prefix in f for prefix in self.torn)}
         assert left == {file.rpartition("/")[2] for file in FOREIGN_FILES}

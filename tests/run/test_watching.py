@@ -125,7 +125,7 @@ def test_a_lease_is_renewed_while_the_reader_works(tmp_path, monkeypatch):
         time.sleep(0.01)
     watcher.close()
     assert len(seen) >= 4
-    assert os.listdir(tmp_path / ".surefoot") == []
+    assert os.listdir(tmp_path) == []
 
 
 def test_a_named_watcher_goes_on_from_its_cursor_after_a_kill(tmp_path):

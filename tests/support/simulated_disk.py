@@ -81,7 +81,7 @@ class SimulatedDisk(System):
 
     def operate(self, operation, path):
         if self.crashed:
-            raise os_error(errno.EIO, path)
+            raise os_error(errno.ENODEV, path)  # Nothing waits for this error to pass.
         self.log.append((operation, path))
         try:
             self.before(operation, path)

@@ -28,6 +28,7 @@ class Manifest(NamedTuple):
     metrics: dict[str, float]
     shards: tuple[Shard, ...]
     keep: Any = None  # the writer's retention rule as JSON, for `retention.from_json`
+    nan: tuple[str, ...] = ()  # the tensors in whose samples the writer found NaN
 
 
 def blocks(manifest: Manifest, tree: Any) -> dict[bytes, bytes]:
@@ -52,7 +53,8 @@ def read(table: Table) -> Manifest | None:
         shards = tuple(Shard(*(_count(s[f]) for f in Shard._fields)) for s in fields["shards"])
         history, step, time = str(fields["history"]), _count(fields["step"]), float(fields["time"])
         metrics = decode_metrics(fields["metrics"])
-        return Manifest(history, step, time, metrics, shards, fields.get("keep"))
+        nan = tuple(map(str, fields.get("nan", ())))
+        return Manifest(history, step, time, metrics, shards, fields.get("keep"), nan)
     except (KeyError, TypeError, ValueError, OverflowError):
         raise MalformedError("its manifest is malformed") from None
 

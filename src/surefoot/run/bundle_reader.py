@@ -16,7 +16,7 @@ from surefoot.formats.tensors import Window
 from surefoot.formats.wire import MalformedError
 from surefoot.run import names, reading
 from surefoot.run.shard_reader import ShardReader
-from surefoot.storage import Store
+from surefoot.storage import Store, find
 
 _BATCH_BYTES = 256 << 20  # read at once, of which windows may keep only a little
 _MAX_SHARING = 16
@@ -147,8 +147,8 @@ class BundleReader:
             # Pruning takes the index first, so with the index still there this is damage.
             with reading.explained(self._store, self._index):
                 self._store.stat(self._index)
-                present = self._store.list()
-            missing = next((self.files[n] for n in needed if self.files[n] not in present), None)
+                files = (self.files[number] for number in needed)
+                missing = next((file for file in files if not find(self._store, file)), None)
             if missing is None:
                 raise
             raise reading.damage(

@@ -2,7 +2,7 @@
 
 import contextlib
 import errno
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from surefoot.formats import bundle, dtypes, manifest, strings, table
@@ -13,6 +13,7 @@ from surefoot.formats.tensors import Source
 from surefoot.run import names
 from surefoot.run.folder import Folder
 from surefoot.run.names import Name
+from surefoot.run.nan import Sampler
 from surefoot.storage import Store, write_bytes
 
 _STRIDE = 512 << 10  # Checksummed and then written while it is still in the processor's cache.
@@ -29,12 +30,13 @@ class Written(NamedTuple):
     shards: tuple[Shard, ...]
     contents: bundle.Contents
     tree: Any
+    nan: Collection[str]
 
 
 def write_alone(store: Store, name: Name, tensors: Mapping[str, Source], tree: Any) -> Written:
-    shard, pieces = write_shard(store, names.data_file(name.prefix, 0, 1), 0, tensors)
+    shard, pieces, nan = write_shard(store, names.data_file(name.prefix, 0, 1), 0, tensors)
     # Only sliced tensors need a description beyond their pieces'.
-    return Written((shard,), bundle.Contents(1, {}, {p.name: [p] for p in pieces}), tree)
+    return Written((shard,), bundle.Contents(1, {}, {p.name: [p] for p in pieces}), tree, nan)
 
 
 def commit(
@@ -54,16 +56,17 @@ def commit(
         # data's flush makes it durable; should it be lost all the same, the torn index is kept.
         write_bytes(store, prefix + names.PENDING, b"", flush=False)
         # A crash up to here or in here leaves no index, and readers see nothing.
-        shards, contents, tree = write()
-        about = about._replace(shards=shards)
+        shards, contents, tree, nan = write()
+        about = about._replace(shards=shards, nan=tuple(sorted(nan)))
         index = table.build(bundle.index_items(contents), manifest.blocks(about, tree))
         # The data is flushed, so an index that parses always has its data.
         write_bytes(store, prefix + names.INDEX, index)
         own = [*files, prefix + names.INDEX, prefix + names.PENDING]
-        folder = Folder(store, own if glance else None)
-        listed = folder.saves.get(name)
-        if not (listed and listed.index_size == len(index) and listed.has_all_data(about)):
+        # By name, since a listing may lag behind.
+        sizes = [store.stat(file).size for file in own[:-1]]
+        if sizes != [*(shard.size for shard in shards), len(index)]:
             raise OSError(errno.EIO, "The storage accepted the files, but does not list them whole")
+        folder = Folder(store, own if glance else None)
     except BaseException:
         with contextlib.suppress(OSError):  # What stays is swept after the next commit.
             # A late worker may yet write, and its data alone would look like a lost checkpoint.
@@ -84,8 +87,8 @@ def remove(
 
 def write_shard(
     store: Store, file: str, number: int, tensors: Mapping[str, Source]
-) -> tuple[Shard, list[Piece]]:
-    """Writes and flushes a data file, checksumming on the way."""
+) -> tuple[Shard, list[Piece], set[str]]:
+    """Writes and flushes a data file, checksumming on the way. Also names the tensors with NaN."""
     ranks = {dtype: -bundle.alignment(dtype) for dtype in dtypes.BY_NAME}
     encoded: dict[str, tuple[bytes, int]] = {}
     layout = []
@@ -99,7 +102,9 @@ def write_shard(
         layout.append((name, source.dtype, source.shape, size))
     header = bundle.safetensors_header(layout)
     pieces, offset = [], len(header)
-    with store.create(file, len(header) + sum(size for *_, size in layout)) as sink:
+    total = sum(size for *_, size in layout)
+    sampler = Sampler(len(layout) + total // _STRIDE)
+    with store.create(file, len(header) + total) as sink:
         sink.write(header)
         for name, dtype, shape, size in layout:
             if name in encoded:
@@ -112,13 +117,15 @@ def write_shard(
                     written += len(view)
                     while len(view) > _STRIDE:
                         crc = crc32c(view[:_STRIDE], crc)
+                        sampler.add(name, dtype, view)
                         sink.write(view[:_STRIDE])
                         view = view[_STRIDE:]
                     crc = crc32c(view, crc)
+                    sampler.add(name, dtype, view)
                     sink.write(view)
                 if written != size:
                     raise ValueError(f"Tensor {name!r} changed size while it was being saved")
                 checksum = mask(crc)
             pieces.append(Piece(number, offset, size, checksum, dtype, shape, name))
             offset += size
-    return Shard(offset, len(header), masked_crc(header)), pieces
+    return Shard(offset, len(header), masked_crc(header)), pieces, sampler.found()

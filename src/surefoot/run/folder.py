@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 
-from surefoot.errors import NotFoundError
+from surefoot.errors import NotFoundError, PathError
 from surefoot.formats import state_file
 from surefoot.formats.manifest import Manifest
 from surefoot.formats.wire import MalformedError
@@ -37,6 +37,8 @@ class Folder:
         self.is_glance = only is not None
         with reading.explained(store, ""):
             self.entries = store.list() if only is None else {f: store.stat(f) for f in only}
+            if only is None:
+                self._add_what_is_not_listed_yet()
         self.others: list[str] = []  # files that are not under one of Surefoot's names
         saves: dict[Name, Save] = {}
         for file, entry in self.entries.items():
@@ -55,6 +57,16 @@ class Folder:
             else:
                 save.data[file] = entry.size
         self.saves = {name: saves[name] for name in sorted(saves)}  # oldest first
+
+    def _add_what_is_not_listed_yet(self) -> None:
+        """A listing may lag, so the state file and the save that it names are looked up by name."""
+        with contextlib.suppress(FileNotFoundError, MalformedError):
+            if state_file.NAME not in self.entries:
+                self.entries[state_file.NAME] = self.store.stat(state_file.NAME)
+            with contextlib.suppress(PathError):
+                if (state := self.read_state_file()) and names.parse(state.latest):
+                    for file in (state.latest + names.INDEX, names.data_file(state.latest, 0, 1)):
+                        self.entries[file] = self.entries.get(file) or self.store.stat(file)
 
     def has_file(self, name: str) -> bool:
         return name in self.entries and not self.entries[name].is_folder

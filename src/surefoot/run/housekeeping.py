@@ -47,6 +47,9 @@ class Housekeeper:
             with contextlib.suppress(OSError):
                 write_bytes(self._store, names.private(names.DAMAGED + location.prefix), b"")
 
+    def is_damaged(self, prefix: str) -> bool:
+        return prefix in self._damaged
+
     def note_sound(self, location: Location) -> None:
         """Takes back a note of damage: someone has mended the checkpoint, or the fault passed."""
         if location.store.locate() == self._store.locate():
@@ -115,7 +118,7 @@ class Housekeeper:
             ]
             for save in older:
                 self._sweep(save)
-            now = folder.entries[newest.prefix + names.INDEX].modified
+            now = self._store.stat(newest.prefix + names.INDEX).modified
             claims = leases.live(self._store, private, now)
             if self._pruner:
                 sound = [save for save in older if save.name.prefix not in self._damaged]
@@ -130,8 +133,7 @@ class Housekeeper:
             for file in [*map(names.private, expired), *([] if self.rivals.seen else stale)]:
                 self._delete(file)
         # Last, since to a watcher that is starting, the mark means that pruning may be going on.
-        if folder.saves[newest].pending:
-            self._delete(newest.prefix + names.PENDING)
+        self._delete(newest.prefix + names.PENDING)
         self._warned &= self._failing
 
     def _take_in(self, folder: Folder, private: Collection[str]) -> list[str]:
@@ -174,7 +176,7 @@ class Housekeeper:
         if may_commit and _STATE_FILE in self._failing:
             return
         if save.index_size is None:
-            if save.name.writer == self._writer or not self._has_index(save):
+            if not self._has_index(save):
                 self._remove(save)
         elif save.pending:
             try:

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 
 from surefoot.run import names, notes
 from surefoot.run.names import Claim, Name
-from surefoot.storage import Entry, Store, processes
+from surefoot.storage import Entry, Store, find, processes
 
 LIFE_SECONDS = 60.0
 _RENEWALS_PER_LIFE = 4
@@ -31,11 +31,15 @@ class Lease:
         self._claim: Claim | None = None
         self._files: list[str] = []
         self._renewer: threading.Thread | None = None
+        self._makes_folder = False
         self.held = False
 
     def cover(self, claim: Claim) -> None:
         """Replaces the claim. A checkpoint may have gone just before, so look again afterwards."""
         with self._lock:
+            if not self._claim:
+                with contextlib.suppress(OSError):
+                    self._makes_folder = not find(self._store, names.PRIVATE)
             if claim != self._claim or not self.held:
                 self._claim = claim
                 self._write(claim)
@@ -49,6 +53,9 @@ class Lease:
             with self._lock:
                 self._claim, self.held = None, False
                 self._delete(keep=0)
+                if self._makes_folder:  # A reader leaves no trace.
+                    with contextlib.suppress(OSError):
+                        self._store.remove_folder(names.PRIVATE)
             self._released.set()
 
     def _renew(self) -> None:

@@ -40,6 +40,7 @@ class Pruner:
                 name,
                 about.time,
                 about.metrics | (reports.metrics(name.prefix) if self._rule.best else {}),
+                about.nan,
             )
             for name, about in found.items()
         ]

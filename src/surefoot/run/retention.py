@@ -49,6 +49,7 @@ class Scored(NamedTuple):
     name: Name
     time: float
     metrics: Mapping[str, float]
+    nan: tuple[str, ...] = ()
 
 
 def as_rule(keep: int | Keep | None) -> Keep | None:
@@ -75,9 +76,15 @@ def from_json(fields: Any) -> Keep | None:
         return None
 
 
-def reasons_to_keep(history: Iterable[Scored], rule: Keep) -> dict[Name, list[str]]:
-    """Why each is kept: "last", "best", "waiting" or "periodic". The rest may go."""
-    ordered = sorted(history, key=lambda each: each.name)
+def reasons_to_keep(
+    history: Iterable[Scored], rule: Keep, *, ahead: bool = True
+) -> dict[Name, list[str]]:
+    """Why each is kept: "last", "best", "waiting", "periodic", "ahead" or "before NaN"."""
+    everything = sorted(history, key=lambda each: each.name)
+    # A run that went back to an earlier step has not replaced the later ones until it passes them.
+    ordered = [
+        each for each in everything if not ahead or each.name.step <= everything[-1].name.step
+    ]
     # A step that was saved again counts once, by its newest save.
     steps = sorted({each.name.step: each for each in ordered}.values(), key=lambda e: e.name)
     chosen = {
@@ -85,6 +92,10 @@ def reasons_to_keep(history: Iterable[Scored], rule: Keep) -> dict[Name, list[st
         "best": _best(ordered, rule),
         "waiting": waiting(steps, rule)[-MAX_WAITING:],
         "periodic": _every_steps(steps, rule) + _every_seconds(ordered, rule),
+        "ahead": [
+            each for each in everything if ahead and each.name.step > everything[-1].name.step
+        ],
+        "before NaN": list(before_nan(ordered).values()),
     }
     reasons: dict[Name, list[str]] = {}
     for reason, group in chosen.items():
@@ -95,6 +106,14 @@ def reasons_to_keep(history: Iterable[Scored], rule: Keep) -> dict[Name, list[st
 
 def waiting(history: Iterable[Scored], rule: Keep) -> list[Scored]:
     return [each for each in history if rule.best and rule.metric not in each.metrics]
+
+
+def before_nan(ordered: list[Scored]) -> dict[str, Scored]:
+    """For each tensor that has NaN in the newest checkpoint, the last one in which it had none."""
+    found: dict[str, Scored] = {}
+    for each in ordered:
+        found |= dict.fromkeys(set(ordered[-1].nan).difference(each.nan), each)
+    return found
 
 
 def _best(ordered: list[Scored], rule: Keep) -> list[Scored]:

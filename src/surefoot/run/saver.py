@@ -10,7 +10,7 @@ from typing import Any
 
 from surefoot._logging import log
 from surefoot._text import byte_size, cause, quoted
-from surefoot.errors import SaveError
+from surefoot.errors import PathError, SaveError
 from surefoot.formats.bundle import Piece
 from surefoot.formats.manifest import Manifest
 from surefoot.run import commit, fallback, finding, names
@@ -47,6 +47,8 @@ class Saver:
         self._history: str | None = None
         self._commit = max((name.commit for name in folder.saves), default=0)
         self._committed: Name | None = None
+        self._had_checkpoints = any(s.index_size and not s.pending for s in folder.saves.values())
+        self._previous: Manifest | None = None
         self._begun = self._glancing = False
         self._last: tuple[int, int] | None = None  # a step, and a digest of its tensors
         self._stale = False
@@ -77,6 +79,13 @@ class Saver:
         else:
             self.housekeeper.rivals.accept(Folder(self._store))
             found = fallback.use_newest(self._store, use, self.housekeeper.note_damage)
+            if not found and self._had_checkpoints:
+                raise PathError(
+                    f"The checkpoints in {quoted(self._store.locate())} have vanished since this "
+                    "Run was opened.",
+                    path=self._store.locate(),
+                    remedy="Put them back, or open a new Run to start over.",
+                )
         if found:
             self.housekeeper.note_sound(found[0]._location)
             self._continue_from(found[0])
@@ -85,6 +94,21 @@ class Saver:
     def _continue_from(self, checkpoint: Checkpoint) -> None:
         """A checkpoint from elsewhere starts a history: many runs may start from that one."""
         folder, location = Folder(self._store), checkpoint._location
+        self._previous = checkpoint._manifest
+        later = [s.name for s in folder.saves.values() if s.index_size and not s.pending]
+        later = [n for n in later if not self.housekeeper.is_damaged(n.prefix)]
+        if (
+            later
+            and names.parse(location.prefix) in folder.saves
+            and (name := max(later, key=lambda name: name.step)).step > checkpoint.step
+        ):
+            log.warning(
+                "Resuming from step %d, though step %d is there too. To go on from that one "
+                "instead, call run.resume(state, %r).",
+                checkpoint.step,
+                name.step,
+                self._store.locate(name.prefix),
+            )
         if names.parse(location.prefix) in folder.saves:
             self._history = checkpoint._manifest.history or None
         elif folder.has_file(location.prefix + names.INDEX) and not folder.saves:
@@ -132,6 +156,14 @@ class Saver:
         if not overtaken():
             self.housekeeper.after_commit(folder, name, about)
         self._warn_if_stale(about.step, pieces)
+        if self._previous and (new := sorted(set(about.nan) - set(self._previous.nan))):
+            log.warning(
+                "Step %d has NaN in %s, which had none at step %d. That checkpoint is spared.",
+                about.step,
+                quoted(new[0]),
+                self._previous.step,
+            )
+        self._previous = about
         return Checkpoint(Location(self._store, name.prefix), about)
 
     def _acknowledge(self, name: Name) -> None:

@@ -53,7 +53,7 @@ class Survey:
 
     def is_torn_first_save(self) -> bool:
         """Whether the only index is commit 1's, does not parse, and has no state file beside it."""
-        if len(self.candidates) != 1 or self.folder.has_file(state_file.NAME):
+        if len(self.candidates) != 1 or state_file.NAME in self.folder.entries:
             return False
         location = self.candidates[0].location
         try:

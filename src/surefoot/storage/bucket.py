@@ -114,6 +114,9 @@ class BucketStore:
         with contextlib.suppress(FileNotFoundError), self._client.request(of_file=True):
             self._client.store.delete(self._key(name))
 
+    def remove_folder(self, name: str) -> None:
+        pass
+
     def free_space(self) -> int | None:
         return None
 

@@ -14,7 +14,6 @@ def held_by(store: Store, name: str, error: BaseException) -> str:
 
 def unreadable(store: Store, name: str, error: OSError) -> PathError:
     advice = remedy(error, "Check its permissions and its disk or connection, then try again.")
-    return PathError(
-        f"Cannot read {quoted(store.locate(name))}: {cause(error)}"
-        f"{held_by(store, name, error)}. {advice}"
-    )
+    path = store.locate(name)
+    reason = f"Cannot read {quoted(path)}: {cause(error)}{held_by(store, name, error)}."
+    return PathError(reason, path=path, remedy=advice)

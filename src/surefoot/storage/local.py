@@ -268,6 +268,10 @@ class LocalStore:
             with contextlib.suppress(OSError):
                 self._system.remove(aside)
 
+    def remove_folder(self, name: str) -> None:
+        self._guard.require()
+        self._once(lambda: self._system.remove_folder(self._native(name)))
+
     def free_space(self) -> int | None:
         try:
             return self._system.free_space(self._native(""))

@@ -75,11 +75,22 @@ class Store(Protocol):
         stay listed for as long as another process has it open.
         """
 
+    def remove_folder(self, name: str) -> None:
+        """Raises unless the folder is empty. A bucket's folders come and go by themselves."""
+
     def free_space(self) -> int | None:
         """Bytes that can still be written, where the store can tell."""
 
     def holders(self, name: str) -> tuple[str, ...]:
         """The processes known to have the file open, as `name (pid N)`. Slow: for messages."""
+
+
+def find(store: Store, name: str) -> Entry | None:
+    """None if the name is absent. Raises `OSError` if the storage could not tell."""
+    try:
+        return store.stat(name)
+    except FileNotFoundError:
+        return None
 
 
 def read_bytes(store: Store, name: str, offset: int, size: int) -> bytes:

@@ -89,6 +89,7 @@ def _write_safetensors(
         sink.write(header)
         for name in ordered:
             _write_values(sink, tensors, name, types[name])
+        transfer.require_absent(Folder(store), file, "Choose another name.")
 
 
 def _write_npz(
@@ -101,6 +102,7 @@ def _write_npz(
                 header = {"descr": descr, "fortran_order": False, "shape": shape}
                 np.lib.format.write_array_header_1_0(member, header)
                 _write_values(member, tensors, name, dtype)
+        transfer.require_absent(Folder(store), file, "Choose another name.")
 
 
 class _Stream:

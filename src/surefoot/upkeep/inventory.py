@@ -192,7 +192,9 @@ class Inventory:
         return list(found.values())
 
     def scored(self, history: dict[names.Name, Item]) -> list[Scored]:
-        return [Scored(name, i.about.time, self.metrics(i)) for name, i in history.items()]
+        return [
+            Scored(name, i.about.time, self.metrics(i), i.about.nan) for name, i in history.items()
+        ]
 
     def writers(self) -> dict[str, bool | None]:
         """Whether each writer that left a note is alive; None where there is no telling."""
@@ -259,26 +261,17 @@ def nothing_at(store: Store, what: str = "checkpoint") -> NotFoundError:
     return NotFoundError(f"There is no {what} at {quoted(store.locate())}. Check the path.")
 
 
-def _may_be_pruned(store: Store) -> bool:
-    with contextlib.suppress(OSError):
-        return any(file.startswith(names.WRITER) for file in store.list(names.PRIVATE))
-    return False
-
-
 def spared(location: Location) -> contextlib.AbstractContextManager[None]:
-    """Takes a lease only where a writer may be pruning, so that a look leaves no trace."""
-    if _may_be_pruned(location.store):
-        return leases.while_reading(location.store, location.prefix)
-    return contextlib.nullcontext()
+    """`surefoot prune` may be deleting even where no Run is."""
+    return leases.while_reading(location.store, location.prefix)
 
 
 def spared_in_turn(store: Store, items: list[Item]) -> Generator[Item, None, None]:
     """Like `spared` for each of a folder's items, oldest first, and for all yet to come."""
-    lease, wanted = leases.Lease(store), _may_be_pruned(store)
+    lease = leases.Lease(store)
     try:
         for item in items:
-            if wanted and item.name:
-                lease.cover(names.Claim("from", item.name.commit))
+            lease.cover(names.Claim("from", item.name.commit if item.name else 0))
             yield item
     finally:
         lease.release()

@@ -4,6 +4,7 @@ import os
 import posixpath
 
 from surefoot._text import quoted
+from surefoot.errors import PathError
 from surefoot.formats import state_file
 from surefoot.formats.wire import MalformedError
 from surefoot.run import names, reading
@@ -85,4 +86,11 @@ def write(inventory: Inventory, prefixes: list[str], *, always_keep: bool = Fals
         write_bytes(inventory.store, backup, old)
     with inventory.store.replace(state_file.NAME, len(new)) as sink:
         sink.write(new)
+        if Inventory(inventory.store).state != state:
+            where = inventory.store.locate(state_file.NAME)
+            raise PathError(
+                f"A run has saved meanwhile, so {quoted(where)} is left as that run wrote it.",
+                path=where,
+                remedy="If it needs mending, try again once the run has ended.",
+            )
     return backup

@@ -21,6 +21,7 @@ from surefoot.storage import Store, write_bytes
 from surefoot.upkeep.inventory import Inventory, Item, nothing_at
 from surefoot.upkeep.progress import Progress
 
+_FOREIGN = Name(0, "0", 0)  # Leases know every checkpoint of another writer as commit 0.
 _TENSORFLOW_LITTER = re.compile(r"checkpoint\.tmp[0-9a-f]{32}|.+\.tempstate\d+")
 
 
@@ -65,7 +66,7 @@ def _filled(result: Plan, progress: Progress) -> Plan:
             continue
         kept = _kept(inventory, history, progress, result)
         for name, item in history.items():
-            why = kept.get(name, []) + ["in use"] * (is_ours and leases.covered(name, claims))
+            why = kept.get(name, []) + ["in use"] * leases.covered(item.name or _FOREIGN, claims)
             if why or names.stem(item.prefix) in named:
                 result.kept[item.prefix] = why or ["named by the state file"]
             else:
@@ -113,7 +114,7 @@ def _kept(
     damaged: dict[Name, list[str]] = {}
     while True:
         sound = [each for each in scored if each.name not in damaged]
-        kept = retention.reasons_to_keep(sound, rule)
+        kept = retention.reasons_to_keep(sound, rule, ahead=bool(newest.name))
         if stored and stored.best:  # Whatever is asked now, the run's own best stays.
             own = Keep(best=1, metric=stored.metric, mode=stored.mode)
             kept = retention.reasons_to_keep(sound, own) | kept
@@ -194,7 +195,9 @@ def carry_out(planned: Plan, progress: Progress) -> tuple[list[Removal], list[st
     for removal in (agreed[each.name] for each in planned.removals if each.name in agreed):
         name, file = names.parse(removal.name), removal.files[0]
         try:
-            if name and leases.covered(name, leases.live(store, store.list(names.PRIVATE), now)):
+            if (name or removal.kind == "checkpoint") and leases.covered(
+                name or _FOREIGN, leases.live(store, store.list(names.PRIVATE), now)
+            ):
                 planned.kept[removal.name] = ["in use"]
                 continue
             if name:

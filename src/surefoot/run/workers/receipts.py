@@ -25,11 +25,12 @@ def write_share(team: Team, name: Name, captured: Captured) -> dict[str, Any]:
     assert captured.share
     rank, size = team.worker
     file = names.data_file(name.prefix, rank, size)
-    shard, pieces = commit.write_shard(team.store, file, rank, captured.tensors)
+    shard, pieces, nan = commit.write_shard(team.store, file, rank, captured.tensors)
     places = captured.share.slices
     return {
         "shard": shard,
         "pieces": [(*piece[1:6], *places.get(piece.name, (piece.name, None))) for piece in pieces],
+        "nan": [places.get(name, (name, None))[0] for name in nan],
         "entries": captured.share.entries,
         "digest": captured.share.digest,
         "samples": captured.share.samples,
@@ -70,7 +71,8 @@ def add_up(team: Team, captured: Captured, receipts: list[Any]) -> commit.Writte
 
     # A new tree, since the next attempt needs this one as it is.
     tree = fill(captured.tree) if captured.share.entries else captured.tree
-    return commit.Written(tuple(Shard(*r["shard"]) for r in receipts), contents, tree)
+    nan = {name for receipt in receipts for name in receipt["nan"]}
+    return commit.Written(tuple(Shard(*r["shard"]) for r in receipts), contents, tree, nan)
 
 
 def differing(receipts: list[Any]) -> list[str]:
