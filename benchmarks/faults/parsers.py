@@ -21,9 +21,9 @@ import numpy as np
 
 import surefoot
 from surefoot import state
-from surefoot.formats import bundle, crc, example, example_batch, framing, protos, slices, table
-from surefoot.formats import state_file as state_file_format
-from surefoot.formats.dtypes import BY_NAME, TensorInfo
+from surefoot.codec import bundle, crc, example, example_batch, framing, protos, slices, table
+from surefoot.codec import state_file as state_file_format
+from surefoot.codec.dtypes import BY_NAME, TensorInfo
 from surefoot.run.checkpoint import Location
 from surefoot.storage import open_store
 

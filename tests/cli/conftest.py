@@ -2,7 +2,7 @@ import pytest
 from support.commands import command  # noqa: F401
 from support.fixtures import drive, no_pauses  # noqa: F401
 
-from surefoot.upkeep import diagnosing
+from surefoot.commands import diagnosing
 
 
 @pytest.fixture(autouse=True)

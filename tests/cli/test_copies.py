@@ -11,8 +11,8 @@ from support.commands import contents, stock_run, write_stock
 from support.runs import data_of, flip, litter, resumed_step, state_at, steps_in, train
 
 import surefoot
+from surefoot.commands import transfer
 from surefoot.storage import local
-from surefoot.upkeep import transfer
 
 pytestmark = pytest.mark.portable
 

@@ -6,8 +6,8 @@ import pytest
 from support.commands import contents, stock_run
 from support.runs import child, data_of, flip, train
 
+from surefoot.commands import diagnosing
 from surefoot.storage import local
-from surefoot.upkeep import diagnosing
 
 pytestmark = pytest.mark.portable
 

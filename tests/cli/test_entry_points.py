@@ -51,7 +51,7 @@ def test_each_command_in_a_process_of_its_own(tmp_path):
 def test_help_imports_nothing_slow():
     code = """
         import atexit, sys
-        slow = {"numpy", "rich", "google.protobuf", "psutil", "surefoot.upkeep"}
+        slow = {"numpy", "rich", "google.protobuf", "psutil", "surefoot.commands"}
         atexit.register(lambda: print("imported", sorted(slow & set(sys.modules))))
         from surefoot.cli import main
         main()

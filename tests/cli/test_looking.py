@@ -11,8 +11,8 @@ from support.runs import data_of, flip, index_of, state_at, train
 
 import surefoot
 from surefoot.cli import output
-from surefoot.formats import manifest
-from surefoot.upkeep import blocks, transfer
+from surefoot.codec import manifest
+from surefoot.commands import blocks, transfer
 
 pytestmark = pytest.mark.portable
 

@@ -6,9 +6,9 @@ from support.protected import held
 from support.runs import data_of, flip, index_of, litter, python, state_at, steps_in, train
 
 import surefoot
+from surefoot.commands import pruning
+from surefoot.commands.progress import Progress
 from surefoot.storage import local
-from surefoot.upkeep import pruning
-from surefoot.upkeep.progress import Progress
 
 pytestmark = pytest.mark.portable
 

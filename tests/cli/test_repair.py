@@ -9,7 +9,7 @@ from support.commands import contents, stock_run, write_stock
 from support.runs import data_of, flip, python, train
 
 import surefoot
-from surefoot.formats import state_file
+from surefoot.codec import state_file
 
 pytestmark = pytest.mark.portable
 

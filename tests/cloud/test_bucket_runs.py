@@ -27,7 +27,7 @@ from support.runs import (
 from support.store_conformance import content
 
 import surefoot
-from surefoot.formats import state_file
+from surefoot.codec import state_file
 from surefoot.run import watching
 from surefoot.storage import bucket_client, open_store, write_bytes
 

@@ -9,8 +9,8 @@ import pytest
 from support.runs import index_of
 
 import surefoot
-from surefoot.formats import bundle, manifest, table
-from surefoot.formats.crc import masked_crc
+from surefoot.codec import bundle, manifest, table
+from surefoot.codec.crc import masked_crc
 
 pytestmark = pytest.mark.portable
 

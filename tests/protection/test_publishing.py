@@ -11,7 +11,7 @@ import pytest
 from support.simulated_disk import Crash, File, SimulatedDisk, os_error
 
 from surefoot import SaveError, _exit
-from surefoot.formats import state_file
+from surefoot.codec import state_file
 from surefoot.protection import backlog, deleting, publishing, recovery, report
 from surefoot.storage import local, staging
 

@@ -6,8 +6,8 @@ from support.records import framed, write
 from support.runs import flip
 
 import surefoot
-from surefoot.formats import example, example_batch
-from surefoot.formats.wire import MalformedError, varint
+from surefoot.codec import example, example_batch
+from surefoot.codec.wire import MalformedError, varint
 from surefoot.records import examples
 
 pytestmark = pytest.mark.portable

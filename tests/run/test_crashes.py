@@ -14,7 +14,7 @@ from support.simulated_disk import Crash, SimulatedDisk
 
 import surefoot
 from surefoot import _exit
-from surefoot.formats import table
+from surefoot.codec import table
 
 
 @pytest.fixture(autouse=True)
@@ -102,7 +102,7 @@ def test_a_dead_writers_unfinished_save_goes_before_it_can_fill_the_disk(tmp_pat
     code = """
         import os, sys, surefoot
         from support.runs import state_at
-        from surefoot.formats import table
+        from surefoot.codec import table
         table.build = lambda *_: os._exit(9)
         surefoot.Run(sys.argv[1]).save(1, state_at(1))
     """

@@ -18,7 +18,7 @@ from support.runs import (
 from support.simulated_disk import os_error
 
 import surefoot
-from surefoot.formats import manifest
+from surefoot.codec import manifest
 from surefoot.run import leases
 
 pytestmark = pytest.mark.portable

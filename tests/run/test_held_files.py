@@ -16,7 +16,7 @@ from support.runs import (
 from support.simulated_disk import File, os_error
 
 import surefoot
-from surefoot.formats import state_file
+from surefoot.codec import state_file
 from surefoot.storage import open_store, read_bytes
 
 pytestmark = pytest.mark.portable

@@ -9,7 +9,7 @@ import pytest
 from support.runs import data_of, flip, state_at, steps_in, train, warnings_in
 
 import surefoot
-from surefoot.formats import bundle, crc, protos, table
+from surefoot.codec import bundle, crc, protos, table
 
 tf = pytest.importorskip("tensorflow")
 pytestmark = pytest.mark.portable

@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
+from surefoot.codec.dtypes import TensorInfo, numpy_dtype
 from surefoot.errors import MismatchError
-from surefoot.formats.dtypes import TensorInfo, numpy_dtype
 from surefoot.state import Captured, capture, restore
 
 

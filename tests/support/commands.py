@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from surefoot import cli
-from surefoot.formats import bundle, slices, state_file, table
-from surefoot.formats.bundle import Piece
-from surefoot.formats.crc import masked_crc
-from surefoot.formats.dtypes import TensorInfo
+from surefoot.codec import bundle, slices, state_file, table
+from surefoot.codec.bundle import Piece
+from surefoot.codec.crc import masked_crc
+from surefoot.codec.dtypes import TensorInfo
 
 
 class Outcome(NamedTuple):

@@ -5,8 +5,8 @@ import struct
 import zlib
 
 import surefoot
-from surefoot.formats.crc import masked_crc
-from surefoot.formats.framing import frame
+from surefoot.codec.crc import masked_crc
+from surefoot.codec.framing import frame
 
 COMPRESS = {None: bytes, "gzip": gzip.compress, "zlib": zlib.compress}
 

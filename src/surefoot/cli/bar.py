@@ -4,7 +4,7 @@ import rich.console
 import rich.progress
 
 from surefoot._text import printable
-from surefoot.upkeep.progress import Progress
+from surefoot.commands.progress import Progress
 
 WORTHWHILE_SIZE = 50_000_000
 

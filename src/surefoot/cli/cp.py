@@ -17,7 +17,7 @@ def cp(
 
     What arrives is verified, and different data is never overwritten. Run it again to resume.
     """
-    from surefoot.upkeep.copying import copy
+    from surefoot.commands.copying import copy
 
     with output.progress() as progress:
         result = copy(source, destination, progress)

@@ -9,7 +9,7 @@ from surefoot._text import counted
 from surefoot.cli import output
 
 if TYPE_CHECKING:
-    from surefoot.upkeep.comparing import Change
+    from surefoot.commands.comparing import Change
 
 
 def diff(
@@ -21,8 +21,8 @@ def diff(
 
     A folder stands for its newest checkpoint. The status is 1 if they differ.
     """
-    from surefoot.upkeep.comparing import compare
-    from surefoot.upkeep.naming import short_names
+    from surefoot.commands.comparing import compare
+    from surefoot.commands.naming import short_names
 
     with output.progress() as progress:
         found = compare(first, second, progress)

@@ -15,7 +15,7 @@ def doctor(
 
     Each finding comes with its remedy. Nothing that it creates stays.
     """
-    from surefoot.upkeep.diagnosing import diagnose
+    from surefoot.commands.diagnosing import diagnose
 
     with output.progress() as progress:
         found = diagnose(path, progress)

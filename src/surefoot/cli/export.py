@@ -21,7 +21,7 @@ def export(
 
     A folder stands for its newest checkpoint that verifies.
     """
-    from surefoot.upkeep import exporting
+    from surefoot.commands import exporting
 
     if not file.lower().endswith(exporting.SUFFIXES):
         raise typer.BadParameter(f"{quoted(file)} must end in .safetensors or .npz.")

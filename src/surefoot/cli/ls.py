@@ -10,12 +10,12 @@ from surefoot._text import byte_size, counted
 from surefoot.cli import output
 
 if TYPE_CHECKING:
-    from surefoot.upkeep.listing import Row
+    from surefoot.commands.listing import Row
 
 
 def ls(path: Annotated[str, typer.Argument(metavar="PATH")], as_json: output.Json = False) -> None:
     """List a folder's checkpoints, and why each is kept."""
-    from surefoot.upkeep.listing import list_path
+    from surefoot.commands.listing import list_path
 
     listing = list_path(path)
     if as_json:

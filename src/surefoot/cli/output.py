@@ -17,7 +17,7 @@ import typer
 from surefoot._text import printable, quoted
 
 if TYPE_CHECKING:
-    from surefoot.upkeep.progress import Progress
+    from surefoot.commands.progress import Progress
 
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 
@@ -194,6 +194,6 @@ def progress() -> Iterator["Progress"]:
         with contextlib.closing(Bar()) as bar:
             yield bar
     else:
-        from surefoot.upkeep.progress import Progress
+        from surefoot.commands.progress import Progress
 
         yield Progress()

@@ -9,7 +9,7 @@ from surefoot._text import byte_size, counted, quoted
 from surefoot.cli import output
 
 if TYPE_CHECKING:
-    from surefoot.upkeep.pruning import Plan, Removal
+    from surefoot.commands.pruning import Plan, Removal
 
 
 def _count(flag: str, least: int, words: str) -> Any:
@@ -42,8 +42,8 @@ def prune(
     It follows the rule that the run was saved with; an option changes its part of that rule.
     The newest, the best, and whatever is being read always stay.
     """
+    from surefoot.commands import pruning
     from surefoot.run.retention import Keep
-    from surefoot.upkeep import pruning
 
     scoring = {"best": best, "metric": metric, "mode": mode}
     if len({value is None for value in scoring.values()}) > 1 or mode not in (None, "min", "max"):

@@ -20,8 +20,8 @@ def repair(
 
     It rebuilds `checkpoint` and recovers stranded saves, and keeps whatever it replaces.
     """
+    from surefoot.commands import repairing, walking
     from surefoot.records.files import RecordFile
-    from surefoot.upkeep import repairing, walking
 
     target = walking.resolve(path)
     if to is not None and not isinstance(target, RecordFile):

@@ -9,8 +9,8 @@ from surefoot._text import byte_size, counted
 from surefoot.cli import output
 
 if TYPE_CHECKING:
-    from surefoot.upkeep.record_files import Records
-    from surefoot.upkeep.showing import Contents
+    from surefoot.commands.record_files import Records
+    from surefoot.commands.showing import Contents
 
 
 def show(
@@ -27,7 +27,7 @@ def show(
 
     A folder stands for its newest checkpoint.
     """
-    from surefoot.upkeep import record_files, showing
+    from surefoot.commands import record_files, showing
 
     if target := record_files.file_meant(path):
         with output.progress() as progress:
@@ -42,7 +42,7 @@ def show(
 
 
 def _print_checkpoint(contents: "Contents") -> None:
-    from surefoot.upkeep.naming import short_names
+    from surefoot.commands.naming import short_names
 
     elements = sum(math.prod(tensor.shape) for tensor in contents.tensors.values())
     output.say(contents.path)

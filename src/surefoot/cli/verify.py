@@ -15,7 +15,7 @@ def verify(
 
     It goes through folders, and all that are below them.
     """
-    from surefoot.upkeep import verifying
+    from surefoot.commands import verifying
 
     verdicts = []
     with output.progress() as progress:

@@ -105,8 +105,8 @@ def is_named_by_stale_state(path: str) -> bool:
 def _is_named_as_latest(path: str, state_files: Sequence[str] = publishing.STATE_FILES) -> bool:
     if not state_files:  # Nearly every deletion, which need not import the parser.
         return False
-    from surefoot.formats import state_file
-    from surefoot.formats.wire import MalformedError
+    from surefoot.codec import state_file
+    from surefoot.codec.wire import MalformedError
     from surefoot.run import names
 
     folder, name = os.path.split(path)

@@ -10,10 +10,10 @@ import numpy as np
 
 from surefoot._numbers import whole_number
 from surefoot._text import quoted
+from surefoot.codec import example, example_batch
+from surefoot.codec.example_batch import Column, Irregular
+from surefoot.codec.wire import MalformedError
 from surefoot.errors import MismatchError
-from surefoot.formats import example, example_batch
-from surefoot.formats.example_batch import Column, Irregular
-from surefoot.formats.wire import MalformedError
 from surefoot.records.features import Feature, Misfit, as_found, specification
 from surefoot.records.order import Window
 from surefoot.records.reader import Paths, Reader

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from surefoot._text import cause, quoted
-from surefoot.formats import example
-from surefoot.formats.dtypes import Array
-from surefoot.formats.example import Value
+from surefoot.codec import example
+from surefoot.codec.dtypes import Array
+from surefoot.codec.example import Value
 
 _DTYPES: dict[str, "np.dtype[Any]"] = {
     "bytes": np.dtype(object),

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from surefoot._logging import log
+from surefoot.codec.framing import OVERHEAD
 from surefoot.errors import DamagedError
-from surefoot.formats.framing import OVERHEAD
 from surefoot.records.files import RecordFile
 from surefoot.records.scanning import Gap, Stretch, scan
 

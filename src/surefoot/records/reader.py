@@ -9,8 +9,8 @@ from typing import Any, TypeAlias, TypeVar
 from surefoot._logging import log
 from surefoot._numbers import whole_number
 from surefoot._text import quoted
+from surefoot.codec.wire import NewerFormatError
 from surefoot.errors import MismatchError
-from surefoot.formats.wire import NewerFormatError
 from surefoot.records.files import find_files
 from surefoot.records.order import VERSION, Cursor, Order, Part, Position, Window, share
 from surefoot.records.scanning import MAX_RECORD_BYTES, Gap

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from surefoot._text import byte_size, quoted
-from surefoot.formats import framing
-from surefoot.formats.crc import crc32c
-from surefoot.formats.framing import HEADER, OVERHEAD
+from surefoot.codec import framing
+from surefoot.codec.crc import crc32c
+from surefoot.codec.framing import HEADER, OVERHEAD
 from surefoot.records import streams
 from surefoot.records.files import RecordFile
 

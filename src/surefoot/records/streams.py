@@ -4,7 +4,7 @@ import contextlib
 import zlib
 from collections.abc import Callable
 
-from surefoot.formats import framing
+from surefoot.codec import framing
 from surefoot.records.files import RecordFile
 
 BLOCK = 4 << 20

@@ -13,9 +13,9 @@ from typing import Any
 from surefoot._logging import log
 from surefoot._numbers import whole_number
 from surefoot._text import cause, quoted, remedy
+from surefoot.codec import example, framing
+from surefoot.codec.crc import crc32c
 from surefoot.errors import PathError, SaveError
-from surefoot.formats import example, framing
-from surefoot.formats.crc import crc32c
 from surefoot.records.counts import Count, counts_in, list_folder, note_written
 from surefoot.storage import Store, open_store, write_bytes
 from surefoot.storage.explaining import held_by

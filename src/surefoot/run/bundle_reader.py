@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from surefoot._text import quoted
+from surefoot.codec import bundle, dtypes, manifest, slices
+from surefoot.codec.bundle import Piece
+from surefoot.codec.dtypes import Array
+from surefoot.codec.table import Table
+from surefoot.codec.tensors import Window
+from surefoot.codec.wire import MalformedError
 from surefoot.errors import NotFoundError
-from surefoot.formats import bundle, dtypes, manifest, slices
-from surefoot.formats.bundle import Piece
-from surefoot.formats.dtypes import Array
-from surefoot.formats.table import Table
-from surefoot.formats.tensors import Window
-from surefoot.formats.wire import MalformedError
 from surefoot.run import names, reading
 from surefoot.run.shard_reader import ShardReader
 from surefoot.storage import Store, find

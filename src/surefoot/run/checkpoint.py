@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from surefoot import state
-from surefoot.formats import manifest
-from surefoot.formats.dtypes import Array, TensorInfo
-from surefoot.formats.manifest import Manifest
+from surefoot.codec import manifest
+from surefoot.codec.dtypes import Array, TensorInfo
+from surefoot.codec.manifest import Manifest
 from surefoot.run import arguments, leases, names, reading, reports
 from surefoot.run.bundle_reader import BundleReader
 from surefoot.run.reports import Reports

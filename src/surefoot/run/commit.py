@@ -5,11 +5,11 @@ import errno
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-from surefoot.formats import bundle, dtypes, manifest, strings, table
-from surefoot.formats.bundle import Piece
-from surefoot.formats.crc import crc32c, mask, masked_crc
-from surefoot.formats.manifest import Manifest, Shard
-from surefoot.formats.tensors import Source
+from surefoot.codec import bundle, dtypes, manifest, strings, table
+from surefoot.codec.bundle import Piece
+from surefoot.codec.crc import crc32c, mask, masked_crc
+from surefoot.codec.manifest import Manifest, Shard
+from surefoot.codec.tensors import Source
 from surefoot.run import names
 from surefoot.run.folder import Folder
 from surefoot.run.names import Name

@@ -9,8 +9,8 @@ import tempfile
 
 from surefoot._logging import log
 from surefoot._text import byte_size, cause, quoted, remedy
+from surefoot.codec import state_file
 from surefoot.errors import PathError
-from surefoot.formats import state_file
 from surefoot.run import names
 from surefoot.run.folder import Folder
 from surefoot.storage import Store, is_bucket, open_store, read_bytes, write_bytes

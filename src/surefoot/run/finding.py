@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from surefoot._logging import log
 from surefoot._text import quoted
+from surefoot.codec import state_file
 from surefoot.errors import DamagedError, NotFoundError, PathError
-from surefoot.formats import state_file
 from surefoot.run import names, reading, stock
 from surefoot.run.checkpoint import Checkpoint, Location
 from surefoot.run.fallback import use_newest

@@ -3,10 +3,10 @@
 import contextlib
 import dataclasses
 
+from surefoot.codec import state_file
+from surefoot.codec.manifest import Manifest
+from surefoot.codec.wire import MalformedError
 from surefoot.errors import NotFoundError, PathError
-from surefoot.formats import state_file
-from surefoot.formats.manifest import Manifest
-from surefoot.formats.wire import MalformedError
 from surefoot.run import names, reading
 from surefoot.run.names import Name
 from surefoot.storage import Store, read_bytes

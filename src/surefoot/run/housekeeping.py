@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator
 
 from surefoot._logging import log
 from surefoot._text import cause, quoted
+from surefoot.codec import state_file
+from surefoot.codec.manifest import Manifest
+from surefoot.codec.wire import MalformedError
 from surefoot.errors import DamagedError, PathError, SurefootError
-from surefoot.formats import state_file
-from surefoot.formats.manifest import Manifest
-from surefoot.formats.wire import MalformedError
 from surefoot.run import commit, leases, names, reading
 from surefoot.run.bundle_reader import BundleReader
 from surefoot.run.checkpoint import Location

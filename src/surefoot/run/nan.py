@@ -5,7 +5,7 @@ import collections
 
 import numpy as np
 
-from surefoot.formats import dtypes
+from surefoot.codec import dtypes
 
 _BUDGET = 128 << 10  # bytes, shared evenly by the tensors
 _WIDEST = 16  # bytes in an element

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from surefoot.formats.crc import crc32c
-from surefoot.formats.manifest import dump_json, parse_json
-from surefoot.formats.wire import MalformedError
+from surefoot.codec.crc import crc32c
+from surefoot.codec.manifest import dump_json, parse_json
+from surefoot.codec.wire import MalformedError
 from surefoot.run import names
 from surefoot.storage import Store, read_bytes, write_bytes
 

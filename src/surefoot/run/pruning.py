@@ -4,9 +4,9 @@ from collections.abc import Collection
 
 from surefoot._logging import log
 from surefoot._text import quoted
+from surefoot.codec import manifest
+from surefoot.codec.manifest import Manifest
 from surefoot.errors import DamagedError, SurefootError
-from surefoot.formats import manifest
-from surefoot.formats.manifest import Manifest
 from surefoot.run import names, reading, retention
 from surefoot.run.folder import Save
 from surefoot.run.names import Name

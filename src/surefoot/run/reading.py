@@ -8,12 +8,12 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from surefoot._text import quoted
+from surefoot.codec import slices
+from surefoot.codec.dtypes import Array, TensorInfo
+from surefoot.codec.table import Table
+from surefoot.codec.tensors import Stored
+from surefoot.codec.wire import MalformedError, NewerFormatError
 from surefoot.errors import DamagedError, NotFoundError, SurefootError
-from surefoot.formats import slices
-from surefoot.formats.dtypes import Array, TensorInfo
-from surefoot.formats.table import Table
-from surefoot.formats.tensors import Stored
-from surefoot.formats.wire import MalformedError, NewerFormatError
 from surefoot.storage import Store, read_bytes
 from surefoot.storage.explaining import held_by as held_by
 from surefoot.storage.explaining import unreadable

@@ -5,9 +5,9 @@ import time
 from collections.abc import Iterable, Mapping
 
 from surefoot._text import cause, quoted
+from surefoot.codec.manifest import decode_metrics, encode_metrics
+from surefoot.codec.wire import MalformedError
 from surefoot.errors import SaveError
-from surefoot.formats.manifest import decode_metrics, encode_metrics
-from surefoot.formats.wire import MalformedError
 from surefoot.run import names, notes, reading
 from surefoot.storage import Store
 

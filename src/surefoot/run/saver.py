@@ -10,9 +10,9 @@ from typing import Any
 
 from surefoot._logging import log
 from surefoot._text import byte_size, cause, quoted
+from surefoot.codec.bundle import Piece
+from surefoot.codec.manifest import Manifest
 from surefoot.errors import PathError, SaveError
-from surefoot.formats.bundle import Piece
-from surefoot.formats.manifest import Manifest
 from surefoot.run import commit, fallback, finding, names
 from surefoot.run.checkpoint import Checkpoint, Location
 from surefoot.run.folder import Folder

@@ -9,11 +9,11 @@ import numpy as np
 
 from surefoot import _threads
 from surefoot._text import quoted
+from surefoot.codec import bundle, crc, dtypes, strings
+from surefoot.codec.bundle import Piece
+from surefoot.codec.dtypes import Array
+from surefoot.codec.wire import MalformedError
 from surefoot.errors import SurefootError
-from surefoot.formats import bundle, crc, dtypes, strings
-from surefoot.formats.bundle import Piece
-from surefoot.formats.dtypes import Array
-from surefoot.formats.wire import MalformedError
 from surefoot.run.reading import damage, explained
 from surefoot.run.workers import engines
 from surefoot.storage import Store, bucket, is_bucket

@@ -5,9 +5,9 @@ import os
 import posixpath
 import re
 
+from surefoot.codec import state_file, table
+from surefoot.codec.state_file import StateFile
 from surefoot.errors import NotFoundError, PathError
-from surefoot.formats import state_file, table
-from surefoot.formats.state_file import StateFile
 from surefoot.run import names, reading
 from surefoot.run.checkpoint import Location
 from surefoot.run.folder import Folder

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from surefoot._logging import log
 from surefoot._text import quoted
+from surefoot.codec import state_file
+from surefoot.codec.wire import MalformedError
 from surefoot.errors import DamagedError, PathError
-from surefoot.formats import state_file
-from surefoot.formats.wire import MalformedError
 from surefoot.run import names, stock
 from surefoot.run.checkpoint import Location
 from surefoot.run.folder import Folder

@@ -5,11 +5,11 @@ import functools
 from collections.abc import Callable, Iterable
 
 from surefoot._text import quoted
+from surefoot.codec import slices, v1
+from surefoot.codec.dtypes import Array, TensorInfo
+from surefoot.codec.table import Table
+from surefoot.codec.wire import MalformedError
 from surefoot.errors import NotFoundError
-from surefoot.formats import slices, v1
-from surefoot.formats.dtypes import Array, TensorInfo
-from surefoot.formats.table import Table
-from surefoot.formats.wire import MalformedError
 from surefoot.run import names, reading
 from surefoot.storage import Store
 

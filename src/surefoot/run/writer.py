@@ -12,8 +12,8 @@ from typing import Any, TypeVar, cast
 from surefoot import _exit, _threads
 from surefoot._logging import log
 from surefoot._text import quoted
+from surefoot.codec.manifest import Manifest
 from surefoot.errors import SaveError
-from surefoot.formats.manifest import Manifest
 from surefoot.run import arguments, retention
 from surefoot.run.checkpoint import Checkpoint
 from surefoot.run.destination import checked_folder

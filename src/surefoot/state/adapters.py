@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from surefoot._text import printable
-from surefoot.formats import slices
-from surefoot.formats.dtypes import Array
-from surefoot.formats.slices import Extents
-from surefoot.formats.tensors import Source
+from surefoot.codec import slices
+from surefoot.codec.dtypes import Array
+from surefoot.codec.slices import Extents
+from surefoot.codec.tensors import Source
 
 
 class Leaf(ABC):

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from surefoot.formats.crc import crc32c
-from surefoot.formats.dtypes import BY_NAME
-from surefoot.formats.tensors import Source
+from surefoot.codec.crc import crc32c
+from surefoot.codec.dtypes import BY_NAME
+from surefoot.codec.tensors import Source
 from surefoot.state import containers, frameworks, graphs, scalars, sharing
 from surefoot.state.adapters import Leaf, Stateful
 from surefoot.state.frameworks.numpy import ArrayLeaf

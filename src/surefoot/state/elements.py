@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from surefoot.formats.dtypes import Array
+from surefoot.codec.dtypes import Array
 from surefoot.state.places import Refusal
 
 _PLAIN_NAME = re.compile(r"[<>|]?\w+(\[([1-9]\d*)?[A-Za-z]+\])?", re.ASCII)

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from surefoot.formats.dtypes import TensorInfo
-from surefoot.formats.tensors import Stored
+from surefoot.codec.dtypes import TensorInfo
+from surefoot.codec.tensors import Stored
 from surefoot.state import containers, frameworks, graphs
 from surefoot.state.nodes import Branch, Object, Tensor
 from surefoot.state.places import Place

@@ -4,9 +4,9 @@ import collections
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from surefoot.formats import protos
-from surefoot.formats.tensors import Stored
-from surefoot.formats.wire import MalformedError
+from surefoot.codec import protos
+from surefoot.codec.tensors import Stored
+from surefoot.codec.wire import MalformedError
 from surefoot.state import nodes
 
 KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"

@@ -8,9 +8,9 @@ import numpy as np
 
 from surefoot._logging import log
 from surefoot._text import cause, printable
+from surefoot.codec.dtypes import Array
+from surefoot.codec.tensors import Stored, Window
 from surefoot.errors import SurefootError
-from surefoot.formats.dtypes import Array
-from surefoot.formats.tensors import Stored, Window
 from surefoot.state import containers, elements, frameworks, graphs, nodes, scalars
 from surefoot.state.adapters import Leaf, ShardedLeaf, Stateful, describe
 from surefoot.state.flat import ABSENT

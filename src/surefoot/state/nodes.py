@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from surefoot._text import cause, quoted
+from surefoot.codec.dtypes import Array, TensorInfo
+from surefoot.codec.tensors import Stored
 from surefoot.errors import DamagedError, SurefootError
-from surefoot.formats.dtypes import Array, TensorInfo
-from surefoot.formats.tensors import Stored
 from surefoot.state import containers, elements, scalars
 from surefoot.state.personal import scope_of
 from surefoot.state.places import MAX_DEPTH

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from surefoot.formats.dtypes import Array, TensorInfo
-from surefoot.formats.tensors import Stored
+from surefoot.codec.dtypes import Array, TensorInfo
+from surefoot.codec.tensors import Stored
 
 T = TypeVar("T")
 

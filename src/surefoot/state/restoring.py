@@ -6,10 +6,10 @@ from typing import Any
 
 from surefoot._logging import log
 from surefoot._text import quoted
+from surefoot.codec import slices
+from surefoot.codec.dtypes import Array
+from surefoot.codec.tensors import Stored, Window, Windowed
 from surefoot.errors import MismatchError
-from surefoot.formats import slices
-from surefoot.formats.dtypes import Array
-from surefoot.formats.tensors import Stored, Window, Windowed
 from surefoot.state import flat, graphs, nodes
 from surefoot.state.matching import Plan
 from surefoot.state.personal import ALONE, Worker

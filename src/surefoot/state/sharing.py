@@ -5,10 +5,10 @@ import heapq
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from surefoot.formats.crc import crc32c
-from surefoot.formats.dtypes import Array, TensorInfo, byte_count
-from surefoot.formats.slices import Extents
-from surefoot.formats.tensors import Source
+from surefoot.codec.crc import crc32c
+from surefoot.codec.dtypes import Array, TensorInfo, byte_count
+from surefoot.codec.slices import Extents
+from surefoot.codec.tensors import Source
 from surefoot.state.personal import Worker, scope_of
 from surefoot.state.sources import BlockSource, Index, Sharded
 

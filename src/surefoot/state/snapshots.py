@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from surefoot._threads import for_each
-from surefoot.formats.dtypes import Array, byte_count
-from surefoot.formats.tensors import Source
+from surefoot.codec.dtypes import Array, byte_count
+from surefoot.codec.tensors import Source
 from surefoot.state.capturing import Captured
 from surefoot.state.sources import BlockSource, Index
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from surefoot.formats.dtypes import BY_NAME, Array
+from surefoot.codec.dtypes import BY_NAME, Array
 
 # Well under what a chunk may be, since an allocator holds on to several freed blocks.
 BLOCK_BYTES = 4 << 20

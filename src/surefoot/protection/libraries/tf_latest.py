@@ -136,7 +136,7 @@ def _fall_back(folder: str, state: Any, listed: list[str], found: list[str]) -> 
 
 def _rebuild(folder: str, prefixes: list[str]) -> None:
     """Without timestamps, so that no manager prunes checkpoints that may not be its own."""
-    from surefoot.formats import state_file
+    from surefoot.codec import state_file
 
     files = backlog.files()
     path = destinations.absolute(sys.modules[_MODULE]._GetCheckpointFilename(folder, None))
@@ -155,8 +155,8 @@ def _rebuild(folder: str, prefixes: list[str]) -> None:
 
 def _prefixes_in(folder: str) -> list[str]:
     """Oldest first."""
-    from surefoot.formats import state_file
-    from surefoot.formats.wire import MalformedError
+    from surefoot.codec import state_file
+    from surefoot.codec.wire import MalformedError
     from surefoot.run import names, stock
     from surefoot.run.folder import Folder
 

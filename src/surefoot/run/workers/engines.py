@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from surefoot._text import quoted
+from surefoot.codec.dtypes import Array
 from surefoot.errors import SurefootError
-from surefoot.formats.dtypes import Array
 
 # TensorFlow counts its own groups and collectives up from 1.
 _TENSORFLOW_KEY = 0x5F00_0000

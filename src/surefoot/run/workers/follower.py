@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from surefoot._text import cause, quoted
+from surefoot.codec.manifest import Manifest, decode_metrics
 from surefoot.errors import SaveError, SurefootError
-from surefoot.formats.manifest import Manifest, decode_metrics
 from surefoot.run import names
 from surefoot.run.checkpoint import Checkpoint, Location
 from surefoot.run.workers import receipts, resuming

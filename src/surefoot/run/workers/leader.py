@@ -8,9 +8,9 @@ from typing import Any
 from surefoot import _threads
 from surefoot._logging import log
 from surefoot._text import printable, quoted
+from surefoot.codec.bundle import Piece
+from surefoot.codec.manifest import Manifest, encode_metrics
 from surefoot.errors import SaveError
-from surefoot.formats.bundle import Piece
-from surefoot.formats.manifest import Manifest, encode_metrics
 from surefoot.run import commit, names
 from surefoot.run.checkpoint import Checkpoint
 from surefoot.run.folder import Folder

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from surefoot._text import quoted
-from surefoot.formats import bundle, slices
-from surefoot.formats.bundle import Piece
-from surefoot.formats.dtypes import TensorInfo
-from surefoot.formats.manifest import Shard, dump_json
+from surefoot.codec import bundle, slices
+from surefoot.codec.bundle import Piece
+from surefoot.codec.dtypes import TensorInfo
+from surefoot.codec.manifest import Shard, dump_json
 from surefoot.run import commit, names
 from surefoot.run.names import Name
 from surefoot.run.saver import HopelessError

@@ -5,7 +5,7 @@ import importlib
 import sys
 from typing import Any
 
-from surefoot.formats.dtypes import Array, TensorInfo
+from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.state import containers
 from surefoot.state.adapters import Leaf, Stateful
 from surefoot.state.personal import PerWorker

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from surefoot.formats.dtypes import Array, TensorInfo
-from surefoot.formats.slices import Extents
-from surefoot.formats.tensors import Source
+from surefoot.codec.dtypes import Array, TensorInfo
+from surefoot.codec.slices import Extents
+from surefoot.codec.tensors import Source
 from surefoot.state import elements
 from surefoot.state.adapters import Leaf, ShardedLeaf, Stateful
 from surefoot.state.places import Refusal

@@ -11,8 +11,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from surefoot.formats.dtypes import Array
-from surefoot.formats.tensors import Source
+from surefoot.codec.dtypes import Array
+from surefoot.codec.tensors import Source
 from surefoot.state import elements
 from surefoot.state.adapters import Leaf, Stateful, stock_class
 from surefoot.state.places import Refusal

@@ -7,9 +7,9 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 
-from surefoot.formats.dtypes import BY_NAME, Array
-from surefoot.formats.tensors import Source
-from surefoot.formats.wire import read_varint
+from surefoot.codec.dtypes import BY_NAME, Array
+from surefoot.codec.tensors import Source
+from surefoot.codec.wire import read_varint
 from surefoot.state.adapters import Leaf, Stateful, stock_class
 from surefoot.state.places import Refusal
 from surefoot.state.sources import ArraySource, StringSource

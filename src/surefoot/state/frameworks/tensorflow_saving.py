@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from surefoot._text import printable
-from surefoot.formats.tensors import Source
+from surefoot.codec.tensors import Source
 from surefoot.state import graphs
 from surefoot.state.frameworks import tensorflow_objects as objects
 from surefoot.state.frameworks.tensorflow import source_of, type_of

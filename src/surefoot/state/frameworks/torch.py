@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from surefoot.formats.dtypes import Array, TensorInfo
+from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.state.adapters import Leaf, Stateful, describe, stock_class
 from surefoot.state.frameworks.torch_tensors import DTYPES, NAMES, TensorLeaf, from_array
 from surefoot.state.places import Refusal

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from surefoot.formats.dtypes import Array, TensorInfo
+from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.state.adapters import Leaf
 from surefoot.state.places import Refusal
 from surefoot.state.sources import BlockSource, Index

@@ -1,0 +1,158 @@
+"""TensorFlow's V2 checkpoint: an index of where each tensor lies in the data files."""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator
+from json.encoder import encode_basestring_ascii as _json_string
+from typing import Any, NamedTuple
+
+from surefoot._text import quoted
+from surefoot.codec import dtypes, protos, slices
+from surefoot.codec.dtypes import TensorInfo
+from surefoot.codec.wire import MalformedError, NewerFormatError
+
+MAX_RANK = 64
+MAX_SHARDS = 99_999
+_HEADER_ALIGNMENT = 64
+
+
+class Piece(NamedTuple):
+    """A whole tensor, or one slice of a tensor, as a run of bytes in a data file."""
+
+    shard: int
+    offset: int
+    size: int
+    crc: int  # masked
+    dtype: str
+    shape: tuple[int, ...]
+    name: str
+    extents: slices.Extents | None = None  # None for a whole tensor
+
+
+class Contents(NamedTuple):
+    shard_count: int
+    tensors: dict[str, TensorInfo]
+    pieces: dict[str, list[Piece]]
+    big_endian: bool = False
+
+
+def alignment(dtype: str) -> int:
+    """Writing tensors in falling order of this keeps each aligned, with no gaps between them."""
+    return dtypes.BY_NAME[dtype].width or 1
+
+
+def safetensors_header(tensors: Iterable[tuple[str, str, tuple[int, ...], int]]) -> bytes:
+    """The start of a data file, given each tensor's name, type, shape and size in file order."""
+    # Spelt out by hand: with thousands of tensors, `json.dumps` takes longer than the disk.
+    entries, offset = [], 0
+    for name, dtype, shape, size in tensors:
+        start, offset = offset, offset + size
+        entries.append(
+            f"{_json_string(name)}:{_declaration(dtype, shape, size)}[{start},{offset}]}}"
+        )
+    text = f"{{{','.join(entries)}}}".encode()
+    text += b" " * (-(len(text) + 8) % _HEADER_ALIGNMENT)
+    return len(text).to_bytes(8, "little") + text
+
+
+@functools.lru_cache(maxsize=1024)
+def _declaration(dtype: str, shape: tuple[int, ...], size: int) -> str:
+    known = dtypes.BY_NAME[dtype].safetensors
+    sizes = ",".join(map(str, shape if known else (size,)))
+    return f'{{"dtype":"{known or "U8"}","shape":[{sizes}],"data_offsets":'
+
+
+def index_items(contents: Contents) -> Iterator[tuple[bytes, bytes]]:
+    """The keys and values of the index's table."""
+    header = protos.checkpoint.Header(num_shards=contents.shard_count)
+    header.version.producer = 1
+    yield b"", header.SerializeToString()
+
+    # Messages concatenate, and models repeat their shapes, so each is encoded only once.
+    described: dict[tuple[str, tuple[int, ...]], bytes] = {}
+    make_entry = protos.checkpoint.Entry
+    place = make_entry()
+
+    def describe(dtype: str, shape: tuple[int, ...]) -> bytes:
+        if (dtype, shape) not in described:
+            dims = {"dim": [{"size": size} for size in shape]}
+            entry = make_entry(dtype=dtypes.BY_NAME[dtype].code, shape=dims)
+            described[dtype, shape] = entry.SerializeToString()
+        return described[dtype, shape]
+
+    for name, pieces in contents.pieces.items():
+        key, parts = name.encode(), []
+        for shard, offset, size, crc, dtype, shape, _, extents in pieces:
+            place.shard_id, place.offset, place.size, place.crc32c = shard, offset, size, crc
+            value = describe(dtype, shape) + place.SerializeToString()
+            if extents is None:
+                yield key, value
+            else:
+                yield slices.key(key, extents), value
+                parts.append({"extent": [{"start": a, "length": n} for a, n in extents]})
+        if parts:
+            whole = describe(*contents.tensors[name])
+            yield key, whole + make_entry(slices=parts).SerializeToString()
+
+
+def parse_index(items: Iterable[tuple[bytes, bytes]]) -> Contents:
+    values = dict(items)
+    if b"" not in values:
+        raise MalformedError("it has no header")
+    header = protos.parse(protos.checkpoint.Header, values.pop(b""))
+    if header.version.min_consumer > 1:
+        raise NewerFormatError("it is in a later version of TensorFlow's format")
+    if not 0 <= header.num_shards <= MAX_SHARDS:
+        raise MalformedError(f"it claims {header.num_shards} data files")
+    contents = Contents(header.num_shards, {}, {}, header.endianness == 1)
+    for key in [key for key in values if not key.startswith(b"\0")]:
+        name = decode_name(key)
+        entry = protos.parse(protos.checkpoint.Entry, values[key])
+        info = contents.tensors[name] = tensor_info(entry.dtype, entry.shape)
+        if not entry.slices:
+            contents.pieces[name] = [_piece(name, entry, info, None, header.num_shards)]
+            continue
+        contents.pieces[name] = []
+        for extents in map(slices.extents_of, entry.slices):
+            shape = slices.shape_of(slices.region(extents, info.shape))
+            value = values.pop(slices.key(key, extents), None)
+            if value is None:
+                raise MalformedError(f"a slice of {quoted(name)} is missing")
+            part = protos.parse(protos.checkpoint.Entry, value)
+            piece = _piece(name, part, TensorInfo(info.dtype, shape), extents, header.num_shards)
+            contents.pieces[name].append(piece)
+    return contents
+
+
+def decode_name(key: bytes) -> str:
+    return key.decode("utf-8", "surrogateescape")
+
+
+def tensor_info(code: int, shape_message: Any) -> TensorInfo:
+    if len(shape_message.dim) > MAX_RANK:
+        raise MalformedError("a tensor has an impossible shape")
+    return _checked_info(code, tuple([dim.size for dim in shape_message.dim]))
+
+
+@functools.lru_cache(maxsize=1024)
+def _checked_info(code: int, shape: tuple[int, ...]) -> TensorInfo:
+    dtype = dtypes.BY_CODE.get(code - 100 if code > 100 else code)  # Above 100: a reference type.
+    if dtype is None:
+        if code > max(dtypes.BY_CODE):
+            raise NewerFormatError(f"it uses TensorFlow's element type {code}")
+        raise MalformedError(f"it uses the impossible element type {code}")
+    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >> 58:
+        raise MalformedError("a tensor has an impossible shape")
+    return TensorInfo(dtype.name, shape)
+
+
+def _piece(
+    name: str, entry: Any, info: TensorInfo, extents: slices.Extents | None, shard_count: int
+) -> Piece:
+    piece = Piece(entry.shard_id, entry.offset, entry.size, entry.crc32c, *info, name, extents)
+    count, width = math.prod(info.shape), dtypes.BY_NAME[info.dtype].width
+    if piece.size != count * width if width else piece.size < count:
+        raise MalformedError(f"the size of {quoted(name)} does not fit its shape")
+    if piece.offset < 0 or not 0 <= piece.shard < shard_count:
+        raise MalformedError(f"{quoted(name)} lies outside the data files")
+    return piece

@@ -1,0 +1,98 @@
+"""What Surefoot adds to an index, as JSON in blocks that TensorFlow passes over."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from surefoot.codec.table import Table
+from surefoot.codec.wire import MalformedError, NewerFormatError
+
+FORMAT_VERSION = 1
+# Two blocks, so that listing a folder need not parse the trees.
+_MANIFEST, _TREE = b"surefoot.manifest", b"surefoot.tree"
+
+
+class Shard(NamedTuple):
+    """One data file. The index's own checksums cover every byte after the header."""
+
+    size: int
+    header_size: int
+    header_crc: int  # masked
+
+
+class Manifest(NamedTuple):
+    history: str
+    step: int
+    time: float
+    metrics: dict[str, float]
+    shards: tuple[Shard, ...]
+    keep: Any = None  # the writer's retention rule as JSON, for `retention.from_json`
+    nan: tuple[str, ...] = ()  # the tensors in whose samples the writer found NaN
+
+
+def blocks(manifest: Manifest, tree: Any) -> dict[bytes, bytes]:
+    fields = {
+        "format": FORMAT_VERSION,
+        **manifest._asdict(),
+        "metrics": encode_metrics(manifest.metrics),
+        "shards": [shard._asdict() for shard in manifest.shards],
+    }
+    return {_TREE: dump_json(tree), _MANIFEST: dump_json(fields)}
+
+
+def read(table: Table) -> Manifest | None:
+    """None for an index that TensorFlow wrote."""
+    handle = table.meta().get(_MANIFEST)
+    if handle is None:
+        return None
+    fields = parse_json(table.block(handle))
+    try:
+        if (version := _count(fields["format"])) > FORMAT_VERSION:
+            raise NewerFormatError(f"it is in Surefoot's format {version}")
+        shards = tuple(Shard(*(_count(s[f]) for f in Shard._fields)) for s in fields["shards"])
+        history, step, time = str(fields["history"]), _count(fields["step"]), float(fields["time"])
+        metrics = decode_metrics(fields["metrics"])
+        nan = tuple(map(str, fields.get("nan", ())))
+        return Manifest(history, step, time, metrics, shards, fields.get("keep"), nan)
+    except (KeyError, TypeError, ValueError, OverflowError):
+        raise MalformedError("its manifest is malformed") from None
+
+
+def read_tree(table: Table) -> Any:
+    handle = table.meta().get(_TREE)
+    tree = parse_json(table.block(handle)) if handle else None
+    if tree is None:
+        raise MalformedError("its manifest has no tree")
+    return tree
+
+
+def encode_metrics(metrics: Mapping[str, float]) -> dict[str, float | str]:
+    """JSON has no infinity and no NaN, so those are written as text."""
+    return {name: value if math.isfinite(value) else str(value) for name, value in metrics.items()}
+
+
+def decode_metrics(fields: Any) -> dict[str, float]:
+    try:
+        return {
+            name: v if type(v) is int and abs(v) < 1e308 else float(v) for name, v in fields.items()
+        }
+    except (AttributeError, TypeError, ValueError, OverflowError):
+        raise MalformedError("its metrics are malformed") from None
+
+
+def dump_json(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":"), allow_nan=False, check_circular=False).encode()
+
+
+def parse_json(data: bytes) -> Any:
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError):
+        raise MalformedError("its JSON does not parse") from None
+
+
+def _count(value: Any) -> int:
+    if type(value) is not int or not 0 <= value < 1 << 63:
+        raise ValueError(value)
+    return value

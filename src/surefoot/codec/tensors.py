@@ -1,0 +1,54 @@
+"""What the code that handles files and the code that handles objects ask of each other."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Protocol, runtime_checkable
+
+from surefoot.codec.dtypes import Array, TensorInfo
+from surefoot.codec.slices import Extents
+
+Window = tuple[str, Extents]  # a tensor's name, and a box in it; further axes are whole
+
+
+class Source(Protocol):
+    """A tensor about to be written."""
+
+    @property
+    def dtype(self) -> str:
+        """A key of `dtypes.BY_NAME`."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def chunks(self) -> Iterator[Array]:
+        """Yields the elements in C order, from the start each time that it is called.
+
+        Fixed-width elements come as contiguous one-dimensional `uint8` arrays of little-endian
+        bytes. Each is a view of the tensor's own memory or a copy of at most 16 MiB, and is good
+        only until the next is asked for. Strings and variants come as one-dimensional object
+        arrays of `bytes`.
+        """
+
+
+class Stored(Protocol):
+    """A checkpoint about to be read."""
+
+    @property
+    def path(self) -> str: ...
+
+    @property
+    def tree(self) -> Any:
+        """The JSON that was saved with the tensors; None in a checkpoint of TensorFlow's."""
+
+    @property
+    def tensors(self) -> Mapping[str, TensorInfo]: ...
+
+    def read(self, names: Iterable[str]) -> dict[str, Array]:
+        """Returns verified, writable arrays that the caller owns. Ask for all in one call."""
+
+
+@runtime_checkable
+class Windowed(Protocol):
+    """A checkpoint that can give part of a tensor without reading all of it."""
+
+    def read_windows(self, windows: Iterable[Window]) -> dict[Window, Array]:
+        """As `Stored.read`."""
