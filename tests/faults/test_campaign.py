@@ -64,6 +64,18 @@ def test_the_damage_does_show_without_checksums(tmp_path):
     assert status == 1 and "WRONG VALUES" in outcomes
 
 
+@pytest.mark.parametrize(("fault", "count"), [("bursts", 4), ("drops", 3)])
+def test_an_unsteady_mount_costs_no_acknowledged_save(tmp_path, fault, count):
+    status, outcomes = campaign(tmp_path, **{fault: count})
+    tallies = {name: int(n) for n, name in (each.split(" ", 1) for each in outcomes.split(", "))}
+    assert tallies.keys() <= {"resumed", "raised"}
+    assert (status, sum(tallies.values())) == (0, count)
+
+
+def test_listings_that_lag_neither_fail_a_save_nor_hide_it(tmp_path):
+    assert campaign(tmp_path, lags=3) == (0, "3 resumed")
+
+
 CARELESS = """
 import contextlib
 from benchmarks.faults import savers
