@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from surefoot.run.retention import Keep
     from surefoot.run.watching import watch
     from surefoot.run.writer import Run
-    from surefoot.state.personal import PerWorker
+    from surefoot.state.workers import PerWorker
 
 __all__ = [
     "Checkpoint",
@@ -52,7 +52,7 @@ __all__ = [
 _HOMES = {
     "Checkpoint": "run.checkpoint",
     "Keep": "run.retention",
-    "PerWorker": "state.personal",
+    "PerWorker": "state.workers",
     "RecordWriter": "records.writer",
     "Report": "run.destination",
     "Run": "run.writer",

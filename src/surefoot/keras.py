@@ -20,7 +20,7 @@ from surefoot.errors import NotFoundError, SaveError
 from surefoot.run import arguments, finding, retention
 from surefoot.run.retention import Keep
 from surefoot.run.writer import Run
-from surefoot.state.personal import PerWorker
+from surefoot.state.workers import PerWorker
 from surefoot.storage.paths import PathArgument
 
 __all__ = ["CheckpointCallback"]

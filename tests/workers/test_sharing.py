@@ -12,7 +12,7 @@ from support.workers import Cut, on_threads, spy_on_stores
 import surefoot
 from surefoot import PerWorker
 from surefoot.run import bundle_reader
-from surefoot.state import sharing
+from surefoot.state import workers
 
 WHOLE = np.arange(7 * 6 * 5, dtype=np.float32).reshape(7, 6, 5)
 
@@ -41,7 +41,7 @@ def resume(path, size, make, *given, **options):
 def test_any_sharding_resumes_on_any_other_and_loads_whole(
     tmp_path, monkeypatch, before, after, slice_bytes, background
 ):
-    monkeypatch.setattr(sharing, "SLICE_BYTES", slice_bytes)
+    monkeypatch.setattr(workers, "SLICE_BYTES", slice_bytes)
     monkeypatch.setattr(bundle_reader, "_BATCH_BYTES", 10)
     arrays = {"w": WHOLE, "when": WHOLE.astype(np.int64).astype("M8[s]")}  # One is stored as bytes.
 
@@ -79,7 +79,7 @@ def test_replicated_tensors_are_written_once_and_shared_out(tmp_path):
 
 
 def test_a_worker_reads_little_more_than_its_part(tmp_path, monkeypatch):
-    monkeypatch.setattr(sharing, "SLICE_BYTES", 40_000)
+    monkeypatch.setattr(workers, "SLICE_BYTES", 40_000)
     whole = np.random.default_rng(0).random((1200, 250), np.float32)
     save(tmp_path, 2, lambda rank: {"w": Cut(whole, rank, 2)})
     stores = spy_on_stores(monkeypatch)

@@ -1,6 +1,6 @@
-"""The command line, one module per command. The only code that prints.
+"""The command line, which is the only code that prints.
 
-Every command's module is imported at start-up, so it imports what is slow inside its function.
+Every command is defined at start-up, so each imports what is slow inside its function.
 A command raises `typer.BadParameter` for wrong usage (status 2) and `SurefootError` for anything
 else that the user can put right (status 1). Neither shows a traceback.
 """
@@ -11,7 +11,7 @@ import sys
 import typer
 
 from surefoot._text import cause, printable, quoted, remedy
-from surefoot.cli import cp, diff, doctor, export, ls, prune, repair, run, show, verify
+from surefoot.cli import changing, inspecting, run
 from surefoot.errors import SurefootError
 
 app = typer.Typer(
@@ -29,15 +29,15 @@ def _surefoot() -> None:
 
 
 app.command(cls=run.Command, options_metavar="[--warn-only]")(run.run)
-app.command()(doctor.doctor)
-app.command()(ls.ls)
-app.command()(show.show)
-app.command()(verify.verify)
-app.command()(diff.diff)
-app.command()(repair.repair)
-app.command()(prune.prune)
-app.command()(cp.cp)
-app.command()(export.export)
+app.command()(inspecting.doctor)
+app.command()(inspecting.ls)
+app.command()(inspecting.show)
+app.command()(inspecting.verify)
+app.command()(inspecting.diff)
+app.command()(changing.repair)
+app.command()(changing.prune)
+app.command()(changing.cp)
+app.command()(changing.export)
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from surefoot.run import arguments, leases, names, reading, reports
 from surefoot.run.bundle_reader import BundleReader
 from surefoot.run.reports import Reports
 from surefoot.run.v1_reader import V1Reader
-from surefoot.state.personal import Worker
+from surefoot.state.workers import Worker
 from surefoot.storage import Store
 
 

@@ -20,7 +20,7 @@ from surefoot.run.housekeeping import Housekeeper
 from surefoot.run.names import Name
 from surefoot.run.retention import Keep
 from surefoot.state import Captured, capture
-from surefoot.state.personal import ALONE
+from surefoot.state.workers import ALONE
 from surefoot.storage import retry
 from surefoot.storage.paths import PathArgument
 

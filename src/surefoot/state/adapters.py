@@ -66,7 +66,7 @@ class Stateful:
     waits = False  # Whether it is matched only after the rest of the target.
     tracked = False  # Whether it is saved in TensorFlow's object graph.
     once = False  # Whether its tensors are stored once, however many paths lead to it.
-    personal = False  # Whether every worker saves its own, as if it were in a `PerWorker`.
+    per_worker = False  # Whether every worker saves its own, as if it were in a `PerWorker`.
     transparent = False  # Whether it is stored as its state alone, with no node of its own.
 
     def __init__(self, value: Any) -> None:
@@ -100,6 +100,6 @@ def describe(dtype: str, shape: Iterable[int]) -> str:
     return f"{printable(dtype)}{list(shape)}"
 
 
-def stock_class(value: Any, package: str | tuple[str, ...]) -> str:
+def library_class(value: Any, package: str | tuple[str, ...]) -> str:
     """The name of the nearest class from `package`, which survives renaming one's own subclass."""
     return next(cls.__name__ for cls in type(value).__mro__ if cls.__module__.startswith(package))

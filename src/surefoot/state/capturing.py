@@ -9,12 +9,12 @@ import numpy as np
 from surefoot.codec.crc import crc32c
 from surefoot.codec.dtypes import BY_NAME
 from surefoot.codec.tensors import Source
-from surefoot.state import containers, frameworks, graphs, scalars, sharing
+from surefoot.state import containers, frameworks, graphs, scalars, workers
 from surefoot.state.adapters import Leaf, Stateful
 from surefoot.state.frameworks.numpy import ArrayLeaf
-from surefoot.state.personal import PerWorker, Worker, scope_of
 from surefoot.state.places import MAX_DEPTH, Place, Refusal
 from surefoot.state.sources import Sharded
+from surefoot.state.workers import PerWorker, Worker, scope_of
 
 # Safetensors and TensorFlow each give one name a meaning of their own.
 _RESERVED_NAMES = ("__metadata__", graphs.KEY)
@@ -30,7 +30,7 @@ _SCOPED = re.compile(r"worker\.\d+/")
 class Captured:
     tree: Any
     tensors: dict[str, Source]
-    share: sharing.Share | None = None  # where these are one worker's tensors among several
+    share: workers.Share | None = None  # where these are one worker's tensors among several
 
 
 def capture(state: Any, worker: Worker | None = None, *, sample: bool = False) -> Captured:
@@ -47,7 +47,7 @@ def capture(state: Any, worker: Worker | None = None, *, sample: bool = False) -
     if own_tensors and (taken := next(filter(_SCOPED.match, tensors), None)):
         raise Place((taken,)).unsupported("has a name that is kept for PerWorker. Rename it.")
     if worker:
-        mine, share = sharing.divide(tensors, own_tensors, walk.entries, worker, sample)
+        mine, share = workers.divide(tensors, own_tensors, walk.entries, worker, sample)
         share.samples.update(walk.samples)
         return Captured(tree, mine, share)
     return Captured(tree, tensors | {scope_of(0) + name: s for name, s in own_tensors.items()})
@@ -79,10 +79,10 @@ class _Walk:
             if scalars.is_scalar(value):
                 return self._plain(value, place)
             if isinstance(value, PerWorker):
-                return self._personal(value.value, place.inside(value))
+                return self._per_worker(value.value, place.inside(value))
             adapter = frameworks.adapt(value)
-            if self._several and isinstance(adapter, Stateful) and adapter.personal:
-                return self._personal(value, place)
+            if self._several and isinstance(adapter, Stateful) and adapter.per_worker:
+                return self._per_worker(value, place)
             if not isinstance(adapter, str) and adapter.tracked:
                 self._tracked.append((adapter.value, place, {}))
                 return self._tracked[-1][2]  # Filled in once the whole graph is known.
@@ -136,7 +136,7 @@ class _Walk:
             self.samples[entry] = self.samples.get(entry, 0) + checksum
         return node
 
-    def _personal(self, value: Any, place: Place) -> Any:
+    def _per_worker(self, value: Any, place: Place) -> Any:
         if self._own is None:
             return self.visit(value, place)
         item = self._own.visit(value, place)

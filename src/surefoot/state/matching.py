@@ -13,10 +13,9 @@ from surefoot.codec.tensors import Stored, Window
 from surefoot.errors import SurefootError
 from surefoot.state import containers, elements, frameworks, graphs, nodes, scalars
 from surefoot.state.adapters import Leaf, ShardedLeaf, Stateful, describe
-from surefoot.state.flat import ABSENT
-from surefoot.state.nodes import Branch, Object, Personal, Tensor
-from surefoot.state.personal import PerWorker, Scoped, Worker
+from surefoot.state.nodes import ABSENT, Branch, Object, Tensor, WorkerItem
 from surefoot.state.places import Place, Refusal
+from surefoot.state.workers import PerWorker, Scoped, Worker
 
 # Does the assignments under one node, and returns the value that goes in its place.
 Step = Callable[[], Any]
@@ -71,12 +70,12 @@ class Plan:
     def _match(self, node: Any, target: Any, place: Place, owner: Stateful | None) -> Step:
         if node is ABSENT:
             return self._problem(place, "not in the checkpoint")
-        if isinstance(target, PerWorker) or isinstance(node, Personal):
-            return self._personal(node, target, place, owner)
+        if isinstance(target, PerWorker) or isinstance(node, WorkerItem):
+            return self._per_worker(node, target, place, owner)
         if scalars.is_scalar(target):
             return self._scalar(node, target, place, owner)
         adapter = _adapt(target, place)
-        if isinstance(adapter, Stateful) and adapter.personal:
+        if isinstance(adapter, Stateful) and adapter.per_worker:
             self._note_count(1, place)
         in_graph = isinstance(node, Tensor | Object) and node.number is not None
         if in_graph and frameworks.is_trackable(target):
@@ -92,9 +91,9 @@ class Plan:
         self._waiting.append(lambda: steps.append(self._object(node, adapter, place)))
         return lambda: steps[0]()
 
-    def _personal(self, node: Any, target: Any, place: Place, owner: Stateful | None) -> Step:
+    def _per_worker(self, node: Any, target: Any, place: Place, owner: Stateful | None) -> Step:
         marked = isinstance(target, PerWorker)
-        saved = node if isinstance(node, Personal) else Personal(node, self._scope, 1, False)
+        saved = node if isinstance(node, WorkerItem) else WorkerItem(node, self._scope, 1, False)
         if not (saved.alike or self._scope):
             self._note_count(saved.count, place)
             if 1 < saved.count <= self._worker.rank:
@@ -310,7 +309,7 @@ def _is_optimizer(node: Any) -> bool:
 
 
 def _describe(node: Any) -> str:
-    if isinstance(node, Personal):
+    if isinstance(node, WorkerItem):
         return _describe(node.state)
     if isinstance(node, Tensor):
         return describe(*node.info)

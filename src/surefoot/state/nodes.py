@@ -1,6 +1,6 @@
 """A stored tree, checked once so that the code that uses it can trust it.
 
-A node is a `Tensor`, `Branch`, `Object` or `Personal`, or any other value, which stands for itself.
+A node is a `Tensor`, `Branch`, `Object` or `WorkerItem`. Any other value stands for itself.
 """
 
 import re
@@ -13,10 +13,12 @@ from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.tensors import Stored
 from surefoot.errors import DamagedError, SurefootError
 from surefoot.state import containers, elements, scalars
-from surefoot.state.personal import scope_of
 from surefoot.state.places import MAX_DEPTH
+from surefoot.state.workers import scope_of
 
 T = TypeVar("T")
+
+ABSENT = object()  # This is the node of an entry that the checkpoint lacks.
 
 # What Python raises when data has the wrong form.
 MALFORMED = (ArithmeticError, AttributeError, LookupError, SyntaxError, TypeError, ValueError)
@@ -54,7 +56,7 @@ class Object:
 
 
 @dataclass
-class Personal:
+class WorkerItem:
     """One worker's item of an entry that each of `count` workers saved for itself."""
 
     state: Any
@@ -85,12 +87,12 @@ def malformed(stored: Stored, error: Exception) -> DamagedError:
 def descendants(node: Any) -> Iterator[Tensor | Object]:
     if isinstance(node, Branch):
         for child in (*node.entries.values(), node.metadata):
-            if isinstance(child, Tensor | Branch | Object | Personal):
+            if isinstance(child, Tensor | Branch | Object | WorkerItem):
                 yield from descendants(child)
     elif isinstance(node, Object):
         yield node
         yield from descendants(node.state)
-    elif isinstance(node, Personal):
+    elif isinstance(node, WorkerItem):
         yield from descendants(node.state)
     elif isinstance(node, Tensor):
         yield node
@@ -106,7 +108,7 @@ def build(
         return tensor(node)
     if isinstance(node, Object):
         return revive(node, build(node.state, tensor, revive))
-    if isinstance(node, Personal):
+    if isinstance(node, WorkerItem):
         return build(node.state, tensor, revive)
     if not isinstance(node, Branch):
         return node
@@ -174,7 +176,7 @@ def _workers(node: dict[str, Any], stored: Stored, depth: int, rank: int | None)
         return Branch("list", dict(enumerate(parsed)), containers.maker({"kind": "list"}, []))
     chosen = rank if rank < len(items) else 0
     state = _parse(items[chosen], stored, depth, rank, scope_of(chosen))
-    return Personal(state, scope_of(chosen), len(items), node.get("alike") is True)
+    return WorkerItem(state, scope_of(chosen), len(items), node.get("alike") is True)
 
 
 def _tensor(node: dict[str, Any], stored: Stored, scope: str) -> Tensor:

@@ -7,13 +7,14 @@ from typing import Any
 from surefoot._logging import log
 from surefoot._text import quoted
 from surefoot.codec import slices
-from surefoot.codec.dtypes import Array
+from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.tensors import Stored, Window, Windowed
 from surefoot.errors import MismatchError
-from surefoot.state import flat, graphs, nodes
+from surefoot.state import containers, frameworks, graphs, nodes
 from surefoot.state.matching import Plan
-from surefoot.state.personal import ALONE, Worker
+from surefoot.state.nodes import ABSENT, Branch, Object, Tensor
 from surefoot.state.places import Place
+from surefoot.state.workers import ALONE, Worker
 
 
 def restore(stored: Stored, into: Any = None, worker: Worker | None = None) -> Any:
@@ -27,15 +28,15 @@ def prepare(stored: Stored, into: Any, worker: Worker | None) -> Callable[[], An
     `worker` is the one that resumes. Any other reader gets worker 0's own entries.
     """
     if into is None:
-        root = flat.by_name(stored) if stored.tree is None else nodes.parse(stored)
-        arrays = _read(stored, [n for n in nodes.descendants(root) if isinstance(n, nodes.Tensor)])
+        root = _flat_tree(stored) if stored.tree is None else nodes.parse(stored)
+        arrays = _read(stored, [n for n in nodes.descendants(root) if isinstance(n, Tensor)])
         return lambda: nodes.build(
             root, lambda n: arrays[n.name].tobytes() if n.origin == "bytes" else arrays[n.name]
         )
 
     graph = functools.cache(lambda: graphs.read(stored))
     if stored.tree is None:
-        root = flat.shaped_like(into, stored, graph, Place())
+        root = _tree_like(into, stored, graph, Place())
     else:
         root = nodes.parse(stored, (worker or ALONE).rank)
     plan = Plan(root, into, stored, graph, worker or ALONE)
@@ -73,7 +74,7 @@ def _warn_of_regrouping(stored: Stored, entries: list[tuple[Place, int]], size: 
     )
 
 
-def _read_windows(stored: Stored, windows: dict[Window, nodes.Tensor]) -> dict[Any, Array]:
+def _read_windows(stored: Stored, windows: dict[Window, Tensor]) -> dict[Any, Array]:
     if not windows:
         return {}
     if isinstance(stored, Windowed):
@@ -84,10 +85,44 @@ def _read_windows(stored: Stored, windows: dict[Window, nodes.Tensor]) -> dict[A
     return {window: node.decode(arrays[window]) for window, node in windows.items()}
 
 
-def _read(stored: Stored, needed: list[nodes.Tensor]) -> dict[str, Array]:
+def _read(stored: Stored, needed: list[Tensor]) -> dict[str, Array]:
     by_name = {node.name: node for node in needed}
     arrays = stored.read(list(by_name))
     try:
         return {name: node.decode(arrays[name]) for name, node in by_name.items()}
     except ValueError as error:
         raise nodes.malformed(stored, error) from error
+
+
+def _flat_tree(stored: Stored) -> Branch:
+    """A checkpoint of TensorFlow's has no tree, only tensor names and perhaps a graph."""
+    return Branch("dict", {name: _tensor(stored, name) for name in stored.tensors})
+
+
+def _tree_like(target: Any, stored: Stored, graph: Callable[[], graphs.Graph], place: Place) -> Any:
+    """The target's own structure, with the tensor or object that each path names, or `ABSENT`."""
+    kind = None if frameworks.is_trackable(target) else containers.kind_of(target)
+    if kind is not None:
+        place = place.inside(target)
+        entries = containers.entries(target, kind).items()
+        return Branch(kind, {k: _tree_like(v, stored, graph, place.child(k)) for k, v in entries})
+    if place.path in stored.tensors:
+        return _tensor(stored, place.path)
+    if graphs.KEY not in stored.tensors:
+        return ABSENT
+    number = 0
+    for key in place.keys:
+        number = graph()[number].children.get(str(key), -1)
+        if number < 0:
+            return ABSENT
+    if name := graph()[number].tensors.get(graphs.VALUE):
+        return _tensor(stored, name, number)
+    if not frameworks.is_trackable(target):
+        return ABSENT
+    return Object(None, None, number=number)
+
+
+def _tensor(stored: Stored, name: str, number: int | None = None) -> Tensor:
+    dtype, shape = stored.tensors[name]
+    info = TensorInfo(dtype.removeprefix("q"), shape)  # Quantized, read as integers.
+    return Tensor(name, info, number=number)

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import surefoot
-from surefoot.state import sharing
+from surefoot.state import workers
 
 folder, saving, port, rank = Path(sys.argv[1]), sys.argv[2] == "save", sys.argv[3], int(sys.argv[4])
 jax.config.update("jax_num_cpu_devices", 2)
@@ -22,7 +22,7 @@ jax.distributed.initialize(
     address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
 )
 mesh = Mesh(np.array(jax.devices()).reshape(2, 2), ("hosts", "devices"))
-sharing.SLICE_BYTES = 40
+workers.SLICE_BYTES = 40
 TABLE = np.arange(96, dtype=np.float32).reshape(8, 12)
 
 

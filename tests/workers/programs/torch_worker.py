@@ -18,14 +18,14 @@ from torch.utils._pytree import tree_map
 
 import surefoot
 from surefoot.run.workers import engines
-from surefoot.state import sharing
+from surefoot.state import workers
 
 folder, saving = Path(sys.argv[1]), sys.argv[2] == "save"
 dist.init_process_group("gloo", timeout=timedelta(hours=3))
 rank, size = dist.get_rank(), dist.get_world_size()
 line = init_device_mesh("cpu", (size,))
 grid = init_device_mesh("cpu", (size // 2, 2), mesh_dim_names=("outer", "inner"))
-sharing.SLICE_BYTES = 100
+workers.SLICE_BYTES = 100
 
 
 def network(*middle):

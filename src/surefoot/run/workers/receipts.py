@@ -13,7 +13,7 @@ from surefoot.run.names import Name
 from surefoot.run.saver import HopelessError
 from surefoot.run.workers.team import Team
 from surefoot.state import Captured
-from surefoot.state.personal import scope_of
+from surefoot.state.workers import scope_of
 
 _SAME_STATE = (
     "Every worker must save the same state. Wrap what is a worker's own in surefoot.PerWorker."

@@ -17,7 +17,7 @@ from surefoot.run.names import Letter
 from surefoot.run.workers import talking
 from surefoot.run.workers.engines import Group
 from surefoot.state import Captured, capture
-from surefoot.state.personal import Worker
+from surefoot.state.workers import Worker
 from surefoot.storage import Store, processes
 
 # How long a worker may be silent. One that is saving shows a pulse, however long that takes.

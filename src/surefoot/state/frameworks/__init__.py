@@ -8,8 +8,8 @@ from typing import Any
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.state import containers
 from surefoot.state.adapters import Leaf, Stateful
-from surefoot.state.personal import PerWorker
 from surefoot.state.places import Refusal
+from surefoot.state.workers import PerWorker
 
 # Each is a module here with an `adapt(value)`. Keras comes before its backends, since a Keras layer
 # is also a PyTorch module or a TensorFlow trackable.
@@ -34,7 +34,7 @@ def adapt(value: Any) -> Leaf | Stateful | str:
     holder = cls if isinstance(value, dict | type) else value
     if all(callable(getattr(holder, name, None)) for name in ("state_dict", "load_state_dict")):
         adapter = Stateful(value)
-        adapter.personal = hasattr(cls, "_is_per_worker")  # Surefoot's own record readers
+        adapter.per_worker = hasattr(cls, "_is_per_worker")  # Surefoot's own record readers
         return adapter
     if kind := containers.kind_of(value):
         return kind

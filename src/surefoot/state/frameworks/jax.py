@@ -113,7 +113,7 @@ class _Key(Stateful):
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)
-        self.personal = _is_local(value)
+        self.per_worker = _is_local(value)
 
     def state(self) -> Any:
         _require_values(self.value)
@@ -126,12 +126,12 @@ class _Key(Stateful):
 
     def template(self, parameters: list[str] | None, find: Callable[[str], Any]) -> Any:
         shape = (*self.value.shape, *self.value.dtype._impl.key_shape)
-        sharding = None if self.personal else self.value.sharding
+        sharding = None if self.per_worker else self.value.sharding
         return {"impl": "", "data": jax.ShapeDtypeStruct(shape, np.uint32, sharding=sharding)}
 
     def load(self, state: Any) -> Any:
         key = jax.random.wrap_key_data(state["data"], impl=self.value.dtype._impl)
-        return _placed(key, self.value) if self.personal else key
+        return _placed(key, self.value) if self.per_worker else key
 
 
 def revive_value(type_: str, state: Any) -> Any:

@@ -14,7 +14,7 @@ import numpy as np
 from surefoot.codec.dtypes import Array
 from surefoot.codec.tensors import Source
 from surefoot.state import elements
-from surefoot.state.adapters import Leaf, Stateful, stock_class
+from surefoot.state.adapters import Leaf, Stateful, library_class
 from surefoot.state.places import Refusal
 from surefoot.state.sources import ArraySource, StringSource
 
@@ -117,7 +117,7 @@ class _Metric(Stateful):
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)
-        self.type = f"keras.metric.{stock_class(value, 'keras.')}"
+        self.type = f"keras.metric.{library_class(value, 'keras.')}"
 
     def state(self) -> Any:
         return dict(_named(self.value, self.value.variables, "variables"))
@@ -133,7 +133,7 @@ class _Optimizer(Stateful):
 
     def __init__(self, value: Any, model: Any = None) -> None:
         super().__init__(value)
-        self.type = f"keras.optimizer.{stock_class(value, 'keras.')}"
+        self.type = f"keras.optimizer.{library_class(value, 'keras.')}"
         self._model = model
         # One that trains TensorFlow's own variables belongs with them, in the object graph.
         foreign = any(not isinstance(v, keras.Variable) for v in value._trainable_variables)

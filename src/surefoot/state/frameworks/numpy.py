@@ -60,7 +60,7 @@ class ArrayLeaf(Leaf):
 
 class _Generator(Stateful):
     type = "numpy.Generator"
-    personal = True
+    per_worker = True
     grows = False
 
     def state(self) -> Any:

@@ -14,7 +14,7 @@ def adapt(value: Any) -> Stateful | None:
 
 class _Random(Stateful):
     type = "random.Random"
-    personal = True
+    per_worker = True
 
     def state(self) -> Any:
         return self.value.getstate()

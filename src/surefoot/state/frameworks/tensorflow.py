@@ -10,7 +10,7 @@ from tensorflow.core.framework.tensor_pb2 import TensorProto
 from surefoot.codec.dtypes import BY_NAME, Array
 from surefoot.codec.tensors import Source
 from surefoot.codec.wire import read_varint
-from surefoot.state.adapters import Leaf, Stateful, stock_class
+from surefoot.state.adapters import Leaf, Stateful, library_class
 from surefoot.state.places import Refusal
 from surefoot.state.sources import ArraySource, StringSource
 
@@ -38,7 +38,8 @@ def is_optimizer(value: Any) -> bool:
 
 def type_of(value: Any) -> str:
     if is_optimizer(value):
-        return f"tensorflow.optimizer.{stock_class(value, ('tensorflow.', 'tf_keras.', 'keras.'))}"
+        name = library_class(value, ("tensorflow.", "tf_keras.", "keras."))
+        return f"tensorflow.optimizer.{name}"
     return "tensorflow.Trackable"
 
 
@@ -125,7 +126,7 @@ class _Trackable(Stateful):
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)
-        self.personal = isinstance(value, tf.random.Generator | tf.data.Iterator)
+        self.per_worker = isinstance(value, tf.random.Generator | tf.data.Iterator)
 
     def template(self, parameters: list[str] | None, find: Callable[[str], Any]) -> Any:
         raise Refusal("the target is a TensorFlow object, and what was saved is not")

@@ -9,7 +9,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from surefoot.codec.dtypes import Array, TensorInfo
-from surefoot.state.adapters import Leaf, Stateful, describe, stock_class
+from surefoot.state.adapters import Leaf, Stateful, describe, library_class
 from surefoot.state.frameworks.torch_tensors import DTYPES, NAMES, TensorLeaf, from_array
 from surefoot.state.places import Refusal
 
@@ -140,12 +140,12 @@ class _Optimizer(Stateful):
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)
-        self.type = f"torch.optimizer.{stock_class(value, 'torch.optim')}"
+        self.type = f"torch.optimizer.{library_class(value, 'torch.optim')}"
         self._parameters = [p for group in value.param_groups for p in group["params"]]
         self._sharded_moments: dict[Any, dict[str, Leaf]] = {}
         # The first FSDP's moments are this worker's part, and do not say where they belong.
         marks = ("_is_flat_param", "_fsdp_flattened")
-        self.personal = any(getattr(p, mark, False) for p in self._parameters for mark in marks)
+        self.per_worker = any(getattr(p, mark, False) for p in self._parameters for mark in marks)
 
     def parameters(self, name_of: Callable[[Any], str]) -> list[str]:
         return [_signature(parameter) for parameter in self._parameters]
@@ -205,7 +205,7 @@ def _signature(parameter: Any) -> str:
 class _Scheduler(Stateful):
     def __init__(self, value: Any) -> None:
         super().__init__(value)
-        self.type = f"torch.scheduler.{stock_class(value, 'torch.optim')}"
+        self.type = f"torch.scheduler.{library_class(value, 'torch.optim')}"
 
 
 class _GradScaler(Stateful):
@@ -218,7 +218,7 @@ class _GradScaler(Stateful):
 
 class _Generator(Stateful):
     type = "torch.Generator"
-    personal = True
+    per_worker = True
 
     def state(self) -> Any:
         return self.value.get_state()

@@ -1,4 +1,4 @@
-"""`surefoot prune`"""
+"""The commands that write or delete: `repair`, `prune`, `cp` and `export`."""
 
 import sys
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,6 +10,36 @@ from surefoot.cli import output
 
 if TYPE_CHECKING:
     from surefoot.commands.pruning import Plan, Removal
+
+
+def repair(
+    path: Annotated[str, typer.Argument(metavar="PATH")],
+    to: Annotated[
+        str | None,
+        typer.Option("--output", metavar="FILE", help="Where a record file's good records go."),
+    ] = None,
+    as_json: output.Json = False,
+) -> None:
+    """Mend a run's folder, or save a record file's good records.
+
+    It rebuilds `checkpoint` and recovers stranded saves, and keeps whatever it replaces.
+    """
+    from surefoot.commands import repairing, walking
+    from surefoot.records.files import RecordFile
+
+    target = walking.resolve(path)
+    if to is not None and not isinstance(target, RecordFile):
+        raise typer.BadParameter(f"--output goes with a record file, which {quoted(path)} is not.")
+    with output.progress() as progress:
+        result = repairing.repair(target, to, progress)
+    if as_json:
+        output.print_json(result)
+    else:
+        for line in (*result.done, *result.notes):
+            output.say(line)
+        if not (result.done or result.problems):
+            output.say("There is nothing to repair.")
+    output.finish(result.problems, as_json=as_json)
 
 
 def _count(flag: str, least: int, words: str) -> Any:
@@ -99,3 +129,60 @@ def _confirmed(plan: "Plan", as_json: bool) -> bool:
 
 def _amount(removals: list["Removal"]) -> str:
     return f"{counted(len(removals), 'item')}, {byte_size(sum(r.bytes for r in removals))}"
+
+
+def cp(
+    source: Annotated[str, typer.Argument(metavar="SRC")],
+    destination: Annotated[str, typer.Argument(metavar="DST")],
+    as_json: output.Json = False,
+) -> None:
+    """Copy a run or one checkpoint into a folder or a bucket.
+
+    What arrives is verified, and different data is never overwritten. Run it again to resume.
+    """
+    from surefoot.commands.copying import copy
+
+    with output.progress() as progress:
+        result = copy(source, destination, progress)
+    if as_json:
+        output.print_json(result)
+    else:
+        others = f" and {counted(result.other_files, 'other file')}" * bool(result.other_files)
+        present = f" Already there: {len(result.present):,}." * bool(result.present)
+        output.say(
+            f"Copied and verified {counted(len(result.copied), 'checkpoint')}{others}, "
+            f"{byte_size(result.bytes)}, to {result.destination}.{present}"
+        )
+        if result.left_out:
+            output.say(f"Left out: {output.some(result.left_out, 10)}.")
+    output.finish(result.problems, as_json=as_json)
+
+
+def export(
+    source: Annotated[str, typer.Argument(metavar="SRC")],
+    file: Annotated[str, typer.Argument(metavar="OUT")],
+    only: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Just this subtree, such as model, without its name."),
+    ] = None,
+    as_json: output.Json = False,
+) -> None:
+    """Write a checkpoint's tensors to .safetensors or .npz.
+
+    A folder stands for its newest checkpoint that verifies.
+    """
+    from surefoot.commands import exporting
+
+    if not file.lower().endswith(exporting.SUFFIXES):
+        raise typer.BadParameter(f"{quoted(file)} must end in .safetensors or .npz.")
+    with output.progress() as progress:
+        result = exporting.export(source, file, only, progress)
+    if as_json:
+        output.print_json(result)
+        return
+    output.say(f"Wrote {counted(result.tensors, 'tensor')} of {result.source} to {result.output}.")
+    for dtype in sorted(set(result.converted.values())):
+        names = [name for name, new in result.converted.items() if new == dtype]
+        output.say(f"Converted to {dtype} for the format, without loss: {output.some(names)}.")
+    if result.skipped:
+        output.say(f"Left out, as the format has no such type: {output.some(result.skipped)}.")
