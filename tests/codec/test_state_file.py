@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import pytest
@@ -7,6 +8,7 @@ from surefoot.codec.wire import MalformedError
 
 pytestmark = pytest.mark.portable
 
+BOMS = "", "\ufeff"
 CLEAN = 'model_checkpoint_path: "é-2"\nall_model_checkpoint_paths: "é-1"\n'
 
 
@@ -28,6 +30,17 @@ CLEAN = 'model_checkpoint_path: "é-2"\nall_model_checkpoint_paths: "é-1"\n'
 )
 def test_reads_as_the_clean_file(data):
     assert state_file.parse(data) == state_file.StateFile("é-2", ("é-1",))
+
+
+@pytest.mark.parametrize("ending", ["", "\n", "\r\n\x1a", "\n" + "\0" * 400], ids=len)
+@pytest.mark.parametrize("name", ["ckpt-1", "ÅÄÖ-408", "RÉSUMÉ/€-1", "model_v2/実験-125", "🙂-9"])
+def test_every_promised_encoding_reads_whatever_the_name(name, ending):
+    """Left to judge these names as prose, the library takes some for another encoding."""
+    text = f'model_checkpoint_path: "{name}"{ending}'
+    files = [(bom + text).encode(e) for e in ("utf-8", "utf-16-le", "utf-16-be") for bom in BOMS]
+    with contextlib.suppress(UnicodeEncodeError):
+        files.append(text.encode("cp1252"))
+    assert {state_file.parse(data).latest for data in files} == {name}
 
 
 @pytest.mark.parametrize(
@@ -55,6 +68,7 @@ def test_backslashes(written, meant):
         (b"", "empty"),
         (b"\xef\xbb\xbf\r\n", "empty"),
         (bytes(80), "zero bytes"),
+        ('model_checkpoint_path: "丄-1"'.encode("gbk"), "not UTF-8, UTF-16 or Windows-1252"),
         (b"# nothing", "names no checkpoint"),
         (b'model_checkpoint_path: "cut', "does not parse"),
         (b"a {" * 5000, "does not parse"),

@@ -1,6 +1,7 @@
 """TensorFlow's `checkpoint` file, read as people leave it."""
 
 import codecs
+import math
 import re
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from surefoot.codec.wire import MalformedError
 NAME = "checkpoint"
 MAX_SIZE = 16 << 20
 
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
+_FIRST_FIELD = "model_checkpoint_path:"
 _COMMENT_OR_STRING = re.compile(r"""#.*|"((?:[^"\\\n]|\\.)*)"|'((?:[^'\\\n]|\\.)*)'|["'].*""")
 _ESCAPE = re.compile(rb"""\\(?:([\\"'])|([0-3][0-7][0-7])|x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|)""")
 # People name one of a checkpoint's files, where its prefix belongs.
@@ -87,16 +90,15 @@ def base_name(path: str) -> str:
 def _decode(data: bytes) -> str:
     if data and not data.strip(b"\0"):
         raise MalformedError("it holds only zero bytes, as after a power cut")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    else:
-        encoding = "utf-8-sig"
-    try:
-        return data.decode(encoding).rstrip("\0\x1a")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")  # What Notepad calls ANSI, in the West.
+    import charset_normalizer  # It is slow to import, and most callers never need it.
+
+    # Paths are not prose, so the reading is judged by the first field's name alone.
+    reading = charset_normalizer.from_bytes(
+        data, steps=1, chunk_size=len(_FIRST_FIELD), threshold=math.inf, cp_isolation=_ENCODINGS
+    ).best()
+    if reading is None:
+        raise MalformedError("it is not UTF-8, UTF-16 or Windows-1252")
+    return str(reading).rstrip("\0\x1a")
 
 
 def _properly_escaped(match: re.Match[str]) -> str:
