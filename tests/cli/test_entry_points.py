@@ -48,6 +48,22 @@ def test_each_command_in_a_process_of_its_own(tmp_path):
     assert steps_in(run) == [3]
 
 
+def test_piped_tables_are_aligned_unwrapped_and_free_of_markup(tmp_path, command):
+    long = "x" * 300
+    state = {"[bold]a": np.ones(1), ":smile:": np.ones(1000, "u1")}
+    state |= {"损失": np.ones(()), "\x1b[2J\t": np.ones(1), long: np.ones(1)}
+    with surefoot.Run(tmp_path) as run:
+        run.save(1, state)
+    assert command("show", tmp_path).out.splitlines()[3:] == [
+        f"{'name':300}  type     shape     size",
+        f"{':smile:':300}  uint8    [1000]  1.0 kB",
+        f"{'[bold]a':300}  float64  [1]        8 B",
+        r"\x1b[2J\t".ljust(300) + "  float64  [1]        8 B",
+        f"{long}  float64  [1]        8 B",
+        f"{'损失':298}  float64  []         8 B",
+    ]
+
+
 def test_help_imports_nothing_slow():
     code = """
         import atexit, sys

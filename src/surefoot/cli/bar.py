@@ -1,4 +1,4 @@
-"""The progress bar. Apart from the rest, since rich is slow to import."""
+"""The progress bar. It has a module of its own, since rich is slow to import."""
 
 import rich.console
 import rich.progress
@@ -22,7 +22,7 @@ class Bar(Progress):
             redirect_stdout=False,
         )
         self._task = self._display.add_task("")
-        self._begun = 0  # Bytes in all, since many small files are long work too.
+        self._begun = 0  # This counts all bytes, since many small files are long work too.
 
     def begin(self, what: str, size: int) -> None:
         self._display.reset(self._task, total=size, description=printable(what)[-40:])

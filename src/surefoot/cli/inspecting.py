@@ -95,13 +95,13 @@ def _print_checkpoints(rows: list["Row"]) -> None:
         ],
     )
     output.say()
-    margin = max((len(output.spelt(name)) for name in metrics), default=0)
+    margin = max((len(output.escaped(name)) for name in metrics), default=0)
     room = min(60, max(8, (output.width() or 120) - margin - 30))
     for name in metrics if len(rows) > 1 else ():
         values = [row.metrics.get(name, math.nan) for row in rows]
         given = [output.number(row.metrics[name]) for row in rows if name in row.metrics]
         line = output.sparkline(values, room)
-        output.say(f"{output.spelt(name):{margin}}  {line}  {given[0]} to {given[-1]}")
+        output.say(f"{output.escaped(name):{margin}}  {line}  {given[0]} to {given[-1]}")
     unfinished = sum("unfinished" in row.kept for row in rows)
     total = counted(len(rows) - unfinished, "checkpoint")
     total += f" and {counted(unfinished, 'unfinished save')}" * bool(unfinished)

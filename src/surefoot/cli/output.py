@@ -1,4 +1,4 @@
-"""Printing that holds on any terminal. Every line passes through `spelt`."""
+"""Printing that works on any terminal. Every line passes through `escaped`."""
 
 import contextlib
 import dataclasses
@@ -8,9 +8,8 @@ import re
 import shutil
 import sys
 import textwrap
-import unicodedata
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
@@ -27,6 +26,7 @@ _COLOURS = {
     "green": ("ok", "added"),
 }
 _COLOUR_OF = {word: colour for colour, words in _COLOURS.items() for word in words}
+_GAP = 2  # spaces between columns
 _LEVELS, _PLAIN_LEVELS = "▁▂▃▄▅▆▇█", "_.-~=+*#"
 
 
@@ -35,8 +35,8 @@ def width() -> int | None:
     return max(20, shutil.get_terminal_size().columns - 1) if sys.stdout.isatty() else None
 
 
-def spelt(text: str) -> str:
-    """As it will appear, so that it can be measured: a legacy code page lacks most characters."""
+def escaped(text: str) -> str:
+    """Spells out control characters, and those that the terminal's code page lacks."""
     if text.isascii():
         return text if text.isprintable() else printable(text)
     encoding = sys.stdout.encoding or "ascii"
@@ -45,7 +45,7 @@ def spelt(text: str) -> str:
 
 def say(text: str = "", label: str = "", indent: int = 0) -> None:
     """A paragraph. `label` goes in its margin, which is `indent` wide."""
-    text, columns = spelt(text), width()
+    text, columns = escaped(text), width()
     indent = max(indent, len(label) + 2 * bool(label))
     lines = [text]
     if columns and indent + len(text) > columns:
@@ -70,38 +70,58 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     used = [n for n in range(len(header)) if any(row[n] for row in rows)]
     if not used:
         return
-    titles = [heading.removeprefix(">") for heading in header]
-    cells = [[spelt(row[n]) for n in used] for row in (titles, *rows)]
+    from rich.cells import cell_len
+
+    titles = [header[n].removeprefix(">") for n in used]
+    cells = [list(map(escaped, titles)), *([escaped(row[n]) for n in used] for row in rows)]
     first, *rest = (
-        _padded(column, right=header[n].startswith(">"))
+        _Column(column, max(map(cell_len, column)), header[n].startswith(">"))
         for n, column in zip(used, zip(*cells, strict=True), strict=True)
     )
     room = width() or math.inf
-    if any(_length(f"{first[0]}  {column[0]}") > room for column in rest):
+    if any(_width_of([first, column]) > room for column in rest):
         for name, *others in cells[1:]:
             say(name)
             if pairs := [f"{a}: {b}" for a, b in zip(cells[0][1:], others, strict=True) if b]:
                 say(", ".join(pairs), indent=4)
         return
-    tables = [first]
+    tables = [[first]]
     for column in rest:
-        if _length(f"{tables[-1][0]}  {column[0]}") > room:
-            tables.append(first)
-        tables[-1] = [f"{a}  {b}" for a, b in zip(tables[-1], column, strict=True)]
-    typer.echo("\n\n".join("\n".join(map(str.rstrip, lines)) for lines in tables))
+        if _width_of([*tables[-1], column]) > room:
+            tables.append([first])
+        tables[-1].append(column)
+    typer.echo("\n\n".join(map(_drawn, tables)))
 
 
-def _padded(column: Sequence[str], *, right: bool) -> list[str]:
-    room = max(map(_length, column))
-    gaps = [" " * (room - _length(cell)) for cell in column]
-    return [gap + cell if right else cell + gap for cell, gap in zip(column, gaps, strict=True)]
+class _Column(NamedTuple):
+    cells: Sequence[str]
+    width: int
+    right: bool
 
 
-def _length(text: str) -> int:
-    if text.isascii():
-        return len(text)
-    wide = sum(unicodedata.east_asian_width(c) in "WF" for c in text)
-    return len(text) + wide - sum(bool(unicodedata.combining(c)) for c in text)
+def _width_of(columns: Sequence[_Column]) -> int:
+    return sum(column.width + _GAP for column in columns) - _GAP
+
+
+def _drawn(columns: Sequence[_Column]) -> str:
+    from rich.console import Console
+    from rich.segment import Segment, Segments
+    from rich.table import Table
+    from rich.text import Text
+
+    # Each column is one cell of many lines, since rich is slow with thousands of cells. Neither
+    # kind of cell is read as markup. Segments are faster, but only text can go to the right.
+    grid = Table.grid()
+    blocks: list[Text | Segments | str] = []
+    for cells, size, right in columns:
+        grid.add_column(width=size, justify="right", no_wrap=True)
+        grid.add_column(width=_GAP)
+        text = "\n".join(cells)
+        blocks += [Text(text) if right else Segments([Segment(text)]), ""]
+    grid.add_row(*blocks)
+    console = Console(width=_width_of(columns) + _GAP, height=1, legacy_windows=False)
+    lines = console.render_lines(grid, pad=False)
+    return "\n".join("".join(part.text for part in line).rstrip() for line in lines)
 
 
 def sparkline(values: Sequence[float], most: int) -> str:
@@ -113,7 +133,7 @@ def sparkline(values: Sequence[float], most: int) -> str:
         levels = _LEVELS
     except UnicodeEncodeError:
         levels = _PLAIN_LEVELS
-    finite = [value / 2 for value in values if math.isfinite(value)]  # Halves cannot overflow.
+    finite = [value / 2 for value in values if math.isfinite(value)]  # Halving avoids overflow.
     low, high = min(finite, default=0), max(finite, default=0)
     return "".join(
         levels[round((value / 2 - low) / (high - low or 1) * 7)] if math.isfinite(value) else " "
