@@ -268,6 +268,24 @@ def test_shared_lists_nested_forty_deep_are_refused_quickly(tmp_path):
     assert line.startswith("refused:") and "nested" in line
 
 
+def test_shared_lists_nested_forty_deep_are_refused_as_a_target_too(tmp_path):
+    code = """
+        import faulthandler, surefoot
+
+        nested = [0]
+        for _ in range(40):
+            nested = [nested, nested]
+        with surefoot.Run("run") as run:
+            run.save(1, {"nested": []})
+            faulthandler.dump_traceback_later(20, exit=True)
+            try:
+                run.resume({"nested": nested})
+            except surefoot.SurefootError as error:
+                print(error.reason)
+    """
+    assert output_of(code, tmp_path).startswith("Cannot checkpoint 'nested/")
+
+
 def test_many_shared_values_that_fit_are_still_saved(tmp_path):
     state = {"grid": [[[0] * 50] * 50] * 50}
     with surefoot.Run(tmp_path) as run:

@@ -80,6 +80,8 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     import ml_dtypes  # Only now, since most checkpoints never need it.
 
     if not hasattr(ml_dtypes, name):
-        raise SurefootError(f"The installed ml_dtypes has no {name}. Upgrade ml_dtypes to read it.")
+        raise SurefootError(
+            f"The installed ml_dtypes has no {name}.", remedy="Upgrade ml_dtypes to read it."
+        )
     dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
     return dtype

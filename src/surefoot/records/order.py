@@ -81,18 +81,18 @@ class Order:
     def lanes(self, parts: int) -> int:
         return min(LANES, parts, self.shuffle) or 1
 
-    def windows(self, parts: list[Part], salt: int, start: Position) -> Iterator[Window]:
-        """`salt` keeps workers from shuffling alike."""
+    def windows(self, parts: list[Part], worker: int, start: Position) -> Iterator[Window]:
+        """`worker` keeps the workers from shuffling alike."""
         while self.epochs is None or start.epoch < self.epochs:
-            barren = not start.cursors
-            for window in self._epoch(parts, salt, start):
-                barren = False
+            is_empty = not start.cursors
+            for window in self._epoch(parts, worker, start):
+                is_empty = False
                 yield window
-            if barren:  # So would every other epoch be, and they may have no end.
+            if is_empty:  # So would every other epoch be, and they may have no end.
                 return
             start = Position(start.epoch + 1)
 
-    def _epoch(self, parts: list[Part], salt: int, start: Position) -> Iterator[Window]:
+    def _epoch(self, parts: list[Part], worker: int, start: Position) -> Iterator[Window]:
         epoch, skipped = start.epoch, start.skipped
 
         def on_gap(gap: Gap) -> None:
@@ -101,7 +101,7 @@ class Order:
             self._report(gap, skipped)
 
         if self.shuffle:
-            parts = [parts[n] for n in self._permutation(len(parts), salt, epoch)]
+            parts = [parts[n] for n in self._permutation(len(parts), worker, epoch)]
         count = self.lanes(len(parts))
         lanes = [
             _Lane(parts[n::count], cursor, self.max_record_bytes, on_gap)
@@ -118,7 +118,7 @@ class Order:
                     sources.append((file, numbers))
             if not records:
                 return
-            order = self._permutation(len(records), salt, epoch, number) if self.shuffle else ()
+            order = self._permutation(len(records), worker, epoch, number) if self.shuffle else ()
             yield Window(start, [records[n] for n in order] or records, sources, order)
 
     def _permutation(self, size: int, *context: int) -> list[int]:

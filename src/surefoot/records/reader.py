@@ -165,10 +165,10 @@ class Reader:
         """Moves to the window that holds the next record. False if there is none."""
         if self._windows is None:
             self._follow_loader()
-            salt = 0
+            rank = 0  # This numbers the workers of all the DataLoaders in turn.
             for worker, workers in self._split:
-                salt = salt * workers + worker
-            self._windows = self._order.windows(self._parts(), salt, self._window.start)
+                rank = rank * workers + worker
+            self._windows = self._order.windows(self._parts(), rank, self._window.start)
         try:
             for window in self._windows:
                 taken = self._taken - len(self._records)

@@ -82,10 +82,10 @@ def scan(
         record, offset = record + 1, stream.offset
 
     if file.count and record < file.count.records and _is_the_file_counted(file, limit):
-        receipt = quoted(file.count.name_for(file.name))
+        count_file = quoted(file.count.name_for(file.name))
         reason = (
             f"it ends here, but was written with {file.count.records} records "
-            f"(if it was shortened on purpose, delete {receipt})"
+            f"(if it was shortened on purpose, delete {count_file})"
         )
         yield Gap(file.path, record, offset, reason, file.count.records - record)
 

@@ -1,4 +1,8 @@
-"""What a framework's module provides: a `Leaf` for an array, a `Stateful` for an object."""
+"""What a framework's module provides: a `Leaf` for an array, a `Stateful` for an object.
+
+To add a framework, write a module in `frameworks/` whose `adapt(value)` returns one of these, or
+None for a value that is not the framework's, and add its name to `frameworks._FRAMEWORKS`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -31,9 +35,9 @@ class Leaf(ABC):
         """Why it cannot be loaded into. Asked once the whole target has been walked."""
         return None
 
-    @abstractmethod
     def fill(self, array: Array) -> Any:
         """Loads in place where that is possible, and returns what goes in the tree."""
+        return self.like(array)
 
     @abstractmethod
     def like(self, array: Array) -> Any:
@@ -45,8 +49,8 @@ class ShardedLeaf(Leaf):
 
     regions: list[Extents]
 
-    @abstractmethod
-    def fill_parts(self, arrays: list[Array]) -> Any: ...
+    def fill_parts(self, arrays: list[Array]) -> Any:
+        return self.like_parts(arrays)
 
     @abstractmethod
     def like_parts(self, arrays: list[Array]) -> Any: ...

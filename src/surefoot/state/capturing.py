@@ -12,17 +12,14 @@ from surefoot.codec.tensors import Source
 from surefoot.state import containers, frameworks, graphs, scalars, workers
 from surefoot.state.adapters import Leaf, Stateful
 from surefoot.state.frameworks.numpy import ArrayLeaf
-from surefoot.state.places import MAX_DEPTH, Place, Refusal
+from surefoot.state.places import Place, Refusal
 from surefoot.state.sources import Sharded
 from surefoot.state.workers import PerWorker, Worker, scope_of
 
 # Safetensors and TensorFlow each give one name a meaning of their own.
 _RESERVED_NAMES = ("__metadata__", graphs.KEY)
 _MAX_INLINE_BYTES = 4096
-# Each value takes two bytes or more of an index block, which holds 2 GiB at most.
-_MAX_VALUES = 1 << 30
-_FIRST_COUNT = 50_000  # The walk counts what lies ahead once it has met this many values.
-_LEAVES = (int, float, str, np.ndarray)
+_CHECKED_FROM = 100_000  # A state with fewer values is spared the time that checking takes.
 _SCOPED = re.compile(r"worker\.\d+/")
 
 
@@ -41,11 +38,12 @@ def capture(state: Any, worker: Worker | None = None, *, sample: bool = False) -
     """
     own = _Walk(None, False)
     walk = _Walk(own, several=worker is not None, sample=sample)
-    tree = walk.visit(state, Place())
+    tree = walk.visit_all(state, Place())
     tree = {"kind": "none", "value": None} if tree is None else tree
     tensors, own_tensors = walk.finish(), own.finish()
     if own_tensors and (taken := next(filter(_SCOPED.match, tensors), None)):
-        raise Place((taken,)).unsupported("has a name that is kept for PerWorker. Rename it.")
+        refusal = Refusal("has a name that is kept for PerWorker.", "Rename it.")
+        raise Place((taken,)).unsupported(refusal)
     if worker:
         mine, share = workers.divide(tensors, own_tensors, walk.entries, worker, sample)
         share.samples.update(walk.samples)
@@ -65,9 +63,12 @@ class _Walk:
         self._keys: dict[str, tuple[Any, ...]] = {}
         self._objects: list[tuple[Stateful, dict[str, Any]]] = []
         self._tracked: list[tuple[Any, Place, dict[str, Any]]] = []
-        self._entered: list[tuple[Any, Place]] = []  # the containers around the current value
-        self._until_count = _FIRST_COUNT
-        self._counts: dict[int, tuple[Any, int]] = {}
+        self._value_count = 0
+        self._unchecked: list[tuple[Any, Place]] = []  # states whose size is yet to be checked
+
+    def visit_all(self, state: Any, place: Place) -> Any:
+        self._unchecked.append((state, place))
+        return self.visit(state, place)
 
     def visit(self, value: Any, place: Place) -> Any:
         try:
@@ -112,20 +113,21 @@ class _Walk:
         for name, leaf in self._leaves.items():
             try:
                 if name in sources:
-                    raise Refusal("has the name of one of TensorFlow's tensors. Rename it.")
-                sources[name] = self._whole_or_shared(leaf.source())
+                    raise Refusal("has the name of one of TensorFlow's tensors.", "Rename it.")
+                sources[name] = self._checked_sharding(leaf.source())
             except Refusal as refusal:
                 raise Place(self._keys[name]).unsupported(refusal) from None
         return sources
 
-    def _whole_or_shared(self, source: Source) -> Source:
+    def _checked_sharding(self, source: Source) -> Source:
         if self._several or not isinstance(source, Sharded):
             return source
         if source.parts and source.parts[0].source.shape == source.shape:
             return source.parts[0].source
         raise Refusal(
-            "is sharded across workers. Save it from all of them, with distributed=True and "
-            "outside any PerWorker, or gather it first."
+            "is sharded across workers.",
+            "Save it from all of them, with distributed=True and outside any PerWorker, or "
+            "gather it first.",
         )
 
     def _plain(self, value: Any, place: Place) -> Any:
@@ -158,22 +160,21 @@ class _Walk:
 
     def _object(self, adapter: Stateful, place: Place) -> Any:
         if adapter.transparent:
-            return self.visit(adapter.state(), place)
+            return self.visit_all(adapter.state(), place)
         for earlier, node in self._objects if adapter.once else ():
             if earlier.value is adapter.value:
                 return node
-        node = {"kind": "object", "type": adapter.type, "state": self.visit(adapter.state(), place)}
+        state = self.visit_all(adapter.state(), place)
+        node = {"kind": "object", "type": adapter.type, "state": state}
         self._objects.append((adapter, node))
         return node
 
     def _container(self, value: Any, kind: str, place: Place) -> Any:
         entries = containers.entries(value, kind)
-        self._entered.append((value, place))
-        if self._until_count < 0:
-            self._refuse_too_many_values()
-        self._until_count -= len(entries)
+        self._value_count += len(entries)
+        while self._value_count > _CHECKED_FROM and self._unchecked:
+            containers.check_size(*self._unchecked.pop())
         items = [self.visit(item, place.child(key)) for key, item in entries.items()]
-        self._entered.pop()
         if kind == "list":
             return items
         stored_kind = "dict" if kind == "pytree" else kind
@@ -183,24 +184,3 @@ class _Walk:
         if kind == "OrderedDict" and hasattr(value, "_metadata"):
             node["metadata"] = self.visit(value._metadata, place.child("_metadata"))
         return node
-
-    def _refuse_too_many_values(self) -> None:
-        """A container is saved once for each path to it, so a few shared ones can be too many."""
-        self._until_count = _FIRST_COUNT
-        for value, place in reversed(self._entered):
-            if self._count(value, len(place.ancestors)) > _MAX_VALUES:
-                raise place.unsupported(
-                    f"holds over {_MAX_VALUES:,} values, counting a shared container once for each "
-                    "place that it is in. Save shared parts once, or put the values in arrays."
-                )
-
-    def _count(self, value: Any, depth: int) -> int:
-        if id(value) not in self._counts:
-            kind = containers.kind_of(value)
-            if kind is None or depth > MAX_DEPTH or not isinstance(frameworks.adapt(value), str):
-                return 1
-            self._counts[id(value)] = value, 1  # This ends a cycle, which the walk then refuses.
-            items = containers.entries(value, kind).values()
-            inner = (1 if type(i) in _LEAVES else self._count(i, depth + 1) for i in items)
-            self._counts[id(value)] = value, 1 + sum(inner)  # Holding `value` keeps its id unique.
-        return self._counts[id(value)][1]

@@ -10,12 +10,16 @@ from collections.abc import Callable
 from typing import Any
 
 from surefoot.state import scalars
+from surefoot.state.places import MAX_DEPTH, Place, Refusal
 
 SEQUENCES = ("list", "tuple", "deque")
 MAPPINGS = ("dict", "OrderedDict", "Counter", "defaultdict")
 RECORDS = ("namedtuple", "dataclass")
 
-# A file chooses among these, and can name nothing else.
+# Each value takes two bytes or more of an index block, which holds 2 GiB at most.
+_MAX_VALUES = 1 << 30
+
+# A file may name one of these as a defaultdict's factory, and nothing else.
 _FACTORIES = {cls.__name__: cls for cls in (bool, int, float, str, list, tuple, set, dict)}
 
 
@@ -46,6 +50,38 @@ def entries(value: Any, kind: str) -> dict[Any, Any]:
     if kind == "namedtuple":
         return dict(zip(value._fields, value, strict=True))
     return dict(enumerate(value) if kind in SEQUENCES else value.items())
+
+
+def check_size(state: Any, place: Place) -> None:
+    """Refuses a state that could never be walked, as a few containers that share children make."""
+    counts: dict[int, int] = {}
+
+    def count(value: Any, place: Place) -> int:
+        if id(value) not in counts:
+            counts[id(value)] = 1  # This ends a cycle, which the walk then refuses.
+            kind = "dict" if isinstance(value, dict) else "list"
+            children = entries(value, "dataclass" if dataclasses.is_dataclass(value) else kind)
+            total = len(children)
+            nesting = set(filter(_nests, set(map(type, children.values()))))
+            if nesting and len(place.keys) <= MAX_DEPTH:
+                for key, child in children.items():
+                    total += count(child, place.child(key)) if type(child) in nesting else 0
+            if total > _MAX_VALUES:
+                reason = (
+                    f"holds over {_MAX_VALUES:,} values, counting a shared container once for each "
+                    "place that it is in."
+                )
+                remedy = "Save shared parts once, or put the values in arrays."
+                raise place.unsupported(Refusal(reason, remedy))
+            counts[id(value)] = total
+        return counts[id(value)]
+
+    if _nests(type(state)):
+        count(state, place)
+
+
+def _nests(cls: type) -> bool:
+    return issubclass(cls, (dict, list, tuple, collections.deque)) or dataclasses.is_dataclass(cls)
 
 
 def _flatten(pytree: Any) -> tuple[dict[Any, Any], Any]:

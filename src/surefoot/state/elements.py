@@ -28,7 +28,7 @@ def name_of(dtype: np.dtype[Any]) -> str:
         # TensorFlow 2.10 registers a bfloat16 of its own, with the same bits as ml_dtypes'.
         if found is not None and (found == little or name == "bfloat16"):
             return name
-    raise Refusal(f"has elements of type {dtype}. Convert it to numbers or strings.")
+    raise Refusal(f"has elements of type {dtype}.", "Convert it to numbers or strings.")
 
 
 @functools.lru_cache(256)
@@ -80,7 +80,7 @@ def string_style(array: Array) -> str:
     for style in (bytes, str):
         if all(isinstance(item, style) for item in array.flat):
             return style.__name__
-    raise Refusal("is an array of objects that are not all str or all bytes. Use a list.")
+    raise Refusal("is an array of objects that are not all str or all bytes.", "Use a list.")
 
 
 def from_strings(array: Array, style: str) -> Array:

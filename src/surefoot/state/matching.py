@@ -39,8 +39,8 @@ class Plan:
         self.problems: list[str] = []
         self.needed: list[Tensor] = []
         self.windows: dict[Window, Tensor] = {}
-        self.regrouped: list[tuple[Place, int]] = []  # saved by so many workers, unlike now
-        self._worker = worker
+        self.other_counts: list[tuple[Place, int]] = []  # saved by so many workers, unlike now
+        self._path, self._worker = stored.path, worker
         self._scope = ""  # while inside what one worker saved for itself
         self._arrays: dict[Any, Array] = {}
         self._variables: dict[str, Any] = {}
@@ -112,7 +112,7 @@ class Plan:
 
     def _note_count(self, count: int, place: Place) -> None:
         if count != self._worker.size and not self._scope:
-            self.regrouped.append((place, count))
+            self.other_counts.append((place, count))
 
     def _trackable(self, node: Any, target: Any, place: Place) -> Step:
         from surefoot.state.frameworks.tensorflow import type_of
@@ -180,7 +180,7 @@ class Plan:
         try:
             template = adapter.template(saved.parameters, self._variables.get)
         except Refusal as refusal:
-            return self._problem(place, str(refusal))
+            return self._problem(place, f"{refusal.reason} {refusal.remedy}".strip())
         if kind := containers.kind_of(template):
             state = self._container(saved.state, template, kind, place, adapter, whole=True)
         else:
@@ -192,8 +192,10 @@ class Plan:
                 return adapter.load(value)
             except Exception as error:
                 raise SurefootError(
-                    f"The {wanted} at {place} refused its saved state: {cause(error)}. "
-                    "What comes before it in the target has been loaded, so do not train on."
+                    f"The {wanted} at {place} refused its saved state: {cause(error)}.",
+                    path=self._path,
+                    remedy="What comes before it in the target has been loaded, so do not "
+                    "train on.",
                 ) from error
 
         return load
@@ -224,23 +226,23 @@ class Plan:
                 place,
             )
         saved = node.entries
-        # An elastic container takes the saved entries, whichever it has now.
+        # Some containers take the saved entries, whichever keys they have now.
         fixed = kind in (*containers.RECORDS, "pytree") or (top and not sequence)
         if fixed or wanted.keys() == saved.keys():
-            elastic = False
+            resizable = False
         elif owner:
-            elastic = owner.grows
+            resizable = owner.grows
         else:
-            elastic = _are_plain(wanted, place)
+            resizable = _are_plain(wanted, place)
 
         for key, item in wanted.items():
-            if key not in saved and not (elastic and (sequence or _is_plain(item, place))):
+            if key not in saved and not (resizable and (sequence or _is_plain(item, place))):
                 self._problem(place.child(key), "not in the checkpoint")
         steps = {}
         for key, child in saved.items():
             if key in wanted:
                 steps[key] = self._match(child, wanted[key], place.child(key), owner)
-            elif elastic:
+            elif resizable:
                 steps[key] = self._new(child, place.child(key))
             elif sequence or not (top or _is_optimizer(child)):
                 self._problem(place.child(key), f"saved {_describe(child)}, not in the target")
@@ -250,7 +252,7 @@ class Plan:
         def fill() -> Any:
             # In the target's order, which matters where one object's loading affects another's.
             loaded = {key: steps[key]() for key in {**wanted, **steps} if key in steps}
-            items = {key: loaded[key] for key in (wanted if top and not elastic else steps)}
+            items = {key: loaded[key] for key in (wanted if top and not resizable else steps)}
             value = containers.refill(target, kind, items, in_place=owner is None)
             if metadata:
                 value._metadata = metadata()

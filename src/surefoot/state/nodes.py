@@ -80,7 +80,9 @@ def parse(stored: Stored, rank: int | None = None) -> Any:
 def malformed(stored: Stored, error: Exception) -> DamagedError:
     return DamagedError(
         f"Cannot load {quoted(stored.path)}: its tree is malformed "
-        f"({type(error).__name__}: {cause(error)}). Load an earlier checkpoint."
+        f"({type(error).__name__}: {cause(error)}).",
+        path=stored.path,
+        remedy="Load an earlier checkpoint.",
     )
 
 
@@ -154,7 +156,9 @@ def _parse(node: Any, stored: Stored, depth: int, rank: int | None, scope: str) 
     if kind not in containers.SEQUENCES + containers.MAPPINGS + containers.RECORDS:
         raise SurefootError(
             f"Cannot load {quoted(stored.path)}: it holds a value of kind {quoted(kind)}, "
-            "which a newer Surefoot wrote. Upgrade Surefoot."
+            "which a newer Surefoot wrote.",
+            path=stored.path,
+            remedy="Upgrade Surefoot.",
         )
     items = [_parse(item, stored, depth + 1, rank, scope) for item in _expect(node["items"], list)]
     if kind in containers.SEQUENCES:

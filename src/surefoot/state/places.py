@@ -1,5 +1,7 @@
 """Where in a state a value is: for its tensor's name, for messages, and to catch cycles."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from surefoot._text import printable, quoted
@@ -13,7 +15,11 @@ class UnsupportedError(SurefootError, TypeError):
 
 
 class Refusal(Exception):
-    """What a value is and what to do about it, from code that does not know where it is."""
+    """Says why a value cannot be saved, from code that does not know where the value is."""
+
+    def __init__(self, reason: str, remedy: str = "") -> None:
+        super().__init__(reason)
+        self.reason, self.remedy = reason, remedy
 
 
 class Place(NamedTuple):
@@ -25,13 +31,22 @@ class Place(NamedTuple):
 
     def inside(self, value: Any) -> "Place":
         if id(value) in self.ancestors:
-            raise self.unsupported("contains itself. Break the cycle.")
+            raise self.unsupported(Refusal("contains itself.", "Break the cycle."))
         if len(self.ancestors) >= MAX_DEPTH:
-            raise self.unsupported(f"is nested more than {MAX_DEPTH} deep. Flatten the state.")
+            refusal = Refusal(f"is nested more than {MAX_DEPTH} deep.", "Flatten the state.")
+            raise self.unsupported(refusal)
         return Place(self.keys, (*self.ancestors, id(value)))
 
-    def unsupported(self, reason: object) -> UnsupportedError:
-        return UnsupportedError(f"Cannot checkpoint {self}: it {reason}")
+    def unsupported(self, refusal: Refusal) -> UnsupportedError:
+        reason = f"Cannot checkpoint {self}: it {refusal.reason}"
+        return UnsupportedError(reason, remedy=refusal.remedy)
+
+    @contextlib.contextmanager
+    def named_in_refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except Refusal as refusal:
+            raise self.unsupported(refusal) from None
 
     @property
     def path(self) -> str:

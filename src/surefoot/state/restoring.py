@@ -34,6 +34,7 @@ def prepare(stored: Stored, into: Any, worker: Worker | None) -> Callable[[], An
             root, lambda n: arrays[n.name].tobytes() if n.origin == "bytes" else arrays[n.name]
         )
 
+    containers.check_size(into, Place())
     graph = functools.cache(lambda: graphs.read(stored))
     if stored.tree is None:
         root = _tree_like(into, stored, graph, Place())
@@ -44,20 +45,22 @@ def prepare(stored: Stored, into: Any, worker: Worker | None) -> Callable[[], An
         raise MismatchError(
             f"Cannot load {quoted(stored.path)}: it does not fit the target.\n"
             + "".join(f"  {problem}\n" for problem in plan.problems)
-            + "Nothing was changed. Build the state as it was when it was saved, "
-            "or load with no target to see what the checkpoint holds."
+            + "Nothing was changed.",
+            path=stored.path,
+            remedy="Build the state as it was when it was saved, or load with no target to see "
+            "what the checkpoint holds.",
         )
     needed = {**_read(stored, plan.needed), **_read_windows(stored, plan.windows)}
 
     def assign() -> Any:
-        if plan.regrouped and worker and worker.rank == 0:
-            _warn_of_regrouping(stored, plan.regrouped, worker.size)
+        if plan.other_counts and worker and worker.rank == 0:
+            _warn_of_other_count(stored, plan.other_counts, worker.size)
         return plan.assign(needed)
 
     return assign
 
 
-def _warn_of_regrouping(stored: Stored, entries: list[tuple[Place, int]], size: int) -> None:
+def _warn_of_other_count(stored: Stored, entries: list[tuple[Place, int]], size: int) -> None:
     count = max(count for _, count in entries)
     outcome = f"Workers from {count} on keep the values that they have."
     if count == 1:

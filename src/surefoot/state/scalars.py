@@ -27,8 +27,8 @@ def encode(value: Any, depth: int = 0) -> Any:
         return value
     if depth > MAX_DEPTH or not (is_scalar(value) or isinstance(value, tuple)):
         raise Refusal(
-            f"has a key or set member of type {type(value).__name__}. "
-            "Use strings, numbers or shallow tuples of them."
+            f"has a key or set member of type {type(value).__name__}.",
+            "Use strings, numbers or shallow tuples of them.",
         )
     if value is None or isinstance(value, bool):
         return value

@@ -39,8 +39,9 @@ def adapt(value: Any) -> Leaf | Stateful | str:
     if kind := containers.kind_of(value):
         return kind
     raise Refusal(
-        f"is a {cls.__module__}.{cls.__qualname__}, and nothing is ever pickled. Convert it to "
-        "arrays, numbers or strings, give it state_dict and load_state_dict, or leave it out."
+        f"is a {cls.__module__}.{cls.__qualname__}, and nothing is ever pickled.",
+        "Convert it to arrays, numbers or strings, give it state_dict and load_state_dict, or "
+        "leave it out.",
     )
 
 

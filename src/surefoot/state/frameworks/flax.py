@@ -17,21 +17,6 @@ def adapt(value: Any) -> Stateful | None:
     return _Object(value) if isinstance(value, getattr(nnx, "Pytree", None) or nnx.Object) else None
 
 
-class _Variable(Stateful):
-    grows = False
-    transparent = True
-
-    def state(self) -> Any:
-        (value,) = sys.modules["jax"].tree_util.tree_flatten(
-            self.value, is_leaf=lambda part: part is not self.value
-        )[0]
-        return value
-
-    def load(self, state: Any) -> Any:
-        sys.modules["flax.nnx"].update(self.value, state)
-        return self.value
-
-
 class _Object(Stateful):
     grows = False
 
@@ -41,6 +26,16 @@ class _Object(Stateful):
     def load(self, state: Any) -> Any:
         sys.modules["flax.nnx"].update(self.value, state)
         return self.value
+
+
+class _Variable(_Object):
+    transparent = True
+
+    def state(self) -> Any:
+        (value,) = sys.modules["jax"].tree_util.tree_flatten(
+            self.value, is_leaf=lambda part: part is not self.value
+        )[0]
+        return value
 
 
 class _Optimizer(_Object):

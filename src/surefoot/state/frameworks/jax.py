@@ -18,7 +18,7 @@ from surefoot.state.sources import ArraySource, Part, sharded
 
 def adapt(value: Any) -> Leaf | Stateful | None:
     if isinstance(value, jax.core.Tracer):
-        raise Refusal("is being traced. Save and load outside jit and JAX's other transforms.")
+        raise Refusal("is being traced.", "Save and load outside jit and JAX's other transforms.")
     if not isinstance(value, jax.Array | jax.ShapeDtypeStruct):
         return None
     is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
@@ -51,12 +51,10 @@ class ArrayLeaf(Leaf):
             return f"JAX would narrow this {self.dtype}; turn on jax_enable_x64"
         return None
 
-    def fill(self, array: Array) -> Any:
+    def like(self, array: Array) -> Any:
         # A Python number stays weakly typed, and so does not widen what it is multiplied with.
         weak = self.value.weak_type and not self.shape and array.dtype.kind in "ifc"
         return _placed(array.item() if weak and _is_default(array) else array, self.value)
-
-    like = fill
 
 
 class _GlobalLeaf(ShardedLeaf):
@@ -93,14 +91,12 @@ class _GlobalLeaf(ShardedLeaf):
     def obstacle(self) -> str | None:
         return self._plain.obstacle()
 
-    def fill_parts(self, arrays: list[Array]) -> Any:
+    def like_parts(self, arrays: list[Array]) -> Any:
         by_region = dict(zip(self.regions, arrays, strict=True))
         parts = [jax.device_put(by_region[place], device) for device, place in self._places.items()]
         # With no part here, nothing else says what the type is.
         dtype = {} if parts else {"dtype": self.value.dtype}
         return jax.make_array_from_single_device_arrays(self.shape, self._sharding, parts, **dtype)
-
-    like_parts = fill_parts
 
     def _extents(self, index: tuple[slice, ...]) -> Extents:
         bounds = [span.indices(length) for span, length in zip(index, self.shape, strict=True)]
@@ -156,9 +152,9 @@ def _is_local(array: Any) -> bool:
 
 def _require_values(array: Any) -> None:
     if isinstance(array, jax.ShapeDtypeStruct):
-        raise Refusal("is a ShapeDtypeStruct, which has no values. Save the array itself.")
+        raise Refusal("is a ShapeDtypeStruct, which has no values.", "Save the array itself.")
     if array.is_deleted():
-        raise Refusal("was donated or deleted. Save the state that the last step returned.")
+        raise Refusal("was donated or deleted.", "Save the state that the last step returned.")
 
 
 def _placed(value: Any, target: Any) -> Any:

@@ -19,10 +19,8 @@ from surefoot.state.places import Refusal
 from surefoot.state.sources import ArraySource, StringSource
 
 _KERAS_3 = hasattr(keras, "ops")
-_DETACHED = (
-    "has no value just now. During fit on JAX the model holds the values: put the model in the "
-    "state too."
-)
+_NO_VALUE = "has no value just now."
+_ADD_MODEL = "During fit on JAX the model holds the values: put the model in the state too."
 
 
 def adapt(value: Any) -> Leaf | Stateful | None:
@@ -51,7 +49,7 @@ class _Variable(Leaf):
     def source(self) -> Source:
         tensor = self.value._value  # `value` would make one up from the initializer.
         if tensor is None:
-            raise Refusal(_DETACHED)
+            raise Refusal(_NO_VALUE, _ADD_MODEL)
         if self.dtype == "string":
             return StringSource(np.asarray(tensor.numpy(), object))
         if self.dtype != self.value.dtype:
@@ -72,9 +70,9 @@ class _Variable(Leaf):
         return ArraySource(tensor, self.dtype, np.dtype(elements.find(self.dtype)).itemsize)
 
     def obstacle(self) -> str | None:
-        return f"the target {_DETACHED}" if self.value._value is None else None
+        return f"the target {_NO_VALUE} {_ADD_MODEL}" if self.value._value is None else None
 
-    def fill(self, array: Array) -> Any:
+    def like(self, array: Array) -> Any:
         if self.dtype != self.value.dtype:
             array = array.astype(self.value.dtype)
         elif keras.backend.backend() == "torch":
@@ -84,12 +82,18 @@ class _Variable(Leaf):
         self.value.assign(array)
         return self.value
 
-    like = fill
 
+class _Variables(Stateful):
+    """An object whose state is its variables, which are filled in place as they are matched."""
 
-class _Layer(Stateful):
-    type = "keras.Layer"
     grows = False
+
+    def load(self, state: Any) -> Any:
+        return self.value
+
+
+class _Layer(_Variables):
+    type = "keras.Layer"
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)
@@ -112,9 +116,7 @@ class _Layer(Stateful):
         return self.value
 
 
-class _Metric(Stateful):
-    grows = False
-
+class _Metric(_Variables):
     def __init__(self, value: Any) -> None:
         super().__init__(value)
         self.type = f"keras.metric.{library_class(value, 'keras.')}"
@@ -122,12 +124,8 @@ class _Metric(Stateful):
     def state(self) -> Any:
         return dict(_named(self.value, self.value.variables, "variables"))
 
-    def load(self, state: Any) -> Any:
-        return self.value
 
-
-class _Optimizer(Stateful):
-    grows = False
+class _Optimizer(_Variables):
     once = True  # A compiled model holds it too.
     waits = True  # For the variables that it is to be built on.
 
@@ -136,10 +134,10 @@ class _Optimizer(Stateful):
         self.type = f"keras.optimizer.{library_class(value, 'keras.')}"
         self._model = model
         # One that trains TensorFlow's own variables belongs with them, in the object graph.
-        foreign = any(not isinstance(v, keras.Variable) for v in value._trainable_variables)
+        in_graph = any(not isinstance(v, keras.Variable) for v in value._trainable_variables)
         # So does one that was loaded from there, and has yet to make the variables for its values.
-        foreign |= bool(getattr(value._variables, "_self_unconditional_deferred_dependencies", 0))
-        self.tracked = foreign and model is None and keras.backend.backend() == "tensorflow"
+        in_graph |= bool(getattr(value._variables, "_self_unconditional_deferred_dependencies", 0))
+        self.tracked = in_graph and model is None and keras.backend.backend() == "tensorflow"
 
     def state(self) -> Any:
         state: dict[str, Leaf | Stateful] = {}
@@ -173,9 +171,6 @@ class _Optimizer(Stateful):
             with strategy.scope() if strategy else contextlib.nullcontext():
                 self.value.build(variables)
         return self.state()
-
-    def load(self, state: Any) -> Any:
-        return self.value
 
 
 def _contents(layer: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, Any]]:

@@ -18,7 +18,7 @@ _GENERATORS = (np.random.Generator, np.random.BitGenerator)
 def adapt(value: Any) -> Leaf | Stateful | None:
     if isinstance(value, np.ndarray):
         if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
-            raise Refusal("is a masked array. Save its data and its mask as two arrays.")
+            raise Refusal("is a masked array.", "Save its data and its mask as two arrays.")
         return ArrayLeaf(value)
     if isinstance(value, _GENERATORS):
         return _Generator(value)
@@ -42,7 +42,7 @@ class ArrayLeaf(Leaf):
         if self.dtype != "string":
             return {}
         if hasattr(self.value.dtype, "na_object"):
-            raise Refusal("is an array of strings that may be missing. Use a list.")
+            raise Refusal("is an array of strings that may be missing.", "Use a list.")
         return {"strings": elements.string_style(self.value)}
 
     def fill(self, array: Array) -> Any:

@@ -19,9 +19,11 @@ def adapt(value: Any) -> Leaf | Stateful | None:
     if not (is_trackable(value) or isinstance(value, tf.Tensor)):
         return None
     if not tf.executing_eagerly() or (isinstance(value, tf.Tensor) and not hasattr(value, "numpy")):
-        raise Refusal("is part of a TensorFlow graph. Save and load eagerly, outside tf.function.")
+        raise Refusal(
+            "is part of a TensorFlow graph.", "Save and load eagerly, outside tf.function."
+        )
     if isinstance(value, tf.data.Dataset):
-        raise Refusal("is a dataset, which has no position. Save iter(dataset).")
+        raise Refusal("is a dataset, which has no position.", "Save iter(dataset).")
     if isinstance(value, tf.Variable) and value.shape.is_fully_defined():
         return _Variable(value)
     return _Trackable(value) if is_trackable(value) else _Tensor(value)
@@ -53,9 +55,9 @@ def source_of(tensor: Any, frozen: bool = False) -> Source:
     """Host memory is viewed. A device's tensor is left there, to be fetched a slice at a time."""
     name = tensor.dtype.name
     if name not in BY_NAME or tensor.dtype.is_quantized:
-        raise Refusal(f"has elements of type {name}. Convert it to numbers or strings.")
+        raise Refusal(f"has elements of type {name}.", "Convert it to numbers or strings.")
     if "CUSTOM" in tensor.device:  # A DTensor.
-        raise Refusal("is sharded over a mesh. Convert it to a plain, whole tensor.")
+        raise Refusal("is sharded over a mesh.", "Convert it to a plain, whole tensor.")
     if name == "string":
         return StringSource(np.asarray(tensor.numpy(), object))
     if name == "variant":
@@ -102,9 +104,6 @@ class _Tensor(Leaf):
 
     def annotations(self) -> dict[str, Any]:
         return {"from": "tensorflow"}
-
-    def fill(self, array: Array) -> Any:
-        return self.like(array)
 
     def like(self, array: Array) -> Any:
         with tf.device(self.value.device):

@@ -18,7 +18,7 @@ from surefoot.state import graphs
 from surefoot.state.adapters import describe
 from surefoot.state.frameworks import tensorflow_objects as objects
 from surefoot.state.frameworks.tensorflow import from_array, is_optimizer
-from surefoot.state.places import Place, Refusal
+from surefoot.state.places import Place
 
 # Either side may lack these: a counter of saves, and the metrics that Keras resets every epoch.
 _OPTIONAL = frozenset(
@@ -30,8 +30,8 @@ class _Pair(NamedTuple):
     number: int
     item: Any
     place: Place
-    patient: bool = False  # Whether it is in an object that makes its variables when first used.
-    barred: bool = False  # Whether it is in a Keras 3 layer, whose variables begin with no value.
+    is_lazy: bool = False  # Whether it is in an object that makes its variables when first used.
+    in_keras_3: bool = False  # A Keras 3 layer's variables begin with no value, and cannot wait.
 
 
 class Loading:
@@ -71,7 +71,7 @@ class Loading:
                     place = Place((*pair.place.keys, name, *path))
                     self.problems.append((place, f"saved, but not in the target{hint}"))
         for item, place in self._extra:
-            for inner, inner_place in _holders(item, place, self._seen):
+            for inner, inner_place in _with_values(item, place, self._seen):
                 self._seen[id(inner)] = inner
                 self.problems.append((inner_place, "not in the checkpoint"))
         present = waiting | self._bound.keys()
@@ -83,15 +83,15 @@ class Loading:
         self._arrays = {name: arrays[name] for name in self.needed}
         self._apply()
 
-    def adopt(self, number: int, item: Any) -> None:
+    def load_new(self, number: int, item: Any) -> None:
         """Loads an object that has just been made, perhaps inside a `tf.function`."""
         if number in self._bound:
             return
         with tf.init_scope():
-            self._walk([_Pair(number, item, self._waiting[number].place, patient=True)])
+            self._walk([_Pair(number, item, self._waiting[number].place, is_lazy=True)])
             problems, self.problems = self.problems, []
             for pair, _ in self._missing:
-                if pair.barred and _is_unbuilt(pair.item):
+                if pair.in_keras_3 and _is_unbuilt(pair.item):
                     problems.append((pair.place, "not built; call the model before loading"))
                     break
             if problems:
@@ -100,7 +100,9 @@ class Loading:
                     f"Cannot finish loading {quoted(self._path)}: a variable that was made since "
                     "does not fit it.\n"
                     + "".join(f"  {place}: {printable(text)}\n" for place, text in problems)
-                    + "Build the state as it was when it was saved."
+                    + "It was not loaded.",
+                    path=self._path,
+                    remedy="Build the state as it was when it was saved.",
                 )
             self._apply()
 
@@ -128,28 +130,26 @@ class Loading:
     def _walk(self, pairs: list[_Pair]) -> None:
         queue = collections.deque(pairs)
         while queue:
-            number, item, place, patient, barred = pair = queue.popleft()
+            number, item, place, is_lazy, in_keras_3 = pair = queue.popleft()
             if id(item) in self._seen:
                 if number not in self._bound and self.graph[number].tensors:
                     self.problems.append((place, "shared in the target, but was saved apart"))
                 continue
-            patient = patient or is_optimizer(item) or _is_unbuilt(item)
-            barred = (barred or objects.is_keras_3(item)) and not is_optimizer(item)
-            pair = pair._replace(patient=patient, barred=barred)
+            is_lazy = is_lazy or is_optimizer(item) or _is_unbuilt(item)
+            in_keras_3 = (in_keras_3 or objects.is_keras_3(item)) and not is_optimizer(item)
+            pair = pair._replace(is_lazy=is_lazy, in_keras_3=in_keras_3)
             self._seen[id(item)] = item
             self._bound.setdefault(number, pair)
             self._new.append(item)
             saved = self.graph[number].children
-            try:
+            with place.named_in_refusals():
                 self._match_values(pair)
                 own = objects.children(item)
-            except Refusal as refusal:
-                raise place.unsupported(refusal) from None
             self._extra += [(own[n], place.child(n)) for n in own if n not in {*saved, *_OPTIONAL}]
             own.update(objects.generators(item))
             for name, child in saved.items():
                 if name in own:
-                    queue.append(_Pair(child, own[name], place.child(name), patient, barred))
+                    queue.append(_Pair(child, own[name], place.child(name), is_lazy, in_keras_3))
                 else:
                     self._missing.append((pair, name))
 
@@ -228,7 +228,9 @@ class Loading:
             except tf.errors.OpError as error:
                 raise SurefootError(
                     f"The {type(pair.item).__name__} at {pair.place} refused its saved state: "
-                    f"{cause(error)}. Build it as it was when it was saved, or leave it out."
+                    f"{cause(error)}.",
+                    path=self._path,
+                    remedy="Build it as it was when it was saved, or leave it out.",
                 ) from error
         for pair, _ in loads:
             for name in self.graph[pair.number].tensors.values():
@@ -259,7 +261,7 @@ class Loading:
                 slot_variable_position=waiting, slot_name=name, variable=self._bound[variable].item
             )
             if made is not None:  # Otherwise the optimizer keeps `waiting` until it has the slot.
-                self.adopt(number, made)
+                self.load_new(number, made)
 
 
 class Waiting:
@@ -278,7 +280,7 @@ class Waiting:
         return {name: self.loading.item(n, self.place.child(name)) for name, n in children}
 
     def restore(self, trackable: Any) -> None:
-        self.loading.adopt(self.number, trackable)
+        self.loading.load_new(self.number, trackable)
 
     def is_simple_variable(self) -> bool:
         """If so, TensorFlow makes the variable from the value, with no check of its shape."""
@@ -307,15 +309,15 @@ def _is_unbuilt(item: Any) -> bool:
 
 def _can_wait(pair: _Pair) -> bool:
     if (
-        pair.barred
+        pair.in_keras_3
         or objects.is_keras_3(pair.item)
         or not hasattr(pair.item, "_deferred_dependencies")
     ):
         return False
-    return pair.patient or not any(_holders(pair.item, pair.place, {}))
+    return pair.is_lazy or not any(_with_values(pair.item, pair.place, {}))
 
 
-def _holders(item: Any, place: Place, skipped: dict[int, Any]) -> Iterator[tuple[Any, Place]]:
+def _with_values(item: Any, place: Place, skipped: dict[int, Any]) -> Iterator[tuple[Any, Place]]:
     """The objects at or below `item` that have values."""
     queue, seen = collections.deque([(item, place)]), {}
     while queue:
@@ -323,10 +325,8 @@ def _holders(item: Any, place: Place, skipped: dict[int, Any]) -> Iterator[tuple
         if id(item) in seen or id(item) in skipped:
             continue
         seen[id(item)] = item
-        try:
+        with place.named_in_refusals():
             if objects.values(item):
                 yield item, place
             children = objects.children(item).items()
-        except Refusal as refusal:
-            raise place.unsupported(refusal) from None
         queue.extend((child, place.child(n)) for n, child in children if n not in _OPTIONAL)

@@ -102,7 +102,7 @@ def _from_factory(item: Any, name: str, factory: Any) -> Value:
     if isinstance(saveable, tf.Variable):
         return _single(start, saveable.dtype, lambda: read(saveable), saveable.assign)
     if any(spec.slice_spec for spec in saveable.specs):
-        raise Refusal("is a sharded variable. Convert it to a plain, whole one.")
+        raise Refusal("is a sharded variable.", "Convert it to a plain, whole one.")
     specs = {spec.name.removeprefix(graphs.ATTRIBUTES): spec for spec in saveable.specs}
     return Value(
         {name: start} if name else {ending: ending for ending in specs},

@@ -12,7 +12,7 @@ from surefoot.state.frameworks import tensorflow_objects as objects
 from surefoot.state.frameworks.tensorflow import source_of, type_of
 from surefoot.state.frameworks.tensorflow_loading import Waiting, waiting_in
 from surefoot.state.graphs import Node, Slot
-from surefoot.state.places import Place, Refusal
+from surefoot.state.places import Place
 from surefoot.state.sources import ArraySource, StringSource
 
 
@@ -32,16 +32,12 @@ class Saving:
         self._numbers: dict[int, int] = {}
         self._add(_root(entries), Place(), "")
         for number, (item, place) in enumerate(self._items):  # It grows: breadth first.
-            try:
+            with place.named_in_refusals():
                 self._add_children(number, item, place)
-            except Refusal as refusal:
-                raise place.unsupported(refusal) from None
         self._add_slots()
         for number, (item, place) in enumerate(self._items):
-            try:
+            with place.named_in_refusals():
                 self._add_values(number, item)
-            except Refusal as refusal:
-                raise place.unsupported(refusal) from None
         data = graphs.encode(self._graph, [path + graphs.ATTRIBUTES for path in self._paths])
         self.tensors[graphs.KEY] = StringSource(np.array(data, object))
 

@@ -50,20 +50,20 @@ def _adapt_tensor(tensor: Any) -> Leaf | Stateful:
     cls = type(tensor)
     if cls is not torch.Tensor:
         if is_lazy(tensor):
-            raise Refusal("is a lazy parameter with no values yet. Run one batch through first.")
+            raise Refusal("is a lazy parameter with no values yet.", "Run one batch through first.")
         if _is_sharded(tensor):
             return _sharded(tensor)
         if cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            raise Refusal(f"is a {cls.__name__}. Convert it to a plain, whole tensor.")
+            raise Refusal(f"is a {cls.__name__}.", "Convert it to a plain, whole tensor.")
     if tensor.is_quantized:
         if NAMES[tensor.dtype] not in ("qint8", "quint8", "qint32"):
-            raise Refusal(f"is a packed {tensor.dtype} tensor. Dequantize it.")
+            raise Refusal(f"is a packed {tensor.dtype} tensor.", "Dequantize it.")
         return _Value(tensor, "quantized")
     if tensor.layout is torch.strided and not tensor.is_nested:
         return TensorLeaf(tensor)
     if tensor.layout in (torch.sparse_coo, torch.sparse_csr):
         return _Value(tensor, str(tensor.layout).removeprefix("torch."))
-    raise Refusal("is a nested tensor or has an unusual layout. Convert it to dense tensors.")
+    raise Refusal("is a nested tensor or has an unusual layout.", "Convert it to dense tensors.")
 
 
 def _is_sharded(tensor: Any) -> bool:

@@ -25,12 +25,12 @@ class DTensorLeaf(ShardedLeaf):
         if self.shape != value.shape:  # A factored moment, such as Adafactor's.
             self._placements = [Replicate()] * self._mesh.ndim
         if any(placement.is_partial() for placement in self._placements):
-            raise Refusal("is a DTensor that has yet to be reduced. Redistribute it first.")
+            raise Refusal("is a DTensor that has yet to be reduced.", "Redistribute it first.")
         with torch.no_grad():
             self._local = value.to_local()
         if type(self._local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             if not hasattr(self._local, "wait"):
-                raise Refusal(f"is a DTensor of {type(self._local).__name__}. Convert it.")
+                raise Refusal(f"is a DTensor of {type(self._local).__name__}.", "Convert it.")
             self._local = self._local.wait()  # The result of a collective that is under way.
         self._position = self._mesh.get_coordinate()  # None on a worker outside the mesh.
         self.regions: list[Extents] = []

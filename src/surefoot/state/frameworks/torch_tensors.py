@@ -26,7 +26,7 @@ class TensorLeaf(Leaf):
 
     def source(self) -> BlockSource:
         if self.value.is_meta:
-            raise Refusal("is on the meta device, so it has no values. Leave it out.")
+            raise Refusal("is on the meta device, so it has no values.", "Leave it out.")
         return CudaSource(self) if self.value.is_cuda else TensorSource(self)
 
     def annotations(self) -> dict[str, Any]:
