@@ -118,7 +118,7 @@ def _print_plan(plan: "Plan") -> None:
 
 
 def _confirmed(plan: "Plan", as_json: bool) -> bool:
-    # The plan must have been seen. And on Windows, NUL too claims to be a terminal.
+    # The user must have seen the plan. Both streams count, since NUL passes for a terminal.
     if as_json or not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
         raise typer.BadParameter(
             "nothing was deleted, since there is no terminal to ask on. Pass --yes to delete, or "

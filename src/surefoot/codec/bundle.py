@@ -43,7 +43,7 @@ def alignment(dtype: str) -> int:
 
 def safetensors_header(tensors: Iterable[tuple[str, str, tuple[int, ...], int]]) -> bytes:
     """The start of a data file, given each tensor's name, type, shape and size in file order."""
-    # Spelt out by hand: with thousands of tensors, `json.dumps` takes longer than the disk.
+    # The JSON is built by hand: with thousands of tensors, `json.dumps` is slower than the disk.
     entries, offset = [], 0
     for name, dtype, shape, size in tensors:
         start, offset = offset, offset + size
@@ -136,7 +136,8 @@ def tensor_info(code: int, shape_message: Any) -> TensorInfo:
 
 @functools.lru_cache(maxsize=1024)
 def _checked_info(code: int, shape: tuple[int, ...]) -> TensorInfo:
-    dtype = dtypes.BY_CODE.get(code - 100 if code > 100 else code)  # Above 100: a reference type.
+    # TensorFlow adds 100 to the code of a reference type.
+    dtype = dtypes.BY_CODE.get(code - 100 if code > 100 else code)
     if dtype is None:
         if code > max(dtypes.BY_CODE):
             raise NewerFormatError(f"it uses TensorFlow's element type {code}")

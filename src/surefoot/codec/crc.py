@@ -6,7 +6,7 @@ from typing import Any
 
 import fastcrc
 
-# crc32c(data) or crc32c(data, checksum_so_far). Takes any buffer, and releases the GIL.
+# `crc32c(data, checksum_so_far=0)` takes any buffer, and releases the GIL.
 crc32c: Callable[..., int] = fastcrc.crc32.iscsi
 
 _POLYNOMIAL = 0x82F63B78

@@ -77,7 +77,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     name = name.removeprefix("q")
     if hasattr(np, "bool_" if name == "bool" else name):
         return np.dtype(name)
-    import ml_dtypes  # Only now, since most checkpoints never need it.
+    import ml_dtypes  # The import waits until here, since most checkpoints never need it.
 
     if not hasattr(ml_dtypes, name):
         raise SurefootError(

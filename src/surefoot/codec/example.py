@@ -64,9 +64,10 @@ def _values(feature: Any) -> "Array | None":
     if kind is None:
         return None
     floats = feature.float_list.value
-    if not (count := len(floats)) or hasattr(floats, "__array__"):  # Only in recent protobuf.
+    # Only recent protobuf has `__array__`.
+    if not (count := len(floats)) or hasattr(floats, "__array__"):
         return np.array(floats, np.float32)
-    # Written out again they are one packed run, which spares making a Python float of each.
+    # Serialized floats are one packed run, which spares making a Python float of each.
     packed = feature.float_list.SerializeToString()
     return np.frombuffer(packed, "<f4", count, read_varint(packed, 1)[1]).astype(np.float32)
 

@@ -19,7 +19,8 @@ Bytes = TypeVar("Bytes", bytes, memoryview)
 
 _FIRST, _SECOND, _THIRD = 0x0A, 0x12, 0x1A  # The tags of length-delimited fields.
 _BYTES, _FLOATS, _INTS = _FIRST, _SECOND, _THIRD
-_PIECE = 64 << 10  # Bytes of numbers decoded at a time: few enough to stay in the cache.
+# This many bytes of numbers are decoded at a time, so that they stay in the cache.
+_PIECE = 64 << 10
 
 
 class Irregular(Exception):
@@ -84,7 +85,8 @@ def _by_key(joined: bytes, rows: Array, starts: Array, ends: Array, total: int) 
     numbers: dict[bytes, int] = defaultdict(count().__next__)
     numbered = np.fromiter(map(numbers.__getitem__, _cut(joined, starts, ends)), np.int64)
     ranks = numbered * total + rows
-    order = ranks.argsort(kind="stable")  # The quickest on what is mostly in order.
+    # A stable sort is the quickest on what is mostly in order.
+    order = ranks.argsort(kind="stable")
     _require(np.diff(ranks[order]).all())  # No key comes twice.
     bounds = np.bincount(numbered).cumsum().tolist()
     return {key: order[a:b] for key, a, b in zip(numbers, [0, *bounds], bounds, strict=False)}

@@ -15,7 +15,7 @@ WINDOW_BITS = {"gzip": 31, "zlib": 15}  # How `zlib` names the two wrappers.
 
 _LENGTH = struct.Struct("<Q")
 _CHECKSUM = struct.Struct("<I")
-_SMALL = 1024  # Below this, copying a span to slice it as bytes beats a view for each record.
+_SMALL = 1024  # For smaller records, copying the span to bytes is faster than a view for each.
 
 
 def frame(payload: bytes) -> bytes:
@@ -39,7 +39,8 @@ def compression_of(head: bytes | memoryview) -> str | None:
     if head[:3] == b"\x1f\x8b\x08":
         return "gzip"
     zlib_like = head[0] & 0x8F == 8 and (head[0] << 8 | head[1]) % 31 == 0
-    return "zlib" if zlib_like and head[4:8] != bytes(4) else None  # Zeros: a damaged length.
+    # Four zero bytes mean a damaged length, and not a zlib stream.
+    return "zlib" if zlib_like and head[4:8] != bytes(4) else None
 
 
 def split(span: memoryview, limit: int) -> tuple[list[bytes], int]:

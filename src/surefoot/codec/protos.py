@@ -37,7 +37,7 @@ def define(**messages: str) -> SimpleNamespace:
     pool: Any = descriptor_pool.DescriptorPool()
     pool.AddSerializedFile(file.SerializeToString())
     factories: Any = message_factory
-    build = getattr(factories, "GetMessageClass", None)  # From protobuf 4.22 on.
+    build = getattr(factories, "GetMessageClass", None)  # Protobuf has this from 4.22 on.
     build = build or factories.MessageFactory(pool).GetPrototype
     return SimpleNamespace(
         **{name: build(pool.FindMessageTypeByName(f"own.{name}")) for name in messages}

@@ -70,7 +70,7 @@ def cover(parts: Sequence[Region], shape: tuple[int, ...]) -> bool:
         return False
     if not math.prod(shape):
         return True
-    # One cell for each box between the parts' edges, rather than one for each element.
+    # The grid has a cell for each box between the parts' edges, and not for each element.
     edges = [
         sorted({0, size, *(edge for part in parts for edge in (part[d].start, part[d].stop))})
         for d, size in enumerate(shape)

@@ -11,7 +11,7 @@ _FOOTER_SIZE = 48
 _TRAILER_SIZE = 5
 _BLOCK_SIZE = 256 << 10
 _RAW, _SNAPPY = 0, 1
-_MAX_SNAPPY_RATIO = 32  # The format cannot exceed 22.
+_MAX_SNAPPY_RATIO = 32  # Snappy cannot exceed a ratio of 22.
 _MAX_KEY_RATIO = 256  # Keys share prefixes, so a small block could spell out enormous ones.
 
 Handle = tuple[int, int]  # a block's offset and size

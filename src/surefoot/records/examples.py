@@ -19,10 +19,10 @@ from surefoot.records.order import Window
 from surefoot.records.reader import Paths, Reader
 from surefoot.records.scanning import MAX_RECORD_BYTES
 
-# Walking records in step pays once there are enough, and until joining them costs more.
+# Parsing a batch at once pays from this many records, while they are no larger than this.
 _FEWEST_IN_STEP = 16
 _LARGEST_IN_STEP = 16 << 10
-_MANY_INTEGERS = 4096  # From here on it pays anyway: NumPy decodes them faster than protobuf.
+_MANY_INTEGERS = 4096  # NumPy decodes this many integers faster than protobuf, in any batch.
 _PIECE = 1 << 20
 _LARGEST_RESERVED = 1 << 30  # A larger batch may never fill, so it is not allocated in advance.
 _NAMES_SHOWN = 20
@@ -62,7 +62,8 @@ class ExampleReader(Reader):
                 self._take(count - end)
                 raise
             for name, values in piece.items():
-                batch[name][filled:end] = values  # Free if it is the room itself.
+                # This costs nothing if `_parse` has filled `rooms`.
+                batch[name][filled:end] = values
             filled = end
         return {name: values[:filled] for name, values in batch.items()}
 
@@ -85,7 +86,8 @@ class ExampleReader(Reader):
         count = len(records)
         small = count >= _FEWEST_IN_STEP and sum(map(len, records)) <= count * _LARGEST_IN_STEP
         if small or self._many_integers:
-            with contextlib.suppress(Irregular, Misfit):  # One by one finds the record at fault.
+            # If this fails, parsing one by one finds the record at fault.
+            with contextlib.suppress(Irregular, Misfit):
                 return self._from_columns(example_batch.columns(records, self._features), count)
         return self._from_rows(records, locate, rooms)
 
@@ -128,7 +130,7 @@ class ExampleReader(Reader):
             names = dict.fromkeys(itertools.chain.from_iterable(found))
             return {name: [row.get(name) for row in found] for name in names}
         batch = rooms or {k: _room_for(each, len(records)) for k, each in self._features.items()}
-        for number, row in enumerate(rows):  # Each is stored while it is still in the cache.
+        for number, row in enumerate(rows):  # Each row is stored while it is still in the cache.
             for name, feature in self._features.items():
                 batch[name][number] = row[name][()] if feature.fixed else row[name]
         return batch

@@ -54,7 +54,7 @@ class RecordFile:
         if not buffer:
             return 0
         with _explained(self.store, self.name):
-            # Not the listing's entry: a bucket gives times there with another precision.
+            # The listing's entry will not do, since a bucket lists times with another precision.
             if self._seen is None and len(buffer) < self.size:
                 self._seen = self.store.stat(self.name)
             count = self.store.read_into(self.name, offset, buffer)
@@ -110,7 +110,7 @@ def _stat(folder: Store, name: str) -> Entry | None:
 
 
 class Found(NamedTuple):
-    files: list[RecordFile]  # In the order given; those of one folder or pattern by name.
+    files: list[RecordFile]  # The files are in the order given, and by name within a pattern.
     lost: dict[str, str]  # A message, by path, for each shard that would have been among them.
     short: list[str]  # A message for each set that has fewer shards than its names say.
 
@@ -129,7 +129,7 @@ def search(paths: object) -> Found:
     texts = list(map(as_text, paths if several else [paths]))  # type: ignore[call-overload]
     if not texts:
         raise NotFoundError("The list of record files is empty.", remedy="Check how it was made.")
-    if isinstance(paths, (set, frozenset)):  # Its order differs from one process to the next.
+    if isinstance(paths, (set, frozenset)):  # A set's order differs from one process to the next.
         texts.sort()
     finder = _Finder()
     files = [file for text in texts for file in finder.find(text)]
@@ -147,7 +147,7 @@ class _Finder:
     def __init__(self) -> None:
         self._listings: dict[str, dict[str, Entry]] = {}
         self._counts: dict[str, dict[str, list[Count]]] = {}
-        self._matched: list[str] = []  # Not the files that were asked for by name.
+        self._matched: list[str] = []  # This leaves out the files that were asked for by name.
         self.lost: dict[str, str] = {}
 
     def short_sets(self) -> list[str]:

@@ -48,7 +48,8 @@ class Position(NamedTuple):
 class Window(NamedTuple):
     start: Position
     records: list[bytes]
-    sources: Sequence[tuple[RecordFile, range]] = ()  # Before shuffling.
+    # The sources are in the order from before shuffling.
+    sources: Sequence[tuple[RecordFile, range]] = ()
     order: Sequence[int] = ()
 
     def source_of(self, index: int) -> tuple[RecordFile, int]:
@@ -88,7 +89,7 @@ class Order:
             for window in self._epoch(parts, worker, start):
                 is_empty = False
                 yield window
-            if is_empty:  # So would every other epoch be, and they may have no end.
+            if is_empty:  # Every later epoch would be empty too, and there may be no last one.
                 return
             start = Position(start.epoch + 1)
 

@@ -46,7 +46,7 @@ class Reader:
         )
         self._worker = _checked_worker(worker)
         self._files = find_files(paths)
-        # Not the folders: data may be mounted elsewhere after a restart.
+        # The digest leaves the folders out, since data may be mounted elsewhere after a restart.
         listed = ascii([(file.name, file.size) for file in self._files])
         self._digest = hashlib.sha256(listed.encode()).hexdigest()[:16]
         self._warned = False
@@ -157,7 +157,7 @@ class Reader:
         self._windows: Iterator[Window] | None = None
         self._window = Window(start, [])
         self._records = self._window.records
-        self._taken = taken  # Counted from the window's start, and may reach beyond its end.
+        self._taken = taken  # This counts from the window's start, and may pass its end.
         self._split = split
         self._ended = False
 

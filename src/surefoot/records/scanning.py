@@ -12,7 +12,8 @@ from surefoot.records import streams
 from surefoot.records.files import RecordFile
 
 MAX_RECORD_BYTES = 256 << 20
-_SPAN = 512 << 10  # Bytes split at a time: few enough to stay in the processor's cache.
+# This many bytes are split at a time, so that they stay in the processor's cache.
+_SPAN = 512 << 10
 _SEARCH = 64 << 10
 _MAX_DEFLATE_RATIO = 1032
 
@@ -31,7 +32,7 @@ class Gap:
     record: int
     offset: int
     reason: str
-    lost: int = 1  # Records. Where the framing is lost too, this is the least that it can be.
+    lost: int = 1  # This counts records. Where the framing is lost too, it is a lower bound.
 
     def __str__(self) -> str:
         return (
@@ -63,11 +64,13 @@ def scan(
                 continue
         if at_end and not (inflater and inflater.fault):
             break
-        if rereads and reread_at != offset:  # The fault may lie in one read, so it must show twice.
+        # One read may have gone wrong, so damage counts only if a second read shows it too.
+        if rereads and reread_at != offset:
             stream, inflater = streams.open_stream(file, offset, streams.BLOCK)
             reread_at = offset
             continue
-        rereads = not inflater  # Each would start from the top, and one fault there breeds many.
+        # A compressed file is read again only once, since each time starts at its beginning.
+        rereads = not inflater
 
         if whole:
             yield Gap(file.path, record, offset, "the record fails its checksum")

@@ -67,7 +67,7 @@ class Inflater:
         except zlib.error as error:
             detail = str(error).rpartition(": ")[2]
             self.fault = f"its {self._compression} stream is broken ({detail})"
-            # The call that fails keeps what it had made, so go up to the fault a byte at a time.
+            # A failing call returns no output, so the piece is fed again a byte at a time.
             saved = bytearray()
             with contextlib.suppress(zlib.error):
                 for index in range(len(piece)):

@@ -58,7 +58,7 @@ class _Shard:
 
 
 def _never_closed(shard: _Shard, path: str, pid: int) -> None:
-    if os.getpid() != pid:  # A forked child ends, and the file is its parent's.
+    if os.getpid() != pid:  # A forked child is ending, and the file belongs to its parent.
         return
     shard.abandon()
     log.warning(
@@ -187,14 +187,15 @@ class RecordWriter:
         written = {self._name_of(number) for number in range(len(self.paths))}
         for name in filter(pattern.fullmatch, self._counts.keys() - self._before.keys() - written):
             with self._housekeeping(f"remove the count of {quoted(self._store.locate(name))}"):
-                self._delete_counts(name)  # It would pass for the trace of a lost shard.
+                self._delete_counts(name)  # A count with no file would pass for a lost shard.
         older = set(filter(pattern.fullmatch, self._before)) - written
         if self._sharded:
-            # Only what continues the numbering: a name that ends in a date is no shard.
+            # Only names that continue the numbering go, since one that ends in a date is no shard.
             following = map(self._name_of, itertools.count(len(self.paths)))
             surplus = list(itertools.takewhile(older.__contains__, following))
-            for name in reversed(surplus):  # So that a crash leaves the numbering unbroken.
-                if name in self._counts:  # Otherwise nothing shows that Surefoot wrote it.
+            # The last goes first, so that a crash leaves the numbering unbroken.
+            for name in reversed(surplus):
+                if name in self._counts:  # Only its count shows that Surefoot wrote a file.
                     older.remove(name)
                     with self._housekeeping(f"remove {quoted(self._store.locate(name))}"):
                         self._store.delete(name, flush=True)

@@ -65,7 +65,7 @@ class ShardedLeaf(Leaf):
 class Stateful:
     """A live object. As it stands, this adapts any with `state_dict` and `load_state_dict`."""
 
-    type: str | None = None  # Stored. Objects of two different types never match.
+    type: str | None = None  # The type is stored, and two different types never match.
     grows = True  # Whether its state can gain entries as it is used.
     waits = False  # Whether it is matched only after the rest of the target.
     tracked = False  # Whether it is saved in TensorFlow's object graph.

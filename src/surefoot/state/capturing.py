@@ -27,7 +27,7 @@ _SCOPED = re.compile(r"worker\.\d+/")
 class Captured:
     tree: Any
     tensors: dict[str, Source]
-    share: workers.Share | None = None  # where these are one worker's tensors among several
+    share: workers.Share | None = None  # This is set where several workers save together.
 
 
 def capture(state: Any, worker: Worker | None = None, *, sample: bool = False) -> Captured:
@@ -59,7 +59,7 @@ class _Walk:
         self.samples: dict[str, int] = {}  # a checksum of each top-level entry's plain values
         self.entries: list[tuple[str, Any]] = []
         self._leaves: dict[str, Leaf] = {}
-        # Plain tuples, unlike places, are dropped from the garbage collector's rounds.
+        # Keys are kept and places are not, since the garbage collector skips plain tuples.
         self._keys: dict[str, tuple[Any, ...]] = {}
         self._objects: list[tuple[Stateful, dict[str, Any]]] = []
         self._tracked: list[tuple[Any, Place, dict[str, Any]]] = []
@@ -72,7 +72,7 @@ class _Walk:
 
     def visit(self, value: Any, place: Place) -> Any:
         try:
-            if type(value) is np.ndarray:  # The commonest by far, so it is spared the questions.
+            if type(value) is np.ndarray:  # Arrays are the commonest values, so they go first.
                 return self._tensor(ArrayLeaf(value), place)
             if isinstance(value, bytes) and len(value) > _MAX_INLINE_BYTES:
                 leaf = ArrayLeaf(np.frombuffer(value, np.uint8))
@@ -86,7 +86,8 @@ class _Walk:
                 return self._per_worker(value, place)
             if not isinstance(adapter, str) and adapter.tracked:
                 self._tracked.append((adapter.value, place, {}))
-                return self._tracked[-1][2]  # Filled in once the whole graph is known.
+                # `finish` fills this node in, once it knows the whole graph.
+                return self._tracked[-1][2]
             if isinstance(adapter, Leaf):
                 return self._tensor(adapter, place)
             if isinstance(adapter, Stateful):
@@ -132,7 +133,8 @@ class _Walk:
 
     def _plain(self, value: Any, place: Place) -> Any:
         node = scalars.encode(value)
-        if self._sample and not isinstance(value, set | frozenset):  # Their order may differ.
+        # A set's order may differ between workers, so sets are not compared.
+        if self._sample and not isinstance(value, set | frozenset):
             entry = Place(place.keys[:1]).tensor_name
             checksum = crc32c(ascii((place.path, node)).encode())
             self.samples[entry] = self.samples.get(entry, 0) + checksum
@@ -143,7 +145,8 @@ class _Walk:
             return self.visit(value, place)
         item = self._own.visit(value, place)
         self.entries.append((place.path, item))
-        number = {"entry": len(self.entries) - 1} if self._several else {}  # The leader's to fill.
+        # Worker 0 finds the other workers' items by this number.
+        number = {"entry": len(self.entries) - 1} if self._several else {}
         return {"kind": "workers", "items": [item], **number}
 
     def _tensor(self, leaf: Leaf, place: Place) -> dict[str, Any]:

@@ -87,7 +87,7 @@ def _nests(cls: type) -> bool:
 def _flatten(pytree: Any) -> tuple[dict[Any, Any], Any]:
     """A pytree's own children, by their keys if those are plain and distinct, else by position."""
     flatten = sys.modules["jax"].tree_util.tree_flatten_with_path
-    visits = itertools.count()  # The first is to the pytree itself.
+    visits = itertools.count()  # JAX's first visit is to the pytree itself.
     children, structure = flatten(pytree, is_leaf=lambda _: next(visits) > 0)
     keys = [
         next((getattr(key, name) for name in ("key", "name", "idx") if hasattr(key, name)), key)

@@ -41,7 +41,7 @@ def find(name: str) -> np.dtype[Any] | None:
         else:
             dtype = np.dtype(_vetted(name))
     except TypeError:
-        import ml_dtypes  # Only now, since most states never need it.
+        import ml_dtypes  # The import waits until here, since most states never need it.
 
         scalar_type = getattr(ml_dtypes, name, None)
         if not (isinstance(scalar_type, type) and issubclass(scalar_type, np.generic)):

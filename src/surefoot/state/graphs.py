@@ -32,12 +32,12 @@ class Slot(NamedTuple):
 
 class Node(NamedTuple):
     children: dict[str, int]
-    attributes: dict[str, str]  # What TensorFlow calls each value, and how its keys go on.
+    attributes: dict[str, str]  # Each value's name in TensorFlow, with the ending of its key.
     tensors: dict[str, str]  # Each tensor's name, by what follows `ATTRIBUTES` in it.
     slots: list[Slot]
 
 
-Graph = list[Node]  # The first is the root.
+Graph = list[Node]  # The first node is the root.
 
 
 def escape(name: str) -> str:
@@ -92,7 +92,8 @@ def _parse(message: Any, stored: Stored) -> Graph:
         node = Node({child.name: child.node for child in part.children}, {}, {}, [])
         for attribute in part.attributes:
             path, _, ending = attribute.key.rpartition(ATTRIBUTES)
-            if attribute.name != "OBJECT_CONFIG_JSON":  # Early releases' note, never read back.
+            # Early releases of TensorFlow wrote this attribute, and none reads it.
+            if attribute.name != "OBJECT_CONFIG_JSON":
                 node.attributes[attribute.name] = ending
                 tensors = owned.get(path, {}).items()
                 node.tensors.update(item for item in tensors if item[0].startswith(ending))

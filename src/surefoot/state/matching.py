@@ -17,7 +17,7 @@ from surefoot.state.nodes import ABSENT, Branch, Object, Tensor, WorkerItem
 from surefoot.state.places import Place, Refusal
 from surefoot.state.workers import PerWorker, Scoped, Worker
 
-# Does the assignments under one node, and returns the value that goes in its place.
+# A step does the assignments under one node, and returns the value that goes in its place.
 Step = Callable[[], Any]
 
 
@@ -39,9 +39,10 @@ class Plan:
         self.problems: list[str] = []
         self.needed: list[Tensor] = []
         self.windows: dict[Window, Tensor] = {}
-        self.other_counts: list[tuple[Place, int]] = []  # saved by so many workers, unlike now
+        # These entries were saved by another number of workers than is loading them.
+        self.other_counts: list[tuple[Place, int]] = []
         self._path, self._worker = stored.path, worker
-        self._scope = ""  # while inside what one worker saved for itself
+        self._scope = ""  # The scope is set while the match is inside one worker's own entry.
         self._arrays: dict[Any, Array] = {}
         self._variables: dict[str, Any] = {}
         self._leaves: list[tuple[Leaf, Place]] = []
@@ -97,7 +98,7 @@ class Plan:
         if not (saved.alike or self._scope):
             self._note_count(saved.count, place)
             if 1 < saved.count <= self._worker.rank:
-                return lambda: target  # A new worker, for which nothing was saved.
+                return lambda: target  # This worker is new, so nothing was saved for it.
         outer, self._scope = self._scope, saved.scope
         value, inside = (target.value, place.inside(target)) if marked else (target, place)
         step = self._match(saved.state, value, inside, owner)
@@ -147,7 +148,8 @@ class Plan:
         return lambda: self._arrays[node.name].item()
 
     def _leaf(self, node: Any, leaf: Leaf, place: Place, owner: Stateful | None) -> Step:
-        if owner and owner.grows and 0 in leaf.shape:  # An empty array that has grown since.
+        # The array starts empty, and may have grown before it was saved.
+        if owner and owner.grows and 0 in leaf.shape:
             return self._new(node, place)
         self._leaves.append((leaf, place))
         load = leaf.like if owner else leaf.fill
@@ -250,7 +252,7 @@ class Plan:
         metadata = self._new(node.metadata, place) if has_metadata else None
 
         def fill() -> Any:
-            # In the target's order, which matters where one object's loading affects another's.
+            # Entries load in the target's order, since one object's loading may affect another's.
             loaded = {key: steps[key]() for key in {**wanted, **steps} if key in steps}
             items = {key: loaded[key] for key in (wanted if top and not resizable else steps)}
             value = containers.refill(target, kind, items, in_place=owner is None)

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 ABSENT = object()  # This is the node of an entry that the checkpoint lacks.
 
-# What Python raises when data has the wrong form.
+# Python raises one of these when data has the wrong form.
 MALFORMED = (ArithmeticError, AttributeError, LookupError, SyntaxError, TypeError, ValueError)
 
 
@@ -127,7 +127,8 @@ def _check_repeats(tensors: list[Tensor]) -> None:
         first = seen.setdefault(node.name, node)
         if first is node:
             continue
-        if "bytes" in (first.origin, node.origin):  # Each mention takes memory of its own.
+        # Bytes are copied for each mention, so repeats could exhaust the memory.
+        if "bytes" in (first.origin, node.origin):
             raise ValueError("it names the same bytes twice")
         if (first.info, first.as_bytes, first.strings) != (node.info, node.as_bytes, node.strings):
             raise ValueError(f"it names {node.name!r} in two forms")

@@ -27,7 +27,8 @@ class Place(NamedTuple):
     ancestors: tuple[int, ...] = ()
 
     def child(self, key: Any) -> "Place":
-        return tuple.__new__(Place, ((*self.keys, key), self.ancestors))  # Twice as fast as a call.
+        # This is twice as fast as calling `Place`.
+        return tuple.__new__(Place, ((*self.keys, key), self.ancestors))
 
     def inside(self, value: Any) -> "Place":
         if id(value) in self.ancestors:

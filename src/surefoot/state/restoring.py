@@ -127,5 +127,5 @@ def _tree_like(target: Any, stored: Stored, graph: Callable[[], graphs.Graph], p
 
 def _tensor(stored: Stored, name: str, number: int | None = None) -> Tensor:
     dtype, shape = stored.tensors[name]
-    info = TensorInfo(dtype.removeprefix("q"), shape)  # Quantized, read as integers.
+    info = TensorInfo(dtype.removeprefix("q"), shape)  # Quantized types are read as integers.
     return Tensor(name, info, number=number)

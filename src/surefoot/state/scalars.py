@@ -21,9 +21,9 @@ def is_scalar(value: Any) -> bool:
 
 def encode(value: Any, depth: int = 0) -> Any:
     """Encodes a scalar, or a dict's key, which may also be a tuple of scalars."""
-    if type(value) is float and math.isfinite(value):  # A long history is mostly these.
+    if type(value) is float and math.isfinite(value):  # Long lists are mostly floats.
         return value
-    if type(value) is str and value.isascii():  # And nearly every key is this.
+    if type(value) is str and value.isascii():  # Nearly every key is ASCII text.
         return value
     if depth > MAX_DEPTH or not (is_scalar(value) or isinstance(value, tuple)):
         raise Refusal(
@@ -34,7 +34,7 @@ def encode(value: Any, depth: int = 0) -> Any:
         return value
     if isinstance(value, str):
         try:
-            return value.encode().decode()  # Also sheds a subclass.
+            return value.encode().decode()  # This also turns a subclass into a plain `str`.
         except UnicodeEncodeError:
             return _node("str", _base64(value.encode("utf-8", "surrogatepass")))
     if isinstance(value, bytes):

@@ -14,7 +14,7 @@ from surefoot.state.capturing import Captured
 from surefoot.state.sources import BlockSource, Index
 
 _ALIGNMENT = 64
-# Below this the time goes to Python, not to copying, and two threads would only fight for the GIL.
+# A smaller block costs more in Python than in copying, so threads would only fight for the GIL.
 _SMALL_BYTES = 64 << 10
 
 

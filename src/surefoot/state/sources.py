@@ -10,7 +10,7 @@ import numpy as np
 
 from surefoot.codec.dtypes import BY_NAME, Array
 
-# Well under what a chunk may be, since an allocator holds on to several freed blocks.
+# A block is well under a chunk's limit, since an allocator holds on to several freed blocks.
 BLOCK_BYTES = 4 << 20
 _STRINGS_PER_CHUNK = 4096
 
@@ -68,7 +68,7 @@ class BlockSource(ABC):
                 yield (*outer, slice(start, stop)), (stop - start) * row
 
     def chunks(self) -> Iterator[Array]:
-        if 0 < self.size <= self._limit:  # Most tensors, and this spares them two generators.
+        if 0 < self.size <= self._limit:  # Most tensors fit in one block, and need no generator.
             return iter((self.read(()),))
         return (self.read(index) for index, _ in self.blocks())
 

@@ -16,7 +16,8 @@ T = TypeVar("T")
 
 # Each slice has a checksum, so this bounds what a worker reads beyond either end of its part.
 SLICE_BYTES = 16 << 20
-# The leader writes these. Batch statistics are this small and differ, and DDP keeps the leader's.
+# Worker 0 writes tensors up to this size. Batch statistics are among them: they differ between
+# workers, and DDP keeps worker 0's.
 SMALL_BYTES = 64 << 10
 _SAMPLE_BYTES = 4096
 
@@ -64,10 +65,10 @@ class Scoped:
 class Share(NamedTuple):
     """How one worker's tensors fit into the checkpoint."""
 
-    common: dict[str, TensorInfo]  # whoever writes them
-    slices: dict[str, tuple[str, Extents]]  # a tensor's name and a place in it, by source
+    common: dict[str, TensorInfo]  # the tensors that all workers have, whichever writes them
+    slices: dict[str, tuple[str, Extents]]  # each slice's tensor, and its place in that
     entries: list[Any]  # the tree of each of this worker's own entries
-    digest: str  # of what has to be the same on every worker
+    digest: str  # a hash of what has to be the same on every worker
     samples: dict[str, int]  # checksums of plain values, and of large replicated tensors' starts
 
 

@@ -20,7 +20,8 @@ def adapt(value: Any) -> Leaf | Stateful | str:
     """An adapter, or else the kind of container that the value is. Not for scalars."""
     if type(value) in (dict, list, tuple):
         return type(value).__name__
-    if isinstance(value, PerWorker):  # No container, lest a saved value replace it.
+    # If it counted as a container, a saved value could replace it.
+    if isinstance(value, PerWorker):
         return Stateful(value)
     for name in _FRAMEWORKS:
         if sys.modules.get(name):
@@ -34,7 +35,7 @@ def adapt(value: Any) -> Leaf | Stateful | str:
     holder = cls if isinstance(value, dict | type) else value
     if all(callable(getattr(holder, name, None)) for name in ("state_dict", "load_state_dict")):
         adapter = Stateful(value)
-        adapter.per_worker = hasattr(cls, "_is_per_worker")  # Surefoot's own record readers
+        adapter.per_worker = hasattr(cls, "_is_per_worker")  # Record readers have this mark.
         return adapter
     if kind := containers.kind_of(value):
         return kind

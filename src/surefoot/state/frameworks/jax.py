@@ -94,7 +94,7 @@ class _GlobalLeaf(ShardedLeaf):
     def like_parts(self, arrays: list[Array]) -> Any:
         by_region = dict(zip(self.regions, arrays, strict=True))
         parts = [jax.device_put(by_region[place], device) for device, place in self._places.items()]
-        # With no part here, nothing else says what the type is.
+        # If this worker has no part, JAX has to be told the type.
         dtype = {} if parts else {"dtype": self.value.dtype}
         return jax.make_array_from_single_device_arrays(self.shape, self._sharding, parts, **dtype)
 
@@ -161,7 +161,8 @@ def _placed(value: Any, target: Any) -> Any:
     """An array that was free to move between devices stays so."""
     sharding: Any = target.sharding if getattr(target, "committed", True) else None
     if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
-        sharding = sharding.spec  # As `eval_shape` gives it. The current mesh has the devices.
+        # `eval_shape` gives a mesh without devices, so JAX is left to use the current mesh.
+        sharding = sharding.spec
     return jax.device_put(value, sharding)
 
 

@@ -47,7 +47,7 @@ class _Variable(Leaf):
         self.dtype = "int64" if widen else value.dtype
 
     def source(self) -> Source:
-        tensor = self.value._value  # `value` would make one up from the initializer.
+        tensor = self.value._value  # Keras's `value` would make a value up from the initializer.
         if tensor is None:
             raise Refusal(_NO_VALUE, _ADD_MODEL)
         if self.dtype == "string":
@@ -112,7 +112,7 @@ class _Layer(_Variables):
     def load(self, state: Any) -> Any:
         for layer in self.value._flatten_layers():
             if isinstance(layer, keras.layers.Normalization):
-                layer.finalize_state()  # It computes with copies of its variables.
+                layer.finalize_state()  # This layer computes with copies of its variables.
         return self.value
 
 
@@ -126,16 +126,16 @@ class _Metric(_Variables):
 
 
 class _Optimizer(_Variables):
-    once = True  # A compiled model holds it too.
-    waits = True  # For the variables that it is to be built on.
+    once = True  # A compiled model holds its optimizer too.
+    waits = True  # An optimizer is built on variables that must be matched first.
 
     def __init__(self, value: Any, model: Any = None) -> None:
         super().__init__(value)
         self.type = f"keras.optimizer.{library_class(value, 'keras.')}"
         self._model = model
-        # One that trains TensorFlow's own variables belongs with them, in the object graph.
+        # An optimizer that trains TensorFlow's own variables is saved with them, in the graph.
         in_graph = any(not isinstance(v, keras.Variable) for v in value._trainable_variables)
-        # So does one that was loaded from there, and has yet to make the variables for its values.
+        # So is one that was loaded from a graph, and has yet to make its variables.
         in_graph |= bool(getattr(value._variables, "_self_unconditional_deferred_dependencies", 0))
         self.tracked = in_graph and model is None and keras.backend.backend() == "tensorflow"
 
@@ -151,7 +151,8 @@ class _Optimizer(_Variables):
         return [name_of(variable) for variable in self.value._trainable_variables]
 
     def template(self, parameters: list[str] | None, find: Callable[[str], Any]) -> Any:
-        if parameters == []:  # Saved before its first step, when it had no moments.
+        # The optimizer was saved before its first step, when it had no moments.
+        if parameters == []:
             state = self.state()
             count = self.value._iterations._value
             if count is not None and keras.ops.convert_to_numpy(count) == 0:
@@ -167,7 +168,8 @@ class _Optimizer(_Variables):
                     "the target optimizer is not built, and its variables are not in the target; "
                     "add the built model, or call optimizer.build(variables) first"
                 )
-            strategy = getattr(self.value, "_distribution_strategy", None)  # TensorFlow's only.
+            # Only the TensorFlow backend has a strategy.
+            strategy = getattr(self.value, "_distribution_strategy", None)
             with strategy.scope() if strategy else contextlib.nullcontext():
                 self.value.build(variables)
         return self.state()
@@ -176,7 +178,7 @@ class _Optimizer(_Variables):
 def _contents(layer: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
     """Everything to save under a layer. What is shared goes under the first path that finds it."""
     if isinstance(layer, keras.layers.TorchModuleWrapper):
-        yield f"{prefix}module", layer.module  # Its buffers are not Keras variables.
+        yield f"{prefix}module", layer.module  # A PyTorch module's buffers are not Keras variables.
         return
     variables = layer._trainable_variables + layer._non_trainable_variables
     layers = layer._flatten_layers(include_self=False, recursive=False)

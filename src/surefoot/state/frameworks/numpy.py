@@ -81,7 +81,7 @@ class _RandomState(_Generator):
 
     def state(self) -> Any:
         state = self.value.get_state(legacy=False)
-        # The tuple where there is one, so that a saved `get_state()` fits.
+        # MT19937's state is given as a tuple, so that a saved `get_state()` fits it.
         return self.value.get_state() if _algorithm(state) == "MT19937" else state
 
     def load(self, state: Any) -> Any:

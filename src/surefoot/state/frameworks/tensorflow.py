@@ -56,7 +56,7 @@ def source_of(tensor: Any, frozen: bool = False) -> Source:
     name = tensor.dtype.name
     if name not in BY_NAME or tensor.dtype.is_quantized:
         raise Refusal(f"has elements of type {name}.", "Convert it to numbers or strings.")
-    if "CUSTOM" in tensor.device:  # A DTensor.
+    if "CUSTOM" in tensor.device:  # A DTensor is on such a device.
         raise Refusal("is sharded over a mesh.", "Convert it to a plain, whole tensor.")
     if name == "string":
         return StringSource(np.asarray(tensor.numpy(), object))

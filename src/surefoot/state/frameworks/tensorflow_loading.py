@@ -41,14 +41,14 @@ class Loading:
         self.graph = graph
         self.problems: list[tuple[Place, str]] = []
         self.needed: set[str] = set()
-        self.variables: dict[str, Any] = {}  # The target's, by tensor name.
+        self.variables: dict[str, Any] = {}  # the target's variables, by tensor name
         self._path, self._infos = stored.path, stored.tensors
         self._arrays: dict[str, Array] = {}
         self._bound: dict[int, _Pair] = {}
-        self._seen: dict[int, Any] = {}  # By id. Holding them keeps the ids from being reused.
+        self._seen: dict[int, Any] = {}  # Holding the objects keeps their ids from being reused.
         self._waiting: dict[int, Waiting] = {}
         self._slots = [(n, slot) for n, node in enumerate(graph) for slot in node.slots]
-        # What the walk has found since the last assignment.
+        # These four hold what the walk has found since the last assignment.
         self._new: list[Any] = []
         self._loads: list[tuple[_Pair, objects.Value]] = []
         self._missing: list[tuple[_Pair, str]] = []
@@ -184,7 +184,7 @@ class Loading:
             if numbers and all(number in self._bound for number in numbers):
                 with optimizer._distribution_strategy.scope():
                     optimizer.build([self._bound[number].item for number in numbers])
-                # Walk again what has grown: the optimizer, and the lists that it had.
+                # Building added variables, so the optimizer and its lists are walked again.
                 inside = pair.place.keys
                 stale = {n for n, p in self._bound.items() if p.place.keys[: len(inside)] == inside}
                 for number in stale:

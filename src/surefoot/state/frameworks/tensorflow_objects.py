@@ -25,7 +25,8 @@ class Value(NamedTuple):
 def children(item: Any) -> dict[str, Any]:
     try:
         return dict(tf.train.TrackableView.children(item))
-    except ValueError as error:  # A list or dict that was changed in a way that it cannot follow.
+    except ValueError as error:
+        # A list or dict was changed in a way that TensorFlow cannot follow.
         raise Refusal(f"is something that TensorFlow cannot track: {cause(error)}") from None
 
 
@@ -71,7 +72,7 @@ def values(item: Any) -> list[Value]:
     try:
         factories = tf.__internal__.tracking.saveable_objects_from_trackable(item)
         return [_from_factory(item, name, factory) for name, factory in factories.items()]
-    except tf.errors.OpError as error:  # An iterator over a Python generator, for one.
+    except tf.errors.OpError as error:  # An iterator over a Python generator raises this.
         raise Refusal(f"has state that TensorFlow cannot save: {error.message}") from None
 
 

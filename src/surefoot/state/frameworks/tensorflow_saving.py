@@ -31,7 +31,8 @@ class Saving:
         self._paths: list[str] = []
         self._numbers: dict[int, int] = {}
         self._add(_root(entries), Place(), "")
-        for number, (item, place) in enumerate(self._items):  # It grows: breadth first.
+        # The list grows meanwhile, so the walk is breadth first.
+        for number, (item, place) in enumerate(self._items):
             with place.named_in_refusals():
                 self._add_children(number, item, place)
         self._add_slots()
@@ -77,7 +78,8 @@ class Saving:
             children = {**objects.children(item), **objects.generators(item)}
             # What was loaded but has no variable yet would otherwise be lost by this save.
             children.update((n, w) for n, w in waiting_in(item).items() if n not in children)
-        if number == 0 and "save_counter" not in children:  # Stock `restore` looks for one.
+        # TensorFlow's `restore` looks for this counter.
+        if number == 0 and "save_counter" not in children:
             children["save_counter"] = np.zeros((), np.int64)
         prefix = f"{self._paths[number]}/" if number else ""
         for name, child in children.items():

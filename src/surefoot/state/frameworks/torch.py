@@ -143,7 +143,7 @@ class _Optimizer(Stateful):
         self.type = f"torch.optimizer.{library_class(value, 'torch.optim')}"
         self._parameters = [p for group in value.param_groups for p in group["params"]]
         self._sharded_moments: dict[Any, dict[str, Leaf]] = {}
-        # The first FSDP's moments are this worker's part, and do not say where they belong.
+        # Under FSDP 1, moments are one worker's part of a tensor, with nothing to say which part.
         marks = ("_is_flat_param", "_fsdp_flattened")
         self.per_worker = any(getattr(p, mark, False) for p in self._parameters for mark in marks)
 
@@ -184,7 +184,7 @@ class _Optimizer(Stateful):
 
     def load(self, state: Any) -> Any:
         self.value.load_state_dict(state)
-        # That cast every tensor to its parameter's type, which rounds what was kept more precisely.
+        # PyTorch casts each moment to its parameter's type, which would round a more precise one.
         for key, parameter in self._keyed(state):
             for name, saved in state["state"].get(key, {}).items():
                 loaded = self.value.state.get(parameter, {}).get(name)
@@ -224,7 +224,7 @@ class _Generator(Stateful):
         return self.value.get_state()
 
     def load(self, state: Any) -> Any:
-        self.value.set_state(state.clone())  # It ignores a view's offset.
+        self.value.set_state(state.clone())  # `set_state` ignores a view's offset.
         return self.value
 
 

@@ -22,7 +22,8 @@ class DTensorLeaf(ShardedLeaf):
     def __init__(self, value: Any, saved: TensorInfo | None = None) -> None:
         self.value, self._mesh, self._placements = value, value.device_mesh, value.placements
         self.dtype, self.shape = saved or (NAMES[value.dtype], tuple(value.shape))
-        if self.shape != value.shape:  # A factored moment, such as Adafactor's.
+        # A factored moment, such as Adafactor's, is not sharded as its parameter is.
+        if self.shape != value.shape:
             self._placements = [Replicate()] * self._mesh.ndim
         if any(placement.is_partial() for placement in self._placements):
             raise Refusal("is a DTensor that has yet to be reduced.", "Redistribute it first.")
@@ -31,8 +32,8 @@ class DTensorLeaf(ShardedLeaf):
         if type(self._local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             if not hasattr(self._local, "wait"):
                 raise Refusal(f"is a DTensor of {type(self._local).__name__}.", "Convert it.")
-            self._local = self._local.wait()  # The result of a collective that is under way.
-        self._position = self._mesh.get_coordinate()  # None on a worker outside the mesh.
+            self._local = self._local.wait()  # A collective is still computing it.
+        self._position = self._mesh.get_coordinate()  # This is None on a worker outside the mesh.
         self.regions: list[Extents] = []
         if self._position is not None:
             sizes, start = compute_local_shape_and_global_offset(

@@ -39,7 +39,8 @@ class TensorLeaf(Leaf):
 
     def fill(self, array: Array) -> Any:
         if any(n > 1 and not step for n, step in zip(self.shape, self.value.stride(), strict=True)):
-            return self.like(array)  # Expanded: its elements share memory.
+            # An expanded tensor's elements share memory, so it cannot be filled.
+            return self.like(array)
         with torch.inference_mode() if self.value.is_inference() else torch.no_grad():
             self.value.copy_(self.on_host(array))
         return self.value
@@ -71,7 +72,7 @@ class TensorSource(BlockSource):
 
     def read(self, index: Index) -> Array:
         block = self._block(index).cpu()
-        # Not `block.numpy()`, after which the user's tensor could never be resized again.
+        # After `block.numpy()`, the user's tensor could never be resized again.
         interface = {
             "version": 3,
             "typestr": "|u1",
