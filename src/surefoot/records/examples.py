@@ -192,9 +192,23 @@ def read_examples(
 ) -> ExampleReader:
     """Like `read_records`, but parses Examples and SequenceExamples into dicts of NumPy arrays.
 
-    `features` maps a name to a type, `(type, shape)` or `(type, shape, default)`; a record that
-    does not fit raises `MismatchError`. In a batch, a feature of fixed shape is one array, and
-    any other is a list with an item for each record. The last batch may be short.
+    Args:
+        features: For each name a type, `(type, shape)` or `(type, shape, default)`. None gives
+            every feature, flat.
+        batch_size: Records in a batch; the last may be short. A feature of fixed shape is then
+            one array, and any other is a list with an item for each record.
+
+    Raises:
+        MismatchError: While iterating, at a record that does not fit `features`.
+
+    The other arguments and errors are those of `read_records`.
+
+    >>> with surefoot.RecordWriter("labels.tfrecord") as writer:
+    ...     for label in (3, 5, 8):
+    ...         writer.write({"label": label})
+    >>> batches = surefoot.read_examples("labels.tfrecord", {"label": "int64"}, batch_size=2)
+    >>> [batch["label"].tolist() for batch in batches]
+    [[3, 5], [8]]
     """
     reading = paths, shuffle, seed, epochs, worker, skip_damaged, max_record_bytes
     return ExampleReader(features, batch_size, *reading)

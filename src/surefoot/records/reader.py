@@ -231,13 +231,28 @@ def read_records(
     skip_damaged: int = 0,
     max_record_bytes: int = MAX_RECORD_BYTES,
 ) -> RecordReader:
-    """Iterates over the records of a file, a folder, a pattern or a list of those, as bytes.
+    """Iterates over the records of TFRecord files, as bytes, checking every checksum.
 
-    Every checksum is checked, and no file is open between records. Put the reader in the state
-    given to `Run.save` and it resumes at the exact record; but a `DataLoader`'s worker processes
-    read from copies, and do not move this one.
+    No file is open between records. Put the reader in the state given to `Run.save` and it resumes
+    at the exact record; but a `DataLoader`'s worker processes read from copies, and do not move it.
 
-    `shuffle` is how many records are mixed at a time, `epochs=None` never ends, and `worker` is
-    `(index, count)`. Up to `skip_damaged` records in each epoch are skipped with a warning.
+    Args:
+        paths: A file, a folder, a pattern, or a list of those.
+        shuffle: How many records to mix at a time.
+        seed: The same seed and files give the same order.
+        epochs: Passes over the data, or None for no end.
+        worker: `(index, count)`, to read only one worker's share.
+        skip_damaged: How many damaged records to skip in each epoch, with a warning.
+        max_record_bytes: A record that claims more counts as damaged.
+
+    Raises:
+        NotFoundError: A path gives no file, or a file vanishes.
+        PathError: A file cannot be read just now, or changes while it is read.
+        DamagedError: While iterating, at damage beyond `skip_damaged`.
+
+    >>> with surefoot.RecordWriter("letters.tfrecord") as writer:
+    ...     writer.write(b"a")
+    >>> list(surefoot.read_records("letters.tfrecord", epochs=2))
+    [b'a', b'a']
     """
     return RecordReader(paths, shuffle, seed, epochs, worker, skip_damaged, max_record_bytes)

@@ -71,8 +71,24 @@ class RecordWriter:
     """Writes a TFRecord file, or shards named `path-00000`, `path-00001` and so on.
 
     A file replaces any of its name, and only once it is whole and flushed. So close the writer:
-    an exception in its `with` block, or a crash, discards the file in the making. A shard ends
-    at `shard_records` records or `shard_bytes` uncompressed bytes. One thread may use it at a time.
+    an exception in its `with` block, or a crash, discards the file in the making. One thread may
+    use it at a time.
+
+    Args:
+        path: The file, or what the shards' names start with. Its folder is made if need be.
+        compression: "gzip", "zlib" or None.
+        shard_records: A shard ends at this many records.
+        shard_bytes: A shard ends at this many uncompressed bytes.
+
+    Raises:
+        PathError: The file cannot be begun.
+        SaveError: From `write` or `close`, if a record cannot reach its file.
+
+    >>> with surefoot.RecordWriter("data/train", shard_records=2) as writer:
+    ...     for label in range(3):
+    ...         writer.write({"label": label})
+    >>> [path[-11:] for path in writer.paths]
+    ['train-00000', 'train-00001']
     """
 
     def __init__(

@@ -59,12 +59,11 @@ def check_size(state: Any, place: Place) -> None:
     def count(value: Any, place: Place) -> int:
         if id(value) not in counts:
             counts[id(value)] = 1  # This ends a cycle, which the walk then refuses.
-            kind = "dict" if isinstance(value, dict) else "list"
-            children = entries(value, "dataclass" if dataclasses.is_dataclass(value) else kind)
-            total = len(children)
-            nesting = set(filter(_nests, set(map(type, children.values()))))
+            fields = entries(value, "dataclass") if dataclasses.is_dataclass(value) else value
+            children = fields.values() if isinstance(fields, dict) else fields
+            total, nesting = len(fields), set(filter(_nests, set(map(type, children))))
             if nesting and len(place.keys) <= MAX_DEPTH:
-                for key, child in children.items():
+                for key, child in fields.items() if isinstance(fields, dict) else enumerate(fields):
                     total += count(child, place.child(key)) if type(child) in nesting else 0
             if total > _MAX_VALUES:
                 reason = (

@@ -26,7 +26,14 @@ _SAMPLE_BYTES = 4096
 class PerWorker(Generic[T]):
     """Marks an entry that differs between workers, such as a data position.
 
-    Every worker saves its own `value`, and gets that one back in `value`.
+    Args:
+        value: Anything that a state may hold. Each worker saves its own, and gets that one back.
+
+    >>> with surefoot.Run("runs/a") as run:
+    ...     _ = run.save(1, {"position": surefoot.PerWorker(40)})
+    ...     state, _ = run.resume({"position": surefoot.PerWorker(0)})
+    >>> state["position"].value
+    40
     """
 
     value: T
