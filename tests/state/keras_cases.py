@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 from frameworks import fitting
-from state.in_memory import InMemory, mismatch, round_trip, save
+from state.saving import InMemory, checkpoint_of, mismatch, round_trip, save
 
 from surefoot.state import capture, restore
 
@@ -96,7 +96,7 @@ def test_saving_and_loading_in_the_middle_of_fit():
         def on_train_batch_end(self, batch, logs=None):
             if BACKEND == "jax":
                 with pytest.raises(TypeError, match="put the model in the state"):
-                    capture(first.optimizer)
+                    checkpoint_of(first.optimizer)
             saves.append(save({"optimizer": first.optimizer, "model": first}))
 
     class Loader(keras.callbacks.Callback):
@@ -137,9 +137,9 @@ def test_an_optimizer_that_the_model_holds_too_is_stored_once():
     saved, target = network(0), network(1)
     saved.optimizer.build(saved.trainable_variables)
     saved.optimizer._momentums[0].assign(np.ones((3, 4), "f4"))
-    stored = save({"model": saved, "optimizer": saved.optimizer})
-    assert stored.tensors == save({"model": saved}).tensors
-    restore(stored, {"model": target, "optimizer": target.optimizer})
+    stored = checkpoint_of({"model": saved, "optimizer": saved.optimizer})
+    assert stored.tensors == checkpoint_of({"model": saved}).tensors
+    stored.load({"model": target, "optimizer": target.optimizer})
     assert_equal(saved.optimizer, target.optimizer)
 
 
@@ -208,7 +208,7 @@ def test_shared_layers_recurrent_layers_and_normalization():
 
     saved, batch = make(0), X[..., None]
     saved.layers[1].adapt(batch * 3 + 1)
-    assert len(save(saved).tensors) == len(saved.variables)
+    assert len(checkpoint_of(saved).tensors) == len(saved.variables)
     np.testing.assert_array_equal(numpy(round_trip(saved, make(1))(batch)), numpy(saved(batch)))
 
 

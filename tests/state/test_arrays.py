@@ -4,7 +4,7 @@ import zlib
 import ml_dtypes
 import numpy as np
 import pytest
-from state.in_memory import gather, round_trip, save
+from state.saving import gather, round_trip, save
 
 from surefoot.state import Snapshotter, capture, restore, sources
 
@@ -82,7 +82,7 @@ def test_a_snapshot_stays_still():
     snapshot = Snapshotter().take(capture(state))
     for array in state.values():
         array[:] = 0
-    loaded = round_trip(snapshot)
+    loaded = restore(save(snapshot))
     assert np.array_equal(loaded["big"], np.arange(3e6))
     assert (loaded["small"].tolist(), loaded["text"].tolist()) == ([1, 1, 1], ["a"])
 

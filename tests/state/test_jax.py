@@ -9,7 +9,7 @@ import optax
 import pytest
 from flax import core, nnx
 from flax.training.train_state import TrainState
-from state.in_memory import mismatch, round_trip, save
+from state.saving import checkpoint_of, mismatch, round_trip, save
 
 from surefoot.state import Snapshotter, capture, restore
 
@@ -50,17 +50,17 @@ def training(seed):
 def test_pytrees_load_into_real_and_abstract_targets():
     state = training(1)
     state["train"] = state["train"].apply_gradients(grads=state["train"].params)
-    stored = save(state)
+    stored = checkpoint_of(state)
     assert {"train/opt_state/1/0/mu/dense/kernel", "keys/data", "box/0"} < set(stored.tensors)
     for target in training(2), jax.eval_shape(lambda: training(2)):
-        loaded = restore(stored, target)
+        loaded = stored.load(target)
         assert contents(loaded) == contents(state)
         assert (type(loaded["train"]), loaded["train"].tx) == (TrainState, ADAM)
         assert (loaded["box"].label, loaded["keys"].dtype) == ("static 2", state["keys"].dtype)
         assert isinstance(loaded["train"].params, core.FrozenDict)
         assert not loaded["box"].items[0].committed
-    assert restore(stored)["train"]["params"]["dense"]["kernel"].dtype.name == "bfloat16"
-    assert restore(stored, {"keys": None})["keys"].dtype == state["keys"].dtype
+    assert stored.load()["train"]["params"]["dense"]["kernel"].dtype.name == "bfloat16"
+    assert stored.load({"keys": None})["keys"].dtype == state["keys"].dtype
 
 
 def test_a_python_number_stays_weakly_typed():
@@ -81,7 +81,7 @@ def test_mismatches():
 
 def test_refusals():
     with pytest.raises(TypeError, match=r"'x'.*no values"):
-        capture({"x": jax.ShapeDtypeStruct((), "f4")})
+        checkpoint_of({"x": jax.ShapeDtypeStruct((), "f4")})
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(capture)(1.0)
 
@@ -125,11 +125,11 @@ def test_nnx_objects_are_filled_in_place():
     state, target = make(0), make(1)
     objects = dict(target)
     step(**state)
-    stored = save(state)
+    stored = checkpoint_of(state)
     assert "model/linear/kernel" in stored.tensors
-    restore(stored, target)
-    abstract = restore(stored, {"model": nnx.eval_shape(lambda: Net(2))})["model"]
-    as_state = restore(stored, {"model": nnx.state(Net(3))})["model"]
+    stored.load(target)
+    abstract = stored.load({"model": nnx.eval_shape(lambda: Net(2))})["model"]
+    as_state = stored.load({"model": nnx.state(Net(3))})["model"]
     assert (
         contents(nnx.state(abstract)) == contents(as_state) == contents(nnx.state(state["model"]))
     )
@@ -142,7 +142,7 @@ def test_nnx_objects_are_filled_in_place():
 SHARDED = """
 import jax, numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
-from state.in_memory import round_trip
+from state.saving import round_trip
 
 mesh = Mesh(jax.devices(), ("x",))
 rows, columns = NamedSharding(mesh, P("x")), NamedSharding(mesh, P(None, "x"))

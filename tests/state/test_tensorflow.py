@@ -6,7 +6,7 @@ import importlib.util
 import numpy as np
 import pytest
 import tensorflow as tf
-from state.in_memory import InMemory, mismatch, round_trip, save
+from state.saving import InMemory, checkpoint_of, mismatch, round_trip, save
 
 import surefoot
 from surefoot.state import Snapshotter, capture, graphs, restore
@@ -258,10 +258,10 @@ def test_variables_and_tensors_mix_with_arrays():
     pair = collections.namedtuple("Pair", "a b")
     half = tf.constant([1.5], tf.bfloat16)
     state = {1: tf.Variable(1), "1": tf.Variable(2), "p": pair(half, tf.constant("é")), "m": Net(0)}
-    stored = save(state)
-    plain = restore(stored)
+    stored = checkpoint_of(state)
+    plain = stored.load()
     assert (plain[1], plain["1"], list(plain["m"])) == (1, 2, ["kernel", "parts/0/a/b.c/0"])
-    loaded = restore(stored, {1: 0, "1": tf.Variable(0), "p": pair(half * 2, None)})
+    loaded = stored.load({1: 0, "1": tf.Variable(0), "p": pair(half * 2, None)})
     assert (loaded[1], loaded["1"].numpy(), loaded["p"].b.numpy()) == (1, 2, "é".encode())
     assert tf.cast(loaded["p"].a, tf.float32).numpy().tolist() == [1.5]
     assert round_trip(np.float32([3]), tf.Variable([0.0])).numpy().tolist() == [3]
@@ -279,10 +279,10 @@ def test_a_snapshot_copies_variables_but_not_tensors():
 
 def test_refusals():
     with pytest.raises(TypeError, match=r"'d'.*iter\(dataset\)"):
-        capture({"d": tf.data.Dataset.range(3)})
+        checkpoint_of({"d": tf.data.Dataset.range(3)})
     generated = tf.data.Dataset.from_generator(lambda: [1], tf.int32)
     with pytest.raises(TypeError, match=r"'d'.*cannot save"):
-        capture({"d": iter(generated)})
+        checkpoint_of({"d": iter(generated)})
     with pytest.raises(TypeError, match=r"outside tf\.function"):
         tf.function(capture, autograph=False)(tf.ones(1))
 

@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 import pytest
-from state.in_memory import Holder, gather, mismatch, round_trip, save
+from state.saving import Holder, checkpoint_of, gather, mismatch, round_trip, save
 
 from surefoot.state import Snapshotter, capture, restore, sources
 
@@ -165,7 +165,7 @@ def test_wrappers_leave_no_trace(tmp_path):
 def test_a_lazy_module_loads_but_does_not_save():
     lazy, trained = nn.LazyLinear(2), nn.Linear(3, 2)
     with pytest.raises(TypeError, match=r"'m/weight'.*one batch"):
-        capture({"m": lazy})
+        checkpoint_of({"m": lazy})
     optimizer = optim.Adam(lazy.parameters())
     round_trip([optim.Adam(trained.parameters()), trained], [optimizer, lazy])
     assert_equal(lazy, trained)
@@ -224,9 +224,9 @@ def test_grad_scaler():
 
 
 def test_rng_state_as_a_tensor():
-    stored = save({"rng": torch.get_rng_state()})
+    stored = checkpoint_of({"rng": torch.get_rng_state()})
     expected = torch.rand(3)
-    torch.set_rng_state(restore(stored, {"rng": torch.get_rng_state()})["rng"])
+    torch.set_rng_state(stored.load({"rng": torch.get_rng_state()})["rng"])
     assert torch.equal(torch.rand(3), expected)
 
 
@@ -245,7 +245,7 @@ def test_every_type_and_layout(name, device, monkeypatch):
     for tensor in (grid, grid.permute(2, 0, 1), grid[1, :, 2], grid[1, 1, 1], grid[:, :0]):
         for captured in (capture(tensor), Snapshotter().take(capture(tensor))):
             target = torch.zeros(tensor.shape, dtype=tensor.dtype, device=device)
-            assert round_trip(captured, target) is target
+            assert restore(save(captured), target) is target
             assert torch.equal(target.cpu().to(torch.cdouble), tensor.cpu().to(torch.cdouble))
 
 
@@ -273,7 +273,7 @@ def test_unsupported_tensors():
     nested = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged)
     for tensor in (torch.ones(1, device="meta"), nested):
         with pytest.raises(TypeError, match="'t'"):
-            capture({"t": tensor})
+            checkpoint_of({"t": tensor})
 
 
 def test_cuda_copies_on_a_simulated_stream(monkeypatch):

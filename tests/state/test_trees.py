@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from state.in_memory import Holder, InMemory, mismatch, round_trip, save
+from state.saving import Holder, InMemory, checkpoint_of, mismatch, round_trip, save
 
 import surefoot
 from surefoot.errors import DamagedError, SurefootError
@@ -71,9 +71,9 @@ trees = st.recursive(
 @given(trees)
 @settings(derandomize=True, deadline=None, database=None, max_examples=150)
 def test_any_tree_comes_back_under_usable_names(tree):
-    stored = save(tree)
-    assert repr(restore(stored)) == repr(tree)
-    assert repr(restore(stored, copy.deepcopy(tree))) == repr(tree)
+    stored = checkpoint_of(tree)
+    assert repr(stored.load()) == repr(tree)
+    assert repr(stored.load(copy.deepcopy(tree))) == repr(tree)
     assert all(name.encode() and "\0" not in name for name in stored.tensors)
 
 
@@ -92,7 +92,7 @@ def test_the_tree_is_detached():
     captured = capture(state)
     state["history"].append(9)
     state["object"].state["seen"].append(9)
-    assert round_trip(captured) == {"history": [1.0], "object": {"seen": [2]}}
+    assert restore(save(captured)) == {"history": [1.0], "object": {"seen": [2]}}
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_the_tree_is_detached():
 )
 def test_an_unsupported_value_is_named(value):
     with pytest.raises(SurefootError, match="'outer/1'") as caught:
-        capture({"outer": [0, value]})
+        checkpoint_of({"outer": [0, value]})
     assert isinstance(caught.value, TypeError)
 
 
@@ -119,7 +119,7 @@ def test_cycles_and_deep_nesting_are_refused():
     loop = []
     loop += [loop, loop]
     with pytest.raises(TypeError, match=r"'a/0'.*contains itself"):
-        capture({"a": loop})
+        checkpoint_of({"a": loop})
     with pytest.raises(TypeError, match="contains itself"):
         round_trip({"a": []}, {"a": loop})
     deep = np.ones(1)
@@ -127,7 +127,7 @@ def test_cycles_and_deep_nesting_are_refused():
         deep = {"k": deep}
     assert repr(round_trip(deep, copy.deepcopy(deep))) == repr(deep)
     with pytest.raises(TypeError, match="more than 64 deep"):
-        capture([deep])
+        checkpoint_of([deep])
 
 
 def test_what_is_mutable_is_filled_in_place():
@@ -251,21 +251,21 @@ def test_generators_go_on_with_the_same_draws(make):
 
     generator = make(1)
     draw(generator)  # Leaves the second of a pair cached.
-    stored = save({"rng": generator})
+    stored = checkpoint_of({"rng": generator})
     expected = [draw(generator) for _ in range(3)]
     other = make(2)
-    restore(stored, {"rng": other})
+    stored.load({"rng": other})
     assert [draw(other) for _ in range(3)] == expected
 
 
 def test_get_state_tuples():
     python, numpy = random.Random(1), np.random.RandomState(1)
-    stored = save([python.getstate(), numpy.get_state()])
+    stored = checkpoint_of([python.getstate(), numpy.get_state()])
     expected = python.random(), numpy.rand()
-    python.setstate(restore(stored)[0])
-    numpy.set_state(restore(stored)[1])
+    python.setstate(stored.load()[0])
+    numpy.set_state(stored.load()[1])
     assert (python.random(), numpy.rand()) == expected
-    restore(stored, [python, numpy])
+    stored.load([python, numpy])
     assert (python.random(), numpy.rand()) == expected
 
 

@@ -1,16 +1,31 @@
-"""A checkpoint with no files, which holds every source to its contract."""
+"""Saves a state with a real `Run`, or in memory for a test that looks inside or counts reads."""
 
 import json
+import tempfile
 
 import numpy as np
 import pytest
 
+import surefoot
 from surefoot.codec.dtypes import TensorInfo, numpy_dtype
 from surefoot.errors import MismatchError
 from surefoot.state import Captured, capture, restore
 
+_SCRATCH = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+
+
+def checkpoint_of(state):
+    with surefoot.Run(tempfile.mkdtemp(dir=_SCRATCH.name), background=False) as run:
+        return run.save(1, state).result()
+
+
+def round_trip(state, into=None):
+    return checkpoint_of(state).load(into)
+
 
 class InMemory:
+    """A checkpoint with no files. `save` makes one, and holds every source to its contract."""
+
     path = "runs/test/ckpt-1"
 
     def __init__(self, tree, arrays):
@@ -44,10 +59,6 @@ def save(state):
     captured = state if isinstance(state, Captured) else capture(state)
     assert captured.tree is not None
     return InMemory(captured.tree, {name: gather(s) for name, s in captured.tensors.items()})
-
-
-def round_trip(state, into=None):
-    return restore(save(state), into)
 
 
 def mismatch(stored, into):
