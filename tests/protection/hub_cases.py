@@ -1,5 +1,7 @@
 """TF-Hub's cache under protection. test_libraries.py runs this file."""
 
+import contextlib
+import errno
 import functools
 import http.server
 import importlib.util
@@ -19,6 +21,7 @@ import pytest
 from support.protected import files_in, held, names_in
 
 from surefoot.protection import backlog
+from surefoot.storage import local
 
 pytestmark = [pytest.mark.portable, pytest.mark.current, pytest.mark.usefixtures("no_pauses")]
 CONTENTS = {
@@ -38,7 +41,7 @@ def fetch(tmp_path, monkeypatch):
         )
     from tensorflow_hub import resolver
 
-    def fetch(meanwhile=lambda folder: None):
+    def fetch(meanwhile=lambda folder: None, cache=tmp_path):
         def download(handle, folder):
             fetch.count += 1
             os.mkdir(Path(folder, "variables"))
@@ -46,7 +49,7 @@ def fetch(tmp_path, monkeypatch):
                 Path(folder, name).write_bytes(data)
             meanwhile(folder)
 
-        entry = Path(resolver.atomic_download("handle", download, str(tmp_path / "entry")))
+        entry = Path(resolver.atomic_download("handle", download, str(cache / "entry")))
         assert {name: (entry / name).read_bytes() for name in CONTENTS} == CONTENTS
         return entry
 
@@ -67,6 +70,35 @@ def test_a_half_emptied_entry_is_fetched_again(fetch, tmp_path, lost, has_record
     fetch()
     assert fetch.count == 2
     assert sorted(os.listdir(tmp_path)) == ["entry", "entry.descriptor.txt"]
+
+
+@pytest.mark.parametrize("has_record", [True, False])
+def test_an_entry_is_not_evicted_over_errors(fetch, tmp_path, has_record, monkeypatch):
+    def failing(path):
+        if path.endswith("saved_model.pb"):
+            raise OSError(errno.EIO, "Input/output error", path)
+        return stat(path)
+
+    fetch()
+    if not has_record:
+        (tmp_path / "entry.descriptor.txt").unlink()
+    stat = local.SYSTEM.stat
+    monkeypatch.setattr(local.SYSTEM, "stat", failing)
+    with contextlib.suppress(OSError):
+        fetch()
+    assert fetch.count == 1 and len(files_in(tmp_path / "entry")) == len(CONTENTS)
+
+
+@pytest.mark.parametrize("has_record", [True, False])
+def test_an_entry_is_not_evicted_where_listings_lag(fetch, drive, has_record):
+    entry = fetch(cache=drive.path)
+    if not has_record:
+        (drive.path / "entry.descriptor.txt").unlink()
+    drive.set(list_lag=0.5)
+    (entry / "saved_model.pb").unlink()
+    (entry / "saved_model.pb").write_bytes(CONTENTS["saved_model.pb"])
+    fetch(cache=drive.path)
+    assert fetch.count == 1
 
 
 @pytest.mark.usefixtures("fetch")

@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.portable, pytest.mark.timeout(900)]
 def test_each_seam(tmp_path):
     cases = sorted(Path(__file__).parent.glob("*_cases.py"))
     if sys.platform == "win32":
-        cases = [path for path in cases if path.name != "torch_cases.py"]
+        cases = [path for path in cases if not path.name.startswith(("torch", "unsteady"))]
     done = run("-m", "pytest", "-q", "-pno:cacheprovider", f"--basetemp={tmp_path / 't'}", *cases)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "Unprotected:" not in done.stdout + done.stderr

@@ -5,6 +5,7 @@ import errno
 import itertools
 import json
 import os
+import time
 import types
 
 import pytest
@@ -13,7 +14,7 @@ from support.simulated_disk import Crash, File, SimulatedDisk, os_error
 from surefoot import SaveError, _exit
 from surefoot.codec import state_file
 from surefoot.protection import backlog, deleting, publishing, recovery, report
-from surefoot.storage import local, staging
+from surefoot.storage import local, processes, staging
 
 pytestmark = pytest.mark.portable
 NAMES = ["saved_model.pb", "variables/variables.data", "variables/variables.index"]
@@ -280,6 +281,109 @@ def test_another_process_spares_what_a_held_state_file_names(mount, trainer_live
     backlog.retry()
     assert files.names(disk.folder) == ["checkpoint"]
     assert b"ckpt-2" in files.read(path(disk, "checkpoint"), 999)
+
+
+@pytest.mark.parametrize("operation", ["stat", "open_existing"])
+def test_a_deletion_stays_put_off_while_the_state_file_cannot_be_read(mount, operation):
+    disk = mount(SimulatedDisk(windows=os.name == "nt"))
+    files, index = backlog.files(), path(disk, "ckpt-1.index")
+    files.write(path(disk, "checkpoint"), state_file.render(["ckpt-1"]), flush=True)
+    files.write(index, b"index", flush=True)
+    deleting.delete_later(index, lambda: True)
+    end_process()
+
+    def before(done, where):
+        if done == operation and where.endswith("checkpoint"):
+            raise os_error(errno.EIO)
+
+    disk.before = before
+    recovery.recover(disk.folder)
+    assert files.stat(index)
+
+
+def test_a_failed_flush_is_not_tried_again(disk):
+    """The system drops what it failed to write, so a second flush would pass."""
+    errors = [os_error(errno.EIO)]
+
+    def before(operation, where):
+        if operation == "flush" and errors:
+            raise errors.pop()
+
+    save(disk, 1)
+    disk.before = before
+    with pytest.raises(SaveError):
+        save(disk, 2)
+    assert versions(disk) == ["1"] * 3
+
+
+def test_an_error_at_any_step_of_recovery_loses_no_sealed_save(disk, mount):
+    save(disk, 1)
+    hold_the_last_to_leave(disk)
+    save(disk, 2)
+    for step in itertools.count():
+        end_process()
+        flaky, steps = mount(disk.restarted(lambda: True)), itertools.count()
+
+        def before(operation, path, steps=steps, step=step):
+            if operation in ("stat", "scan", "open_existing") and 0 <= next(steps) - step < 9:
+                raise os_error(errno.EIO)
+
+        flaky.before = before
+        with contextlib.suppress(OSError):
+            recovery.recover(flaky.folder)
+            reached, flaky.before = next(steps) > step, lambda *_: None
+            assert versions(flaky) == ["2"] * 3
+            if not reached:
+                break
+        assert versions(restart(mount, flaky)) == ["2"] * 3
+
+
+def stage_of_another_host(folder, monkeypatch, *, minutes_old):
+    with monkeypatch.context() as patch:
+        patch.setattr(processes, "_host", lambda: "a pod that is gone")
+        stage = staging.Stage.begin(backlog.files(), str(folder), "weights")
+    backlog.files().write(stage.staged("weights"), b"new", flush=False)
+    for file in folder.rglob("*"):
+        os.utime(file, (time.time() - 60 * minutes_old,) * 2)
+    return stage
+
+
+@pytest.mark.parametrize("minutes_old", [55, 65])
+def test_another_hosts_unfinished_save_goes_after_an_hour(tmp_path, monkeypatch, minutes_old):
+    stage = stage_of_another_host(tmp_path, monkeypatch, minutes_old=minutes_old)
+    recovery.recover(str(tmp_path))
+    assert len(os.listdir(tmp_path)) == (minutes_old < 60)
+    if minutes_old > 60:  # Its writer was only slow, and must not publish what remains.
+        backlog.files().write(stage.staged("more weights"), b"new", flush=False)
+        with pytest.raises(OSError, match="removed the unfinished save"):
+            stage.flush()
+
+
+def test_the_hour_is_measured_by_the_storages_clock(tmp_path, monkeypatch):
+    stage_of_another_host(tmp_path, monkeypatch, minutes_old=0)
+    monkeypatch.setattr(time, "time", lambda real=time.time: real() + 7200)
+    recovery.recover(str(tmp_path))
+    assert len(os.listdir(tmp_path)) == 1
+
+
+def test_another_hosts_finished_save_stays_however_old(tmp_path, monkeypatch):
+    stage = stage_of_another_host(tmp_path, monkeypatch, minutes_old=0)
+    stage.flush()
+    stage.seal()
+    for file in tmp_path.rglob("*"):
+        os.utime(file, (1e9, 1e9))
+    (tmp_path / "weights").write_text("saved since")
+    recovery.recover(str(tmp_path))
+    assert backlog.files().read(stage.staged("weights"), 9) == b"new"
+
+
+def test_a_sealed_save_is_finished_where_listings_lag(drive, monkeypatch):
+    stage = stage_of_another_host(drive.path, monkeypatch, minutes_old=65)
+    stage.flush()
+    stage.seal()
+    drive.set(list_lag=60)
+    recovery.recover(str(drive.path))
+    assert (drive.backing / "weights").read_bytes() == b"new"
 
 
 def test_deleting_a_folder_that_may_not_be_entered_raises(tmp_path, monkeypatch):

@@ -18,6 +18,8 @@ RETRY_SECONDS = 0.5
 
 
 class Job(Protocol):
+    path: str
+
     def attempt(self, *, last: bool) -> bool:
         """True once there is nothing more to do."""
 
@@ -38,10 +40,10 @@ def _on_held(path: str) -> None:
 
 class _Leftover:
     def __init__(self, path: str) -> None:
-        self._path = path
+        self.path = path
 
     def attempt(self, *, last: bool) -> bool:
-        return files().remove_leftover(self._path)
+        return files().remove_leftover(self.path)
 
     def give_up(self) -> None:
         """A later process sweeps it."""
@@ -80,7 +82,8 @@ def retry(*, last: bool = False) -> None:
             before = list(jobs)
             for job in before:
                 with contextlib.suppress(OSError):
-                    if job in jobs and job.attempt(last=last):
+                    # Each job would otherwise wait out an outage, and the script with it.
+                    if job in jobs and files().answers(job.path) and job.attempt(last=last):
                         drop(job)
             if jobs == before:
                 return
@@ -107,7 +110,8 @@ def finish() -> None:
             retry(last=True)
         report.summarize()
         while jobs:
-            jobs.pop(0).give_up()
+            with contextlib.suppress(OSError):
+                jobs.pop(0).give_up()
 
 
 def _finish_in_child() -> None:

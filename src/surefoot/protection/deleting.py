@@ -91,7 +91,7 @@ def revive_folder(path: str) -> None:
 def adopt(folder: str, tombstone: str, spared: Callable[[str], bool]) -> None:
     """Takes over a deletion that another process had to leave."""
     path = os.path.join(folder, tombstone[1:].removesuffix(TOMBSTONE))
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(FileNotFoundError, PermissionError):
         if not _waiting(path):
             fingerprint = backlog.files().read(os.path.join(folder, tombstone), 100)
             backlog.add(_Deletion(path, fingerprint, lambda: spared(path)))
@@ -123,18 +123,30 @@ def delete(path: str, *, patient: bool = False, via: str | None = None) -> bool:
 
 def delete_tree(folder: str) -> None:
     files, patient = backlog.files(), True
+
+    def delete_entry(path: str, via: str | None) -> None:
+        nonlocal patient
+        if files.is_folder(path) and not files.is_link(path):
+            delete_folder(path, via)
+        elif not staging.is_private(path[len(folder) :].replace(os.sep, "/")):
+            # A holder that stays, stays on many files: it gets one wait.
+            patient &= delete(path, patient=patient, via=via)
+        elif not path.endswith(TOMBSTONE):
+            with contextlib.suppress(OSError):
+                files.remove(path, patient=False, via=via)
+
+    def delete_folder(path: str, via: str | None) -> None:
+        listed = files.names(path)
+        for name in listed:
+            delete_entry(files.join(path, name), via)
+        if files.remove_folder(path):
+            return
+        if files.is_read_only(files.parent(path)) or files.is_read_only(path):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
+        for name in set(files.all_names(path)).difference(listed):  # The listing may have lagged.
+            delete_entry(files.join(path, name), via)
+        if not files.remove_folder(path):
+            backlog.add(_EmptyFolder(path))
+
     with backlog.locked():
-        via = files.way_out(folder)
-        for name, is_folder in [*files.walk(folder), ("", True)]:
-            path = files.join(folder, name)
-            if not is_folder:
-                if not staging.is_private(name):
-                    # A holder that stays, stays on many files: it gets one wait.
-                    patient &= delete(path, patient=patient, via=via)
-                elif not name.endswith(TOMBSTONE):
-                    with contextlib.suppress(OSError):
-                        files.remove(path, patient=False, via=via)
-            elif not files.remove_folder(path):
-                if files.is_read_only(files.parent(path)) or files.is_read_only(path):
-                    raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
-                backlog.add(_EmptyFolder(path))
+        delete_folder(folder, files.way_out(folder))

@@ -5,9 +5,9 @@ import os
 import re
 from typing import Any
 
-from surefoot._text import cause, quoted
+from surefoot._text import cause, quoted, remedy
 from surefoot.errors import PathError
-from surefoot.protection import report
+from surefoot.protection import backlog, report
 from surefoot.storage import local, paths
 
 _DRIVE_RELATIVE = re.compile(r"[A-Za-z]:(?![/\\])")
@@ -61,6 +61,12 @@ def run_folder(path: Any) -> Any:
     path = checked(path)
     if problem := unshared(path):
         report.stop(problem, PathError)
+    if text := local_text(path):
+        try:
+            backlog.files().store(absolute(text), writing=True)
+        except OSError as error:
+            advice = remedy(error, "Check the disk or connection.")
+            report.stop(f"Cannot save to {quoted(text)}: {cause(error)}. {advice}", PathError)
     return path
 
 

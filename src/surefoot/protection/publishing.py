@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterator
 
 from surefoot import _exit
-from surefoot._text import byte_size, cause, quoted
+from surefoot._text import byte_size, cause, quoted, remedy
 from surefoot.errors import SaveError, SurefootError
 from surefoot.protection import backlog, deleting, report
 from surefoot.protection.destinations import identity
-from surefoot.storage import staging
+from surefoot.storage import retry, staging
 from surefoot.storage.staging import HeldError, Stage
 
 STATE_FILES = ("checkpoint", "checkpoint.state")
@@ -24,7 +24,7 @@ class Waiting:
     """A whole, flushed set, whose names another process holds."""
 
     def __init__(self, stage: Stage, blocker: str, *, ours: bool) -> None:
-        self.stage, self.blocker = stage, blocker
+        self.stage, self.path, self.blocker = stage, stage.path, blocker
         self.subject = stage.target(stage.subject)
         self.identity = identity(self.subject)
         self.lent = False  # The script has been given a staged path, and may read it at any time.
@@ -70,7 +70,7 @@ class Waiting:
 
 class _Litter:
     def __init__(self, stage: Stage, at_exit: bool) -> None:
-        self.stage, self.at_exit = stage, at_exit
+        self.stage, self.path, self.at_exit = stage, stage.path, at_exit
 
     def attempt(self, *, last: bool) -> bool:
         return (last or not self.at_exit) and self.stage.discard()
@@ -80,7 +80,7 @@ class _Litter:
 
 
 def clean_up(stage: Stage, *, at_exit: bool = False) -> None:
-    if at_exit or not stage.discard():
+    if at_exit or not (backlog.files().answers(stage.path) and stage.discard()):
         backlog.add(_Litter(stage, at_exit))
 
 
@@ -109,7 +109,6 @@ def is_staged(path: str) -> bool:
 
 
 def publish(stage: Stage) -> None:
-    stage.flush()
     with backlog.locked():
         backlog.retry()
         subject = identity(stage.target(stage.subject))
@@ -151,16 +150,26 @@ def wait(stage: Stage, blocker: str, *, ours: bool) -> None:
 
 
 @contextlib.contextmanager
-def staged(path: str, *, inside: bool = False) -> Iterator[Stage]:
+def staged(
+    path: str, *, inside: bool = False, lone_file: bool = False, makes_folders: bool = True
+) -> Iterator[Stage]:
     """Publishes whatever the block writes at or beside `stage.staged(stage.subject)`.
 
     `inside` is for a folder that exists, which may be a mount or have a parent that is read-only.
+    `lone_file` says that the block writes only the subject, so that no listing is needed.
+    `makes_folders` says whether the saver would have made a missing folder by itself.
     """
     folder, subject = (path, "") if inside else os.path.split(path)
     try:
-        stage = Stage.begin(backlog.files(), folder, subject)
+        is_unexpected = not (makes_folders or backlog.files().stat(folder))
+        stage = Stage.begin(backlog.files(), folder, subject, clean_up)
     except OSError as error:
         raise refusal(path, error) from error
+    if is_unexpected:
+        report.warn(
+            f"Made the folder {quoted(folder)}, which did not exist. If it belongs on a drive or "
+            "a share, check that this is mounted."
+        )
     try:
         yield stage
     except BaseException as error:
@@ -170,9 +179,10 @@ def staged(path: str, *, inside: bool = False) -> Iterator[Stage]:
             raise refusal(path, OSError(errno.ENOSPC, "The disk is full")) from error
         raise
     try:
+        stage.flush(lone_file=lone_file)
         publish(stage)
     except OSError as error:
-        kept = stage if _is_only_copy(stage) else None
+        kept = stage if _must_stay(stage, error) else None
         if kept:  # In the backlog, a later save of the same name withdraws it.
             backlog.add(Waiting(stage, "", ours=False))
         else:
@@ -188,10 +198,12 @@ def staged(path: str, *, inside: bool = False) -> Iterator[Stage]:
         raise
 
 
-def _is_only_copy(stage: Stage) -> bool:
-    """Once an earlier save has made way, the stage is the checkpoint, and has to stay."""
+def _must_stay(stage: Stage, error: OSError) -> bool:
+    """A sealed stage outlasts an outage. Once an earlier save has made way, it is the only copy."""
     try:
-        return stage.is_sealed() and (stage.supersedes or stage.replaces_files())
+        return stage.is_sealed() and (
+            retry.is_passing(error) or stage.supersedes or stage.replaces_files()
+        )
     except OSError:
         return bool(stage.sealed_at)
 
@@ -206,16 +218,25 @@ def _is_full(error: BaseException, free: int | None) -> bool:
 
 def refusal(path: str, error: OSError, kept: Stage | None = None) -> SaveError:
     free = backlog.files().free_space(os.path.dirname(path))
-    remedy = "Check the folder's permissions and its disk, or choose another path."
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+    advice = remedy(error, "Check the folder's permissions and its disk, or choose another path.")
+    if retry.is_full(error):
         room = "" if free is None else f" ({byte_size(free)} free)"
-        remedy = f"A save needs room beside the one it replaces{room}; free some space."
+        advice = f"A save needs room beside the one it replaces{room}; free some space."
     outcome = "Earlier saves are untouched."
     if kept:
         outcome = f"It is whole in {quoted(kept.path)}, and will be tried again; leave that there."
-    refused = SaveError(f"Cannot save {quoted(path)}: {cause(error)}. {outcome} {remedy}")
+    reason = f"Cannot save {quoted(path)}: {cause(error)}. {outcome}"
+    refused = SaveError(reason, path=path, remedy=advice)
     refused.errno = error.errno
     return refused
+
+
+@contextlib.contextmanager
+def as_save_error(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise refusal(path, error) from error
 
 
 def withdraw(path: str) -> bool:
@@ -245,7 +266,7 @@ def rename(source: str, target: str) -> None:
             except OSError as error:
                 if not (files.is_held(error, target) and files.is_held(error, source)):
                     raise
-        with staged(target) as stage:
+        with staged(target, lone_file=True) as stage:
             files.copy(source, stage.staged(stage.subject))
         deleting.delete(source)
 
@@ -253,7 +274,7 @@ def rename(source: str, target: str) -> None:
 def rename_folder(source: str, target: str) -> None:
     files = backlog.files()
     if any(files.stat(files.join(source, name)) for name in GRAPHS):  # This publishes an export.
-        for name, is_folder in files.walk(source):
+        for name, is_folder in files.walk(source, complete=not files.is_read_only(source)):
             if not (is_folder or files.is_link(files.join(source, name))):
                 with contextlib.suppress(FileNotFoundError):
                     files.flush(files.join(source, name))
@@ -294,7 +315,7 @@ def _waiting_inside(folder: str) -> dict[str, str]:
 def _copy_folder(source: str, target: str, newer: dict[str, str]) -> None:
     files, contents = backlog.files(), {}
     files.make_folders(target)
-    for name, is_folder in files.walk(source):
+    for name, is_folder in files.walk(source, complete=True):
         if staging.is_private(name):
             continue
         if is_folder:

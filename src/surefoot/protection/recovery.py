@@ -3,12 +3,14 @@
 import contextlib
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from surefoot._text import cause, quoted
+from surefoot.errors import SurefootError
 from surefoot.protection import backlog, deleting, destinations, publishing, report
 from surefoot.storage import local, retry, staging
+from surefoot.storage.explaining import unreadable
 from surefoot.storage.staging import HeldError, Stage
 
 _FEW_NAMES = 1000
@@ -29,8 +31,14 @@ def recover(folder: str, *, again: bool = False) -> None:
         return
     files = backlog.files()
     with backlog.locked():
-        _visited.add(folder)
-        sealed, modified, names = [], _modified(folder), files.names(folder)
+        _visited.discard(folder)
+        try:
+            sealed, modified, names = [], _modified(folder), files.names(folder)
+        except OSError as error:
+            if not retry.is_refusal(error):
+                raise
+            _visited.add(folder)  # Its files may be readable, though it may not be listed.
+            return
         if len(names) > _FEW_NAMES:
             _small.pop(folder, None)
         else:
@@ -58,14 +66,17 @@ def recover(folder: str, *, again: bool = False) -> None:
                     )
                 except OSError as error:
                     _cannot_finish(stage, error)
-        newest = {stage.subject: stage for stage in sorted(sealed, key=lambda s: s.sealed_at)}
+        sealed.sort(key=lambda stage: stage.sealed_at)
+        newest = {stage.subject: n for n, stage in enumerate(sealed) if stage.is_whole()}
+        outranked = [stage for n, stage in enumerate(sealed) if n < newest.get(stage.subject, n)]
         # The outranked go first, or a crash here would leave them to be published later.
-        for stage in sorted(sealed, key=lambda stage: stage is newest[stage.subject]):
+        for stage in sorted(sealed, key=lambda stage: stage not in outranked):
             try:
-                _finish(stage, outranked=stage is not newest[stage.subject])
+                _finish(stage, outranked=stage in outranked)
             except OSError as error:
                 _cannot_finish(stage, error)
         backlog.retry()
+        _visited.add(folder)
 
 
 def _finish(stage: Stage, *, outranked: bool) -> None:
@@ -88,6 +99,8 @@ def _finish(stage: Stage, *, outranked: bool) -> None:
 
 
 def _cannot_finish(stage: Stage, error: OSError) -> None:
+    if retry.is_passing(error):  # The stage may hold the newest save, so nobody may go on.
+        raise error
     report.warn(
         f"An earlier process left a save in {quoted(stage.path)}, which cannot be put in place: "
         f"{cause(error)}. What is in {quoted(stage.folder)} may be older. Run again with leave to "
@@ -112,9 +125,17 @@ def _is_named_as_latest(path: str, state_files: Sequence[str] = publishing.STATE
     folder, name = os.path.split(path)
     prefix, _ = names.split(name)
     for file in state_files:
-        with contextlib.suppress(OSError, MalformedError):
+        try:
+            entry = backlog.files().stat(os.path.join(folder, file))
+            if not entry or entry.is_folder:
+                continue
             text = backlog.files().read(os.path.join(folder, file), state_file.MAX_SIZE)
             if state_file.base_name(state_file.parse(text).latest) == prefix:
+                return True
+        except OSError:
+            return True  # A state file that cannot be read may name it.
+        except MalformedError:
+            if state_file.resembles(text[:4096]):
                 return True
     return False
 
@@ -151,9 +172,23 @@ def readable(path: Any) -> Any:
     path = destinations.respelt(path)
     if not (text := destinations.local_text(path)):
         return path
-    whole, files = destinations.absolute(text), backlog.files()
-    is_lone_file = files.stat(whole) is not None and not files.is_folder(whole)
-    folder = os.path.dirname(whole)
-    has_changed = folder in _small and _small[folder] != _modified(folder)
-    recover_around(whole, again=has_changed or not is_lone_file)
+    whole = destinations.absolute(text)
+    with as_path_error(whole, unless_refused=True):
+        entry, folder = backlog.files().stat(whole), os.path.dirname(whole)
+        has_changed = folder in _small and _small[folder] != _modified(folder)
+        recover_around(whole, again=has_changed or not entry or entry.is_folder)
     return staged_version(whole) or path
+
+
+@contextlib.contextmanager
+def as_path_error(path: str, *, unless_refused: bool = False) -> Iterator[None]:
+    """With `unless_refused`, a refusal ends the block quietly, for the library to report."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, SurefootError):
+            raise
+        if not (unless_refused and retry.is_refusal(error)):
+            failure = unreadable(local.LocalStore(error.filename or path, local.SYSTEM), "", error)
+            failure.errno = error.errno
+            raise failure from error

@@ -9,31 +9,43 @@ from surefoot.protection import backlog, destinations, hooks, publishing, recove
 from surefoot.storage import files as file_tools
 
 
-def save(call: hooks.Call, parameter: str) -> Any:
+def save(
+    call: hooks.Call, parameter: str, *, lone_file: bool = False, makes_folders: bool = True
+) -> Any:
     files = backlog.files()
-    text = destinations.local_text(call[parameter])
-    if text is None or file_tools.is_special(text):
+    if (text := destinations.local_text(call[parameter])) is None:
+        return call()
+    with publishing.as_save_error(text):
+        is_special = file_tools.is_special(text)
+    if is_special:
         return call()
     path = destinations.absolute(os.fsdecode(destinations.checked(text)))
     if publishing.is_staged(path):
         return call()  # An outer saver is already being protected.
     if problem := destinations.unshared(os.path.dirname(path)):
         report.warn(problem)  # Not a stop: one file may be on its way to somewhere else.
-    if file_tools.is_placeholder(path) and not recovery.staged_version(path, lend=False):
+    name = os.path.basename(path)
+    with publishing.as_save_error(path):
+        files.store(path, writing=True)
+        in_place = file_tools.is_placeholder(path) and not recovery.staged_version(path, lend=False)
+        if files.is_link(path):
+            path = os.path.realpath(path)  # Savers write through a link.
+        entry = files.stat(path)
+        is_folder = bool(entry and entry.is_folder)
+        if files.is_read_only(path):  # A rename would get past that, and must not.
+            raise PermissionError(errno.EACCES, "It is read-only")
+        if entry and not (in_place or is_folder) and files.is_read_only(files.parent(path)):
+            report.warn(f"The folder of {quoted(path)} is read-only, so it is saved unprotected.")
+            in_place = True
+        if not in_place:
+            recovery.recover_around(path)
+    if in_place:
         result = call()
         files.flush(path)
         return result
-    name = os.path.basename(path)
-    if files.is_link(path):
-        path = os.path.realpath(path)  # Savers write through a link.
-    is_folder = files.is_folder(path)
-    if files.is_read_only(path):  # A rename would get past that, and must not.
-        raise publishing.refusal(path, PermissionError(errno.EACCES, "It is read-only"))
-    if not is_folder and files.stat(path) and files.is_read_only(files.parent(path)):
-        report.warn(f"The folder of {quoted(path)} is read-only, so it is saved unprotected.")
-        return call()
-    recovery.recover_around(path)
-    with publishing.staged(path, inside=is_folder) as stage:
+    with publishing.staged(
+        path, inside=is_folder, lone_file=lone_file, makes_folders=makes_folders
+    ) as stage:
         new = stage.staged(stage.subject)
         # The name that was asked for, since a saver may go by its suffix or record it.
         written = new if is_folder else stage.staged(name)
@@ -45,8 +57,8 @@ def save(call: hooks.Call, parameter: str) -> Any:
     return result
 
 
-def protect_saver(owner: Any, name: str, parameter: str) -> None:
-    hooks.intercept(owner, name, lambda call: save(call, parameter), parameter)
+def protect_saver(owner: Any, name: str, parameter: str, **traits: bool) -> None:
+    hooks.intercept(owner, name, lambda call: save(call, parameter, **traits), parameter)
 
 
 def protect_loader(owner: Any, name: str, parameter: str) -> None:

@@ -6,6 +6,7 @@ so only the system's list of mounts shows that saves would go to the wrong disk.
 
 import contextlib
 import errno
+import os
 from collections.abc import Callable
 
 from surefoot._text import quoted
@@ -16,12 +17,14 @@ from surefoot.storage.system import Mount, System
 class MountGuard:
     """Remembers the mount that a path is on when it is first asked."""
 
-    def __init__(self, system: System, path: str, *, writing: bool = True) -> None:
+    def __init__(
+        self, system: System, path: str, *, writing: bool = True, mount: Mount | None = None
+    ) -> None:
         self._system = system
         self._given = path
         self._writing = writing
         self._path = ""  # with its links resolved, which is done once
-        self._mount: Mount | None = None
+        self._mount = mount
 
     def require(self) -> None:
         """Raises a passing `OSError` unless the path is still on its storage, remounted or not."""
@@ -57,3 +60,23 @@ class MountGuard:
         with contextlib.suppress(OSError):
             return bool(look(self._path))
         return False
+
+
+class KnownMounts:
+    """The mounts that a process began with or has used, for paths that nobody opens in advance."""
+
+    def __init__(self, system: System) -> None:
+        self._by_point = {mount.point: mount for mount in system.mounts()}
+
+    def guard(self, system: System, path: str, *, writing: bool) -> MountGuard:
+        """Raises as `MountGuard.require` does, if the path lies beneath a mount that is gone."""
+        path = system.resolve(path)
+        guard = MountGuard(system, path, writing=writing)
+        guard.require()
+        now = system.mount_of(path)
+        while len(path) >= len(now.point) and path != os.path.dirname(path):
+            if (known := self._by_point.get(path, now)) != now:
+                MountGuard(system, path, mount=known).require()
+            path = os.path.dirname(path)
+        self._by_point[now.point] = now
+        return guard

@@ -37,6 +37,12 @@ def is_absent(error: OSError) -> bool:
     return isinstance(error, (FileNotFoundError, NotADirectoryError)) and not is_passing(error)
 
 
+def is_refusal(error: OSError) -> bool:
+    """Whether the storage did answer, and will not let anyone use that path."""
+    refusals = (errno.EACCES, errno.EPERM, errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG)
+    return error.errno in refusals and not is_passing(error)
+
+
 def is_full(error: BaseException) -> bool:
     return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
 

@@ -11,10 +11,12 @@ A stage is a hidden folder beside the files that it will replace. Besides the ne
 
 import contextlib
 import errno
+import itertools
 import json
 import os
 import re
 import time
+from collections.abc import Callable
 
 from surefoot.storage import processes
 from surefoot.storage.files import Files, cannot_rename
@@ -22,6 +24,7 @@ from surefoot.storage.files import Files, cannot_rename
 PRIVATE = ".surefoot-"
 NAME = re.compile(r"\.surefoot-[0-9a-f]{8}")
 GRACE_SECONDS = 3.0  # that a process of another host may stand still on what it has claimed
+ABANDONED_SECONDS = 3600.0  # after which an unsealed stage of another host may be discarded
 
 _CLAIM, _READY, _COPYING, _DONE = (PRIVATE + n for n in ("claim-", "ready", "copying", "done"))
 _MAX_JOURNAL = 16 << 20
@@ -57,16 +60,23 @@ class Stage:
         self._claim = -1
         self._blocker: str | None = None
         self._unflushed: list[str] = []
+        self._made: list[str] = []  # private files, which a listing may not show yet
 
     @classmethod
-    def begin(cls, files: Files, folder: str, subject: str) -> "Stage":
+    def begin(
+        cls,
+        files: Files,
+        folder: str,
+        subject: str,
+        discard: "Callable[[Stage], object] | None" = None,
+    ) -> "Stage":
         stage = cls(files, folder, PRIVATE + os.urandom(4).hex())
         stage.subject = subject
-        files.make_folders(stage.path)
         try:
+            files.make_folders(stage.path)
             stage._write_claim(0)
         except OSError:
-            files.remove_scratch(stage.path)
+            (discard or cls.discard)(stage)
             raise
         return stage
 
@@ -78,24 +88,30 @@ class Stage:
 
     def _has(self, name: str) -> bool:
         """Never a guess: what passes for absent from a stage is discarded with it."""
-        return self._files.stat(self.staged(name), sure=True) is not None
+        return self._files.stat(self.staged(name)) is not None
 
     def written(self) -> list[str]:
-        walk = self._files.walk(self.path, sure=True)
-        found = (name for name, is_folder in walk if not is_folder)
-        return sorted((name for name in found if not is_private(name)), key=_arrival)
+        walk = self._files.walk(self.path, complete=True)
+        return [name for name, is_folder in walk if not (is_folder or is_private(name))]
 
-    def flush(self) -> None:
-        """Call once the saver has closed its files."""
+    def flush(self, *, lone_file: bool = False) -> None:
+        """Call once the saver has closed its files. `lone_file` says it wrote only the subject."""
         files = self._files
-        for name in self.written():
-            if not files.flush(self.staged(name)):
-                self._unflushed.append(name)
-            if entry := files.stat(self.staged(name), sure=True):
-                self.sizes[name] = entry.size
-        for name, is_folder in files.walk(self.path, sure=True):
-            if is_folder and not is_private(name):
+        found = {self.subject: False} if lone_file else dict(files.walk(self.path, complete=True))
+        for name in sorted((name for name in found if not is_private(name)), key=_arrival):
+            if found[name]:
                 files.make_folders(self.target(name))  # An export has empty ones too.
+            elif self._has(name):
+                if not files.flush(self.staged(name)):
+                    self._unflushed.append(name)
+                self.sizes[name] = self._size(name)
+        if not self._has(f"{_CLAIM}{self._claim}"):  # `discard` removes the claims first.
+            raise OSError(errno.ESTALE, "Another process removed the unfinished save", self.path)
+
+    def _size(self, name: str) -> int:
+        if not (entry := self._files.stat(self.staged(name))):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.staged(name))
+        return entry.size
 
     def replace_at_once(self, *, patient: bool) -> bool:
         """A lone file needs no journal, if a rename can put it in place."""
@@ -153,6 +169,7 @@ class Stage:
                 try:
                     files.rename(target, aside, patient=patient)
                     moved.append((aside, target))
+                    self._made.append(aside)
                     continue
                 except FileNotFoundError:
                     continue
@@ -195,18 +212,20 @@ class Stage:
 
     def discard(self) -> bool:
         """True once nothing is left. Holders can delay that."""
+        files = self._files
         with contextlib.suppress(OSError):
             self.unseal()
-        if self._files.stat(self.staged(_READY)):
-            with contextlib.suppress(OSError):
-                self._files.remove(self.staged(_READY), patient=False)
-            if self._files.stat(self.staged(_READY)):
-                return False
-        return self._files.remove_scratch(self.path)
+        try:
+            files.remove(self.staged(_READY), patient=False)
+            claims = (f"{_CLAIM}{number}" for number in range(self._last_claim() + 1))
+            for path in [*map(self.staged, claims), *self._made]:
+                files.remove_leftover(path)
+        except OSError:
+            return False
+        return files.remove_scratch(self.path)
 
     def is_sealed(self) -> bool:
-        names = self._files.names(self.path, sure=True)
-        return _READY in names and _DONE not in names
+        return self._has(_READY) and not self._has(_DONE)
 
     def read_journal(self) -> bool:
         """False if there is none that is whole: then no old file was touched either."""
@@ -217,7 +236,7 @@ class Stage:
         except FileNotFoundError:
             return False
         except (ValueError, RecursionError):
-            if self.replaces_files():
+            if self.replaces_files(complete=True):
                 raise JournalError("its journal is damaged") from None
             return False
         try:
@@ -252,24 +271,26 @@ class Stage:
 
     def is_overtaken(self) -> bool:
         """Whether something else has since written the names that this set is waiting for."""
-        journal = self._files.stat(self.staged(_READY), sure=True)
+        journal = self._files.stat(self.staged(_READY))
         if journal is None or self._has(_COPYING):
             return False
         since = max(journal.modified, self._newest_replaced)
-        targets = (self._files.stat(self.target(name), sure=True) for name in self.sizes)
+        targets = (self._files.stat(self.target(name)) for name in self.sizes)
         return any(entry and entry.modified > since for entry in targets)
 
     def is_half_published(self) -> bool:
         return not all(self._files.stat(self.target(name)) for name in self.sizes)
 
-    def replaces_files(self) -> bool:
-        """Whether publishing has begun to take old files away."""
-        names = self._files.names(self.path, sure=True)
-        return any(name == _COPYING or name.startswith(f"{PRIVATE}old-") for name in names)
+    def replaces_files(self, *, complete: bool = False) -> bool:
+        """Whether publishing has begun to take old files away. Only `complete` proves a no."""
+        if self._has(_COPYING) or any(map(self._files.stat, self._made)):
+            return True
+        names = (self._files.all_names if complete else self._files.names)(self.path)
+        return any(name.startswith(f"{PRIVATE}old-") for name in names)
 
     def _last_claim(self) -> int:
-        found = (re.fullmatch(rf"{_CLAIM}([0-9]+)", name) for name in self._files.names(self.path))
-        return max((int(match[1]) for match in found if match), default=-1)
+        """Claims are numbered without gaps, so no listing is needed."""
+        return next(n for n in itertools.count() if not self._has(f"{_CLAIM}{n}")) - 1
 
     def _write_claim(self, number: int) -> None:
         identity = json.dumps(processes.identity()).encode()
@@ -281,14 +302,24 @@ class Stage:
             return processes.is_alive(
                 json.loads(self._files.read(self.staged(f"{_CLAIM}{claim}"), 4096))
             )
-        except (OSError, ValueError, RecursionError):
+        except (FileNotFoundError, PermissionError, ValueError, RecursionError):
             return None
 
     def is_abandoned(self) -> bool:
-        """Whether its process has provably ended, or had finished with it."""
-        spent = self.replaces_files() or _DONE in self._files.names(self.path)
+        """Whether the stage is unsealed, and its writer is dead, done with it, or long silent."""
         alive = self._is_alive(self._last_claim())
-        return alive is False or (alive is None and spent)
+        if alive is None:
+            alive = not (self._has(_DONE) or self.replaces_files() or self._is_stale())
+        # The writer may have sealed it since the caller looked.
+        return not alive and not self.read_journal()
+
+    def _is_stale(self) -> bool:
+        files = self._files
+        paths = [self.staged(name) for name, _ in files.walk(self.path)] or [self.path]
+        changed = max((entry.modified for entry in map(files.stat, paths) if entry), default=0.0)
+        # The storage's clock set those times, and may be hours behind this host's.
+        deadline = changed + ABANDONED_SECONDS
+        return time.time() > deadline and files.now(self.folder) > deadline
 
     def _progress(self) -> object:
         """Changes while anyone is publishing."""

@@ -88,8 +88,8 @@ def _listed_entry(entry: os.DirEntry[str]) -> Entry | None:
     return Entry(0, time.time())
 
 
-def _mounts_above(table: str, path: str) -> list[Mount]:
-    """The mounts in a file like fstab that `path` lies beneath. The one on top comes last."""
+def _mounts_above(table: str, path: str | None) -> list[Mount]:
+    """The mounts in a file like fstab that `path` lies beneath, or all. The top one is last."""
     try:
         with open(table, "rb", buffering=0) as file:
             return _parse_mounts_above(file.read(), path)
@@ -98,13 +98,13 @@ def _mounts_above(table: str, path: str) -> list[Mount]:
 
 
 @functools.lru_cache(maxsize=64)
-def _parse_mounts_above(table: bytes, path: str) -> list[Mount]:
+def _parse_mounts_above(table: bytes, path: str | None) -> list[Mount]:
     found = []
     for fields in map(bytes.split, table.splitlines()):
         if len(fields) >= 3 and not fields[0].startswith(b"#"):
             unescaped = re.sub(rb"\\([0-3][0-7]{2})", lambda m: bytes([int(m[1], 8)]), fields[1])
             point = os.path.normpath(os.fsdecode(unescaped))
-            if os.path.join(path, "").startswith(os.path.join(point, "")):
+            if path is None or os.path.join(path, "").startswith(os.path.join(point, "")):
                 found.append(Mount(point, os.fsdecode(fields[2]), os.fsdecode(fields[0])))
     return sorted(found, key=lambda mount: len(mount.point))
 
@@ -164,7 +164,11 @@ class System:
         return stat.S_ISLNK(status.st_mode) or is_junction
 
     def is_read_only(self, path: str) -> bool:
-        return os.path.exists(path) and not os.access(path, os.W_OK)
+        if os.access(path, os.W_OK):
+            return False
+        with contextlib.suppress(PermissionError):
+            os.stat(path)  # `access` also says no where the path is absent, or the storage fails.
+        return not os.access(path, os.W_OK)
 
     def flush_folder(self, path: str) -> None:
         """Makes the names in a folder durable, where the file system has a way to."""
@@ -185,6 +189,10 @@ class System:
 
     def resolve(self, path: str) -> str:
         return os.path.realpath(path)
+
+    def mounts(self) -> list[Mount]:
+        """All that are mounted, where the system lists them."""
+        return _mounts_above("/proc/self/mounts", None) if sys.platform == "linux" else []
 
     def mount_of(self, path: str) -> Mount:
         """The mount that a resolved path is on, or would be on if it were made."""

@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from surefoot._text import cause, quoted
+from surefoot._text import cause, quoted, remedy
+from surefoot.errors import SurefootError
 from surefoot.protection import backlog, deleting, destinations, hooks, publishing, recovery
-from surefoot.storage import staging
+from surefoot.storage import Entry, retry, staging
 from surefoot.storage.files import copy_permissions, is_placeholder, is_special
 
 _ERRORS = {
@@ -41,9 +42,20 @@ def errors() -> Any:
     return sys.modules["tensorflow.python.framework.errors_impl"]
 
 
-def _local(path: Any) -> str | None:
-    text = destinations.local_text(destinations.respelt(path))
-    return destinations.absolute(text) if text else None
+def _local(path: Any, *, writing: bool = False) -> str | None:
+    """None for what is left to TensorFlow: a URL, or a path that the system refuses."""
+    if not (text := destinations.local_text(destinations.respelt(path))):
+        return None
+    whole = destinations.absolute(text)
+    if writing:
+        backlog.files().store(whole, writing=True)
+    try:
+        backlog.files().stat(whole)
+    except OSError as error:
+        if retry.is_refusal(error):
+            return None
+        raise
+    return whole
 
 
 @contextlib.contextmanager
@@ -53,11 +65,26 @@ def _as_tensorflow_error(action: str, path: str) -> Iterator[None]:
         yield
     except OSError as error:
         kind = getattr(errors(), _ERRORS.get(error.errno or 0, "FailedPreconditionError"))
-        raise kind(None, None, f"Cannot {action} {quoted(path)}: {cause(error)}") from None
+        message = f"Cannot {action} {quoted(path)}: {cause(error)}"
+        advice = "" if isinstance(error, SurefootError) else remedy(error, "")
+        raise kind(None, None, f"{message}. {advice}" if advice else message) from None
+
+
+def _raising_as_tensorflow(method: Callable[..., Any]) -> Callable[..., Any]:
+    def translated(self: Any, path: Any, *rest: Any) -> Any:
+        with _as_tensorflow_error("use", destinations.local_text(path) or ""):
+            return method(self, path, *rest)
+
+    return translated
 
 
 def _fail(code: int) -> OSError:
     return OSError(code, os.strerror(code))
+
+
+def _entry(path: Any) -> Entry | None:
+    """TensorFlow takes any error for absence, so its "not there" is checked with this."""
+    return backlog.files().stat(whole) if (whole := _local(path)) else None
 
 
 def _exists(path: str) -> bool:
@@ -112,21 +139,34 @@ class _FileSystem:
 
         try:
             return files.outwait(path, attempt)
-        except OSError:
+        except OSError as error:
+            if error.errno != errno.EBUSY or not failures:
+                raise
             raise _StillHeldError(failures[-1]) from None
 
+    @_raising_as_tensorflow
     def FileExists(self, path: Any) -> Any:
         with backlog.locked() if backlog.jobs else contextlib.nullcontext():
-            return self._stock.FileExists(self._newest(path, lend=False))
+            newest = self._newest(path, lend=False)
+            try:
+                return self._stock.FileExists(newest)
+            except errors().NotFoundError:
+                if not _entry(newest):
+                    raise
 
+    @_raising_as_tensorflow
     def Stat(self, path: Any) -> Any:
         with backlog.locked() if backlog.jobs else contextlib.nullcontext():
             return self._stock.Stat(self._newest(path, lend=False))
 
     def IsDirectory(self, path: Any) -> Any:
-        whole = _local(path) if backlog.jobs else None
-        return not (whole and deleting.is_deleted(whole)) and self._stock.IsDirectory(path)
+        """Raises `PathError`, since `isdir` would turn TensorFlow's own errors into False."""
+        with recovery.as_path_error(destinations.local_text(path) or ""):
+            if whole := _local(path):
+                return backlog.files().is_folder(whole) and not deleting.is_deleted(whole)
+        return self._stock.IsDirectory(path)
 
+    @_raising_as_tensorflow
     def BufferedInputStream(self, path: Any, *rest: Any) -> Any:
         if not (whole := _local(path)):
             return self._stock.BufferedInputStream(path, *rest)
@@ -140,40 +180,49 @@ class _FileSystem:
         except _StillHeldError as held:
             raise held.error from None
 
+    @_raising_as_tensorflow
     def GetChildren(self, path: Any) -> Any:
-        names = self._stock.GetChildren(destinations.respelt(path))
-        if not (whole := _local(path)):
+        whole, names = _local(path), self._stock.GetChildren(destinations.respelt(path))
+        if not whole:
             return names
+        names = names or backlog.files().names(whole)  # TensorFlow ignores errors in a listing.
         return [n for n in names if not deleting.is_hidden(os.path.join(whole, os.fsdecode(n)))]
 
+    @_raising_as_tensorflow
     def GetMatchingFiles(self, pattern: Any) -> Any:
         if not (text := destinations.local_text(destinations.respelt(pattern))):
             return self._stock.GetMatchingFiles(pattern)
-        files, (folder, name) = backlog.files(), os.path.split(text)
+        folder, name = os.path.split(text)
         recovery.recover(destinations.absolute(folder or "."))
-        if "[" in text and files.stat(destinations.absolute(text)):
-            return matching(folder, name.__eq__)
-        if "[" in folder and files.is_folder(destinations.absolute(folder)):
+        if "[" in text and _entry(text):
+            found: list[Any] = [text]
+        elif "[" in folder and (entry := _entry(folder)) and entry.is_folder:
             return matching(folder, lambda each: fnmatch.fnmatchcase(each, name))
-        found = self._stock.GetMatchingFiles(os.fsencode(text))
+        else:
+            found = self._stock.GetMatchingFiles(os.fsencode(text))
+            if not found and _entry(text):
+                found = [text]
         return [each for each in found if not _is_hidden(os.fsdecode(each))]
 
+    @_raising_as_tensorflow
     def CreateDir(self, path: Any) -> Any:
         return self._stock.CreateDir(self._new_folder(path))
 
+    @_raising_as_tensorflow
     def RecursivelyCreateDir(self, path: Any) -> Any:
         return self._stock.RecursivelyCreateDir(self._new_folder(path))
 
     def _new_folder(self, path: Any) -> Any:
-        if not (whole := _local(path)):
+        if not (whole := _local(path, writing=True)):
             return path
         deleting.revive_folder(whole)
         exists = backlog.files().is_folder(whole)
         return destinations.respelt(path) if exists else destinations.checked(path)
 
+    @_raising_as_tensorflow
     def WritableFile(self, path: Any, mode: bytes) -> Any:
         """Writes in place, as a log needs, unless a holder forbids that."""
-        if not (whole := _local(path)) or is_special(whole):
+        if not (whole := _local(path, writing=True)) or is_special(whole):
             return self._stock.WritableFile(path, mode)
         appending = b"a" in mode and not deleting.is_deleted(whole)
         newest = recovery.staged_version(whole)
@@ -183,8 +232,9 @@ class _FileSystem:
                 return self._outwait(whole, lambda: self._stock.WritableFile(spelt, mode))
         return _StagedFile(self._stock, whole, mode, (newest or whole) if appending else None)
 
+    @_raising_as_tensorflow
     def CopyFile(self, source: Any, target: Any, overwrite: bool) -> Any:
-        source, whole = self._newest(source), _local(target)
+        source, whole = self._newest(source), _local(target, writing=True)
         files = backlog.files()
         if not whole or files.is_folder(whole) or files.is_link(whole) or is_special(whole):
             return self._stock.CopyFile(source, target, overwrite)
@@ -192,12 +242,16 @@ class _FileSystem:
         in_place = is_placeholder(whole) and not recovery.staged_version(whole, lend=False)
         if refused or in_place or not files.stat(whole):
             return self._stock.CopyFile(source, destinations.respelt(target), overwrite)
-        with _as_tensorflow_error("copy to", whole), publishing.staged(whole) as stage:
+        with (
+            _as_tensorflow_error("copy to", whole),
+            publishing.staged(whole, lone_file=True) as stage,
+        ):
             self._stock.CopyFile(source, stage.staged(stage.subject), True)
             copy_permissions(whole, stage.staged(stage.subject))
 
+    @_raising_as_tensorflow
     def RenameFile(self, source: Any, target: Any, overwrite: bool) -> Any:
-        old, new, files = _local(source), _local(target), backlog.files()
+        old, new, files = _local(source), _local(target, writing=True), backlog.files()
         if not (old and new):
             return self._stock.RenameFile(source, target, overwrite)
         with _as_tensorflow_error(f"rename {quoted(old)} to", new):
@@ -215,12 +269,13 @@ class _FileSystem:
             elif files.is_folder(new):
                 raise _fail(errno.EISDIR)
             elif staged := recovery.staged_version(old):
-                with publishing.staged(new) as stage:
+                with publishing.staged(new, lone_file=True) as stage:
                     files.copy(staged, stage.staged(stage.subject))
                 self.DeleteFile(old)
             else:
                 publishing.rename(old, new)
 
+    @_raising_as_tensorflow
     def DeleteFile(self, path: Any) -> Any:
         whole, files = _local(path), backlog.files()
         if not whole or (files.is_folder(whole) and not files.is_link(whole)):
@@ -234,6 +289,7 @@ class _FileSystem:
             else:
                 deleting.delete(whole, patient=not backlog.jobs)
 
+    @_raising_as_tensorflow
     def DeleteRecursively(self, path: Any) -> Any:
         whole, files = _local(path), backlog.files()
         if not whole or not (files.stat(whole) or files.is_link(whole)):
@@ -263,7 +319,7 @@ class _StagedFile:
     def __init__(self, stock: Any, path: str, mode: bytes, beginning: str | None) -> None:
         self._path, self._file, self._staging = path, None, contextlib.ExitStack()
         with _as_tensorflow_error("write", path), contextlib.ExitStack() as stack:
-            stage = stack.enter_context(publishing.staged(path))
+            stage = stack.enter_context(publishing.staged(path, lone_file=True))
             if beginning:
                 backlog.files().copy(beginning, stage.staged(stage.subject))
             self._file = stock.WritableFile(stage.staged(stage.subject), mode)

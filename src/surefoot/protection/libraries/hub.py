@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from surefoot._text import quoted
-from surefoot.protection import backlog, deleting, destinations, hooks, publishing, report
+from surefoot.protection import backlog, deleting, destinations, hooks, publishing, recovery, report
 from surefoot.storage import processes, staging
 
 _MODULE = "tensorflow_hub.resolver"
@@ -29,18 +29,20 @@ def _download(call: hooks.Call) -> Any:
     if not (text := destinations.local_text(call["module_dir"])):
         return call()
     entry, sizes = destinations.absolute(text), {}
-    if _is_incomplete(entry):
-        _evict(entry, call["handle"])
+    with recovery.as_path_error(entry, unless_refused=True):
+        if _is_incomplete(entry):
+            _evict(entry, call["handle"])
 
     def download(handle: Any, folder: Any) -> Any:
         result = call["download_fn"](handle, folder)
-        sizes.update(_sizes(destinations.absolute(os.fsdecode(folder))))
+        with contextlib.suppress(OSError):  # The entry is then judged by its shape.
+            sizes.update(_sizes(destinations.absolute(os.fsdecode(folder)), complete=True))
         return result
 
     result = call(download_fn=download)
     if sizes:
         files, path = backlog.files(), _descriptor(entry)
-        with contextlib.suppress(OSError), publishing.staged(path) as stage:
+        with contextlib.suppress(OSError), publishing.staged(path, lone_file=True) as stage:
             description = files.read(path, _MAX_READ).partition(_RECORD)[0]
             record = description + _RECORD + json.dumps(sizes).encode()
             files.write(stage.staged(stage.subject), record, flush=False)
@@ -51,9 +53,9 @@ def _descriptor(entry: str) -> str:
     return f"{entry}.descriptor.txt"
 
 
-def _sizes(folder: str) -> dict[str, int]:
+def _sizes(folder: str, *, complete: bool) -> dict[str, int]:
     files = backlog.files()
-    names = (name for name, is_folder in files.walk(folder) if not is_folder)
+    names = (name for name, is_folder in files.walk(folder, complete=complete) if not is_folder)
     found = {n: files.stat(files.join(folder, n)) for n in names if not staging.is_private(n)}
     return {name: entry.size for name, entry in found.items() if entry}
 
@@ -62,11 +64,16 @@ def _is_incomplete(entry: str) -> bool:
     files = backlog.files()
     if not files.names(entry):
         return False  # The hub sees that much for itself.
-    sizes = _sizes(entry)
-    with contextlib.suppress(OSError, ValueError, AttributeError, RecursionError):
+    with contextlib.suppress(FileNotFoundError, ValueError, AttributeError, RecursionError):
         recorded = json.loads(files.read(_descriptor(entry), _MAX_READ).partition(_RECORD)[2])
-        return any(sizes.get(name) != size for name, size in recorded.items())
-    # Cached without protection, so there is only its shape to go by.
+        found = ((files.stat(files.join(entry, name)), size) for name, size in recorded.items())
+        return any(not file or file.size != size for file, size in found)
+    # An entry that was cached without protection has only its shape to go by.
+    return all(_is_misshapen(entry, _sizes(entry, complete=each)) for each in (False, True))
+
+
+def _is_misshapen(entry: str, sizes: dict[str, int]) -> bool:
+    files = backlog.files()
     if not files.is_folder(files.join(entry, "variables")):
         return not sizes
     graph = next((name for name in publishing.GRAPHS if sizes.get(name)), None)

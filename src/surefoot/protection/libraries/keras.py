@@ -22,17 +22,19 @@ def _in_every_keras(*modules: str) -> list[str]:
     return [f"{root}.{module}" for root in _ROOTS for module in modules]
 
 
-def _save(call: hooks.Call) -> Any:
+def _save(call: hooks.Call, *, makes_folders: bool = True) -> Any:
     text = destinations.local_text(call["filepath"])
     if text and call["overwrite"] is False and backlog.files().stat(destinations.absolute(text)):
         return call()  # Keras has to see the file, to ask about it.
-    return saving.save(call, "filepath")
+    # Keras makes the folders for a whole model, unless it is in the `.keras` format.
+    makes_folders &= not (text or "").endswith(".keras")
+    return saving.save(call, "filepath", makes_folders=makes_folders)
 
 
 def _save_weights(call: hooks.Call) -> Any:
     text = destinations.local_text(call["filepath"]) or ""
     is_hdf5 = str(call["save_format"]).lower().strip() in ("h5", "hdf5", "keras")
-    return _save(call) if is_hdf5 or text.endswith(_OWN_FORMATS) else call()
+    return _save(call, makes_folders=False) if is_hdf5 or text.endswith(_OWN_FORMATS) else call()
 
 
 @hooks.on_import(

@@ -1,5 +1,6 @@
 """`shutil`: deleting a folder whose files are open, and copying a save that is still waiting."""
 
+import contextlib
 import errno
 import os
 from types import ModuleType
@@ -24,24 +25,30 @@ def _newest(source: Any) -> Any:
 def _rmtree(call: hooks.Call) -> Any:
     """The real `rmtree` has the last word, so whatever remains is reported as it always was."""
     files, text = backlog.files(), destinations.local_text(call["path"])
-    if text is None or call["dir_fd"] is not None or not files.is_folder(_whole(text)):
-        return call()
-    folder = _whole(text)
-    if files.is_link(folder):
+    if text is None or call["dir_fd"] is not None or not _is_real_folder(folder := _whole(text)):
         return call()
     with backlog.locked():
         publishing.withdraw(folder)
     if local.SYSTEM.windows:
         # It has to come first: a file that is deleted while open can no longer be moved.
-        _move_files_out(folder, files.way_out(folder), patient=not call["ignore_errors"])
+        with contextlib.suppress(OSError):
+            _move_files_out(folder, files.way_out(folder), patient=not call["ignore_errors"])
         return call()
     try:
         return call()
     except OSError as error:
         if error.errno not in (errno.EBUSY, errno.ENOTEMPTY):  # as NFS and SMB report open files
             raise
-    _move_files_out(folder, os.path.dirname(folder), patient=True)
+    with contextlib.suppress(OSError):
+        _move_files_out(folder, os.path.dirname(folder), patient=True)
     return call()
+
+
+def _is_real_folder(path: str) -> bool:
+    try:
+        return backlog.files().is_folder(path) and not backlog.files().is_link(path)
+    except OSError:
+        return False  # The real `rmtree` reports the error, or ignores it if it was told to.
 
 
 def _whole(text: str) -> str:

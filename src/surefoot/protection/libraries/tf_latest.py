@@ -1,6 +1,7 @@
 """How TensorFlow finds "the latest" checkpoint, and prunes the others."""
 
 import contextlib
+import errno
 import fnmatch
 import os
 import re
@@ -13,7 +14,7 @@ from surefoot._text import quoted
 from surefoot.errors import DamagedError, NotFoundError, SurefootError
 from surefoot.protection import backlog, deleting, destinations, hooks, publishing, recovery, report
 from surefoot.protection.libraries import gfile
-from surefoot.storage import local
+from surefoot.storage import retry
 
 _MODULE = "tensorflow.python.checkpoint.checkpoint_management"
 _USUAL, _OTHER = publishing.STATE_FILES
@@ -79,13 +80,35 @@ def _read_state(call: hooks.Call) -> Any:
     given = destinations.respelt(call["checkpoint_dir"])
     if not (text := destinations.local_text(given)):
         return call()
+    with recovery.as_path_error(text):
+        return _usable_state(call, given, text)
+
+
+def _ask_tensorflow(call: hooks.Call, given: Any) -> tuple[Any, ValueError | None]:
+    """TensorFlow has no state where it fails to read the file, so that answer is checked."""
+    from surefoot.codec import state_file
+    from surefoot.codec.wire import MalformedError
+
+    try:
+        state, failure = call(checkpoint_dir=given), None
+    except ValueError as error:  # It is empty, or not UTF-8.
+        state, failure = None, error
+    if state is None:
+        named = sys.modules[_MODULE]._GetCheckpointFilename(given, call["latest_filename"])
+        path = destinations.absolute(os.fsdecode(named))
+        with contextlib.suppress(FileNotFoundError, MalformedError):
+            if not deleting.is_deleted(path):
+                newest = recovery.staged_version(path, lend=False) or path
+                state_file.parse_as_tensorflow(backlog.files().read(newest, state_file.MAX_SIZE))
+                raise OSError(errno.EIO, "TensorFlow failed to read it", path)
+    return state, failure
+
+
+def _usable_state(call: hooks.Call, given: Any, text: str) -> Any:
     folder, name = destinations.absolute(text), call["latest_filename"] or _USUAL
     for pause in (*_PAUSES, None):
         recovery.recover(folder, again=True)
-        try:
-            state, failure = call(checkpoint_dir=given), None
-        except ValueError as error:  # It is empty, or not UTF-8.
-            state, failure = None, error
+        state, failure = retry.briefly(lambda: _ask_tensorflow(call, given))
         latest = state.model_checkpoint_path if state else None
         if latest and _problem(latest) is None:
             return state
@@ -149,7 +172,7 @@ def _rebuild(folder: str, prefixes: list[str]) -> None:
     with contextlib.suppress(OSError):  # A reader may have no leave to write.
         if files.stat(path) and files.read(path, 1 << 20).strip(b"\0"):
             files.copy(path, f"{path}.broken-{os.urandom(2).hex()}")  # It may be a person's work.
-        with publishing.staged(path) as stage:
+        with publishing.staged(path, lone_file=True) as stage:
             files.write(stage.staged(stage.subject), state_file.render(prefixes), flush=False)
 
 
@@ -160,14 +183,11 @@ def _prefixes_in(folder: str) -> list[str]:
     from surefoot.run import names, stock
     from surefoot.run.folder import Folder
 
-    try:
-        listing = Folder(local.LocalStore(folder, local.SYSTEM))
-        state: state_file.StateFile | None = None
-        with contextlib.suppress(MalformedError, SurefootError):
-            state = listing.read_state_file()  # This parser forgives more than TensorFlow's.
-        prefixes = [location.prefix for location in stock.in_order(listing, state)]
-    except SurefootError:
-        return []
+    listing = Folder(backlog.files().store(folder))
+    state: state_file.StateFile | None = None
+    with contextlib.suppress(MalformedError):
+        state = listing.read_state_file()  # This parser forgives more than TensorFlow's.
+    prefixes = [location.prefix for location in stock.in_order(listing, state)]
     prefixes += [save.name.prefix for save in listing.saves.values() if save.index_size]
     return [
         prefix
@@ -195,12 +215,13 @@ def _problem(prefix: str, *, quick: bool = False) -> str | None:
         return None if is_v1 else _MISSING
     if quick:
         return None
-    members = [name for name in files.names(folder) if names.split(name)[0] == base]
+    listed = (name for name in files.names(folder) if names.split(name)[0] == base)
+    members = sorted({base + names.INDEX, *listed})
     fingerprint = [(name, files.stat(os.path.join(folder, name))) for name in members]
     if whole not in _verified or _verified[whole][0] != fingerprint:
         problem = None
         try:
-            Location(local.LocalStore(folder, local.SYSTEM), base).reader().verify()
+            Location(files.store(folder), base).reader().verify()
         except (DamagedError, NotFoundError) as error:
             problem = str(error).partition(". Use an earlier")[0]
         except SurefootError:

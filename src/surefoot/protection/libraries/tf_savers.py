@@ -30,25 +30,26 @@ def _tf(module: str) -> Any:
     return sys.modules[_PYTHON + module]
 
 
-def _write_bundle(prefix: str, write: Callable[[str], str]) -> str:
+def _write_bundle(prefix: str, write: Callable[[str], str], *, makes_folders: bool = False) -> str:
     """`write` saves to the prefix that it is given, and returns what TensorFlow did."""
     path = destinations.absolute(prefix)
     if prefix.endswith(("/", os.sep)):  # TensorFlow then writes `.index` inside the folder.
         path = os.path.join(path, "")
     folder = os.path.dirname(path)
-    recovery.recover(folder)
+    with publishing.as_save_error(path):
+        recovery.recover(folder)
     failure = None
     if folder not in _scanned:
         kinds = ("FailedPrecondition", "Unknown", "PermissionDenied", "NotFound", "AlreadyExists")
         refusals: Any = (*(getattr(errors(), f"{kind}Error") for kind in kinds), UnicodeDecodeError)
         try:
-            with publishing.staged(path) as stage:
+            with publishing.staged(path, makes_folders=makes_folders) as stage:
                 staged = os.path.join(stage.path, stage.subject)
                 return prefix + write(staged).removeprefix(staged)
         except refusals as error:
             failure = error
     try:
-        with publishing.staged(path) as stage:
+        with publishing.staged(path, makes_folders=makes_folders) as stage:
             detour = _write_through_memory if _can_read_memory() else _write_through_temporary
             suffix = detour(stage, write)
             if not stage.written():
@@ -157,7 +158,8 @@ def _checkpoint(module: ModuleType) -> None:
 def _recovered(path: Any) -> Any:
     """`restore` looks for a SavedModel at the path before it reads."""
     if text := destinations.local_text(path):
-        recovery.recover_around(destinations.absolute(text))
+        with recovery.as_path_error(text, unless_refused=True):
+            recovery.recover_around(destinations.absolute(text))
     return path
 
 
@@ -189,7 +191,7 @@ def _save_trackable(call: hooks.Call) -> Any:
             context.async_wait()
         return staged
 
-    _write_bundle(prefix, write)
+    _write_bundle(prefix, write, makes_folders=True)
     if was_async and call["update_ckpt_state"]:
         _tf("checkpoint.checkpoint")._update_checkpoint_state_internal(prefix)
     if not eager:

@@ -8,4 +8,4 @@ from surefoot.protection import hooks, saving
 @hooks.on_import("torch.serialization", protects="torch.save")
 def _serialization(module: ModuleType) -> None:
     saving.protect_loader(module, "load", "f")
-    saving.protect_saver(module, "save", "f")
+    saving.protect_saver(module, "save", "f", lone_file=True, makes_folders=False)
