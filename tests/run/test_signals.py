@@ -125,13 +125,13 @@ def test_a_handler_saves_while_the_script_holds_a_lock_of_the_standard_library(t
         faulthandler.dump_traceback_later(30, exit=True)
         _threads._START_SECONDS, _logging._LONGEST_WAIT_SECONDS = 0.2, 0.1
         logging.basicConfig()
-        locked, flush = threading.Event(), system.flush_descriptor
+        locked, scan = threading.Event(), system.System.scan
         state = {{"w": np.ones(1 << 20, "f4"), "v": np.ones(1 << 20, "f4")}}
         signal.signal(signal.SIGALRM, lambda *_: print(run.save(3, state).result().step))
         with surefoot.Run("run") as run:
             run.save(1, state).result()
-            system.flush_descriptor = lambda descriptor: (locked.wait(), flush(descriptor))
-            logging.root.setLevel(logging.WARNING)  # Loggers must now look their levels up again.
+            system.System.scan = lambda *arguments: locked.wait() and scan(*arguments)
+            logging.root.setLevel(logging.DEBUG)  # Loggers must now look their levels up again.
             saving = run.save(2, state)
             with {lock}:
                 locked.set()

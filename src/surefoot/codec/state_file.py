@@ -1,15 +1,21 @@
 """TensorFlow's `checkpoint` file, read as people leave it."""
 
 import codecs
+import logging
 import math
 import re
 from typing import NamedTuple
 
+import charset_normalizer
 from google.protobuf import text_encoding, text_format
 
 from surefoot._text import printable
 from surefoot.codec import protos
 from surefoot.codec.wire import MalformedError
+
+# A save reads this file on its own thread, which must take no lock of `logging`: a signal handler
+# may be waiting for the save while the script holds one. The library logs only for debugging.
+logging.getLogger("charset_normalizer").disabled = True
 
 NAME = "checkpoint"
 MAX_SIZE = 16 << 20
@@ -90,8 +96,6 @@ def base_name(path: str) -> str:
 def _decode(data: bytes) -> str:
     if data and not data.strip(b"\0"):
         raise MalformedError("it holds only zero bytes, as after a power cut")
-    import charset_normalizer  # It is slow to import, and most callers never need it.
-
     # Paths are not prose, so the reading is judged by the first field's name alone.
     reading = charset_normalizer.from_bytes(
         data, steps=1, chunk_size=len(_FIRST_FIELD), threshold=math.inf, cp_isolation=_ENCODINGS
