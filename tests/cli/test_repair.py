@@ -174,8 +174,9 @@ def test_a_save_that_a_protected_script_left_is_finished(tmp_path, command):
     leave_a_stage = """
         import pathlib, sys, numpy
         from support.commands import write_stock
-        from surefoot.storage import files, local, staging
-        stage = staging.Stage.begin(files.Files(local.SYSTEM), sys.argv[1], "ckpt-1")
+        from surefoot.storage import open_store, staging
+        stage = staging.Stage(open_store(sys.argv[1]))
+        stage.begin("ckpt-1")
         write_stock(pathlib.Path(stage.staged("ckpt-1")), {"w": numpy.array([7.0])})
         stage.flush()
         stage.seal()

@@ -5,8 +5,8 @@ from support.fixtures import disk, drive, mount, no_pauses  # noqa: F401
 @pytest.fixture
 def said(caplog):
     """What protection has said during this test."""
-    from surefoot.protection import report
+    from surefoot.protection.session import session
 
-    report._said.clear()
-    report.forget()
+    session.report.said.clear()
+    session.report.forget()
     return lambda: "\n".join(r.getMessage() for r in caplog.records if r.name == "surefoot")

@@ -25,13 +25,13 @@ fail()
 SAVE = """
 import sys
 from support.protected import held
-from surefoot.protection import publishing
+from surefoot.protection import transaction
 from surefoot.storage import local, retry
 
 retry.PATIENCE_SECONDS = 0.01
 
 def save(text):
-    with publishing.staged(sys.argv[1]) as stage, open(stage.staged(stage.subject), "w") as file:
+    with transaction.staged(sys.argv[1]) as stage, open(stage.staged(stage.subject), "w") as file:
         file.write(text)
 
 def main():

@@ -1,23 +1,14 @@
-"""Whole scripts, each in a process of its own. Slow under Wine, so SUREFOOT_SCENARIOS opts in."""
-
-import importlib.util
-import os
+"""Whole scripts, each in a process of its own."""
 
 import pytest
 from support.protected import run
 
-pytestmark = [
-    pytest.mark.portable,
-    pytest.mark.current,
-    pytest.mark.skipif(not os.environ.get("SUREFOOT_SCENARIOS"), reason="set SUREFOOT_SCENARIOS=1"),
-]
+pytestmark = [pytest.mark.portable, pytest.mark.current]
 PASSING = ["a", "b", "c", "d", "e", "f1", "f2", "g1", "g2", "g3", "h1", "h2", "i", "j"]
 
 
 @pytest.mark.parametrize("name", PASSING)
 def test_the_script_passes_unchanged(scenarios, tmp_path, name):
-    if name.startswith("h") and not importlib.util.find_spec("pkg_resources"):
-        pytest.skip("tensorflow-hub needs setuptools<81")
     [script] = scenarios.glob(f"{name}_*.py")
     done = run(script, tmp_path / "work")
     assert (done.returncode, done.stdout.split()[-1:]) == (0, ["OK"]), done.stderr

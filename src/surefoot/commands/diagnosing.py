@@ -18,7 +18,6 @@ from surefoot.errors import PathError, SurefootError
 from surefoot.run import destination, finding, housekeeping, names
 from surefoot.run.checkpoint import Location
 from surefoot.storage import Store, is_bucket, local, open_store
-from surefoot.storage.files import Files
 
 SPEED_TEST_BYTES = 64 << 20
 MOST_FILES = 20_000  # whose holders are asked for, since the path may be a whole disk
@@ -131,8 +130,8 @@ def _drive_relative(path: str) -> Iterator[Finding]:
 
 @contextlib.contextmanager
 def _leaving_no_folder(store: Store) -> Iterator[None]:
-    files, absent = Files(local.SYSTEM), []
-    while not is_bucket(store) and store.parent()[1] and files.stat(store.locate()) is None:
+    files, absent = local.LocalStore("", local.SYSTEM), []
+    while not is_bucket(store) and store.parent()[1] and files.find(store.locate()) is None:
         absent.append(store.locate())
         store = store.parent()[0]
     try:
@@ -140,7 +139,7 @@ def _leaving_no_folder(store: Store) -> Iterator[None]:
     finally:
         for folder in absent:
             if not files.is_link(folder):
-                files.remove_folder(folder)
+                files.remove_if_empty(folder)
 
 
 def _measure_speed(store: Store, result: Diagnosis) -> Iterator[Finding]:
@@ -165,7 +164,7 @@ def _measure_speed(store: Store, result: Diagnosis) -> Iterator[Finding]:
 def _holders(inventory: Inventory) -> Iterator[Finding]:
     if is_bucket(store := inventory.store):
         return
-    files = Files(local.SYSTEM)
+    files = local.LocalStore("", local.SYSTEM)
     below = {store.locate(n): n for n in itertools.islice(_files_below(store), MOST_FILES)}
     if len(below) == MOST_FILES:
         message = f"Only the {MOST_FILES:,} nearest files were checked for holders."
@@ -202,7 +201,7 @@ def _holders(inventory: Inventory) -> Iterator[Finding]:
 
 def _files_below(store: Store) -> Iterator[str]:
     """The nearest first. Links to folders are not followed."""
-    files, folders = Files(local.SYSTEM), [""]
+    files, folders = local.LocalStore("", local.SYSTEM), [""]
     for folder in folders:  # It grows.
         for name in files.names(store.locate(folder)):
             if not files.is_folder(path := store.locate(below := f"{folder}/{name}".lstrip("/"))):

@@ -13,8 +13,7 @@ from surefoot.records.files import RecordFile
 from surefoot.run import names, reading
 from surefoot.run.checkpoint import Location
 from surefoot.storage import Store, local
-from surefoot.storage.files import Files
-from surefoot.storage.staging import HeldError, Stage
+from surefoot.storage.staging import HeldError, Stage, finish
 
 
 @dataclasses.dataclass
@@ -131,28 +130,30 @@ def _mend_state_file(
 
 
 def _publish(stage: Stage, result: Repair) -> None:
-    files, subject = Files(local.SYSTEM), quoted(stage.target(stage.subject))
-    if not stage.claim():
+    disk, subject = local.LocalStore("", local.SYSTEM), quoted(stage.target(stage.subject))
+    kept, old = stage.target(f"replaced-{os.urandom(2).hex()}"), []
+
+    def keep_old_files() -> None:
+        for name in stage.sizes:
+            if disk.find(stage.staged(name)) and disk.find(stage.target(name)):
+                disk.copy(stage.target(name), disk.join(kept, name))
+                old.append(name)
+
+    try:
+        outcome = finish(stage, before_publishing=keep_old_files)
+    except HeldError as held:
+        disk.remove_scratch(kept)
+        who = ", ".join(map(quoted, disk.holders(held.path))) or "another process"
+        result.problems.append(
+            f"The save of {subject} waits for {quoted(held.path)}, which is open in {who}. "
+            "Close that, then run `surefoot repair` again."
+        )
+        return
+    if outcome == "claimed":
         result.notes.append(f"A running process is about to finish its save of {subject}.")
-    elif stage.is_overtaken() or not stage.is_whole():
+    elif outcome == "outdated":
         result.notes.append(f"{quoted(stage.path)} holds an outdated save, and is left alone.")
     else:
-        kept = stage.target(f"replaced-{os.urandom(2).hex()}")
-        old = [
-            n for n in stage.sizes if files.stat(stage.staged(n)) and files.stat(stage.target(n))
-        ]
-        for name in old:
-            files.copy(stage.target(name), files.join(kept, name))
-        try:
-            stage.publish(patient=True)
-        except HeldError as held:
-            files.remove_scratch(kept)
-            who = ", ".join(map(quoted, files.holders(held.path))) or "another process"
-            result.problems.append(
-                f"The save of {subject} waits for {quoted(held.path)}, which is open in {who}. "
-                "Close that, then run `surefoot repair` again."
-            )
-            return
         stage.discard()
         result.done.append(
             f"Finished the save of {subject} that `surefoot run` left."

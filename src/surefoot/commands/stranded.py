@@ -15,8 +15,7 @@ from surefoot.run import names, reading, stock
 from surefoot.run.bundle_reader import BundleReader
 from surefoot.run.checkpoint import Location
 from surefoot.run.shard_reader import ShardReader
-from surefoot.storage import Store, is_bucket, local, staging, write_bytes
-from surefoot.storage.files import Files
+from surefoot.storage import Store, local, staging, write_bytes
 from surefoot.storage.staging import Stage
 
 _PART = re.compile(r"part(?:-\d{5}-of-(\d{5}))?\.index")
@@ -30,18 +29,11 @@ class _Part(NamedTuple):
 
 def waiting_stages(store: Store) -> list[Stage]:
     """The whole saves that `surefoot run` could not put under their names, oldest first."""
-    if is_bucket(store):
-        return []
-    files, folder = Files(local.SYSTEM), store.locate()
-    stages = [Stage(files, folder, n) for n in files.names(folder) if staging.NAME.fullmatch(n)]
-    sealed = []
-    for stage in stages:
-        try:
-            if not files.is_link(stage.path) and stage.read_journal():
-                sealed.append(stage)
-        except (staging.JournalError, OSError) as error:
-            log.warning("Passing over the save in %s: %s.", quoted(stage.path), cause(error))
-    return sorted(sealed, key=lambda stage: stage.sealed_at)
+
+    def pass_over(stage: Stage, error: Exception) -> None:
+        log.warning("Passing over the save in %s: %s.", quoted(stage.path), cause(error))
+
+    return staging.sealed_stages(store, pass_over) if isinstance(store, local.LocalStore) else []
 
 
 def temp_folders(inventory: Inventory) -> list[str]:

@@ -16,7 +16,6 @@ from surefoot.run import finding, names, reading
 from surefoot.run.checkpoint import Location
 from surefoot.run.folder import Folder
 from surefoot.storage import Store, is_bucket, local, open_store, read_bytes
-from surefoot.storage.files import Files
 
 # Where TensorFlow writes a save before it merges the parts under the prefix.
 TEMP_FOLDER = re.compile(r"(.+)_temp(?:_[0-9a-f]{32})?")
@@ -39,7 +38,7 @@ def folders(store: Store, on_error: Callable[[str, SurefootError], None]) -> Ite
     """
     waiting, top = collections.deque([store]), identity(store)
     seen: set[object] = set()
-    files = Files(local.SYSTEM)
+    files = local.LocalStore("", local.SYSTEM)
     while waiting:
         store = waiting.pop()
         if (real := identity(store)) in seen or (seen and top.startswith(real)):

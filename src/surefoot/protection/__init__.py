@@ -1,6 +1,7 @@
 """Protection for scripts that keep their own savers, names and formats.
 
-`libraries/` has the hooks, one module per library. What they share lies beside it.
+`hooks/` has a module per library. Each saves through `transaction.staged`, and all that the process
+remembers is in `session`.
 """
 
 
@@ -9,7 +10,7 @@ def protect() -> None:
 
     Libraries may be imported before or after. Calling it again changes nothing.
     """
-    from surefoot.protection import launcher, libraries, report
+    from surefoot.protection import hooks, launcher
 
-    libraries.install()
-    launcher.protect_children(warn_only=report.warn_only())
+    hooks.install()
+    launcher.protect_children(warn_only=launcher.warn_only())

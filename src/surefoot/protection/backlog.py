@@ -1,18 +1,15 @@
-"""Work that a holder has put off. It is tried again in the background, and last at exit."""
+"""Work that a holder or an outage has put off. It is retried in the background, and at exit."""
 
-import atexit
 import contextlib
+import itertools
 import os
 import sys
 import threading
-import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Protocol
 
-from surefoot.protection import report
-from surefoot.storage import local
-from surefoot.storage.files import Files
-from surefoot.storage.retry import PATIENCE_SECONDS
+from surefoot.protection.report import Report
+from surefoot.storage import retry
 
 RETRY_SECONDS = 0.5
 
@@ -27,110 +24,68 @@ class Job(Protocol):
         """The process is ending with the job undone."""
 
 
-jobs: list[Job] = []
-_lock = threading.RLock()
-_retrying = False
-_finalized_pid = 0
+class Backlog:
+    def __init__(self, report: Report, answers: Callable[[str], bool]) -> None:
+        self.jobs: list[Job] = []
+        # The lock is held while names change, so that the script and the retries never cross.
+        self.lock = threading.RLock()
+        self._report, self._answers = report, answers
+        self._has_thread = False
+        self._finalized_pid = 0
 
+    def add(self, job: Job) -> None:
+        with self.lock:
+            self.jobs.append(job)
+            self.finish_in_child()
+            if not self._has_thread:
+                thread = threading.Thread(target=self._work, name="surefoot-retry", daemon=True)
+                with contextlib.suppress(RuntimeError):  # No thread can start during shutdown.
+                    thread.start()
+                    self._has_thread = True
 
-def _on_held(path: str) -> None:
-    report.held(path)
-    _finish_in_child()
+    def drop(self, job: Job) -> None:
+        with contextlib.suppress(ValueError):
+            self.jobs.remove(job)
 
+    def retry(self, *, last: bool = False) -> None:
+        with self.lock:
+            for _ in range(3):  # One job's end may free another, or leave a stage to remove.
+                before = list(self.jobs)
+                for job in before:
+                    with contextlib.suppress(OSError):
+                        # Each job would otherwise wait out an outage, and the script with it.
+                        if job in self.jobs and self._answers(job.path) and job.attempt(last=last):
+                            self.drop(job)
+                if self.jobs == before:
+                    return
 
-class _Leftover:
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def _work(self) -> None:
+        rounds = retry.attempts(first=RETRY_SECONDS, longest=RETRY_SECONDS)
+        for _ in itertools.islice(rounds, 1, None):  # The script has just made the first try.
+            with self.lock:
+                self.retry()
+                if not self.jobs:
+                    self._has_thread = False
+                    return
 
-    def attempt(self, *, last: bool) -> bool:
-        return files().remove_leftover(self.path)
-
-    def give_up(self) -> None:
-        """A later process sweeps it."""
-
-
-def files() -> Files:
-    return Files(local.SYSTEM, _on_held, lambda path: add(_Leftover(path)))
-
-
-@contextlib.contextmanager
-def locked() -> Iterator[None]:
-    """Held while names change, so that the script and the retries never cross."""
-    with _lock:
-        yield
-
-
-def add(job: Job) -> None:
-    global _retrying
-    with _lock:
-        jobs.append(job)
-        _finish_in_child()
-        if not _retrying:
-            with contextlib.suppress(RuntimeError):  # No thread can start during shutdown.
-                threading.Thread(target=_keep_retrying, name="surefoot-retry", daemon=True).start()
-                _retrying = True
-
-
-def drop(job: Job) -> None:
-    with contextlib.suppress(ValueError):
-        jobs.remove(job)
-
-
-def retry(*, last: bool = False) -> None:
-    with _lock:
-        for _ in range(3):  # One job's end may free another, or leave a stage to remove.
-            before = list(jobs)
-            for job in before:
+    def finish(self) -> None:
+        with self.lock:
+            for _ in retry.attempts(retry.PATIENCE_SECONDS, first=0.1, longest=0.1):
+                self.retry(last=True)
+                if not self.jobs:
+                    break
+            self._report.summarize()
+            while self.jobs:
                 with contextlib.suppress(OSError):
-                    # Each job would otherwise wait out an outage, and the script with it.
-                    if job in jobs and files().answers(job.path) and job.attempt(last=last):
-                        drop(job)
-            if jobs == before:
-                return
+                    self.jobs.pop(0).give_up()
 
+    def finish_in_child(self) -> None:
+        """A forked child of `multiprocessing` never runs `atexit`, so it needs a finalizer."""
+        module = sys.modules.get("multiprocessing")
+        if self._finalized_pid != os.getpid() and module and module.parent_process():
+            from multiprocessing.util import Finalize
 
-def _keep_retrying() -> None:
-    global _retrying
-    while True:
-        time.sleep(RETRY_SECONDS)
-        with _lock:
-            retry()
-            if not jobs:
-                _retrying = False
-                return
-
-
-@atexit.register
-def finish() -> None:
-    with _lock:
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        retry(last=True)
-        while jobs and time.monotonic() < deadline:
-            time.sleep(0.1)
-            retry(last=True)
-        report.summarize()
-        while jobs:
-            with contextlib.suppress(OSError):
-                jobs.pop(0).give_up()
-
-
-def _finish_in_child() -> None:
-    """A forked child of `multiprocessing` never runs `atexit`."""
-    global _finalized_pid
-    multiprocessing = sys.modules.get("multiprocessing")
-    if _finalized_pid != os.getpid() and multiprocessing and multiprocessing.parent_process():
-        from multiprocessing.util import Finalize
-
-        _finalized_pid = os.getpid()
-        Finalize(None, finish, exitpriority=-999)  # just before `_exit` sets the status
-
-
-def _forget_the_parents() -> None:
-    global _lock, _retrying
-    _lock, _retrying = threading.RLock(), False
-    jobs.clear()
-    report.forget()
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_forget_the_parents)
+            self._finalized_pid = os.getpid()
+            Finalize(
+                None, self.finish, exitpriority=-999
+            )  # This runs before `_exit` sets a status.

@@ -10,15 +10,16 @@ import os
 from collections.abc import Callable
 
 from surefoot._text import quoted
-from surefoot.protection import backlog, report
 from surefoot.protection.destinations import identity
-from surefoot.storage import staging
+from surefoot.protection.report import holder
+from surefoot.protection.session import session
+from surefoot.storage import local, staging
 
 TOMBSTONE = ".surefoot-deleted"  # after a dot and the file's name
 
 
 def _fingerprint(path: str) -> bytes:
-    entry = backlog.files().stat(path)
+    entry = session.disk.find(path)
     return f"{entry.size} {entry.modified!r}".encode() if entry else b""
 
 
@@ -37,14 +38,14 @@ class _Deletion:
         if self.stands():
             if self._spared():
                 return False
-            backlog.files().remove(self.path, patient=False)
-        backlog.files().remove(self.tombstone, patient=False)
+            session.disk.delete(self.path, patient=False)
+        session.disk.delete(self.tombstone, patient=False)
         return True
 
     def give_up(self) -> None:
         if self.stands() and not self._spared():
-            report.warn(
-                f"{quoted(self.path)} could not be deleted: {report.holder(self.path)} has it "
+            session.report.warn(
+                f"{quoted(self.path)} could not be deleted: {holder(self.path)} has it "
                 "open. The next protected run that uses the folder deletes it."
             )
 
@@ -56,18 +57,18 @@ class _EmptyFolder:
         self.path, self.identity = path, identity(path)
 
     def stands(self) -> bool:
-        names = backlog.files().names(self.path)
+        names = session.disk.names(self.path)
         return all(is_hidden(os.path.join(self.path, name)) for name in names)
 
     def attempt(self, *, last: bool) -> bool:
-        return last and (backlog.files().remove_folder(self.path) or not self.stands())
+        return last and (session.disk.remove_if_empty(self.path) or not self.stands())
 
     def give_up(self) -> None:
         pass
 
 
 def _waiting(path: str) -> list[_Deletion | _EmptyFolder]:
-    jobs = [job for job in list(backlog.jobs) if isinstance(job, (_Deletion, _EmptyFolder))]
+    jobs = [job for job in list(session.backlog.jobs) if isinstance(job, (_Deletion, _EmptyFolder))]
     wanted = identity(path) if jobs else ""
     return [job for job in jobs if job.identity == wanted]
 
@@ -81,10 +82,10 @@ def is_hidden(path: str) -> bool:
 
 
 def revive_folder(path: str) -> None:
-    while backlog.jobs and path != os.path.dirname(path):
+    while session.backlog.jobs and path != os.path.dirname(path):
         for job in _waiting(path):
             if isinstance(job, _EmptyFolder):
-                backlog.drop(job)
+                session.backlog.drop(job)
         path = os.path.dirname(path)
 
 
@@ -93,60 +94,69 @@ def adopt(folder: str, tombstone: str, spared: Callable[[str], bool]) -> None:
     path = os.path.join(folder, tombstone[1:].removesuffix(TOMBSTONE))
     with contextlib.suppress(FileNotFoundError, PermissionError):
         if not _waiting(path):
-            fingerprint = backlog.files().read(os.path.join(folder, tombstone), 100)
-            backlog.add(_Deletion(path, fingerprint, lambda: spared(path)))
+            fingerprint = session.disk.read(os.path.join(folder, tombstone), 100)
+            session.backlog.add(_Deletion(path, fingerprint, lambda: spared(path)))
 
 
 def delete_later(path: str, spared: Callable[[], bool] = lambda: False) -> None:
-    files, job = backlog.files(), _Deletion(path, _fingerprint(path), spared)
+    disk, job = session.disk, _Deletion(path, _fingerprint(path), spared)
     for earlier in _waiting(path):
-        backlog.drop(earlier)
+        session.backlog.drop(earlier)
     with contextlib.suppress(OSError):  # Without its tombstone it is still gone for this process.
-        files.remove(job.tombstone)
-        files.write(job.tombstone, job.fingerprint, flush=True)
-    backlog.add(job)
+        disk.delete(job.tombstone)
+        disk.write(job.tombstone, job.fingerprint, flush=True)
+    session.backlog.add(job)
 
 
-def delete(path: str, *, patient: bool = False, via: str | None = None) -> bool:
-    """False if it had to be put off. Raises for a refusal that is not a holder's doing."""
-    files = backlog.files()
-    with backlog.locked():
+def delete_now(disk: local.LocalStore, path: str, *, patient: bool, via: str | None) -> None:
+    if local.SYSTEM.windows and disk.is_read_only(path):  # A rename would get past that.
+        raise PermissionError(errno.EACCES, "The file is read-only", path)
+    disk.delete(path, patient=patient, via=via)
+
+
+def delete(
+    path: str,
+    *,
+    patient: bool = False,
+    via: str | None = None,
+    disk: local.LocalStore | None = None,
+) -> None:
+    """Puts the deletion off if the file is held, and raises for any other refusal."""
+    disk = disk or session.disk
+    with session.backlog.lock:
         try:
-            files.remove(path, patient=patient, via=via)
+            delete_now(disk, path, patient=patient, via=via)
         except OSError as error:
-            if not files.is_held(error, path):
+            if not disk.is_held(error, path):
                 raise
             delete_later(path)
-            return False
-    return True
 
 
 def delete_tree(folder: str) -> None:
-    files, patient = backlog.files(), True
+    disk = session.disk
+    via = disk.way_out(folder)
 
-    def delete_entry(path: str, via: str | None) -> None:
-        nonlocal patient
-        if files.is_folder(path) and not files.is_link(path):
-            delete_folder(path, via)
+    def delete_entry(path: str) -> None:
+        if disk.is_real_folder(path):
+            delete_folder(path)
         elif not staging.is_private(path[len(folder) :].replace(os.sep, "/")):
-            # A holder that stays, stays on many files: it gets one wait.
-            patient &= delete(path, patient=patient, via=via)
+            delete(path, patient=True, via=via, disk=disk)
         elif not path.endswith(TOMBSTONE):
             with contextlib.suppress(OSError):
-                files.remove(path, patient=False, via=via)
+                disk.delete(path, patient=False, via=via)
 
-    def delete_folder(path: str, via: str | None) -> None:
-        listed = files.names(path)
+    def delete_folder(path: str) -> None:
+        listed = disk.names(path)
         for name in listed:
-            delete_entry(files.join(path, name), via)
-        if files.remove_folder(path):
+            delete_entry(disk.join(path, name))
+        if disk.remove_if_empty(path):
             return
-        if files.is_read_only(files.parent(path)) or files.is_read_only(path):
+        if disk.is_read_only(disk.folder_of(path)) or disk.is_read_only(path):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
-        for name in set(files.all_names(path)).difference(listed):  # The listing may have lagged.
-            delete_entry(files.join(path, name), via)
-        if not files.remove_folder(path):
-            backlog.add(_EmptyFolder(path))
+        for name in set(disk.all_names(path)).difference(listed):  # The listing may have lagged.
+            delete_entry(disk.join(path, name))
+        if not disk.remove_if_empty(path):
+            session.backlog.add(_EmptyFolder(path))
 
-    with backlog.locked():
-        delete_folder(folder, files.way_out(folder))
+    with session.backlog.lock:
+        delete_folder(folder)

@@ -7,7 +7,7 @@ from typing import Any
 
 from surefoot._text import cause, quoted, remedy
 from surefoot.errors import PathError
-from surefoot.protection import backlog, report
+from surefoot.protection.session import session
 from surefoot.storage import local, paths
 
 _DRIVE_RELATIVE = re.compile(r"[A-Za-z]:(?![/\\])")
@@ -51,7 +51,7 @@ def checked(path: Any) -> Any:
         try:
             paths.resolve(text, windows=local.SYSTEM.windows, writing=True)
         except PathError as error:
-            report.stop(cause(error), PathError)
+            session.report.stop(cause(error), PathError)
             return path
     return respelt(path)
 
@@ -60,13 +60,15 @@ def run_folder(path: Any) -> Any:
     """`checked`, for the folder that a run is to resume from."""
     path = checked(path)
     if problem := unshared(path):
-        report.stop(problem, PathError)
+        session.report.stop(problem, PathError)
     if text := local_text(path):
         try:
-            backlog.files().store(absolute(text), writing=True)
+            session.disk.require_mount(absolute(text))
         except OSError as error:
             advice = remedy(error, "Check the disk or connection.")
-            report.stop(f"Cannot save to {quoted(text)}: {cause(error)}. {advice}", PathError)
+            session.report.stop(
+                f"Cannot save to {quoted(text)}: {cause(error)}. {advice}", PathError
+            )
     return path
 
 

@@ -12,6 +12,10 @@ VARIABLE = "SUREFOOT_PROTECT"  # boot/sitecustomize.py reads it
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 
 
+def warn_only() -> bool:
+    return os.environ.get(VARIABLE) == "warn"
+
+
 def protect_children(*, warn_only: bool) -> None:
     os.environ[VARIABLE] = "warn" if warn_only else "stop"
     paths = os.environ.get("PYTHONPATH", "")

@@ -1,6 +1,5 @@
 """What protection tells the user: warnings as they arise, and a summary at the end."""
 
-import logging
 import os
 from collections.abc import Callable
 
@@ -8,69 +7,61 @@ from surefoot._logging import log
 from surefoot._text import quoted
 from surefoot.protection import launcher
 from surefoot.storage import local, staging
-from surefoot.storage.files import Files
 
 _SHOWN = 5  # Also the number of files whose holders are looked up, which is slow.
 
-_said: set[str] = set()
-_averted: dict[str, None] = {}
-_held: dict[str, tuple[str, ...]] = {}
 
+class Report:
+    def __init__(self) -> None:
+        self.said: set[str] = set()
+        self._averted: dict[str, None] = {}
+        self._held: dict[str, tuple[str, ...]] = {}
 
-def warn_only() -> bool:
-    return os.environ.get(launcher.VARIABLE) == "warn"
+    def warn(self, message: str) -> None:
+        """Says each message only once."""
+        if message not in self.said:
+            self.said.add(message)
+            log.warning("surefoot: %s", message)
 
+    def error(self, message: str) -> None:
+        log.error("surefoot: %s", message)
 
-def warn(message: str) -> None:
-    """Says it once."""
-    if message not in _said:
-        _said.add(message)
-        _say(logging.WARNING, message)
+    def stop(self, message: str, kind: Callable[[str], BaseException]) -> None:
+        if not launcher.warn_only():
+            raise kind(f"{message} (`surefoot run --warn-only` carries on regardless.)") from None
+        self.warn(message)
 
+    def averted(self, what: str) -> None:
+        self._averted[what] = None
 
-def error(message: str) -> None:
-    _say(logging.ERROR, message)
+    def held(self, path: str) -> None:
+        """Records who has a file while they still do."""
+        shown = os.sep.join(part for part in path.split(os.sep) if not staging.NAME.fullmatch(part))
+        if shown not in self._held and not staging.is_private(os.path.basename(path)):
+            self._held[shown] = _holders(path) if len(self._held) < _SHOWN else ()
 
+    def summarize(self) -> None:
+        lines = [*self._averted]
+        for path, holders in self._held.items():
+            lines.append(f"Worked around {quoted(path)}, held by {_named(holders)}.")
+        if len(lines) > _SHOWN + 1:
+            lines[_SHOWN:] = [f"And {len(lines) - _SHOWN} more."]
+        if lines:
+            log.warning("surefoot: %s", "\n  ".join(["what was averted in this run:", *lines]))
+        self.forget()
 
-def _say(level: int, message: str) -> None:
-    log.log(level, "surefoot: %s", message)
-
-
-def stop(message: str, kind: Callable[[str], BaseException]) -> None:
-    if not warn_only():
-        raise kind(f"{message} (`surefoot run --warn-only` carries on regardless.)") from None
-    warn(message)
-
-
-def averted(what: str) -> None:
-    _averted[what] = None
-
-
-def held(path: str) -> None:
-    """Notes who has a file while they still do."""
-    shown = os.sep.join(part for part in path.split(os.sep) if not staging.NAME.fullmatch(part))
-    if shown not in _held and not staging.is_private(os.path.basename(path)):
-        _held[shown] = Files(local.SYSTEM).holders(path) if len(_held) < _SHOWN else ()
+    def forget(self) -> None:
+        self._averted.clear()
+        self._held.clear()
 
 
 def holder(path: str) -> str:
-    return _named(Files(local.SYSTEM).holders(path))
+    return _named(_holders(path))
+
+
+def _holders(path: str) -> tuple[str, ...]:
+    return local.LocalStore(path, local.SYSTEM).holders("")
 
 
 def _named(holders: tuple[str, ...]) -> str:
     return ", ".join(map(quoted, holders)) or "another process"
-
-
-def summarize() -> None:
-    lines = [*_averted]
-    lines += [f"Worked around {quoted(path)}, held by {_named(by)}." for path, by in _held.items()]
-    if len(lines) > _SHOWN + 1:
-        lines[_SHOWN:] = [f"And {len(lines) - _SHOWN} more."]
-    if lines:
-        _say(logging.WARNING, "\n  ".join(["what was averted in this run:", *lines]))
-    forget()
-
-
-def forget() -> None:
-    _averted.clear()
-    _held.clear()

@@ -5,45 +5,48 @@ import os
 from typing import Any
 
 from surefoot._text import quoted
-from surefoot.protection import backlog, destinations, hooks, publishing, recovery, report
+from surefoot.protection import destinations, patching, recovery, transaction
+from surefoot.protection.session import session
 from surefoot.storage import files as file_tools
 
 
 def save(
-    call: hooks.Call, parameter: str, *, lone_file: bool = False, makes_folders: bool = True
+    call: patching.Call, parameter: str, *, lone_file: bool = False, makes_folders: bool = True
 ) -> Any:
-    files = backlog.files()
+    disk = session.disk
     if (text := destinations.local_text(call[parameter])) is None:
         return call()
-    with publishing.as_save_error(text):
+    with transaction.as_save_error(text):
         is_special = file_tools.is_special(text)
     if is_special:
         return call()
     path = destinations.absolute(os.fsdecode(destinations.checked(text)))
-    if publishing.is_staged(path):
+    if transaction.is_staged(path):
         return call()  # An outer saver is already being protected.
     if problem := destinations.unshared(os.path.dirname(path)):
-        report.warn(problem)  # Not a stop: one file may be on its way to somewhere else.
+        session.report.warn(problem)  # Not a stop: one file may be on its way to somewhere else.
     name = os.path.basename(path)
-    with publishing.as_save_error(path):
-        files.store(path, writing=True)
+    with transaction.as_save_error(path):
+        disk.require_mount(path)
         in_place = file_tools.is_placeholder(path) and not recovery.staged_version(path, lend=False)
-        if files.is_link(path):
+        if disk.is_link(path):
             path = os.path.realpath(path)  # Savers write through a link.
-        entry = files.stat(path)
+        entry = disk.find(path)
         is_folder = bool(entry and entry.is_folder)
-        if files.is_read_only(path):  # A rename would get past that, and must not.
+        if disk.is_read_only(path):  # A rename would get past that, and must not.
             raise PermissionError(errno.EACCES, "It is read-only")
-        if entry and not (in_place or is_folder) and files.is_read_only(files.parent(path)):
-            report.warn(f"The folder of {quoted(path)} is read-only, so it is saved unprotected.")
+        if entry and not (in_place or is_folder) and disk.is_read_only(disk.folder_of(path)):
+            session.report.warn(
+                f"The folder of {quoted(path)} is read-only, so it is saved unprotected."
+            )
             in_place = True
         if not in_place:
             recovery.recover_around(path)
     if in_place:
         result = call()
-        files.flush(path)
+        disk.flush(path)
         return result
-    with publishing.staged(
+    with transaction.staged(
         path, inside=is_folder, lone_file=lone_file, makes_folders=makes_folders
     ) as stage:
         new = stage.staged(stage.subject)
@@ -51,15 +54,15 @@ def save(
         written = new if is_folder else stage.staged(name)
         result = call(**{parameter: written})
         if written != new:
-            files.rename(written, new)
+            disk.rename(written, new)
         if not is_folder:
             file_tools.copy_permissions(path, new)
     return result
 
 
 def protect_saver(owner: Any, name: str, parameter: str, **traits: bool) -> None:
-    hooks.intercept(owner, name, lambda call: save(call, parameter, **traits), parameter)
+    patching.intercept(owner, name, lambda call: save(call, parameter, **traits), parameter)
 
 
 def protect_loader(owner: Any, name: str, parameter: str) -> None:
-    hooks.map_argument(owner, name, parameter, recovery.readable)
+    patching.map_argument(owner, name, parameter, recovery.readable)

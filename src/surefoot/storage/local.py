@@ -9,14 +9,14 @@ import re
 import sys
 import time
 import zlib
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 from surefoot._text import cause, quoted
 from surefoot.storage import paths, retry
-from surefoot.storage.mounts import MountGuard
-from surefoot.storage.protocol import Buffer, Entry, Sink
-from surefoot.storage.system import NewFile, System
+from surefoot.storage.mounts import KnownMounts, MountGuard
+from surefoot.storage.protocol import Buffer, Entry, Sink, read_bytes, write_bytes
+from surefoot.storage.system import UNSUPPORTED, NewFile, System
 
 if sys.platform == "win32":
     from surefoot.storage.windows import WindowsSystem
@@ -27,11 +27,15 @@ else:
 
 T = TypeVar("T")
 
+LONGEST_LAG_SECONDS = 120.0  # NFS keeps a listing for up to a minute.
+
 _IMPATIENT_SECONDS = 60.0
+_COPY_CHUNK = 4 << 20
 _LARGEST_CALL = 8 << 20  # Network shares on Windows refuse very large reads and writes.
 _GATHER = 256 << 10
 _NAME_KEPT = 50  # characters of a name that go into its staged file's
-_CANNOT_RENAME = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV)
+# On Windows such a folder stays listed, and unreadable, for as long as an indexer has it open.
+_DELETED_BY_TENSORFLOW = re.compile(r"_temp(_[0-9a-f]+)?$")
 _LEFTOVER = re.compile(r"\.(?:(?P<target>.+)\.[0-9a-f]{8}\.surefoot-new|[0-9a-f]{8}\.surefoot-old)")
 
 
@@ -45,6 +49,22 @@ def _shortened(name: str) -> str:
     """Short enough to be added to, and still its own: the names of shards differ at their ends."""
     digest = zlib.crc32(name.encode("utf-8", "replace"))
     return name if len(name) <= _NAME_KEPT else f"{name[: _NAME_KEPT - 8]}{digest:08x}"
+
+
+def _leftover_name() -> str:
+    return f".{os.urandom(4).hex()}.surefoot-old"
+
+
+def cannot_rename(error: OSError) -> bool:
+    """Whether the file system has no rename, or none between these two places."""
+    return error.errno in (errno.EXDEV, *UNSUPPORTED)
+
+
+class Observer(NamedTuple):
+    """Hears of each path that a holder blocks, and of each that a deletion had to leave behind."""
+
+    held: Callable[[str], None] = lambda path: None
+    leftover: Callable[[str], None] = lambda path: None
 
 
 class _FileSink:
@@ -75,12 +95,23 @@ class _FileSink:
 
 
 class LocalStore:
-    """See `Store` for what each call guarantees."""
+    """See `Store` for the calls that every store has. The others are what only a disk can do.
 
-    def __init__(self, root: str, system: System, guard: MountGuard | None = None) -> None:
+    A store whose root is empty takes absolute paths for names. It serves files that other code
+    has named, and checks each against all the mounts that it knows.
+    """
+
+    def __init__(
+        self,
+        root: str,
+        system: System,
+        guard: MountGuard | KnownMounts | None = None,
+        observer: Observer | None = None,
+    ) -> None:
         self._root = root
         self._system = system
-        self._guard = guard or MountGuard(system, root)
+        self._guard = guard or (MountGuard(system, root) if root else KnownMounts(system))
+        self._observer = observer or Observer()
         self._flavour = ntpath if system.windows else posixpath
         self._impatient_until = 0.0
 
@@ -88,68 +119,207 @@ class LocalStore:
         return LocalStore, (self._root, self._system)  # Another host has other mounts.
 
     def locate(self, name: str = "") -> str:
-        return str(self._flavour.join(self._root, *name.split("/"))) if name else self._root
+        return self.join(self._root, name) if self._root else name
+
+    def join(self, folder: str, name: str) -> str:
+        return str(self._flavour.join(folder, *name.split("/"))) if name else folder
+
+    def folder_of(self, name: str) -> str:
+        return str(self._flavour.dirname(name))
 
     def _native(self, name: str) -> str:
         return paths.extended(self.locate(name)) if self._system.windows else self.locate(name)
 
+    def _at(self, root: str) -> "LocalStore":
+        return LocalStore(root, self._system, self._guard, self._observer)
+
     def parent(self) -> "tuple[LocalStore, str]":
         folder, name = self._flavour.split(self._root)
-        return LocalStore(folder, self._system, self._guard), name
+        return self._at(folder), name
 
     def child(self, name: str) -> "LocalStore":
-        return LocalStore(self.locate(name), self._system, self._guard)
+        return self._at(self.locate(name))
 
-    def _once(self, call: Callable[[], T]) -> T:
+    def by_path(self) -> "LocalStore":
+        """The same storage, with absolute paths for names."""
+        return self._at("")
+
+    def require_mount(self, name: str, *, writing: bool = True) -> None:
+        """Raises a passing `OSError` unless the storage that `name` belongs on is mounted."""
+        if isinstance(self._guard, KnownMounts):
+            self._guard.require(self._system, self.locate(name), writing=writing)
+        else:
+            self._guard.require()
+
+    def _once(self, name: str, call: Callable[[str], T]) -> T:
         """Calls the system, and lets `FileNotFoundError` through only where it is the truth."""
         try:
-            return call()
+            return call(self._native(name))
         except OSError as error:
             if retry.is_absent(error):
-                self._guard.require()
+                self.require_mount(name, writing=False)
             elif isinstance(error, FileNotFoundError):
                 raise OSError(errno.ENOTCONN, error.strerror, error.filename) from error
             raise
 
-    def _look(self, call: Callable[[], T]) -> T:
+    def is_held(self, error: OSError, name: str) -> bool:
+        """Whether to blame another process. Windows has one error for that and for permissions."""
+        return (
+            retry.may_be_held(error)
+            and not self.is_read_only(self.folder_of(name))
+            and not (self._system.windows and self.is_read_only(name))
+        )
+
+    def retrying(self, name: str, call: Callable[[], T], *, patient: bool = True) -> T:
+        """Repeats `call` through a passing error, and if `patient`, while `name` has a holder."""
         try:
-            return retry.briefly(lambda: self._once(call))
+            return call()
+        except OSError as error:
+            if self.is_held(error, name):
+                self._observer.held(self.locate(name))
+                if not patient:
+                    raise
+            elif not retry.is_passing(error):
+                raise
+        return retry.briefly(call)
+
+    def _look(self, name: str, call: Callable[[str], T]) -> T | None:
+        """None if the name is absent. Raises if there is no telling."""
+        try:
+            return self.retrying(name, lambda: self._once(name, call))
+        except OSError as error:
+            if not retry.is_absent(error):
+                raise
+            return None
+
+    def _change(self, name: str, call: Callable[[str], None], *, patient: bool = True) -> None:
+        """A holder or a fault that stays, stays on many files, so it is waited for only once."""
+
+        def guarded() -> None:
+            self.require_mount(name)
+            self._once(name, call)
+
+        has_waited = time.monotonic() < self._impatient_until
+        try:
+            guarded() if has_waited else self.retrying(name, guarded, patient=patient)
+        except OSError as error:
+            if has_waited and self.is_held(error, name):
+                self._observer.held(self.locate(name))
+            elif (
+                patient and not has_waited and (retry.may_be_held(error) or retry.is_passing(error))
+            ):
+                self._impatient_until = time.monotonic() + _IMPATIENT_SECONDS
+            raise
+
+    def answers(self, name: str) -> bool:
+        """Whether the storage answers one call at once."""
+        try:
+            self._once(name, self._system.stat)
+        except OSError as error:
+            return not retry.is_passing(error)
+        return True
+
+    def find(self, name: str) -> Entry | None:
+        """Like `stat`, but None if the name is absent."""
+        return self._look(name, self._system.stat)
+
+    def stat(self, name: str) -> Entry:
+        if (entry := self.find(name)) is None:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.locate(name))
+        return entry
+
+    def is_folder(self, name: str) -> bool:
+        return bool((entry := self.find(name)) and entry.is_folder)
+
+    def is_link(self, name: str) -> bool:
+        return bool(self._look(name, self._system.is_link))
+
+    def is_real_folder(self, name: str) -> bool:
+        return self.is_folder(name) and not self.is_link(name)
+
+    def is_read_only(self, name: str) -> bool:
+        try:
+            return retry.briefly(lambda: self._once(name, self._system.is_read_only))
+        except OSError as error:
+            if not retry.is_absent(error):
+                raise
+            return False
+
+    def _listing(self, folder: str, call: Callable[[str], T]) -> T | None:
+        def checked(path: str) -> T:
+            listing = call(path)
+            self.require_mount(folder, writing=False)  # A bare mount point lists without an error.
+            return listing
+
+        return self._look(folder, checked)
+
+    def names(self, folder: str = "") -> list[str]:
+        """Like `list`, sorted, and without a `stat` for each name."""
+        return sorted(self._listing(folder, self._system.names) or ())
+
+    def all_names(self, folder: str = "") -> list[str]:
+        """Makes a file and waits until it is listed, by when every older file is listed too."""
+        with self._marker(folder) as marker:
+            for _ in retry.attempts(LONGEST_LAG_SECONDS):
+                if marker in (names := self.names(folder)):
+                    return [name for name in names if name != marker]
+        words = "New files do not appear in the folder's listing"
+        raise OSError(errno.ETIMEDOUT, words, self.locate(folder))
+
+    def now(self, folder: str = "") -> float:
+        """The time by the storage's own clock."""
+        with self._marker(folder) as marker:
+            return self.stat(self.join(folder, marker)).modified
+
+    @contextlib.contextmanager
+    def _marker(self, folder: str) -> Iterator[str]:
+        """The name of an empty file that is in the folder for the length of the block."""
+
+        def create() -> str:
+            self.require_mount(folder)
+            name = _leftover_name()
+            self._once(self.join(folder, name), lambda p: self._system.open_new(p, None)).close()
+            return name
+
+        marker = self.retrying(self.join(folder, _leftover_name()), create)
+        try:
+            yield marker
+        finally:
+            self._delete_or_report(self.join(folder, marker))
+
+    def walk(self, folder: str = "", *, complete: bool = False) -> Iterator[tuple[str, bool]]:
+        """Each name below, and whether it is a folder, contents first. Links are not followed.
+
+        With `complete` it goes by `all_names`, and so needs permission to write.
+        """
+        for name in self.all_names(folder) if complete else self.names(folder):
+            inner = self.join(folder, name)
+            try:
+                is_folder = self.is_real_folder(inner)
+                below = [*self.walk(inner, complete=complete)] if is_folder else []
+            except (PermissionError, FileNotFoundError):
+                if not _DELETED_BY_TENSORFLOW.search(name):
+                    raise
+                continue
+            yield from ((f"{name}/{each}", kind) for each, kind in below)
+            yield name, is_folder
+
+    def list(self, folder: str = "") -> dict[str, Entry]:
+        return self._listing(folder, self._system.scan) or {}
+
+    def read(self, name: str, limit: int) -> bytes:
+        return read_bytes(self, name, 0, min(self.stat(name).size, limit))
+
+    def read_into(self, name: str, offset: int, buffer: bytearray | memoryview) -> int:
+        def read(path: str) -> int:
+            return self._read(path, offset, memoryview(buffer))
+
+        try:
+            return retry.briefly(lambda: self._once(name, read))
         except OSError as error:
             if retry.is_absent(error):
                 raise FileNotFoundError(errno.ENOENT, error.strerror, error.filename) from None
             raise
-
-    def _change(self, call: Callable[[], None]) -> None:
-        """A holder or a fault that stays, stays on many files, so it is waited for only once."""
-
-        def guarded() -> None:
-            self._guard.require()
-            self._once(call)
-
-        patient = time.monotonic() >= self._impatient_until
-        try:
-            retry.briefly(guarded, None if patient else 0)
-        except OSError as error:
-            if patient and (retry.may_be_held(error) or retry.is_passing(error)):
-                self._impatient_until = time.monotonic() + _IMPATIENT_SECONDS
-            raise
-
-    def list(self, folder: str = "") -> dict[str, Entry]:
-        def scan() -> dict[str, Entry]:
-            entries = self._system.scan(self._native(folder))
-            self._guard.require()  # A bare mount point lists without an error.
-            return entries
-
-        try:
-            return self._look(scan)
-        except FileNotFoundError:
-            return {}
-
-    def stat(self, name: str) -> Entry:
-        return self._look(lambda: self._system.stat(self._native(name)))
-
-    def read_into(self, name: str, offset: int, buffer: bytearray | memoryview) -> int:
-        return self._look(lambda: self._read(self._native(name), offset, memoryview(buffer)))
 
     def _read(self, path: str, offset: int, view: memoryview) -> int:
         with self._system.open_existing(path) as file:
@@ -164,15 +334,14 @@ class LocalStore:
 
     @contextlib.contextmanager
     def create(self, name: str, size: int | None = None, *, flush: bool = True) -> Iterator[Sink]:
-        path = self._native(name)
-        folder, pid = self._flavour.dirname(path), os.getpid()
-        self._guard.require()
+        folder, pid = self.folder_of(name), os.getpid()
+        self.require_mount(name)
         try:
             # A new name has no holder to wait for, and a failed try may have used the name up.
-            file = self._once(lambda: self._system.open_new(path, size))
+            file = self._once(name, lambda path: self._system.open_new(path, size))
         except FileNotFoundError:
-            self._once(lambda: self._make_folders(folder))
-            file = self._once(lambda: self._system.open_new(path, size))
+            self._once(folder, lambda path: self._make_folders(folder, path))
+            file = self._once(name, lambda path: self._system.open_new(path, size))
         try:
             with contextlib.closing(file):
                 sink = _FileSink(file)
@@ -180,27 +349,78 @@ class LocalStore:
                 sink.drain()
                 file.finish(flush)
             if flush:
-                self._once(lambda: self._system.flush_folder(folder))
-            self._guard.require()  # The mount may have dropped just before the file was opened.
+                self._once(folder, self._system.flush_folder)
+            self.require_mount(name)  # The mount may have dropped just before the file was opened.
         except BaseException:
             if os.getpid() == pid:  # A forked child unwinds this too, as it ends.
                 with contextlib.suppress(OSError):
                     self.delete(name)
             raise
 
-    def _make_folders(self, folder: str) -> None:
-        above = self._flavour.dirname(folder)
+    def write(self, name: str, data: bytes, *, flush: bool) -> None:
+        """Raises `FileExistsError` if the name is taken."""
+        self.retrying(name, lambda: write_bytes(self, name, data, flush=flush))
+
+    def copy(self, source: str, target: str) -> None:
+        """The target must not exist, and is flushed."""
+        buffer = memoryview(bytearray(_COPY_CHUNK))
+        # One handle reads it all, so that a source that is replaced meanwhile gives no mix.
+        file = retry.briefly(lambda: self._once(source, self._system.open_existing))
+        with file, self.create(target) as sink:
+            while count := file.readinto(buffer):
+                sink.write(buffer[:count])
+
+    def make_folders(self, folder: str) -> None:
+        if not self.is_folder(folder):
+            self._change(folder, lambda path: self._make_folders(folder, path))
+            if not self.is_folder(folder):
+                words = "A file is where a folder is needed"
+                raise NotADirectoryError(errno.ENOTDIR, words, self.locate(folder))
+
+    def _make_folders(self, name: str, path: str) -> None:
+        above = self._flavour.dirname(path)
         with contextlib.suppress(FileExistsError):
             try:
-                self._guard.require()
-                self._system.make_folder(folder)
+                self.require_mount(name)
+                self._system.make_folder(path)
             except FileNotFoundError:
-                if above == folder:
+                if above == path:
                     raise
-                self._make_folders(above)
-                self._system.make_folder(folder)
+                self._make_folders(name, above)
+                self._system.make_folder(path)
         # Otherwise a power cut could take the new folder, with all that was flushed inside it.
         self._system.flush_folder(above)
+
+    def flush(self, name: str) -> bool:
+        """False if a holder forbids it: Windows flushes only through a handle that may write."""
+
+        def flush(path: str) -> OSError | None:
+            try:
+                self._system.flush_file(path)
+            except OSError as error:
+                if error.filename is not None:  # The file did not open.
+                    raise
+                return error  # The system drops what it failed to write, so a retry would pass.
+            return None
+
+        try:
+            if failure := self.retrying(name, lambda: self._once(name, flush)):
+                raise failure
+        except OSError as error:
+            if not retry.may_be_held(error):
+                raise
+            return False
+        return True
+
+    def flush_folder(self, folder: str) -> None:
+        retry.briefly(lambda: self._once(folder, self._system.flush_folder))
+
+    def rename(self, source: str, target: str, *, patient: bool = True) -> None:
+        """Replaces the target, or leaves both as they were."""
+        old, new = self._native(source), self._native(target)
+        # An observer hears which of the two is held, as far as that can be told.
+        blamed = source if self._observer != Observer() and not self.find(target) else target
+        self._change(blamed, lambda _: self._system.rename(old, new), patient=patient)
 
     @contextlib.contextmanager
     def replace(self, name: str, size: int | None = None) -> Iterator[Sink]:
@@ -209,68 +429,103 @@ class LocalStore:
         with self.create(staged, size) as sink:
             yield sink
         try:
-            if not (renamed := self._rename(staged, name)):
+            if not (renamed := self._rename_if_possible(staged, name)):
                 self.delete(name)
         except BaseException:
             with contextlib.suppress(OSError):
                 self.delete(staged)
             raise
         if not renamed:
-            self._move_by_copying(staged, name)
-        self._look(lambda: self._system.flush_folder(self._flavour.dirname(self._native(name))))
+            try:
+                self.copy(staged, name)
+            except OSError as error:  # The old file is gone by now, so the new one must stay.
+                kept = f"{cause(error)}; the new file is whole at {quoted(self.locate(staged))}"
+                raise OSError(error.errno, kept) from error
+            self.delete(staged)
+        self.flush_folder(folder)
 
-    def _rename(self, source: str, target: str) -> bool:
-        """False on a mount that has no rename."""
+    def _rename_if_possible(self, source: str, target: str) -> bool:
         try:
-            self._change(lambda: self._system.rename(self._native(source), self._native(target)))
+            self.rename(source, target)
         except OSError as error:
-            if error.errno not in _CANNOT_RENAME:
+            if not cannot_rename(error):
                 raise
             return False
         return True
 
-    def _move_by_copying(self, source: str, target: str) -> None:
-        """The old file is gone by now, so a failure must leave the source."""
-        buffer, offset = memoryview(bytearray(_GATHER)), 0
-        try:
-            with self.create(target) as sink:
-                while count := self.read_into(source, offset, buffer):
-                    sink.write(buffer[:count])
-                    offset += count
-        except OSError as error:
-            kept = f"{cause(error)}; the new file is whole at {quoted(self.locate(source))}"
-            raise OSError(error.errno, kept) from error
-        self.delete(source)
+    def delete(
+        self, name: str, *, flush: bool = False, patient: bool = True, via: str | None = None
+    ) -> None:
+        """A file that is open may linger under another name, in `via` or else beside it."""
+        folder = self.folder_of(name)
 
-    def delete(self, name: str, *, flush: bool = False) -> None:
-        path = self._native(name)
-        folder = self._flavour.dirname(path)
-        with contextlib.suppress(FileNotFoundError):
-            if (flush or self._system.windows) and not name.endswith(".surefoot-old"):
-                self._change(lambda: self._remove_by_way_of_another_name(path, folder))
+        def by_way_of_another_name(path: str) -> None:
+            """On Windows and SMB, a deleted file can stay listed, unreadable, while it is open."""
+            if not self._system.is_link(path) and self._system.stat(path).is_folder:
+                raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+            aside = self.join(via or folder, _leftover_name())
+            try:
+                self._system.rename(path, self._native(aside))
+            except OSError:
+                self._system.remove(path)
             else:
-                self._change(lambda: self._system.remove(path))
+                self._delete_or_report(aside)
+
+        must_free = (flush or via or self._system.windows) and not name.endswith(".surefoot-old")
+        with contextlib.suppress(FileNotFoundError):
+            remove = by_way_of_another_name if must_free else self._system.remove
+            self._change(name, remove, patient=patient)
         if flush:
             with contextlib.suppress(FileNotFoundError):
-                self._look(lambda: self._system.flush_folder(folder))
+                self.flush_folder(folder)
 
-    def _remove_by_way_of_another_name(self, path: str, folder: str) -> None:
-        """On Windows and SMB, a deleted file can stay listed, unreadable, while it is open."""
-        if self._system.stat(path).is_folder:
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
-        aside = self._flavour.join(folder, f".{os.urandom(4).hex()}.surefoot-old")
+    def delete_leftover(self, name: str) -> bool:
+        """One try at a private file. True once it is gone."""
         try:
-            self._system.rename(path, aside)
-        except OSError:
-            self._system.remove(path)
-        else:
-            # The name is free, and `is_leftover` knows this one.
-            with contextlib.suppress(OSError):
-                self._system.remove(aside)
+            self._once(name, self._system.remove)
+        except OSError as error:
+            return retry.is_absent(error)
+        return True
+
+    def _delete_or_report(self, leftover: str) -> None:
+        if not self.delete_leftover(leftover):
+            self._observer.leftover(self.locate(leftover))
 
     def remove_folder(self, name: str) -> None:
-        self._guard.require()
-        self._once(lambda: self._system.remove_folder(self._native(name)))
+        self.require_mount(name)
+        self._once(name, self._system.remove_folder)
+
+    def remove_if_empty(self, folder: str) -> bool:
+        """True once the folder is gone."""
+        try:
+            self.remove_folder(folder)
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
+        return True
+
+    def remove_scratch(self, folder: str) -> bool:
+        """Removes what it can of a folder of our own, without waiting. True once it is gone."""
+        observer = Observer(leftover=self._observer.leftover)
+        quietly = LocalStore(self._root, self._system, self._guard, observer)
+        with contextlib.suppress(OSError):
+            via = self.way_out(folder)
+            for name, is_folder in [*self.walk(folder)]:
+                if is_folder:
+                    self.remove_if_empty(self.join(folder, name))
+                else:
+                    with contextlib.suppress(OSError):
+                        quietly.delete(self.join(folder, name), patient=False, via=via)
+        return self.remove_if_empty(folder)
+
+    def way_out(self, folder: str) -> str | None:
+        """The path where Windows may keep the names of open files, so that their folder can go."""
+        if not self._system.windows:
+            return None
+        temporary, folder = os.environ.get("TEMP", ""), self.locate(folder)
+        there, here = (ntpath.join(ntpath.normcase(path), "") for path in (temporary, folder))
+        same_drive = ntpath.splitdrive(there)[0] == ntpath.splitdrive(here)[0]
+        usable = same_drive and not there.startswith(here) and self.is_folder(temporary)
+        return ntpath.normpath(temporary) if usable else self.folder_of(folder)
 
     def free_space(self) -> int | None:
         try:
@@ -283,3 +538,10 @@ class LocalStore:
             return self._system.holders(self.locate(name))
         except OSError:
             return ()
+
+    def holders_of(self, paths: Sequence[str]) -> dict[str, tuple[str, ...]]:
+        """Like `holders`, for many absolute paths at once."""
+        try:
+            return self._system.holders_of(paths)
+        except OSError:
+            return {}

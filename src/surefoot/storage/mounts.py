@@ -68,15 +68,13 @@ class KnownMounts:
     def __init__(self, system: System) -> None:
         self._by_point = {mount.point: mount for mount in system.mounts()}
 
-    def guard(self, system: System, path: str, *, writing: bool) -> MountGuard:
+    def require(self, system: System, path: str, *, writing: bool) -> None:
         """Raises as `MountGuard.require` does, if the path lies beneath a mount that is gone."""
         path = system.resolve(path)
-        guard = MountGuard(system, path, writing=writing)
-        guard.require()
+        MountGuard(system, path, writing=writing).require()
         now = system.mount_of(path)
         while len(path) >= len(now.point) and path != os.path.dirname(path):
             if (known := self._by_point.get(path, now)) != now:
                 MountGuard(system, path, mount=known).require()
             path = os.path.dirname(path)
         self._by_point[now.point] = now
-        return guard

@@ -71,11 +71,11 @@ def briefly(call: Callable[[], T], seconds: float | None = None) -> T:
     raise failure
 
 
-def again(work: Callable[[], T]) -> T:
-    """Tries a whole operation three times, whatever the `OSError`. Each try takes new names."""
+def again(work: Callable[[], T], failure: type[Exception] = OSError) -> T:
+    """Tries a whole operation three times, whatever the `failure`. Each try takes new names."""
     for pause in PAUSES:
         try:
             return work()
-        except OSError:
+        except failure:
             time.sleep(pause)
     return work()

@@ -14,7 +14,7 @@ def _start():  # type: ignore[no-untyped-def]
         from importlib.util import find_spec
 
         # Another environment's Python is protected only if it has what Surefoot needs.
-        if find_spec("fastcrc") and find_spec("psutil"):
+        if find_spec("fastcrc") and find_spec("psutil") and find_spec("wrapt"):
             sys.path.append(os.path.normpath(os.path.join(here, "..", "..", "..")))
             try:
                 import surefoot

@@ -1,4 +1,4 @@
-"""TensorFlow's savers under protection. test_libraries.py runs this file."""
+"""TensorFlow's savers under protection."""
 
 import json
 import os
@@ -15,8 +15,8 @@ from support import mounts
 from support.protected import files_in, held, names_in, wait_until_tidy
 
 import surefoot
-from surefoot.protection import backlog, recovery
-from surefoot.protection.libraries import tf_savers
+from surefoot.protection.hooks.tensorflow import savers as tf_savers
+from surefoot.protection.session import session as protection
 
 v1 = tf.compat.v1
 pytestmark = pytest.mark.usefixtures("no_pauses")
@@ -132,7 +132,7 @@ def test_saver_with_one_fixed_path(tmp_path, sharded, suffix):
             saver.restore(session, path)
             assert session.run(weights) == tf.train.load_variable(path, "w") == 3
             assert surefoot.load(path)["w"] == (3 if suffix == ".meta" else 1)
-    backlog.finish()
+    protection.backlog.finish()
     assert surefoot.load(path)["w"] == 3
     assert len(names_in(tmp_path / "new" / "parents")) == 4
 
@@ -144,7 +144,7 @@ def test_a_restore_that_is_deferred_past_publishing(tmp_path):
     with held(tmp_path / "c.index"):
         write(tmp_path / "c", 2)
         late.read(str(tmp_path / "c"))
-    backlog.retry()
+    protection.backlog.retry()
     late.w = tf.Variable(0.0)
     assert float(late.w) == on_disk(tmp_path / "c") == 2
 
@@ -198,7 +198,7 @@ def test_saving_through_memory_writes_the_same_files(tmp_path, monkeypatch):
 
     folders, real = [], tf_savers._write_through_memory
     monkeypatch.setattr(tf_savers, "_write_through_memory", spy)
-    tf_savers._scanned.add(str(tmp_path / "memory"))
+    protection.scanned_folders.add(str(tmp_path / "memory"))
     for folder in (tmp_path / "memory", tmp_path / "disk"):
         train(folder, 1)
         with tf.Graph().as_default(), v1.Session() as session:
@@ -233,14 +233,14 @@ def test_a_scanner_that_keeps_every_new_file_open(tmp_path, said):
         for saves in range(1, 50):
             weights.assign_add(tf.ones(2_000_000))
             manager.save()
-            if saves >= 3 and str(tmp_path) in tf_savers._scanned:
+            if saves >= 3 and str(tmp_path) in protection.scanned_folders:
                 break
     finally:
         stop.set()
         scanner.join()
         for file in opened.values():
             file.close()
-    assert str(tmp_path) in tf_savers._scanned
+    assert str(tmp_path) in protection.scanned_folders
     wait_until_tidy(tmp_path)
     assert len(names_in(tmp_path)) == 3
     assert np.all(surefoot.load(tmp_path)["w/.ATTRIBUTES/VARIABLE_VALUE"] == saves)
@@ -255,7 +255,7 @@ def test_an_export_is_replaced_as_one_set(tmp_path):
         tf.saved_model.save(Model(2.0, 200.0), str(export))
         assert before == {path: path.read_bytes() for path in before}
         assert float(tf.saved_model.load(str(export))(1.0)) == 202
-    backlog.retry()
+    protection.backlog.retry()
     shutil.copytree(export, tmp_path / "copy", ignore=shutil.ignore_patterns(".*"))
     assert float(tf.saved_model.load(str(tmp_path / "copy"))(1.0)) == 202
 
@@ -403,7 +403,7 @@ def test_a_renamed_folder_takes_along_the_save_that_waits_in_it(tmp_path):
         write(tmp_path / "draft" / "c", 2)
         tf.io.gfile.rename(str(tmp_path / "draft"), str(tmp_path / "final"))
         assert read(tmp_path / "final" / "c") == on_disk(tmp_path / "final" / "c") == 2
-    backlog.finish()
+    protection.backlog.finish()
     assert names_in(tmp_path) == ["final", "final/c" + DATA, "final/c.index"]
 
 
@@ -421,8 +421,8 @@ def test_a_deleted_run_stays_deleted_for_the_next_process(tmp_path):
     with held(*files_in(tmp_path / "run")):
         tf.io.gfile.rmtree(str(tmp_path / "run"))
         assert not tf.io.gfile.exists(str(tmp_path / "run"))
-        backlog.jobs.clear()
-        recovery._visited.clear()
+        protection.backlog.jobs.clear()
+        protection.recovered_folders.clear()
         assert train(tmp_path / "run", 1) == 1
     wait_until_tidy(tmp_path)
     assert on_disk(tmp_path / "run") == 1
@@ -443,7 +443,7 @@ def test_deleting_a_folder_whose_records_are_being_read(tmp_path):
 
 PUBLISH_AND_DIE = """
 import itertools, os, shutil, signal, sys
-from surefoot.protection import publishing
+from surefoot.protection import transaction
 from surefoot.storage import local
 
 source, target, last = sys.argv[1:]
@@ -458,7 +458,7 @@ def mortal(call):
 
 for name in "open_new rename remove make_folder remove_folder flush_file flush_folder".split():
     setattr(local.SYSTEM, name, mortal(getattr(local.SYSTEM, name)))
-with publishing.staged(target) as stage:
+with transaction.staged(target) as stage:
     for suffix in (".index", ".data-00000-of-00001"):
         shutil.copy(source + suffix, stage.staged(stage.subject + suffix))
 """
@@ -530,7 +530,7 @@ def test_train_and_evaluate_with_best_exporter(tmp_path, monkeypatch):
     [first] = (run / "export" / "best").iterdir()
     with held(run / "checkpoint", *run.glob("model.ckpt*"), *files_in(first)):
         train_to(8)
-    backlog.finish()
+    protection.backlog.finish()
     [export] = (run / "export" / "best").iterdir()
     assert surefoot.load(run)["global_step"] == surefoot.load(export)["global_step"] == 8
     assert [path.name for path in run.glob("*.index")] == ["model.ckpt-8.index"]

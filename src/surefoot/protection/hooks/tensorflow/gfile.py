@@ -14,7 +14,8 @@ from typing import Any
 
 from surefoot._text import cause, quoted, remedy
 from surefoot.errors import SurefootError
-from surefoot.protection import backlog, deleting, destinations, hooks, publishing, recovery
+from surefoot.protection import deleting, destinations, patching, recovery, renaming, transaction
+from surefoot.protection.session import session
 from surefoot.storage import Entry, retry, staging
 from surefoot.storage.files import copy_permissions, is_placeholder, is_special
 
@@ -29,7 +30,7 @@ _ERRORS = {
 }
 
 
-@hooks.on_import("tensorflow.python.lib.io.file_io", protects="tf.io.gfile and the state file")
+@patching.on_import("tensorflow.python.lib.io.file_io", protects="tf.io.gfile and the state file")
 def _file_io(module: ModuleType) -> None:
     stock = module._pywrap_file_io
     for name in vars(_FileSystem):
@@ -48,9 +49,9 @@ def _local(path: Any, *, writing: bool = False) -> str | None:
         return None
     whole = destinations.absolute(text)
     if writing:
-        backlog.files().store(whole, writing=True)
+        session.disk.require_mount(whole)
     try:
-        backlog.files().stat(whole)
+        session.disk.find(whole)
     except OSError as error:
         if retry.is_refusal(error):
             return None
@@ -84,20 +85,20 @@ def _fail(code: int) -> OSError:
 
 def _entry(path: Any) -> Entry | None:
     """TensorFlow takes any error for absence, so its "not there" is checked with this."""
-    return backlog.files().stat(whole) if (whole := _local(path)) else None
+    return session.disk.find(whole) if (whole := _local(path)) else None
 
 
 def _exists(path: str) -> bool:
-    files = backlog.files()
+    disk = session.disk
     if recovery.staged_version(path, lend=False):
         return True
-    return bool(files.stat(path) or files.is_link(path)) and not deleting.is_deleted(path)
+    return bool(disk.find(path) or disk.is_link(path)) and not deleting.is_deleted(path)
 
 
 def matching(folder: str, accept: Callable[[str], object]) -> list[str]:
     """The paths in a folder whose name is to be taken literally."""
     whole = destinations.absolute(folder or ".")
-    names = filter(accept, backlog.files().names(whole))
+    names = filter(accept, session.disk.names(whole))
     found = (name for name in names if not deleting.is_hidden(os.path.join(whole, name)))
     return [os.path.join(folder, name) for name in found]
 
@@ -112,33 +113,33 @@ class _FileSystem:
     def _newest(self, path: Any, *, lend: bool = True) -> Any:
         if not (whole := _local(path)):
             return path
-        if not backlog.files().is_folder(whole):
+        if not session.disk.is_folder(whole):
             recovery.recover(os.path.dirname(whole))
             staged = recovery.staged_version(whole, lend=lend)
-            if staged and backlog.files().stat(staged):  # and not a checkpoint's prefix
+            if staged and session.disk.find(staged):  # and not a checkpoint's prefix
                 return staged
         if deleting.is_deleted(whole):
             with _as_tensorflow_error("find", whole):
                 raise _fail(errno.ENOENT)
         return destinations.respelt(path)
 
-    def _outwait(self, path: str, call: Callable[[], Any]) -> Any:
+    def _past_holders(self, path: str, call: Callable[[], Any]) -> Any:
         """TensorFlow's class and words for a held file differ between versions."""
-        files, failures = backlog.files(), []
+        disk, failures = session.disk, []
 
         def attempt() -> Any:
             try:
                 return call()
             except (errors().OpError, UnicodeDecodeError) as error:  # Windows' words may be ANSI.
                 failures.append(error)
-                entry = files.stat(path)
+                entry = disk.find(path)
                 other = isinstance(error, (errors().NotFoundError, errors().ResourceExhaustedError))
-                if not entry or entry.is_folder or files.is_read_only(path) or other:
+                if not entry or entry.is_folder or disk.is_read_only(path) or other:
                     raise
                 raise _fail(errno.EBUSY) from None
 
         try:
-            return files.outwait(path, attempt)
+            return disk.retrying(path, attempt)
         except OSError as error:
             if error.errno != errno.EBUSY or not failures:
                 raise
@@ -146,7 +147,7 @@ class _FileSystem:
 
     @_raising_as_tensorflow
     def FileExists(self, path: Any) -> Any:
-        with backlog.locked() if backlog.jobs else contextlib.nullcontext():
+        with session.backlog.lock if session.backlog.jobs else contextlib.nullcontext():
             newest = self._newest(path, lend=False)
             try:
                 return self._stock.FileExists(newest)
@@ -156,14 +157,14 @@ class _FileSystem:
 
     @_raising_as_tensorflow
     def Stat(self, path: Any) -> Any:
-        with backlog.locked() if backlog.jobs else contextlib.nullcontext():
+        with session.backlog.lock if session.backlog.jobs else contextlib.nullcontext():
             return self._stock.Stat(self._newest(path, lend=False))
 
     def IsDirectory(self, path: Any) -> Any:
         """Raises `PathError`, since `isdir` would turn TensorFlow's own errors into False."""
         with recovery.as_path_error(destinations.local_text(path) or ""):
             if whole := _local(path):
-                return backlog.files().is_folder(whole) and not deleting.is_deleted(whole)
+                return session.disk.is_folder(whole) and not deleting.is_deleted(whole)
         return self._stock.IsDirectory(path)
 
     @_raising_as_tensorflow
@@ -172,11 +173,11 @@ class _FileSystem:
             return self._stock.BufferedInputStream(path, *rest)
 
         def open_newest() -> Any:
-            with backlog.locked():
+            with session.backlog.lock:
                 return self._stock.BufferedInputStream(self._newest(path, lend=False), *rest)
 
         try:
-            return self._outwait(whole, open_newest)
+            return self._past_holders(whole, open_newest)
         except _StillHeldError as held:
             raise held.error from None
 
@@ -185,7 +186,7 @@ class _FileSystem:
         whole, names = _local(path), self._stock.GetChildren(destinations.respelt(path))
         if not whole:
             return names
-        names = names or backlog.files().names(whole)  # TensorFlow ignores errors in a listing.
+        names = names or session.disk.names(whole)  # TensorFlow ignores errors in a listing.
         return [n for n in names if not deleting.is_hidden(os.path.join(whole, os.fsdecode(n)))]
 
     @_raising_as_tensorflow
@@ -216,7 +217,7 @@ class _FileSystem:
         if not (whole := _local(path, writing=True)):
             return path
         deleting.revive_folder(whole)
-        exists = backlog.files().is_folder(whole)
+        exists = session.disk.is_folder(whole)
         return destinations.respelt(path) if exists else destinations.checked(path)
 
     @_raising_as_tensorflow
@@ -229,83 +230,83 @@ class _FileSystem:
         if not newest and not deleting.is_deleted(whole):
             with contextlib.suppress(_StillHeldError):
                 spelt = destinations.respelt(path)
-                return self._outwait(whole, lambda: self._stock.WritableFile(spelt, mode))
+                return self._past_holders(whole, lambda: self._stock.WritableFile(spelt, mode))
         return _StagedFile(self._stock, whole, mode, (newest or whole) if appending else None)
 
     @_raising_as_tensorflow
     def CopyFile(self, source: Any, target: Any, overwrite: bool) -> Any:
         source, whole = self._newest(source), _local(target, writing=True)
-        files = backlog.files()
-        if not whole or files.is_folder(whole) or files.is_link(whole) or is_special(whole):
+        disk = session.disk
+        if not whole or disk.is_folder(whole) or disk.is_link(whole) or is_special(whole):
             return self._stock.CopyFile(source, target, overwrite)
-        refused = (not overwrite and _exists(whole)) or files.is_read_only(whole)
+        refused = (not overwrite and _exists(whole)) or disk.is_read_only(whole)
         in_place = is_placeholder(whole) and not recovery.staged_version(whole, lend=False)
-        if refused or in_place or not files.stat(whole):
+        if refused or in_place or not disk.find(whole):
             return self._stock.CopyFile(source, destinations.respelt(target), overwrite)
         with (
             _as_tensorflow_error("copy to", whole),
-            publishing.staged(whole, lone_file=True) as stage,
+            transaction.staged(whole, lone_file=True) as stage,
         ):
             self._stock.CopyFile(source, stage.staged(stage.subject), True)
             copy_permissions(whole, stage.staged(stage.subject))
 
     @_raising_as_tensorflow
     def RenameFile(self, source: Any, target: Any, overwrite: bool) -> Any:
-        old, new, files = _local(source), _local(target, writing=True), backlog.files()
+        old, new, disk = _local(source), _local(target, writing=True), session.disk
         if not (old and new):
             return self._stock.RenameFile(source, target, overwrite)
         with _as_tensorflow_error(f"rename {quoted(old)} to", new):
             if not overwrite and _exists(new):
                 raise _fail(errno.EEXIST)
-            if not _exists(old) or not files.is_folder(files.parent(new)):
+            if not _exists(old) or not disk.is_folder(disk.folder_of(new)):
                 raise _fail(errno.ENOENT)
-            if files.is_folder(old):
+            if disk.is_folder(old):
                 try:
-                    publishing.rename_folder(old, new)
+                    renaming.rename_folder(old, new)
                 except OSError:
                     if not overwrite and _exists(new):  # Another process was quicker.
                         raise _fail(errno.EEXIST) from None
                     raise
-            elif files.is_folder(new):
+            elif disk.is_folder(new):
                 raise _fail(errno.EISDIR)
             elif staged := recovery.staged_version(old):
-                with publishing.staged(new, lone_file=True) as stage:
-                    files.copy(staged, stage.staged(stage.subject))
+                with transaction.staged(new, lone_file=True) as stage:
+                    disk.copy(staged, stage.staged(stage.subject))
                 self.DeleteFile(old)
             else:
-                publishing.rename(old, new)
+                renaming.rename(old, new)
 
     @_raising_as_tensorflow
     def DeleteFile(self, path: Any) -> Any:
-        whole, files = _local(path), backlog.files()
-        if not whole or (files.is_folder(whole) and not files.is_link(whole)):
+        whole, disk = _local(path), session.disk
+        if not whole or (disk.is_real_folder(whole)):
             return self._stock.DeleteFile(path)
-        with _as_tensorflow_error("delete", whole), backlog.locked():
+        with _as_tensorflow_error("delete", whole), session.backlog.lock:
             if not _exists(whole):
                 raise _fail(errno.ENOENT)
-            publishing.withdraw(whole)
+            transaction.withdraw(whole)
             if recovery.is_named_by_stale_state(whole):
                 deleting.delete_later(whole, lambda: recovery.is_named_by_stale_state(whole))
             else:
-                deleting.delete(whole, patient=not backlog.jobs)
+                deleting.delete(whole, patient=not session.backlog.jobs)
 
     @_raising_as_tensorflow
     def DeleteRecursively(self, path: Any) -> Any:
-        whole, files = _local(path), backlog.files()
-        if not whole or not (files.stat(whole) or files.is_link(whole)):
+        whole, disk = _local(path), session.disk
+        if not whole or not (disk.find(whole) or disk.is_link(whole)):
             return self._stock.DeleteRecursively(path)
-        with _as_tensorflow_error("delete", whole), backlog.locked():
-            publishing.withdraw(whole)
-            if files.is_folder(whole) and not files.is_link(whole):
+        with _as_tensorflow_error("delete", whole), session.backlog.lock:
+            transaction.withdraw(whole)
+            if disk.is_real_folder(whole):
                 deleting.delete_tree(whole)
             else:
                 deleting.delete(whole, patient=True)
 
 
 def _is_hidden(match: str) -> bool:
-    if staging.PRIVATE in match and not publishing.is_staged(os.path.dirname(match)):
+    if staging.PRIVATE in match and not transaction.is_staged(os.path.dirname(match)):
         return staging.is_private(os.path.basename(match))
-    return bool(backlog.jobs) and deleting.is_deleted(destinations.absolute(match))
+    return bool(session.backlog.jobs) and deleting.is_deleted(destinations.absolute(match))
 
 
 class _StillHeldError(Exception):
@@ -319,9 +320,9 @@ class _StagedFile:
     def __init__(self, stock: Any, path: str, mode: bytes, beginning: str | None) -> None:
         self._path, self._file, self._staging = path, None, contextlib.ExitStack()
         with _as_tensorflow_error("write", path), contextlib.ExitStack() as stack:
-            stage = stack.enter_context(publishing.staged(path, lone_file=True))
+            stage = stack.enter_context(transaction.staged(path, lone_file=True))
             if beginning:
-                backlog.files().copy(beginning, stage.staged(stage.subject))
+                session.disk.copy(beginning, stage.staged(stage.subject))
             self._file = stock.WritableFile(stage.staged(stage.subject), mode)
             self._staging = stack.pop_all()
 

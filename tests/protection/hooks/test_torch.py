@@ -1,4 +1,4 @@
-"""`torch.save` under protection. test_libraries.py runs this file."""
+"""`torch.save` under protection."""
 
 import io
 import os

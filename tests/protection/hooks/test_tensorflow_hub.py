@@ -1,4 +1,4 @@
-"""TF-Hub's cache under protection. test_libraries.py runs this file."""
+"""TF-Hub's cache under protection."""
 
 import contextlib
 import errno
@@ -20,7 +20,7 @@ from pathlib import Path
 import pytest
 from support.protected import files_in, held, names_in
 
-from surefoot.protection import backlog
+from surefoot.protection.session import session
 from surefoot.storage import local
 
 pytestmark = [pytest.mark.portable, pytest.mark.current, pytest.mark.usefixtures("no_pauses")]
@@ -144,7 +144,7 @@ def test_a_held_download_folder(fetch, tmp_path):
 
     fetch(hold)
     holding[0]()
-    backlog.finish()
+    session.backlog.finish()
     assert sorted(os.listdir(tmp_path)) == ["entry", "entry.descriptor.txt"]
 
 
@@ -173,5 +173,5 @@ def test_eight_at_once(fetch, tmp_path, half_emptied):
     else:
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(lambda _: fetch(), range(8)))
-    backlog.finish()
+    session.backlog.finish()
     assert len(files_in(tmp_path)) == len(CONTENTS) + 1

@@ -13,8 +13,9 @@ from support.simulated_disk import Crash, File, SimulatedDisk, os_error
 
 from surefoot import SaveError, _exit
 from surefoot.codec import state_file
-from surefoot.protection import backlog, deleting, publishing, recovery, report
-from surefoot.storage import local, processes, staging
+from surefoot.protection import deleting, recovery, transaction
+from surefoot.protection.session import session
+from surefoot.storage import local, processes, retry, staging
 
 pytestmark = pytest.mark.portable
 NAMES = ["saved_model.pb", "variables/variables.data", "variables/variables.index"]
@@ -23,32 +24,32 @@ NAMES = ["saved_model.pb", "variables/variables.data", "variables/variables.inde
 @pytest.fixture(autouse=True)
 def no_background(monkeypatch):
     monkeypatch.setattr(staging, "GRACE_SECONDS", 0)
-    monkeypatch.setattr(backlog, "_retrying", True)
+    monkeypatch.setattr(session.backlog, "_has_thread", True)
     yield
     end_process()
 
 
 def end_process():
-    backlog.jobs.clear()
-    report.forget()
-    recovery._visited.clear()
+    session.backlog.jobs.clear()
+    session.report.forget()
+    session.recovered_folders.clear()
     _exit._unsettled.clear()
 
 
 def save(disk, version, names=NAMES):
-    with publishing.staged(disk.folder, inside=True) as stage:
+    with transaction.staged(disk.folder, inside=True) as stage:
         for name in names:
-            backlog.files().write(stage.staged(name), b"version %d" % version, flush=False)
+            session.disk.write(stage.staged(name), b"version %d" % version, flush=False)
 
 
 def path(disk, name):
-    return backlog.files().join(disk.folder, name)
+    return session.disk.join(disk.folder, name)
 
 
 def versions(disk, names=NAMES):
-    files = backlog.files()
+    files = session.disk
     found = (path(disk, name) for name in names)
-    return [files.read(each, 99).decode()[8:] if files.stat(each) else None for each in found]
+    return [files.read(each, 99).decode()[8:] if files.find(each) else None for each in found]
 
 
 def restart(mount, disk, *, power_cut=False):
@@ -135,14 +136,14 @@ def test_a_power_cut_once_the_save_has_returned(disk, mount, hold):
 
 def test_new_files_that_a_scanner_keeps_are_copied(disk):
     save(disk, 1)
-    with publishing.staged(disk.folder, inside=True) as stage:
+    with transaction.staged(disk.folder, inside=True) as stage:
         for name in NAMES:
-            backlog.files().write(stage.staged(name), b"version 2", flush=False)
+            session.disk.write(stage.staged(name), b"version 2", flush=False)
             disk.hold(stage.staged(name))
     assert versions(disk) == ["2"] * 3
     disk.release_all()
-    backlog.retry()
-    assert backlog.files().names(disk.folder) == ["saved_model.pb", "variables"]
+    session.backlog.retry()
+    assert session.disk.names(disk.folder) == ["saved_model.pb", "variables"]
 
 
 def test_a_mount_that_cannot_rename(disk):
@@ -185,20 +186,20 @@ def test_a_full_disk_raises(disk):
 
 @pytest.mark.parametrize("name", ["../outside", "/outside", "C:outside", "..\\outside"])
 def test_a_journal_cannot_reach_outside_its_folder(disk, name):
-    files, journal = backlog.files(), json.dumps([1, "", {name: 0}, 0, 0]).encode()
+    files, journal = session.disk, json.dumps([1, "", {name: 0}, 0, 0]).encode()
     files.write(path(disk, ".surefoot-0123abcd/.surefoot-ready"), journal, flush=True)
     with pytest.raises(staging.JournalError, match="outside the folder"):
-        staging.Stage(files, disk.folder, ".surefoot-0123abcd").read_journal()
+        staging.Stage(files.child(disk.folder), ".surefoot-0123abcd").read_journal()
 
 
 @pytest.mark.parametrize("journal", [b'[2, "from a later release"]', b"[1, damaged"])
 def test_a_half_published_set_stays_if_its_journal_cannot_be_used(disk, mount, said, journal):
-    files = backlog.files()
+    files = session.disk
     stage = {".surefoot-ready": journal, ".surefoot-old-0123abcd": b"old", "weights": b"new"}
     for name, data in stage.items():
         files.write(path(disk, f".surefoot-0123abcd/{name}"), data, flush=True)
     disk = restart(mount, disk)
-    assert backlog.files().names(path(disk, ".surefoot-0123abcd")) == sorted(stage)
+    assert session.disk.names(path(disk, ".surefoot-0123abcd")) == sorted(stage)
     assert "which stays there, since its journal is damaged" in said()
 
 
@@ -226,26 +227,27 @@ def test_a_stage_that_cannot_be_looked_at_is_never_taken_for_saved(disk, mount):
 
 
 def test_another_hosts_stage_is_left_to_it_while_it_moves(disk, mount, monkeypatch):
-    files = backlog.files()
-    theirs = staging.Stage.begin(files, disk.folder, "weights")
+    files = session.disk
+    theirs = staging.Stage(files.child(disk.folder))
+    theirs.begin("weights")
     files.write(theirs.staged("weights"), b"new", flush=True)
     theirs.flush()
     theirs.seal()
     theirs._note_copying()
     mount(disk)
-    ours = staging.Stage(files, disk.folder, theirs.path[-18:])
+    ours = staging.Stage(files.child(disk.folder), theirs.path[-18:])
     assert ours.read_journal()
     clock = [0]
 
     def a_second_of_their_work(_):
         clock[0] += 1
-        files.remove(path(disk, "weights"))
+        files.delete(path(disk, "weights"))
         files.write(path(disk, "weights"), bytes(clock[0]), flush=False)
         if clock[0] == 10:
             theirs.unseal()
 
     fake = types.SimpleNamespace(sleep=a_second_of_their_work, monotonic=lambda: clock[0])
-    monkeypatch.setattr(staging, "time", fake)
+    monkeypatch.setattr(retry, "time", fake)
     monkeypatch.setattr(staging, "GRACE_SECONDS", 3)
     assert not ours.claim()
 
@@ -253,10 +255,10 @@ def test_another_hosts_stage_is_left_to_it_while_it_moves(disk, mount, monkeypat
 @pytest.mark.parametrize("trainer_lives", [False, True])
 def test_another_process_spares_what_a_held_state_file_names(mount, trainer_lives):
     disk = mount(SimulatedDisk(windows=os.name == "nt"))
-    files, first = backlog.files(), path(disk, "ckpt-1.index")
+    files, first = session.disk, path(disk, "ckpt-1.index")
 
     def point_to(prefix):
-        with publishing.staged(path(disk, "checkpoint")) as stage:
+        with transaction.staged(path(disk, "checkpoint")) as stage:
             files.write(stage.staged("checkpoint"), state_file.render([prefix]), flush=False)
 
     point_to("ckpt-1")
@@ -264,21 +266,21 @@ def test_another_process_spares_what_a_held_state_file_names(mount, trainer_live
     disk.hold(path(disk, "checkpoint"))
     point_to("ckpt-2")
     deleting.delete_later(first, lambda: True)
-    trainers_jobs = list(backlog.jobs)
+    trainers_jobs = list(session.backlog.jobs)
     end_process()
     if not trainer_lives:
         mount(disk)
 
     recovery.recover(disk.folder)
     if trainer_lives:  # Its next save puts another stage in the place of the one just seen.
-        own_jobs, backlog.jobs[:] = list(backlog.jobs), trainers_jobs[:1]
+        own_jobs, session.backlog.jobs[:] = list(session.backlog.jobs), trainers_jobs[:1]
         point_to("ckpt-2")
-        trainers_jobs, backlog.jobs[:] = list(backlog.jobs), own_jobs
-        backlog.retry()
-    assert files.stat(first) and deleting.is_deleted(first)
+        trainers_jobs, session.backlog.jobs[:] = list(session.backlog.jobs), own_jobs
+        session.backlog.retry()
+    assert files.find(first) and deleting.is_deleted(first)
     disk.release_all()
-    backlog.jobs[:0] = trainers_jobs if trainer_lives else []
-    backlog.retry()
+    session.backlog.jobs[:0] = trainers_jobs if trainer_lives else []
+    session.backlog.retry()
     assert files.names(disk.folder) == ["checkpoint"]
     assert b"ckpt-2" in files.read(path(disk, "checkpoint"), 999)
 
@@ -286,7 +288,7 @@ def test_another_process_spares_what_a_held_state_file_names(mount, trainer_live
 @pytest.mark.parametrize("operation", ["stat", "open_existing"])
 def test_a_deletion_stays_put_off_while_the_state_file_cannot_be_read(mount, operation):
     disk = mount(SimulatedDisk(windows=os.name == "nt"))
-    files, index = backlog.files(), path(disk, "ckpt-1.index")
+    files, index = session.disk, path(disk, "ckpt-1.index")
     files.write(path(disk, "checkpoint"), state_file.render(["ckpt-1"]), flush=True)
     files.write(index, b"index", flush=True)
     deleting.delete_later(index, lambda: True)
@@ -298,7 +300,7 @@ def test_a_deletion_stays_put_off_while_the_state_file_cannot_be_read(mount, ope
 
     disk.before = before
     recovery.recover(disk.folder)
-    assert files.stat(index)
+    assert files.find(index)
 
 
 def test_a_failed_flush_is_not_tried_again(disk):
@@ -341,8 +343,9 @@ def test_an_error_at_any_step_of_recovery_loses_no_sealed_save(disk, mount):
 def stage_of_another_host(folder, monkeypatch, *, minutes_old):
     with monkeypatch.context() as patch:
         patch.setattr(processes, "_host", lambda: "a pod that is gone")
-        stage = staging.Stage.begin(backlog.files(), str(folder), "weights")
-    backlog.files().write(stage.staged("weights"), b"new", flush=False)
+        stage = staging.Stage(session.disk.child(str(folder)))
+        stage.begin("weights")
+    session.disk.write(stage.staged("weights"), b"new", flush=False)
     for file in folder.rglob("*"):
         os.utime(file, (time.time() - 60 * minutes_old,) * 2)
     return stage
@@ -354,7 +357,7 @@ def test_another_hosts_unfinished_save_goes_after_an_hour(tmp_path, monkeypatch,
     recovery.recover(str(tmp_path))
     assert len(os.listdir(tmp_path)) == (minutes_old < 60)
     if minutes_old > 60:  # Its writer was only slow, and must not publish what remains.
-        backlog.files().write(stage.staged("more weights"), b"new", flush=False)
+        session.disk.write(stage.staged("more weights"), b"new", flush=False)
         with pytest.raises(OSError, match="removed the unfinished save"):
             stage.flush()
 
@@ -374,7 +377,7 @@ def test_another_hosts_finished_save_stays_however_old(tmp_path, monkeypatch):
         os.utime(file, (1e9, 1e9))
     (tmp_path / "weights").write_text("saved since")
     recovery.recover(str(tmp_path))
-    assert backlog.files().read(stage.staged("weights"), 9) == b"new"
+    assert session.disk.read(stage.staged("weights"), 9) == b"new"
 
 
 def test_a_sealed_save_is_finished_where_listings_lag(drive, monkeypatch):

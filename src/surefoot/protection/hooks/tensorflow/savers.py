@@ -15,15 +15,15 @@ from types import ModuleType
 from typing import Any
 
 from surefoot._text import quoted
-from surefoot.protection import backlog, destinations, hooks, publishing, recovery, report, saving
-from surefoot.protection.libraries.gfile import errors
+from surefoot.protection import destinations, patching, recovery, saving, transaction
+from surefoot.protection.hooks.tensorflow.gfile import errors
+from surefoot.protection.session import session
+from surefoot.storage import retry
 from surefoot.storage.files import alias
 from surefoot.storage.staging import Stage
 
 _PYTHON = "tensorflow.python."
 _CHUNK = 16 << 20
-
-_scanned: set[str] = set()  # folders where TensorFlow cannot rename even its own new files
 
 
 def _tf(module: str) -> Any:
@@ -36,32 +36,32 @@ def _write_bundle(prefix: str, write: Callable[[str], str], *, makes_folders: bo
     if prefix.endswith(("/", os.sep)):  # TensorFlow then writes `.index` inside the folder.
         path = os.path.join(path, "")
     folder = os.path.dirname(path)
-    with publishing.as_save_error(path):
+    with transaction.as_save_error(path):
         recovery.recover(folder)
     failure = None
-    if folder not in _scanned:
+    if folder not in session.scanned_folders:
         kinds = ("FailedPrecondition", "Unknown", "PermissionDenied", "NotFound", "AlreadyExists")
         refusals: Any = (*(getattr(errors(), f"{kind}Error") for kind in kinds), UnicodeDecodeError)
         try:
-            with publishing.staged(path, makes_folders=makes_folders) as stage:
+            with transaction.staged(path, makes_folders=makes_folders) as stage:
                 staged = os.path.join(stage.path, stage.subject)
                 return prefix + write(staged).removeprefix(staged)
         except refusals as error:
             failure = error
     try:
-        with publishing.staged(path, makes_folders=makes_folders) as stage:
+        with transaction.staged(path, makes_folders=makes_folders) as stage:
             detour = _write_through_memory if _can_read_memory() else _write_through_temporary
             suffix = detour(stage, write)
             if not stage.written():
                 raise errors().NotFoundError(None, None, "The save did not arrive on this host.")
     except errors().OpError:
-        _scanned.discard(folder)
+        session.scanned_folders.discard(folder)
         if failure is None:
             raise
         raise failure from None  # No scanner was to blame, or another host does the writing.
-    _scanned.add(folder)
-    if failure and not publishing.is_staged(folder):
-        report.averted(
+    session.scanned_folders.add(folder)
+    if failure and not transaction.is_staged(folder):
+        session.report.averted(
             f"TensorFlow could not rename its own new files in {quoted(folder)}, as when a "
             "scanner opens them. Saves there were written elsewhere first."
         )
@@ -84,22 +84,22 @@ def _can_read_memory() -> bool:
 
 def _write_through_temporary(stage: Stage, write: Callable[[str], str]) -> str:
     """Sync clients and indexers do not watch that folder, though a virus scanner may."""
-    files = backlog.files()
-    for tries_left in (2, 1, 0):
-        scratch = Stage.begin(files, tempfile.gettempdir(), "saved")
-        prefix = scratch.staged(scratch.subject)
+    disk = session.disk
+
+    def attempt() -> str:
+        scratch = Stage(disk.child(tempfile.gettempdir()))
+        prefix = scratch.staged("saved")
         try:
+            scratch.begin("saved")
             returned = write(prefix)
             for name in scratch.written():
                 suffix = name.removeprefix(scratch.subject)
-                files.copy(scratch.staged(name), stage.staged(stage.subject + suffix))
-            break
-        except errors().OpError:
-            if not tries_left:
-                raise
+                disk.copy(scratch.staged(name), stage.staged(stage.subject + suffix))
+            return returned.removeprefix(prefix)
         finally:
-            publishing.clean_up(scratch)
-    return returned.removeprefix(prefix)
+            transaction.clean_up(scratch)
+
+    return retry.again(attempt, errors().OpError)
 
 
 def _write_through_memory(stage: Stage, write: Callable[[str], str]) -> str:
@@ -115,7 +115,7 @@ def _write_through_memory(stage: Stage, write: Callable[[str], str]) -> str:
         for suffix in suffixes():
             if not suffix.startswith("_temp"):
                 reader = file_io.FileIO(prefix + suffix, "rb")
-                with reader, backlog.files().create(stage.staged(stage.subject + suffix)) as sink:
+                with reader, session.disk.create(stage.staged(stage.subject + suffix)) as sink:
                     while chunk := reader.read(_CHUNK):
                         sink.write(chunk)
         return returned.removeprefix(prefix)
@@ -131,28 +131,28 @@ def _readable_prefix(prefix: Any) -> Any:
     text = destinations.local_text(prefix)
     if not text or "[" not in text:
         return prefix
-    files, (folder, name) = backlog.files(), os.path.split(destinations.absolute(text))
-    members = [n for n in files.names(folder) if n.startswith((f"{name}.index", f"{name}.data-"))]
+    disk, (folder, name) = session.disk, os.path.split(destinations.absolute(text))
+    members = [n for n in disk.names(folder) if n.startswith((f"{name}.index", f"{name}.data-"))]
     if not members or _tf("lib.io._pywrap_file_io").GetMatchingFiles(os.fsencode(text + ".index")):
         return prefix
     plain = tempfile.mkdtemp(prefix="surefoot")
-    atexit.register(files.remove_scratch, plain)  # A restore may be deferred until any time.
+    atexit.register(disk.remove_scratch, plain)  # A restore may be deferred until any time.
     for member in members:
         alias(os.path.join(folder, member), os.path.join(plain, "alias" + member[len(name) :]))
     return os.path.join(plain, "alias")
 
 
-@hooks.on_import("tensorflow", protects="TensorFlow")
+@patching.on_import("tensorflow", protects="TensorFlow")
 def _tensorflow(module: ModuleType) -> None:
-    hooks.require_modules(module)
+    patching.require_modules(module)
 
 
-@hooks.on_import(_PYTHON + "checkpoint.checkpoint", protects="tf.train.Checkpoint")
+@patching.on_import(_PYTHON + "checkpoint.checkpoint", protects="tf.train.Checkpoint")
 def _checkpoint(module: ModuleType) -> None:
-    hooks.map_argument(module.TrackableSaver, "restore", "save_path", _readable_prefix)
-    hooks.intercept(module.TrackableSaver, "save", _save_trackable, "file_prefix", "options")
-    hooks.map_argument(module.Checkpoint, "save", "file_prefix", destinations.run_folder)
-    hooks.map_argument(module.Checkpoint, "restore", "save_path", _recovered)
+    patching.map_argument(module.TrackableSaver, "restore", "save_path", _readable_prefix)
+    patching.intercept(module.TrackableSaver, "save", _save_trackable, "file_prefix", "options")
+    patching.map_argument(module.Checkpoint, "save", "file_prefix", destinations.run_folder)
+    patching.map_argument(module.Checkpoint, "restore", "save_path", _recovered)
 
 
 def _recovered(path: Any) -> Any:
@@ -163,14 +163,14 @@ def _recovered(path: Any) -> Any:
     return path
 
 
-def _save_trackable(call: hooks.Call) -> Any:
+def _save_trackable(call: patching.Call) -> Any:
     context, ops = _tf("eager.context"), _tf("framework.ops")
     given = call["file_prefix"]
     eager = context.executing_eagerly()
     if eager and isinstance(given, ops.EagerTensor):
         given = given.numpy()
     if not eager and ops.inside_function():
-        report.warn("A checkpoint that is written inside tf.function is not protected.")
+        session.report.warn("A checkpoint that is written inside tf.function is not protected.")
         return call()
     has_session = call["session"] or ops.get_default_session() or eager
     if not (destinations.local_text(given) and has_session):
@@ -200,22 +200,24 @@ def _save_trackable(call: hooks.Call) -> Any:
         return ops.convert_to_tensor(prefix)
 
 
-@hooks.on_import(_PYTHON + "training.saver", protects="tf.compat.v1.train.Saver")
+@patching.on_import(_PYTHON + "training.saver", protects="tf.compat.v1.train.Saver")
 def _saver(module: ModuleType) -> None:
-    hooks.map_argument(module.Saver, "restore", "save_path", _readable_prefix)
-    hooks.intercept(module.Saver, "save", _save_v1, "sess", "save_path")
-    hooks.intercept(module.Saver, "_build_eager", _save_v1_eagerly, "checkpoint_path", "build_save")
+    patching.map_argument(module.Saver, "restore", "save_path", _readable_prefix)
+    patching.intercept(module.Saver, "save", _save_v1, "sess", "save_path")
+    patching.intercept(
+        module.Saver, "_build_eager", _save_v1_eagerly, "checkpoint_path", "build_save"
+    )
 
 
-def _save_v1(call: hooks.Call) -> Any:
+def _save_v1(call: patching.Call) -> Any:
     if not destinations.local_text(call["save_path"]):
         return call()
     is_export = call["write_state"] is False
     path = (destinations.checked if is_export else destinations.run_folder)(call["save_path"])
-    session = call["sess"]
-    if isinstance(session, _tf("client.session").SessionInterface):
-        session = _staging_session()(session, call["self"])
-    return call(sess=session, save_path=path)
+    tf_session = call["sess"]
+    if isinstance(tf_session, _tf("client.session").SessionInterface):
+        tf_session = _staging_session()(tf_session, call["self"])
+    return call(sess=tf_session, save_path=path)
 
 
 @functools.cache
@@ -223,8 +225,8 @@ def _staging_session() -> Any:
     class StagingSession(_tf("client.session").SessionInterface):  # type: ignore[misc]
         """Swaps the prefix that the save operation is fed. `Saver` never learns of the stage."""
 
-        def __init__(self, session: Any, saver: Any) -> None:
-            self._session, self._saver = session, saver
+        def __init__(self, tf_session: Any, saver: Any) -> None:
+            self._session, self._saver = tf_session, saver
 
         @property
         def graph(self) -> Any:
@@ -243,7 +245,7 @@ def _staging_session() -> Any:
     return StagingSession
 
 
-def _save_v1_eagerly(call: hooks.Call) -> None:
+def _save_v1_eagerly(call: patching.Call) -> None:
     prefix, saver = destinations.local_text(call["checkpoint_path"]), call["self"]
     if not (prefix and call["build_save"]):
         call()
@@ -257,44 +259,46 @@ def _save_v1_eagerly(call: hooks.Call) -> None:
     saver.saver_def.save_tensor_name = written
 
 
-@hooks.on_import(_PYTHON + "training.py_checkpoint_reader", protects="tf.train.load_checkpoint")
+@patching.on_import(_PYTHON + "training.py_checkpoint_reader", protects="tf.train.load_checkpoint")
 def _reader(module: ModuleType) -> None:
-    hooks.map_argument(module, "NewCheckpointReader", "filepattern", _readable_prefix)
+    patching.map_argument(module, "NewCheckpointReader", "filepattern", _readable_prefix)
 
 
-@hooks.on_import(_PYTHON + "training.checkpoint_utils", protects="warm starts")
+@patching.on_import(_PYTHON + "training.checkpoint_utils", protects="warm starts")
 def _checkpoint_utils(module: ModuleType) -> None:
-    hooks.intercept(module, "_get_checkpoint_filename", lambda call: _readable_prefix(call()))
+    patching.intercept(module, "_get_checkpoint_filename", lambda call: _readable_prefix(call()))
 
 
-@hooks.on_import(_PYTHON + "training.basic_session_run_hooks", protects="early checks of a folder")
+@patching.on_import(
+    _PYTHON + "training.basic_session_run_hooks", protects="early checks of a folder"
+)
 def _session_hooks(module: ModuleType) -> None:
     saver_hook = module.CheckpointSaverHook
-    hooks.map_argument(saver_hook, "__init__", "checkpoint_dir", destinations.run_folder)
+    patching.map_argument(saver_hook, "__init__", "checkpoint_dir", destinations.run_folder)
 
 
-@hooks.on_import(_PYTHON + "saved_model.save", protects="tf.saved_model.save")
+@patching.on_import(_PYTHON + "saved_model.save", protects="tf.saved_model.save")
 def _export(module: ModuleType) -> None:
     saving.protect_saver(module, "save_and_return_nodes", "export_dir")
 
 
-@hooks.on_import(_PYTHON + "saved_model.load", protects="tf.saved_model.load")
+@patching.on_import(_PYTHON + "saved_model.load", protects="tf.saved_model.load")
 def _load(module: ModuleType) -> None:
     saving.protect_loader(module, "load_partial", "export_dir")
 
 
-@hooks.on_import(_PYTHON + "saved_model.loader_impl", protects="tf.compat.v1.saved_model.load")
+@patching.on_import(_PYTHON + "saved_model.loader_impl", protects="tf.compat.v1.saved_model.load")
 def _load_v1(module: ModuleType) -> None:
     saving.protect_loader(module.SavedModelLoader, "__init__", "export_dir")
 
 
-@hooks.on_import(
+@patching.on_import(
     "tensorflow_estimator.python.estimator.estimator", protects="Estimator's model_dir"
 )
 def _estimator(module: ModuleType) -> None:
-    def settle_folder(call: hooks.Call) -> Any:
+    def settle_folder(call: patching.Call) -> Any:
         config = call()
         folder = destinations.run_folder(config.model_dir)
         return config if folder is config.model_dir else config.replace(model_dir=folder)
 
-    hooks.intercept(module, "maybe_overwrite_model_dir_and_session_config", settle_folder)
+    patching.intercept(module, "maybe_overwrite_model_dir_and_session_config", settle_folder)

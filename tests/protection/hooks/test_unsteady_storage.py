@@ -1,4 +1,4 @@
-"""Each library on a real mount that stutters, lags or drops. test_libraries.py runs this file."""
+"""Each library on a real mount that stutters, lags or drops."""
 
 import contextlib
 import errno
@@ -13,7 +13,7 @@ import torch
 from support.protected import held, names_in, wait_until_tidy
 
 import surefoot
-from surefoot.protection import backlog
+from surefoot.protection.session import session
 
 pytestmark = pytest.mark.usefixtures("no_pauses")
 LAG = 0.3
@@ -23,7 +23,7 @@ FAILURES = (OSError, RuntimeError, tf.errors.OpError)
 @pytest.fixture(autouse=True)
 def nothing_left_for_the_next_test(drive):
     yield
-    backlog.jobs.clear()
+    session.backlog.jobs.clear()
 
 
 def train(folder, steps, keep=2):
@@ -44,7 +44,7 @@ def outages(drive, times, only=()):
         if not drive.heal():
             assert instant
             return
-        backlog.retry()
+        session.backlog.retry()
 
 
 def test_a_manager_keeps_its_saves_where_listings_lag(drive):
@@ -83,7 +83,7 @@ def test_a_held_folder_is_renamed_whole_where_listings_lag(drive):
     (drive.path / "draft" / "weights").write_text("new")
     with held(drive.path / "draft"):
         tf.io.gfile.rename(str(drive.path / "draft"), str(drive.path / "final"))
-    backlog.finish()
+    session.backlog.finish()
     assert names_in(drive.backing) == ["final", "final/weights"]
 
 
@@ -179,7 +179,7 @@ def test_a_waiting_save_outlasts_a_dropped_mount(drive):
     with held(path):
         torch.save(2, path)
         drive.unmount()
-    backlog.retry()
+    session.backlog.retry()
     drive.mount()
     wait_until_tidy(drive.backing)
     assert torch.load.__wrapped__(path) == 2

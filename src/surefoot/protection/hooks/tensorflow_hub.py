@@ -11,21 +11,22 @@ from types import ModuleType
 from typing import Any
 
 from surefoot._text import quoted
-from surefoot.protection import backlog, deleting, destinations, hooks, publishing, recovery, report
-from surefoot.storage import processes, staging
+from surefoot.protection import deleting, destinations, patching, recovery, transaction
+from surefoot.protection.session import session
+from surefoot.storage import processes, retry, staging
 
 _MODULE = "tensorflow_hub.resolver"
 _RECORD = b"\nFiles: "  # added to the hub's own description of an entry, which nothing else reads
 _MAX_READ = 64 << 20
 
 
-@hooks.on_import(_MODULE, protects="TF-Hub's cache")
+@patching.on_import(_MODULE, protects="TF-Hub's cache")
 def _resolver(module: ModuleType) -> None:
-    hooks.intercept(module, "_wait_for_lock_to_disappear", _wait, "lock_file")
-    hooks.intercept(module, "atomic_download", _download, "download_fn", "module_dir")
+    patching.intercept(module, "_wait_for_lock_to_disappear", _wait, "lock_file")
+    patching.intercept(module, "atomic_download", _download, "download_fn", "module_dir")
 
 
-def _download(call: hooks.Call) -> Any:
+def _download(call: patching.Call) -> Any:
     if not (text := destinations.local_text(call["module_dir"])):
         return call()
     entry, sizes = destinations.absolute(text), {}
@@ -41,11 +42,11 @@ def _download(call: hooks.Call) -> Any:
 
     result = call(download_fn=download)
     if sizes:
-        files, path = backlog.files(), _descriptor(entry)
-        with contextlib.suppress(OSError), publishing.staged(path, lone_file=True) as stage:
-            description = files.read(path, _MAX_READ).partition(_RECORD)[0]
+        disk, path = session.disk, _descriptor(entry)
+        with contextlib.suppress(OSError), transaction.staged(path, lone_file=True) as stage:
+            description = disk.read(path, _MAX_READ).partition(_RECORD)[0]
             record = description + _RECORD + json.dumps(sizes).encode()
-            files.write(stage.staged(stage.subject), record, flush=False)
+            disk.write(stage.staged(stage.subject), record, flush=False)
     return result
 
 
@@ -54,29 +55,29 @@ def _descriptor(entry: str) -> str:
 
 
 def _sizes(folder: str, *, complete: bool) -> dict[str, int]:
-    files = backlog.files()
-    names = (name for name, is_folder in files.walk(folder, complete=complete) if not is_folder)
-    found = {n: files.stat(files.join(folder, n)) for n in names if not staging.is_private(n)}
+    disk = session.disk
+    names = (name for name, is_folder in disk.walk(folder, complete=complete) if not is_folder)
+    found = {n: disk.find(disk.join(folder, n)) for n in names if not staging.is_private(n)}
     return {name: entry.size for name, entry in found.items() if entry}
 
 
 def _is_incomplete(entry: str) -> bool:
-    files = backlog.files()
-    if not files.names(entry):
+    disk = session.disk
+    if not disk.names(entry):
         return False  # The hub sees that much for itself.
     with contextlib.suppress(FileNotFoundError, ValueError, AttributeError, RecursionError):
-        recorded = json.loads(files.read(_descriptor(entry), _MAX_READ).partition(_RECORD)[2])
-        found = ((files.stat(files.join(entry, name)), size) for name, size in recorded.items())
+        recorded = json.loads(disk.read(_descriptor(entry), _MAX_READ).partition(_RECORD)[2])
+        found = ((disk.find(disk.join(entry, name)), size) for name, size in recorded.items())
         return any(not file or file.size != size for file, size in found)
     # An entry that was cached without protection has only its shape to go by.
     return all(_is_misshapen(entry, _sizes(entry, complete=each)) for each in (False, True))
 
 
 def _is_misshapen(entry: str, sizes: dict[str, int]) -> bool:
-    files = backlog.files()
-    if not files.is_folder(files.join(entry, "variables")):
+    disk = session.disk
+    if not disk.is_folder(disk.join(entry, "variables")):
         return not sizes
-    graph = next((name for name in publishing.GRAPHS if sizes.get(name)), None)
+    graph = next((name for name in transaction.GRAPHS if sizes.get(name)), None)
     if graph is None:
         return True
     shards = [match for name in sizes if (match := re.search(r"\.data-\d+-of-(\d+)$", name))]
@@ -84,48 +85,50 @@ def _is_misshapen(entry: str, sizes: dict[str, int]) -> bool:
         return not (shards and sizes.get("variables/variables.index")) or len(shards) < int(
             shards[0][1]
         )
-    return bool(
-        re.search(b"VarHandleOp|VariableV2", files.read(files.join(entry, graph), _MAX_READ))
-    )
+    return bool(re.search(b"VarHandleOp|VariableV2", disk.read(disk.join(entry, graph), _MAX_READ)))
 
 
 def _evict(entry: str, handle: Any) -> None:
     """Under the hub's own lock, or one process could delete what another has just fetched."""
-    files, resolver = backlog.files(), sys.modules[_MODULE]
+    disk, resolver = session.disk, sys.modules[_MODULE]
     lock = resolver._lock_filename(entry)
-    while _is_incomplete(entry):
+    for _ in retry.attempts():
+        if not _is_incomplete(entry):
+            return
         try:
-            files.write(lock, resolver._lock_file_contents("repair").encode(), flush=False)
+            disk.write(lock, resolver._lock_file_contents("repair").encode(), flush=False)
         except FileExistsError:
             resolver._wait_for_lock_to_disappear(handle, lock, 600)
             continue
         except OSError as error:
-            raise publishing.refusal(entry, error) from error
+            raise transaction.refusal(entry, error) from error
         try:
             if _is_incomplete(entry):
-                report.warn(f"Files are missing from {quoted(entry)}. Fetching it again.")
-                report.averted(f"Fetched the half-emptied cache entry {quoted(entry)} again.")
+                session.report.warn(f"Files are missing from {quoted(entry)}. Fetching it again.")
+                session.report.averted(
+                    f"Fetched the half-emptied cache entry {quoted(entry)} again."
+                )
                 deleting.delete_tree(entry)
             return
         finally:
             deleting.delete(lock, patient=True)
 
 
-def _wait(call: hooks.Call) -> Any:
+def _wait(call: patching.Call) -> Any:
     """The hub waits ten minutes or more to find out what this host can tell at once."""
     if not (text := destinations.local_text(call["lock_file"])):
         return call()
-    files, lock = backlog.files(), destinations.absolute(text)
+    disk, lock = session.disk, destinations.absolute(text)
     start = time.monotonic()
-    while time.monotonic() - start < (call["lock_file_timeout_sec"] or 0):
+    for _ in retry.attempts(call["lock_file_timeout_sec"] or 0, first=0.1, longest=0.1):
         try:
-            entry, content = files.stat(lock), files.read(lock, 1000)
+            entry, content = disk.find(lock), disk.read(lock, 1000)
             owner = re.fullmatch(r"(.*)\.(\d+)\.\w+", content.decode(errors="replace"))
             if owner and entry and owner[1] == socket.gethostname():
                 if not processes.was_running_at(int(owner[2]), entry.modified):
-                    if files.stat(lock) == entry:
+                    if disk.find(lock) == entry:
                         deleting.delete(lock, patient=True)
-                        report.averted(f"Took over {quoted(lock)} from a dead downloader.")
+                        session.report.averted(f"Took over {quoted(lock)} from a dead downloader.")
                     return None
             elif content or time.monotonic() - start > 5:  # If empty, it is just being written.
                 break
@@ -133,5 +136,4 @@ def _wait(call: hooks.Call) -> Any:
             return None
         except OSError:
             break
-        time.sleep(0.1)
     return call()

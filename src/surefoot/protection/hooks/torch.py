@@ -2,10 +2,10 @@
 
 from types import ModuleType
 
-from surefoot.protection import hooks, saving
+from surefoot.protection import patching, saving
 
 
-@hooks.on_import("torch.serialization", protects="torch.save")
+@patching.on_import("torch.serialization", protects="torch.save")
 def _serialization(module: ModuleType) -> None:
     saving.protect_loader(module, "load", "f")
     saving.protect_saver(module, "save", "f", lone_file=True, makes_folders=False)

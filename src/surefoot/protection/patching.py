@@ -5,83 +5,50 @@ import importlib.machinery
 import inspect
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import wrapt
+
 from surefoot._text import cause
-from surefoot.protection import report
-
-Hook = Callable[[ModuleType], None]
-
-_hooks: dict[str, list[tuple[str, Hook]]] = {}
-_replacements: dict[int, Callable[..., Any]] = {}  # by the original's id; each keeps it alive
+from surefoot.protection.session import Hook, session
 
 
 def on_import(*modules: str, protects: str) -> Callable[[Hook], Hook]:
     def register(hook: Hook) -> Hook:
         for module in modules:
-            _hooks.setdefault(module, []).append((protects, hook))
+            session.hooks.setdefault(module, []).append((protects, hook))
         return hook
 
     return register
 
 
 def start() -> None:
-    if any(isinstance(finder, _Finder) for finder in sys.meta_path):
+    if session.is_hooking:
         return
-    sys.meta_path.insert(0, _Finder())
-    for name in _hooks:
-        if module := sys.modules.get(name):
-            _apply(name, module)
+    session.is_hooking = True
+    for name in session.hooks:
+        # wrapt calls the hook as the module's code ends, before another can copy a name from it.
+        wrapt.register_post_import_hook(functools.partial(_apply, name), name)
     # A library that was imported before has handed out copies of what has just been replaced.
     for module in list(sys.modules.values()):
         if isinstance(module, ModuleType):
             namespace = object.__getattribute__(module, "__dict__")  # `vars` wakes lazy modules.
             for name, value in list(namespace.items()):
-                if id(value) in _replacements:
-                    setattr(module, name, _replacements[id(value)])
+                if id(value) in session.replacements:
+                    setattr(module, name, session.replacements[id(value)])
 
 
 def _apply(name: str, module: ModuleType) -> None:
-    for protects, hook in _hooks[name]:
+    for protects, hook in session.hooks[name]:
         try:
             hook(module)
         except (AttributeError, ImportError, LookupError, TypeError, ValueError) as error:
-            report.warn(
+            session.report.warn(
                 f"This version of {name.partition('.')[0]} is not one that Surefoot knows "
                 f"({cause(error)}). Unprotected: {protects}."
             )
-
-
-class _Finder:
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        if name not in _hooks:
-            return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
-                if hasattr(spec.loader, "exec_module"):
-                    spec.loader = _Loader(spec)  # type: ignore[assignment]
-                return spec
-        return None
-
-
-class _Loader:
-    """Hooks a module before any other can copy a name from it."""
-
-    def __init__(self, spec: importlib.machinery.ModuleSpec) -> None:
-        self._spec = spec
-        self._loader: Any = spec.loader
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        self._spec.loader = module.__loader__ = self._loader
-        self._loader.exec_module(module)
-        _apply(self._spec.name, module)
 
 
 def replace(owner: Any, name: str, around: Callable[..., Any]) -> None:
@@ -98,7 +65,7 @@ def _install(owner: Any, name: str, hooked: Callable[..., Any]) -> None:
     original = getattr(owner, name)
     setattr(owner, name, functools.update_wrapper(hooked, original))
     if isinstance(owner, ModuleType):
-        _replacements[id(original)] = hooked
+        session.replacements[id(original)] = hooked
 
 
 class Call:
@@ -145,11 +112,11 @@ def map_argument(owner: Any, name: str, parameter: str, change: Callable[[Any], 
 
 def require_modules(package: ModuleType) -> None:
     """Says what goes unprotected because this version of `package` lacks a hooked module."""
-    for name, hooks in _hooks.items():
+    for name, hooks in session.hooks.items():
         first, *rest = name.split(".")
         if first == package.__name__ and rest and name not in sys.modules:
             *folders, last = rest
             places = [os.path.join(root, *folders) for root in package.__path__]
             if not importlib.machinery.PathFinder.find_spec(last, places):
                 what = "; ".join(protects for protects, _ in hooks)
-                report.warn(f"This version of {first} has no {name}. Unprotected: {what}.")
+                session.report.warn(f"This version of {first} has no {name}. Unprotected: {what}.")

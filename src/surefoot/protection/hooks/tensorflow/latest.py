@@ -6,53 +6,53 @@ import fnmatch
 import os
 import re
 import sys
-import time
 from types import ModuleType
 from typing import Any
 
 from surefoot._text import quoted
 from surefoot.errors import DamagedError, NotFoundError, SurefootError
-from surefoot.protection import backlog, deleting, destinations, hooks, publishing, recovery, report
-from surefoot.protection.libraries import gfile
+from surefoot.protection import deleting, destinations, patching, recovery, transaction
+from surefoot.protection.hooks.tensorflow import gfile
+from surefoot.protection.session import session
 from surefoot.storage import retry
 
 _MODULE = "tensorflow.python.checkpoint.checkpoint_management"
-_USUAL, _OTHER = publishing.STATE_FILES
-_PAUSES = (0.02, 0.1, 0.3)  # for a writer that is replacing the state file, or pruning
+_USUAL, _OTHER = transaction.STATE_FILES
+_SETTLING_SECONDS = 0.4  # for a writer that is replacing the state file, or pruning
 _MISSING = "it is not there"
 
-_verified: dict[str, tuple[object, str | None]] = {}
 
-
-@hooks.on_import(_MODULE, protects="the `checkpoint` state file and CheckpointManager")
+@patching.on_import(_MODULE, protects="the `checkpoint` state file and CheckpointManager")
 def _management(module: ModuleType) -> None:
-    hooks.intercept(module, "_GetCheckpointFilename", _state_path)
-    hooks.intercept(module, "get_checkpoint_state", _read_state, "checkpoint_dir")
-    hooks.intercept(module, "update_checkpoint_state_internal", _write_state, "save_dir")
-    hooks.replace(module, "_delete_file_if_exists", _prune)
-    hooks.map_argument(module.CheckpointManager, "__init__", "directory", destinations.run_folder)
+    patching.intercept(module, "_GetCheckpointFilename", _state_path)
+    patching.intercept(module, "get_checkpoint_state", _read_state, "checkpoint_dir")
+    patching.intercept(module, "update_checkpoint_state_internal", _write_state, "save_dir")
+    patching.replace(module, "_delete_file_if_exists", _prune)
+    patching.map_argument(
+        module.CheckpointManager, "__init__", "directory", destinations.run_folder
+    )
 
 
-def _state_path(call: hooks.Call) -> Any:
+def _state_path(call: patching.Call) -> Any:
     path = call()
     text = destinations.local_text(path)
-    if not text or not backlog.files().is_folder(destinations.absolute(text)):
+    if not text or not session.disk.is_folder(destinations.absolute(text)):
         return path
     return text + _OTHER.removeprefix(_USUAL)
 
 
-def _write_state(call: hooks.Call) -> Any:
+def _write_state(call: patching.Call) -> Any:
     folder = destinations.respelt(call["save_dir"])
     name = call["latest_filename"] or _USUAL
     usual = destinations.local_text(os.path.join(os.fsdecode(folder), name))
-    if usual and backlog.files().is_folder(destinations.absolute(usual)):
+    if usual and session.disk.is_folder(destinations.absolute(usual)):
         other = name + _OTHER.removeprefix(_USUAL)
-        report.warn(
+        session.report.warn(
             f"{quoted(usual)} is a folder, where TensorFlow's state file belongs. It is left alone "
             f"and the state goes in {quoted(other)}. Unprotected tools will not find the latest "
             f"checkpoint unless they are given latest_filename={quoted(other)}."
         )
-        report.averted(f"Saved beside the folder {quoted(usual)}.")
+        session.report.averted(f"Saved beside the folder {quoted(usual)}.")
     if folder is call["save_dir"]:
         return call()
     listed = call["all_model_checkpoint_paths"]
@@ -76,7 +76,7 @@ def _prune(original: Any, filespec: Any) -> None:
             sys.modules[_MODULE].file_io.delete_file(path)
 
 
-def _read_state(call: hooks.Call) -> Any:
+def _read_state(call: patching.Call) -> Any:
     given = destinations.respelt(call["checkpoint_dir"])
     if not (text := destinations.local_text(given)):
         return call()
@@ -84,7 +84,7 @@ def _read_state(call: hooks.Call) -> Any:
         return _usable_state(call, given, text)
 
 
-def _ask_tensorflow(call: hooks.Call, given: Any) -> tuple[Any, ValueError | None]:
+def _ask_tensorflow(call: patching.Call, given: Any) -> tuple[Any, ValueError | None]:
     """TensorFlow has no state where it fails to read the file, so that answer is checked."""
     from surefoot.codec import state_file
     from surefoot.codec.wire import MalformedError
@@ -99,14 +99,14 @@ def _ask_tensorflow(call: hooks.Call, given: Any) -> tuple[Any, ValueError | Non
         with contextlib.suppress(FileNotFoundError, MalformedError):
             if not deleting.is_deleted(path):
                 newest = recovery.staged_version(path, lend=False) or path
-                state_file.parse_as_tensorflow(backlog.files().read(newest, state_file.MAX_SIZE))
+                state_file.parse_as_tensorflow(session.disk.read(newest, state_file.MAX_SIZE))
                 raise OSError(errno.EIO, "TensorFlow failed to read it", path)
     return state, failure
 
 
-def _usable_state(call: hooks.Call, given: Any, text: str) -> Any:
+def _usable_state(call: patching.Call, given: Any, text: str) -> Any:
     folder, name = destinations.absolute(text), call["latest_filename"] or _USUAL
-    for pause in (*_PAUSES, None):
+    for _ in retry.attempts(_SETTLING_SECONDS, first=0.05, longest=0.2):
         recovery.recover(folder, again=True)
         state, failure = retry.briefly(lambda: _ask_tensorflow(call, given))
         latest = state.model_checkpoint_path if state else None
@@ -119,8 +119,6 @@ def _usable_state(call: hooks.Call, given: Any, text: str) -> Any:
             if failure:
                 raise failure
             return state
-        if pause:
-            time.sleep(pause)
     return _fall_back(text, state, listed, found)
 
 
@@ -135,11 +133,11 @@ def _fall_back(folder: str, state: Any, listed: list[str], found: list[str]) -> 
         if prefix == good:
             break
         instead = f"Falling back to {quoted(good)}." if good else "No earlier one is whole."
-        report.warn(
+        session.report.warn(
             f"The checkpoint {quoted(prefix)} cannot be used: {_problem(prefix)}. {instead}"
         )
         if good:
-            report.averted(f"Fell back from {quoted(prefix)} to {quoted(good)}.")
+            session.report.averted(f"Fell back from {quoted(prefix)} to {quoted(good)}.")
     if not present:
         return state
     # With nothing whole, name a damaged one: restoring it raises, where None would mean step 0.
@@ -161,19 +159,19 @@ def _rebuild(folder: str, prefixes: list[str]) -> None:
     """Without timestamps, so that no manager prunes checkpoints that may not be its own."""
     from surefoot.codec import state_file
 
-    files = backlog.files()
+    disk = session.disk
     path = destinations.absolute(sys.modules[_MODULE]._GetCheckpointFilename(folder, None))
-    condition = "broken" if files.stat(path) else "missing"
-    report.warn(
+    condition = "broken" if disk.find(path) else "missing"
+    session.report.warn(
         f"{quoted(path)} is {condition}. Going by the files beside it, the latest checkpoint is "
         f"{quoted(prefixes[-1])}. To start over, use another folder."
     )
-    report.averted(f"Found {quoted(prefixes[-1])}, though {quoted(path)} was {condition}.")
+    session.report.averted(f"Found {quoted(prefixes[-1])}, though {quoted(path)} was {condition}.")
     with contextlib.suppress(OSError):  # A reader may have no leave to write.
-        if files.stat(path) and files.read(path, 1 << 20).strip(b"\0"):
-            files.copy(path, f"{path}.broken-{os.urandom(2).hex()}")  # It may be a person's work.
-        with publishing.staged(path, lone_file=True) as stage:
-            files.write(stage.staged(stage.subject), state_file.render(prefixes), flush=False)
+        if disk.find(path) and disk.read(path, 1 << 20).strip(b"\0"):
+            disk.copy(path, f"{path}.broken-{os.urandom(2).hex()}")  # It may be a person's work.
+        with transaction.staged(path, lone_file=True) as stage:
+            disk.write(stage.staged(stage.subject), state_file.render(prefixes), flush=False)
 
 
 def _prefixes_in(folder: str) -> list[str]:
@@ -183,7 +181,7 @@ def _prefixes_in(folder: str) -> list[str]:
     from surefoot.run import names, stock
     from surefoot.run.folder import Folder
 
-    listing = Folder(backlog.files().store(folder))
+    listing = Folder(session.disk.child(folder))
     state: state_file.StateFile | None = None
     with contextlib.suppress(MalformedError):
         state = listing.read_state_file()  # This parser forgives more than TensorFlow's.
@@ -204,27 +202,27 @@ def _problem(prefix: str, *, quick: bool = False) -> str | None:
 
     if not destinations.local_text(prefix):
         return None
-    files, whole = backlog.files(), destinations.absolute(prefix)
+    disk, whole = session.disk, destinations.absolute(prefix)
     if prefix.endswith(("/", os.sep)):
         whole = os.path.join(whole, "")
     if recovery.staged_version(whole + names.INDEX, lend=False):
         return None
     folder, base = os.path.split(whole)
-    if not files.stat(whole + names.INDEX) or deleting.is_deleted(whole + names.INDEX):
-        is_v1 = base and files.stat(os.path.join(folder, names.v1_files(base)[0]))
+    if not disk.find(whole + names.INDEX) or deleting.is_deleted(whole + names.INDEX):
+        is_v1 = base and disk.find(os.path.join(folder, names.v1_files(base)[0]))
         return None if is_v1 else _MISSING
     if quick:
         return None
-    listed = (name for name in files.names(folder) if names.split(name)[0] == base)
+    listed = (name for name in disk.names(folder) if names.split(name)[0] == base)
     members = sorted({base + names.INDEX, *listed})
-    fingerprint = [(name, files.stat(os.path.join(folder, name))) for name in members]
-    if whole not in _verified or _verified[whole][0] != fingerprint:
+    fingerprint = [(name, disk.find(os.path.join(folder, name))) for name in members]
+    if whole not in session.verified or session.verified[whole][0] != fingerprint:
         problem = None
         try:
-            Location(files.store(folder), base).reader().verify()
+            Location(disk.child(folder), base).reader().verify()
         except (DamagedError, NotFoundError) as error:
             problem = str(error).partition(". Use an earlier")[0]
         except SurefootError:
             return None  # Unreadable is not damaged. TensorFlow will say what it makes of it.
-        _verified[whole] = fingerprint, problem
-    return _verified[whole][1]
+        session.verified[whole] = fingerprint, problem
+    return session.verified[whole][1]

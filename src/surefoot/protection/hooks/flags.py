@@ -10,7 +10,8 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from surefoot._text import printable, quoted
-from surefoot.protection import hooks, report
+from surefoot.protection import patching
+from surefoot.protection.session import session
 
 _DESTINATION = re.compile(
     r"(.*_)?((model|train|training|out|output|save|log|job|work|run|export|checkpoints?|ckpt)"
@@ -20,16 +21,13 @@ _PLACE = re.compile(r"(dir|directory|folder|path)$")
 _PATH = re.compile(r"[/\\]|^[A-Za-z]:|^[.~]$")
 _FLAG = re.compile(r"(--[A-Za-z][^=\s]*|-[A-Za-z][\w-]+)(?:=(.*))?", re.DOTALL)
 
-_understood: set[str] = set()  # A script may have several parsers, each ignoring the others' flags.
-_unset: list[str] = []
 
-
-@hooks.on_import("absl.app", protects="flags that absl ignores")
+@patching.on_import("absl.app", protects="flags that absl ignores")
 def _absl(module: ModuleType) -> None:
-    hooks.intercept(module, "_run_main", _run_main, "main", "argv")
+    patching.intercept(module, "_run_main", _run_main, "main", "argv")
 
 
-def _run_main(call: hooks.Call) -> Any:
+def _run_main(call: patching.Call) -> Any:
     argv, main = call["argv"], call["main"]
     if isinstance(argv, list):  # A parser of the script's own may return anything.
         flags = sys.modules["absl.flags"].FLAGS
@@ -41,18 +39,18 @@ def _run_main(call: hooks.Call) -> Any:
         ]
         unset = [f"--{flag.name}" for flag in own if not flag.present]
         source = getattr(getattr(main, "__code__", None), "co_filename", "")
-        _check(argv[1:], [*unset, *_unset], source)
+        _check(argv[1:], [*unset, *session.unset_flags], source)
     return call()
 
 
-@hooks.on_import("argparse", protects="flags that parse_known_args ignores")
+@patching.on_import("argparse", protects="flags that parse_known_args ignores")
 def _argparse(module: ModuleType) -> None:
-    hooks.replace(module.ArgumentParser, "parse_known_args", _parse_known_args)
+    patching.replace(module.ArgumentParser, "parse_known_args", _parse_known_args)
 
 
 def _parse_known_args(original: Callable[..., Any], parser: Any, *args: Any, **kwargs: Any) -> Any:
     values, ignored = original(parser, *args, **kwargs)
-    _understood.update(parser._option_string_actions)
+    session.understood_flags.update(parser._option_string_actions)
     caller = sys._getframe(2)
     if _is_the_scripts(caller) and "ipykernel" not in sys.modules:  # A kernel has flags of its own.
         given = args[0] if args else kwargs.get("args")
@@ -64,7 +62,7 @@ def _parse_known_args(original: Callable[..., Any], parser: Any, *args: Any, **k
             and typed.isdisjoint(action.option_strings)
             and _is_default(getattr(values, action.dest, None), action.default)
         ]
-        _unset.extend(unset)
+        session.unset_flags.extend(unset)
         # A parser without --help only takes a first look, for a full one that is yet to be made.
         if parser.add_help:
             # Nor need it stop a caller that goes on to `parse_args`, which refuses for itself.
@@ -102,7 +100,7 @@ def _flags_in(words: Sequence[object]) -> Iterator[tuple[str, str]]:
 def _is_understood(flag: str, source: str) -> bool:
     absl = getattr(sys.modules.get("absl.flags"), "FLAGS", ())
     name = flag.lstrip("-")
-    if flag in _understood or name in absl or name.removeprefix("no") in absl:
+    if flag in session.understood_flags or name in absl or name.removeprefix("no") in absl:
         return True
     # The script may give it to a parser that it has not made yet.
     defined = rf"""add_argument\([^)]*["']{re.escape(flag)}["']"""
@@ -121,7 +119,7 @@ def _check(
         is_path = value and (_PATH.search(value) or _PLACE.search(flag) or os.path.isdir(value))
         if may_stop and places and is_path:
             [meant] = difflib.get_close_matches(flag, places, n=1, cutoff=0)
-            report.stop(
+            session.report.stop(
                 f"{problem}, so {quoted(value)} would be ignored, and {meant} is not set. "
                 f"Did you mean {meant}?",
                 lambda message: SystemExit(f"surefoot: {message}"),
@@ -129,4 +127,4 @@ def _check(
         else:
             close = difflib.get_close_matches(flag, unset, n=1, cutoff=0.8)
             hint = f" Did you mean {close[0]}?" if close else ""
-            report.warn(f"{problem}, and may be ignored.{hint}")
+            session.report.warn(f"{problem}, and may be ignored.{hint}")

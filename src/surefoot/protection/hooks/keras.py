@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from surefoot.protection import backlog, deleting, destinations, hooks, publishing, recovery, saving
+from surefoot.protection import deleting, destinations, patching, recovery, saving, transaction
+from surefoot.protection.session import session
 
 _ROOTS = ("keras", "keras.src", "tf_keras.src")  # up to 2.12; from 2.13; Keras 2 beside Keras 3
 _OWN_FORMATS = (".h5", ".hdf5", ".keras", ".weights.json")
@@ -22,22 +23,22 @@ def _in_every_keras(*modules: str) -> list[str]:
     return [f"{root}.{module}" for root in _ROOTS for module in modules]
 
 
-def _save(call: hooks.Call, *, makes_folders: bool = True) -> Any:
+def _save(call: patching.Call, *, makes_folders: bool = True) -> Any:
     text = destinations.local_text(call["filepath"])
-    if text and call["overwrite"] is False and backlog.files().stat(destinations.absolute(text)):
+    if text and call["overwrite"] is False and session.disk.find(destinations.absolute(text)):
         return call()  # Keras has to see the file, to ask about it.
     # Keras makes the folders for a whole model, unless it is in the `.keras` format.
     makes_folders &= not (text or "").endswith(".keras")
     return saving.save(call, "filepath", makes_folders=makes_folders)
 
 
-def _save_weights(call: hooks.Call) -> Any:
+def _save_weights(call: patching.Call) -> Any:
     text = destinations.local_text(call["filepath"]) or ""
     is_hdf5 = str(call["save_format"]).lower().strip() in ("h5", "hdf5", "keras")
     return _save(call, makes_folders=False) if is_hdf5 or text.endswith(_OWN_FORMATS) else call()
 
 
-@hooks.on_import(
+@patching.on_import(
     "keras.saving.save",
     "keras.saving.legacy.save",
     *_in_every_keras("saving.saving_api"),
@@ -45,27 +46,29 @@ def _save_weights(call: hooks.Call) -> Any:
 )
 def _models(module: ModuleType) -> None:
     saving.protect_loader(module, "load_model", "filepath")
-    hooks.intercept(module, "save_model", _save, "filepath")
+    patching.intercept(module, "save_model", _save, "filepath")
 
 
-@hooks.on_import("keras.src.saving.saving_api", protects="model.save_weights")
+@patching.on_import("keras.src.saving.saving_api", protects="model.save_weights")
 def _weights(module: ModuleType) -> None:
     saving.protect_loader(module, "load_weights", "filepath")
-    hooks.intercept(module, "save_weights", _save_weights, "filepath")
+    patching.intercept(module, "save_weights", _save_weights, "filepath")
 
 
-@hooks.on_import(*_in_every_keras("engine.training"), protects="model.save_weights")
+@patching.on_import(*_in_every_keras("engine.training"), protects="model.save_weights")
 def _weights_of_keras_2(module: ModuleType) -> None:
     saving.protect_loader(module.Model, "load_weights", "filepath")
-    hooks.intercept(module.Model, "save_weights", _save_weights, "filepath")
+    patching.intercept(module.Model, "save_weights", _save_weights, "filepath")
 
 
-@hooks.on_import(*_in_every_keras("callbacks"), protects="early checks of ModelCheckpoint's path")
+@patching.on_import(
+    *_in_every_keras("callbacks"), protects="early checks of ModelCheckpoint's path"
+)
 def _callbacks(module: ModuleType) -> None:
     if hasattr(module, "ModelCheckpoint") and module.ModelCheckpoint.__module__.startswith(
         module.__name__
     ):
-        hooks.map_argument(module.ModelCheckpoint, "__init__", "filepath", _checked_template)
+        patching.map_argument(module.ModelCheckpoint, "__init__", "filepath", _checked_template)
 
 
 def _checked_template(path: Any) -> Any:
@@ -76,13 +79,13 @@ def _checked_template(path: Any) -> Any:
     return path
 
 
-@hooks.on_import("keras.src.callbacks.backup_and_restore", protects="BackupAndRestore")
+@patching.on_import("keras.src.callbacks.backup_and_restore", protects="BackupAndRestore")
 def _backup(module: ModuleType) -> None:
     callback = module.BackupAndRestore
-    hooks.map_argument(callback, "__init__", "backup_dir", destinations.run_folder)
-    hooks.intercept(callback, "on_train_begin", _restore_backup)
-    hooks.intercept(callback, "on_train_end", _delete_backup)
-    hooks.intercept(callback, "_save_model", _back_up)
+    patching.map_argument(callback, "__init__", "backup_dir", destinations.run_folder)
+    patching.intercept(callback, "on_train_begin", _restore_backup)
+    patching.intercept(callback, "on_train_end", _delete_backup)
+    patching.intercept(callback, "_save_model", _back_up)
 
 
 @contextlib.contextmanager
@@ -101,7 +104,7 @@ def _current(path: str) -> str:
     return newest + ".deleted" if deleting.is_deleted(newest) else newest
 
 
-def _restore_backup(call: hooks.Call) -> Any:
+def _restore_backup(call: patching.Call) -> Any:
     callback = call["self"]
     if not destinations.local_text(callback.backup_dir):
         return call()
@@ -111,36 +114,36 @@ def _restore_backup(call: hooks.Call) -> Any:
         return call()
 
 
-def _back_up(call: hooks.Call) -> Any:
+def _back_up(call: patching.Call) -> Any:
     """The weights and the epoch number are one set, or the number could run ahead."""
-    callback, files = call["self"], backlog.files()
+    callback, disk = call["self"], session.disk
     if not (text := destinations.local_text(callback.backup_dir)):
         return call()
     folder = destinations.absolute(text)
     deleting.revive_folder(folder)
-    with publishing.staged(folder, inside=True) as stage:
+    with transaction.staged(folder, inside=True) as stage:
 
         def staged(name: str) -> str:
             return stage.staged(os.path.basename(getattr(callback, name)))
 
         if getattr(callback, "double_checkpoint", False):
             for name, previous in zip(_BACKUP, _PREVIOUS, strict=True):
-                if files.stat(source := _current(getattr(callback, name))):
-                    files.copy(source, staged(previous))
+                if disk.find(source := _current(getattr(callback, name))):
+                    disk.copy(source, staged(previous))
         with _changed(callback, {name: staged(name) for name in _BACKUP}):
             return call()
 
 
-def _delete_backup(call: hooks.Call) -> Any:
+def _delete_backup(call: patching.Call) -> Any:
     callback = call["self"]
     text = destinations.local_text(callback.backup_dir)
     if not text or not callback.delete_checkpoint:
         return call()
-    folder, files = destinations.absolute(text), backlog.files()
-    if not files.is_folder(folder) or files.is_link(folder):
+    folder, disk = destinations.absolute(text), session.disk
+    if not disk.is_folder(folder) or disk.is_link(folder):
         return call()
-    with backlog.locked():
-        publishing.withdraw(folder)
+    with session.backlog.lock:
+        transaction.withdraw(folder)
         deleting.delete_tree(folder)
     with _changed(callback, {"delete_checkpoint": False}):
         return call()

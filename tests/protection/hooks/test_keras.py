@@ -1,4 +1,4 @@
-"""Keras 2 and 3 under protection. test_libraries.py runs this file."""
+"""Keras 2 and 3 under protection."""
 
 import gc
 import importlib
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support.protected import files_in, held, names_in
 
-from surefoot.protection import backlog
+from surefoot.protection.session import session
 
 pytestmark = [pytest.mark.portable, pytest.mark.usefixtures("no_pauses")]
 X = np.ones((4, 2), "float32")
@@ -50,7 +50,7 @@ def test_model_checkpoint_in_every_format(keras, name, tmp_path):
         model.fit(X, X[:, 0], callbacks=saving, verbose=0)
         assert before == {path: path.read_bytes() for path in before}
         assert same(load(), model)
-    backlog.finish()
+    session.backlog.finish()
     assert same(load(), model)
     gc.collect()  # TensorFlow keeps open what it has restored from.
     assert names_in(tmp_path) == names
@@ -70,7 +70,7 @@ def test_backup_and_restore(keras, tmp_path):
     with held(*files_in(tmp_path)):
         assert fit() == [2, 3]
         assert fit() == [0, 1, 2, 3]
-    backlog.finish()
+    session.backlog.finish()
     assert files_in(tmp_path) == []
 
 
@@ -99,5 +99,5 @@ def test_a_tuner_whose_files_are_held(tmp_path):
     search(1)
     with held(*files_in(tmp_path)):
         search(2)
-    backlog.finish()
+    session.backlog.finish()
     assert search(2) == ["COMPLETED"] * 2

@@ -1,0 +1,75 @@
+"""All that this process remembers about what it protects."""
+
+import atexit
+import os
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from surefoot.protection.backlog import Backlog
+from surefoot.protection.report import Report
+from surefoot.storage import local
+from surefoot.storage.mounts import KnownMounts
+
+Hook = Callable[[ModuleType], None]
+
+
+class Session:
+    def __init__(self) -> None:
+        self.report = Report()
+        self.backlog = Backlog(self.report, lambda path: self.disk.answers(path))
+        self._mounts = KnownMounts(local.SYSTEM)
+
+        # The hooks for each module's name, with what each protects.
+        self.hooks: dict[str, list[tuple[str, Hook]]] = {}
+        self.is_hooking = False
+        # Each replacement keeps its original alive, so the original's id stays a valid key.
+        self.replacements: dict[int, Callable[..., Any]] = {}
+
+        self.recovered_folders: set[str] = set()
+        # Folders that are cheap to list again, with their time when they last had no stage.
+        self.small_folders: dict[str, float | None] = {}
+        # Folders where TensorFlow cannot rename even its own new files.
+        self.scanned_folders: set[str] = set()
+        # For each checkpoint that was read, its files' sizes and times then, and its damage.
+        self.verified: dict[str, tuple[object, str | None]] = {}
+
+        # A script may have several parsers, each of which ignores the others' flags.
+        self.understood_flags: set[str] = set()
+        self.unset_flags: list[str] = []
+
+    @property
+    def disk(self) -> local.LocalStore:
+        """A store for absolute paths. Each is new, so each waits once for a holder that stays."""
+        observer = local.Observer(self._on_held, self._on_leftover)
+        return local.LocalStore("", local.SYSTEM, self._mounts, observer)
+
+    def _on_held(self, path: str) -> None:
+        self.report.held(path)
+        self.backlog.finish_in_child()
+
+    def _on_leftover(self, path: str) -> None:
+        self.backlog.add(_Leftover(self.disk, path))
+
+    def after_fork(self) -> None:
+        """The parent goes on with its own jobs, and reports what it averted."""
+        self.report.forget()
+        self.backlog = Backlog(self.report, lambda path: self.disk.answers(path))
+
+
+class _Leftover:
+    def __init__(self, disk: local.LocalStore, path: str) -> None:
+        self._disk, self.path = disk, path
+
+    def attempt(self, *, last: bool) -> bool:
+        return self._disk.delete_leftover(self.path)
+
+    def give_up(self) -> None:
+        """A later process sweeps it."""
+
+
+session = Session()
+atexit.register(lambda: session.backlog.finish())
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=session.after_fork)
