@@ -9,7 +9,21 @@ import surefoot
 pytestmark = pytest.mark.portable
 
 
-@pytest.mark.parametrize("name", ["PerWorker", "RecordWriter", "read_examples", "read_records"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Keep",
+        "PerWorker",
+        "RecordWriter",
+        "Run",
+        "check",
+        "checkpoints",
+        "load",
+        "read_examples",
+        "read_records",
+        "watch",
+    ],
+)
 def test_the_example_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runner = doctest.DocTestRunner()

@@ -21,11 +21,13 @@ import numpy as np
 
 import surefoot
 from surefoot import state
+from surefoot.catalog.locating import resolve
 from surefoot.codec import bundle, crc, example, example_batch, framing, protos, slices, table
 from surefoot.codec import state_file as state_file_format
 from surefoot.codec.dtypes import BY_NAME, TensorInfo
-from surefoot.run.checkpoint import Location
-from surefoot.storage import open_store
+from surefoot.formats.base import Reference
+from surefoot.formats.tensorflow import TENSORFLOW
+from surefoot.run.checkpoint import Checkpoint
 
 SEPARATOR = b"|~|"
 Pair = collections.namedtuple("Pair", "left right")
@@ -73,14 +75,14 @@ class Index(Parser):
             saved = run.save(1, varied_state(), metrics={"loss": 0.5}).result()
         self.file = Path(saved.path + ".index")
         self.original = self.file.read_bytes()
-        self.location = Location(open_store(folder), self.file.stem)
+        self.reference = resolve(self.file)
 
-    def load(self, location, index):
-        (self.folder / location.first_file).write_bytes(index)
+    def load(self, reference, index):
+        (self.folder / reference.index_file).write_bytes(index)
         with refusing():
-            checkpoint = location.open()
-            repr((checkpoint, checkpoint.time, checkpoint._manifest.metrics))
-            reader = location.reader()
+            checkpoint = Checkpoint(reference)
+            repr((checkpoint, checkpoint.time, checkpoint._about.metrics))
+            reader = reference.open()
             with refusing():
                 reader.verify()
             with refusing():
@@ -126,10 +128,10 @@ class Table(Index):
     def read(self, data):
         form, body = sum(data[:1]) % 6, data[1:]
         if form == 0:
-            return self.load(self.location, body)
+            return self.load(self.reference, body)
         with mock.patch.object(crc, "mask", lambda _: mock.ANY):
             if form == 1:
-                return self.load(self.location, body)
+                return self.load(self.reference, body)
             if form >= 4:  # One block, plain or compressed.
                 stored = bytearray(table.build([], {b"block": body}))
                 stored[len(body)] = form - 4
@@ -138,8 +140,8 @@ class Table(Index):
                 return None
             parts = body.split(SEPARATOR)
             index = table.build(zip(parts[::2], parts[1::2], strict=False), {})
-            v1 = self.location._replace(prefix="v1.ckpt", is_v1=True)
-            return self.load(self.location if form == 2 else v1, index)
+            v1 = Reference(TENSORFLOW, self.reference.store, "v1.ckpt", ("v1.ckpt",))
+            return self.load(self.reference if form == 2 else v1, index)
 
 
 class Manifest(Index):
@@ -168,7 +170,7 @@ class Manifest(Index):
 
     def read(self, data):
         name = self.names[sum(data[:1]) % len(self.names)]
-        self.load(self.location, table.build(self.items, self.blocks | {name: data[1:]}))
+        self.load(self.reference, table.build(self.items, self.blocks | {name: data[1:]}))
 
     def mutate(self, data, draws, mutate_bytes):
         """Mostly changes one value, since changing a byte seldom leaves JSON."""

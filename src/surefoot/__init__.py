@@ -14,14 +14,13 @@ from surefoot.errors import (
 
 if TYPE_CHECKING:
     from surefoot import keras as keras
+    from surefoot.catalog.retention import Keep
     from surefoot.protection import protect
     from surefoot.records.examples import read_examples
     from surefoot.records.reader import read_records
     from surefoot.records.writer import RecordWriter
-    from surefoot.run.checkpoint import Checkpoint
+    from surefoot.run.checkpoint import Checkpoint, checkpoints, load
     from surefoot.run.destination import Report, check
-    from surefoot.run.finding import checkpoints, load
-    from surefoot.run.retention import Keep
     from surefoot.run.watching import watch
     from surefoot.run.writer import Run
     from surefoot.state.workers import PerWorker
@@ -51,14 +50,14 @@ __all__ = [
 # Imported on first use: NumPy and protobuf take time, and read settings that a script may yet make.
 _HOMES = {
     "Checkpoint": "run.checkpoint",
-    "Keep": "run.retention",
+    "Keep": "catalog.retention",
     "PerWorker": "state.workers",
     "RecordWriter": "records.writer",
     "Report": "run.destination",
     "Run": "run.writer",
     "check": "run.destination",
-    "checkpoints": "run.finding",
-    "load": "run.finding",
+    "checkpoints": "run.checkpoint",
+    "load": "run.checkpoint",
     "protect": "protection",
     "read_examples": "records.examples",
     "read_records": "records.reader",

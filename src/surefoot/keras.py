@@ -15,10 +15,12 @@ from typing import Any
 import numpy as np
 
 from surefoot._logging import log
+from surefoot._numbers import whole_number
 from surefoot._text import quoted
+from surefoot.catalog import retention
+from surefoot.catalog.retention import Keep
 from surefoot.errors import NotFoundError, SaveError
-from surefoot.run import arguments, finding, retention
-from surefoot.run.retention import Keep
+from surefoot.run.checkpoint import load, plain_metrics
 from surefoot.run.writer import Run
 from surefoot.state.workers import PerWorker
 from surefoot.storage.paths import PathArgument
@@ -58,7 +60,7 @@ class CheckpointCallback:
         distributed: bool | None = None,
     ) -> None:
         if every_steps is not None:
-            arguments.whole_number("every_steps", every_steps, 1)
+            whole_number("every_steps", every_steps, 1)
         if every_seconds is not None and not every_seconds > 0:
             raise ValueError(f"every_seconds must be None or above 0, not {every_seconds!r}.")
         retention.as_rule(keep)  # So that a mistake shows here.
@@ -177,7 +179,7 @@ class CheckpointCallback:
         """Keras 3 on TensorFlow builds a model only at its first batch, too late to load it."""
         if not self._model.built and hasattr(self._model, "_initial_epoch"):
             with contextlib.suppress(NotFoundError):
-                finding.load(self._path, {"fit": self._progress})
+                load(self._path, {"fit": self._progress})
                 self._model.build_from_config(json.loads(self._progress.saved_build))
 
     def _start_at(self, epoch: int | None) -> None:
@@ -223,7 +225,7 @@ class CheckpointCallback:
             metrics[self._score] = math.nan  # Or pruning would wait for a score that never comes.
         for name, value in (self._logs or {}).items():
             with contextlib.suppress(TypeError):  # Logs may hold arrays.
-                metrics.update(arguments.plain_metrics({name: value}))
+                metrics.update(plain_metrics({name: value}))
         self._run.save(self._step, self._state, metrics=metrics)
         self._saved_step, self._saved_at = self._step, time.monotonic()
 

@@ -11,7 +11,7 @@ from support.commands import contents, stock_run, write_stock
 from support.runs import data_of, flip, litter, resumed_step, state_at, steps_in, train
 
 import surefoot
-from surefoot.commands import transfer
+from surefoot.catalog import copy as transfer
 from surefoot.storage import local
 
 pytestmark = pytest.mark.portable
@@ -112,8 +112,8 @@ def test_a_live_run_does_not_prune_what_is_yet_to_be_copied(tmp_path, command, m
                 run.save(step, state_at(step))
 
         save_twice()
-        copy = transfer.copy
-        monkeypatch.setattr(transfer, "copy", lambda *given: save_twice() or copy(*given))
+        copy = transfer._copy
+        monkeypatch.setattr(transfer, "_copy", lambda *given: save_twice() or copy(*given))
         command("cp", tmp_path / "run", tmp_path / "copy")
     assert (steps_in(tmp_path / "copy"), litter(tmp_path / "copy")) == ([1, 2], [])
     assert len(steps_in(tmp_path / "run")) == 2
@@ -145,13 +145,13 @@ def test_damage_is_blamed_on_the_side_that_has_it(tmp_path, command, monkeypatch
     assert f"{data_of(second)}' is damaged" in out
     assert (steps_in(tmp_path / "a"), litter(tmp_path / "a")) == ([1, 3], [])
 
-    def spoiling(source, name, size, target, new_name, copy=transfer.copy):
+    def spoiling(source, name, size, target, new_name, copy=transfer._copy):
         crc = copy(source, name, size, target, new_name)
         if name.endswith(spoilt):
             flip(tmp_path / "b" / new_name, -1)
         return crc
 
-    monkeypatch.setattr(transfer, "copy", spoiling)
+    monkeypatch.setattr(transfer, "_copy", spoiling)
     for spoilt in ("-of-00001", ".index"):  # noqa: B007
         assert (
             "reads back differently"

@@ -10,9 +10,10 @@ from support.commands import contents, stock_run, write_stock
 from support.runs import data_of, flip, index_of, state_at, train
 
 import surefoot
+from surefoot.catalog import copy
 from surefoot.cli import output
 from surefoot.codec import manifest
-from surefoot.commands import blocks, transfer
+from surefoot.formats import blocks
 
 pytestmark = pytest.mark.portable
 
@@ -153,7 +154,7 @@ def test_sliced_tensors_stream_in_order(tmp_path, command, monkeypatch, block):
 
 def test_memory_does_not_grow_with_a_tensor(tmp_path, command, monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK", 1 << 16)
-    monkeypatch.setattr(transfer, "_CHUNK", 1 << 20)
+    monkeypatch.setattr(copy, "_CHUNK", 1 << 20)
     run = tmp_path / "run"
     save(run, {"w": np.ones(6_000_000, np.float64)})
     for words in (

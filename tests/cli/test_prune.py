@@ -6,8 +6,8 @@ from support.protected import held
 from support.runs import data_of, flip, index_of, litter, python, state_at, steps_in, train
 
 import surefoot
-from surefoot.commands import pruning
 from surefoot.commands.progress import Progress
+from surefoot.commands.prune import Pruning
 from surefoot.storage import local
 
 pytestmark = pytest.mark.portable
@@ -65,11 +65,11 @@ def test_a_damaged_newest_does_not_count(tmp_path, command):
 
 def test_a_lease_counts_even_if_taken_after_the_plan(tmp_path, command):
     train(tmp_path, [1, 2, 3])
-    plan = pruning.plan(str(tmp_path), {"last": 1}, Progress(), tensorflow=False)
+    plan = Pruning(str(tmp_path), {"last": 1}, Progress(), tensorflow=False)
     assert len(plan.removals) == 2
     watcher = surefoot.watch(tmp_path, every=True, timeout=0)
     assert (next(watcher).step, next(watcher).step) == (1, 2)
-    pruning.carry_out(plan, Progress())
+    plan.carry_out(Progress())
     assert "in use" in command("prune", tmp_path, "--last=1", "--yes").out
     assert steps_in(tmp_path) == [2, 3]
     watcher.close()
@@ -78,8 +78,8 @@ def test_a_lease_counts_even_if_taken_after_the_plan(tmp_path, command):
 def test_only_leftovers_that_nobody_will_finish_go(tmp_path, command):
     die_before_the_index = """
         import os, sys, surefoot
-        from surefoot.run import commit
-        commit.table.build = lambda *_: os._exit(0)
+        from surefoot.codec import table
+        table.build = lambda *_: os._exit(0)
         surefoot.Run(sys.argv[1]).save(2, {}).result()
     """
     train(tmp_path, [1])
@@ -127,9 +127,9 @@ def test_nothing_is_pruned_by_a_metric_that_it_lacks(tmp_path, command):
 
 def test_a_score_counts_even_if_reported_after_the_plan(tmp_path):
     scored(tmp_path, [5, 4, 3, 2], surefoot.Keep(last=4, best=1, metric="loss"))
-    plan = pruning.plan(str(tmp_path), {"last": 1}, Progress(), tensorflow=False)
+    plan = Pruning(str(tmp_path), {"last": 1}, Progress(), tensorflow=False)
     surefoot.checkpoints(tmp_path)[1].report({"loss": 0})
-    pruning.carry_out(plan, Progress())
+    plan.carry_out(Progress())
     assert steps_in(tmp_path) == [2, 4]
 
 

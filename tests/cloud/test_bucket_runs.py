@@ -28,8 +28,7 @@ from support.store_conformance import content
 
 import surefoot
 from surefoot.codec import state_file
-from surefoot.run import watching
-from surefoot.storage import bucket_client, open_store, write_bytes
+from surefoot.storage import bucket_client, open_store, retry, write_bytes
 
 
 def named_by_state_file(url):
@@ -76,7 +75,7 @@ def test_an_evaluator_is_waited_for_and_its_scores_count(bucket):
 def test_an_idle_watcher_looks_every_ten_seconds(s3, monkeypatch):
     pauses = []
     clock = SimpleNamespace(monotonic=lambda: sum(pauses), sleep=pauses.append)
-    monkeypatch.setattr(watching, "time", clock)
+    monkeypatch.setattr(retry, "time", clock)
     assert list(surefoot.watch(s3.url, timeout=300)) == []
     assert max(pauses) == 10
     assert len(s3.proxy.requests) < 60

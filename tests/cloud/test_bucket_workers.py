@@ -56,13 +56,13 @@ def test_a_process_killed_in_mid_save(s3, tmp_path):
         import surefoot
         from cloud.test_bucket_workers import state_at
         from support.workers import join_through_files
-        from surefoot.run import commit
+        from surefoot.formats import native
 
         rank = join_through_files()
         with surefoot.Run(sys.argv[4], distributed=True) as run:
             run.save(1, state_at(1, rank, 2)).result()
             if rank:
-                commit.crc32c = lambda *_: os._exit(9)
+                native.crc32c = lambda *_: os._exit(9)
             run.save(2, state_at(2, rank, 2))
     """
     (status, output), (killed, _) = in_processes(2, code, tmp_path / "group", s3.url)

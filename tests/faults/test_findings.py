@@ -29,7 +29,7 @@ def forged(folder, state, tree, change=lambda contents: None):
     """A checkpoint of `state`, with another tree and perhaps other entries in its index."""
     with surefoot.Run(folder) as run:
         checkpoint = run.save(1, state).result()
-    reader = checkpoint._location.reader()
+    reader = checkpoint._reference.open()
     change(reader.contents)
     blocks = manifest.blocks(reader.manifest, tree)
     index_of(checkpoint).write_bytes(table.build(bundle.index_items(reader.contents), blocks))

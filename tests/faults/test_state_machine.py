@@ -22,8 +22,9 @@ from support.simulated_processes import Process
 import surefoot
 from surefoot import _exit, _threads
 from surefoot._logging import log
-from surefoot.run import housekeeping, leases, names, watching
-from surefoot.run.folder import Folder
+from surefoot.catalog.scan import Catalog
+from surefoot.formats import bundle, native
+from surefoot.run import watching
 from surefoot.storage import local, open_store, processes, retry, write_bytes
 
 FOREIGN_FILES = {"notes.txt", "ckpt.0001.data", ".surefoot/notes.txt"}
@@ -33,12 +34,12 @@ OPERATIONS = st.one_of(st.just(ALL), st.integers(1, 8), st.integers(1, 50))
 
 
 def name_of(checkpoint):
-    return names.parse(checkpoint._location.prefix)
+    return native.parse(checkpoint._reference.prefix)
 
 
 def value_of(checkpoint):
     """Steps are saved again and again, so each save has a value of its own."""
-    return checkpoint._manifest.metrics["value"]
+    return checkpoint._about.metrics["value"]
 
 
 def score_of(value):
@@ -48,7 +49,7 @@ def score_of(value):
 class Program(Process):
     def __init__(self):
         super().__init__()
-        self.run = self.watcher = self.held = self.saved = None
+        self.run = self.watcher = self.held = None
         self.step = 0
         self.runs = []  # Kept, since collecting one would touch the disk out of turn.
         self.due = None  # what a watcher of every checkpoint has yet to yield
@@ -87,11 +88,9 @@ class Machine(RuleBasedStateMachine):
             (os, "urandom", random.Random(seed).randbytes),
             (processes, "identity", lambda: self.everyone.index(simulated_processes.current())),
             (processes, "is_alive", is_alive),
-            (_threads, "start", lambda *_: None),
+            (_threads, "start", lambda *_, **__: None),
             (retry, "PAUSES", (0, 0)),
-            (housekeeping, "_FILES_PER_GLANCE", 1),
             (retry, "PATIENCE_SECONDS", 0),
-            (leases, "LIFE_SECONDS", 1e6),
             (watching, "_FIRST_PAUSE", 0),
             (watching, "_PRUNING_SECONDS", 0),
             (log, "isEnabledFor", lambda _: False),
@@ -151,10 +150,7 @@ class Machine(RuleBasedStateMachine):
         program.step += 1
         metrics = {"value": value, "score": score_of(value)}
         checkpoint = program.run.save(program.step, state_at(value), metrics=metrics).result()
-        if program.run._saver._glancing:  # It has not listed what a second writer has saved.
-            floor = program.saved
         assert floor is None or name_of(checkpoint) > floor
-        program.saved = name_of(checkpoint)
         self.acknowledged.append(checkpoint)
         self.changed = True
         return checkpoint
@@ -263,9 +259,9 @@ class Machine(RuleBasedStateMachine):
         # Another writer found the index whole, and took its mark away, before it was flushed. Now
         # nothing tells it from a damaged one, and those are kept.
         listed = set(map(name_of, surefoot.checkpoints(self.folder) + self.acknowledged))
-        for name, save in Folder(open_store(self.folder)).saves.items():
-            if save.index_size is not None and not save.pending and name not in listed:
-                self.torn.add(name.prefix)
+        for entry in Catalog(open_store(self.folder)).scan().checkpoints:
+            if not entry.pending and entry.name not in listed:
+                self.torn.add(entry.prefix)
 
     @rule(seed=st.integers(0, 9), shares_delete=st.booleans())
     def scan(self, seed, shares_delete):
@@ -282,13 +278,13 @@ class Machine(RuleBasedStateMachine):
             return
         listed, store = surefoot.checkpoints(self.folder), open_store(self.folder)
         for checkpoint in filter(self.acknowledged.__contains__, listed):
-            store.stat(names.data_file(name_of(checkpoint).prefix, 0, 1))
+            store.stat(bundle.data_file(name_of(checkpoint).prefix, 0, 1))
             if checkpoint not in self.verified:
                 assert_state_at(checkpoint.load(), value_of(checkpoint))
                 self.verified.add(checkpoint)
-        for history in {each._manifest.history for each in self.acknowledged}:
+        for history in {each._about.history for each in self.acknowledged}:
             saved, kept = (
-                [each for each in group if each._manifest.history == history]
+                [each for each in group if each._about.history == history]
                 for group in (self.acknowledged, listed)
             )
             assert kept and name_of(kept[-1]) >= max(map(name_of, saved))
@@ -322,12 +318,12 @@ class Machine(RuleBasedStateMachine):
         for number in range(4):
             self.replace(number)
         self.disk.release_all()
-        self.patch.setattr(leases, "LIFE_SECONDS", -1)  # Every lease has expired.
+        self.disk.clock += 3601  # Every lease has expired, and every other writer is given up.
         self.save_several(0, count=1)
         self.close(0, ALL)
         self.what_must_be_kept_is_whole()
-        history = self.acknowledged[-1]._manifest.history
-        kept = [c for c in surefoot.checkpoints(self.folder) if c._manifest.history == history]
+        history = self.acknowledged[-1]._about.history
+        kept = [c for c in surefoot.checkpoints(self.folder) if c._about.history == history]
         kept = [c for c in kept if c.step <= kept[-1].step]  # What is ahead does not count.
         assert not self.keep or len(kept) <= self.keep.last + self.keep.best
         left = {f for f in litter(self.folder) if not any(prefix in f for prefix in self.torn)}
@@ -353,10 +349,10 @@ def save_until(machine, writer, operation, ending):
         machine.programs[writer].proceed(1)
 
 
-def test_a_newcomer_on_another_host_cannot_sweep_a_save_as_it_is_acknowledged():
+def test_a_newcomer_on_another_host_cannot_collect_a_save_as_it_is_acknowledged():
     with two_hosts(last=1) as machine:
         save_until(machine, 0, "flush", "-of-00001")
-        save_until(machine, 1, "rename", "checkpoint")  # It has listed the other's as unfinished.
+        save_until(machine, 1, "rename", "checkpoint")
         for writer in (0, 1):
             machine.programs[writer].proceed()
         assert len(machine.acknowledged) == 2
@@ -364,14 +360,13 @@ def test_a_newcomer_on_another_host_cannot_sweep_a_save_as_it_is_acknowledged():
 
 @pytest.mark.parametrize("state_file_is_held", [False, True])
 @pytest.mark.parametrize("pause", [("flush", "-of-00001"), ("write", ".index")])
-def test_nor_can_it_sweep_that_of_a_writer_that_only_glances(pause, state_file_is_held):
+def test_nor_one_that_ends_while_it_looks(pause, state_file_is_held):
     """The first writer finishes between any two of the newcomer's operations after its commit."""
     for operations in itertools.count(1):
         with two_hosts(last=None) as machine:
             first, newcomer = machine.programs[:2]
             machine.save(0, ALL, resume=False)
             save_until(machine, 0, *pause)
-            assert first.run._saver._glancing
             if state_file_is_held:
                 machine.disk.hold(machine.folder + "\\checkpoint")
             save_until(machine, 1, "flush", ".index")

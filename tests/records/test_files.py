@@ -114,7 +114,7 @@ def test_a_bucket_gets_few_requests(tmp_path, monkeypatch):
 
         monkeypatch.setattr(LocalStore, name, call)
 
-    monkeypatch.setattr(LocalStore, "is_bucket", True, raising=False)
+    monkeypatch.setattr(LocalStore, "is_remote", True)
     for name in ("stat", "list", "read_into"):
         counted(name)
     assert read(tmp_path / "d") == numbered(30)

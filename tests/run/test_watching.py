@@ -17,7 +17,7 @@ from support.runs import (
 from support.simulated_disk import os_error
 
 import surefoot
-from surefoot.run import leases
+from surefoot.catalog import leases
 from surefoot.storage import processes
 
 pytestmark = pytest.mark.portable

@@ -21,7 +21,8 @@ def os_error(code, path=None):
 
 
 class File:
-    def __init__(self):
+    def __init__(self, modified):
+        self.modified = modified
         self.data = bytearray()
         self.flushed = b""
         self.holders = []  # for each handle of another process, whether it shares delete
@@ -75,6 +76,7 @@ class SimulatedDisk(System):
         self.capacity = 1 << 40
         self.largest_write = 1 << 40
         self.crashed = False
+        self.clock = 0.0  # It moves only when a test moves it.
         if windows:
             self.root.entries = {"C:": Directory(), "UNC": Directory()}
             self.root.flushed = dict(self.root.entries)
@@ -103,7 +105,7 @@ class SimulatedDisk(System):
         """The disk after a crash. `survives()` decides each thing that was not flushed."""
         self.crashed = True
         after = SimulatedDisk(windows=self.windows)
-        after.root = copy.deepcopy(self.root)
+        after.root, after.clock = copy.deepcopy(self.root), self.clock
         journal_survives = survives()  # NTFS never reorders changes to names.
         name_survives = (lambda: journal_survives) if self.windows else survives
 
@@ -195,7 +197,7 @@ class SimulatedDisk(System):
 
     def open_new(self, path, size):
         self.operate("open_new", path)
-        return NewFile(self, path, self._add(path, File()))
+        return NewFile(self, path, self._add(path, File(self.clock)))
 
     def make_folder(self, path):
         self.operate("make_folder", path)
@@ -267,7 +269,9 @@ class SimulatedDisk(System):
         return self._entry(self.find(path))
 
     def _entry(self, node):
-        return Entry(len(node.data), 0.0) if isinstance(node, File) else Entry(0, 0.0, True)
+        return (
+            Entry(len(node.data), node.modified) if isinstance(node, File) else Entry(0, 0.0, True)
+        )
 
     def free_space(self, path):
         return self.room()

@@ -35,7 +35,7 @@ def test_requests_and_bytes_per_save(tmp_path, monkeypatch, size):
 
     results = on_threads(size, work)
     saving = [request for requests, _ in results for request in requests]
-    # A letter may be listed before it is whole, or be deleted by both its writer and the leader.
+    # A message may be listed before it is whole, or be deleted by both its writer and the leader.
     distinct = {
         (v, n, v == "read" and rank) for rank, (rs, _) in enumerate(results) for v, n, _ in rs
     }

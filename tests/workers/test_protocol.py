@@ -14,7 +14,7 @@ from support.runs import flip, steps_in, warnings_in
 from support.workers import Cut, Spied, in_processes, on_threads, spy_on_stores, wait_until
 
 import surefoot
-from surefoot.run import names
+from surefoot.catalog import names
 from surefoot.run.workers import opening, team
 
 pytestmark = [pytest.mark.portable, pytest.mark.current]
@@ -65,7 +65,7 @@ def outcomes(path, steps, size=SIZE, **options):
     return on_threads(size, work)
 
 
-def letters(path):
+def messages(path):
     return sorted(file.name for file in path.glob(".surefoot/*/*"))
 
 
@@ -80,10 +80,10 @@ def test_all_get_the_leaders_checkpoint_and_nothing_piles_up(tmp_path, caplog):
     results = on_threads(8, work)
     last = surefoot.checkpoints(tmp_path)[-1]
     assert results == [(last.path, 6, last.time, {"loss": 0.5})] * 8
-    assert len(letters(tmp_path)) == 1  # The last verdict, which a worker might not have read yet.
+    assert len(messages(tmp_path)) == 1  # The last verdict, which a worker might not have read yet.
     train(tmp_path, [7], size=2, keep=2)
     assert steps_in(tmp_path) == [6, 7]
-    assert len(letters(tmp_path)) == 1
+    assert len(messages(tmp_path)) == 1
     assert len(list(tmp_path.glob("ckpt.*"))) == (8 + 1) + (2 + 1)
     assert warnings_in(caplog) == []
 
@@ -151,7 +151,7 @@ def test_nothing_is_visible_until_a_late_worker_has_written(tmp_path):
 
 @pytest.mark.parametrize("slow", [0, 1])
 def test_a_slow_write_is_not_silence(tmp_path, monkeypatch, slow):
-    monkeypatch.setattr(team, "PATIENCE_SECONDS", 8.0)  # A pulse waits for a busy disk.
+    monkeypatch.setattr(team, "PATIENCE_SECONDS", 8.0)  # A heartbeat waits for a busy disk.
 
     def dawdle(rank, verb, name):
         if (rank, verb) == (slow, "write") and ".data" in name:
@@ -159,7 +159,7 @@ def test_a_slow_write_is_not_silence(tmp_path, monkeypatch, slow):
 
     spy_on_stores(monkeypatch, dawdle)
     assert outcomes(tmp_path, [1]) == [[1]] * SIZE
-    assert len(letters(tmp_path)) == 1
+    assert len(messages(tmp_path)) == 1
 
 
 @pytest.mark.parametrize("late", [0, 2])
@@ -185,7 +185,7 @@ def test_a_silent_worker_is_named_and_later_saves_are_in_step(tmp_path, late):
         assert re.search(rf"step 1 .*(worker|,) {late} .*gave no sign for [\d.]+ s", message)
     assert steps_in(tmp_path) == [2]
     assert len(list(tmp_path.glob("ckpt.*"))) == SIZE + 1
-    assert len(letters(tmp_path)) == 1
+    assert len(messages(tmp_path)) == 1
 
 
 @pytest.mark.parametrize("culprit", [0, 1])
@@ -197,7 +197,7 @@ def test_any_one_failed_request_costs_no_save_and_reuses_no_name(
 
         def fail(rank, verb, name, fail_at=fail_at, fired=fired):
             nonlocal count
-            # Not while opening, nor when looking for letters again.
+            # Not while opening, nor when looking for messages again.
             counts = threading.current_thread().name.startswith("surefoot")
             if rank == culprit and counts and (verb, name) not in fired:
                 count += 1
@@ -303,7 +303,7 @@ KILLED = """
     import numpy as np
     import surefoot
     from support.workers import Cut, join_through_files
-    from surefoot.run import commit
+    from surefoot.formats import native
     from surefoot.run.workers import leader
 
     rank, path, victim, moment = join_through_files(), sys.argv[4], int(sys.argv[5]), sys.argv[6]
@@ -312,7 +312,7 @@ KILLED = """
     with surefoot.Run(path, distributed=True) as run:
         run.save(1, state(1)).result()
         if rank == victim and moment == "writing":
-            commit.crc32c = die
+            native.crc32c = die
         elif rank == victim:
             leader.Leader._decide = die
         print("step", run.save(2, state(2)).result().step)
@@ -330,7 +330,7 @@ def test_a_worker_killed_in_mid_save(tmp_path, victim):
     assert resume(path) == [(1, {1})] * SIZE
     train(path, [3])
     assert len(list(path.glob("ckpt.*"))) == 2 * (SIZE + 1)
-    assert len(letters(path)) == 1
+    assert len(messages(path)) == 1
 
 
 def test_a_leader_killed_just_after_the_commit(tmp_path):
@@ -452,7 +452,7 @@ def test_one_path_that_means_different_folders(tmp_path, monkeypatch, environmen
         assert re.search(
             r"workers 1 \([^)]+\), 3 \([^)]+\) and worker 0 .*1 has .*local", str(error)
         )
-    assert len(letters(tmp_path / "shared")) == len(letters(tmp_path / "local")) == 1
+    assert len(messages(tmp_path / "shared")) == len(messages(tmp_path / "local")) == 1
 
 
 def test_folders_that_differ_though_their_paths_are_spelt_alike(tmp_path, monkeypatch):
@@ -507,8 +507,8 @@ def test_a_receipt_that_cannot_be_sent_hangs_nobody(tmp_path, monkeypatch, failu
     left = iter(range(failures))
 
     def fail(rank, verb, name):
-        letter = names.parse_letter(name.rpartition("/")[2])
-        is_receipt = rank and verb == "write" and letter and letter.subject.isdecimal()
+        message = names.parse_message(name.rpartition("/")[2])
+        is_receipt = rank and verb == "write" and message and message.subject.isdecimal()
         if is_receipt and next(left, None) is not None:
             raise OSError(errno.EIO, "Input/output error")
 

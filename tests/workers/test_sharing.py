@@ -11,7 +11,7 @@ from support.workers import Cut, on_threads, spy_on_stores
 
 import surefoot
 from surefoot import PerWorker
-from surefoot.run import bundle_reader
+from surefoot.formats import bundle
 from surefoot.state import workers
 
 WHOLE = np.arange(7 * 6 * 5, dtype=np.float32).reshape(7, 6, 5)
@@ -42,7 +42,7 @@ def test_any_sharding_resumes_on_any_other_and_loads_whole(
     tmp_path, monkeypatch, before, after, slice_bytes, background
 ):
     monkeypatch.setattr(workers, "SLICE_BYTES", slice_bytes)
-    monkeypatch.setattr(bundle_reader, "_BATCH_BYTES", 10)
+    monkeypatch.setattr(bundle, "_BATCH_BYTES", 10)
     arrays = {"w": WHOLE, "when": WHOLE.astype(np.int64).astype("M8[s]")}  # One is stored as bytes.
 
     def cut(rank, size, axis, blank=False):

@@ -9,7 +9,8 @@ from surefoot._text import byte_size, counted, quoted
 from surefoot.cli import output
 
 if TYPE_CHECKING:
-    from surefoot.commands.pruning import Plan, Removal
+    from surefoot.catalog.collect import Removal
+    from surefoot.commands.prune import Pruning
 
 
 def repair(
@@ -22,16 +23,16 @@ def repair(
 ) -> None:
     """Mend a run's folder, or save a record file's good records.
 
-    It rebuilds `checkpoint` and recovers stranded saves, and keeps whatever it replaces.
+    It rebuilds `checkpoint` and recovers interrupted saves, and keeps whatever it replaces.
     """
-    from surefoot.commands import repairing, walking
+    from surefoot.commands import finding, repair
     from surefoot.records.files import RecordFile
 
-    target = walking.resolve(path)
+    target = finding.resolve(path)
     if to is not None and not isinstance(target, RecordFile):
         raise typer.BadParameter(f"--output goes with a record file, which {quoted(path)} is not.")
     with output.progress() as progress:
-        result = repairing.repair(target, to, progress)
+        result = repair.repair(target, to, progress)
     if as_json:
         output.print_json(result)
     else:
@@ -72,8 +73,8 @@ def prune(
     It follows the rule that the run was saved with; an option changes its part of that rule.
     The newest, the best, and whatever is being read always stay.
     """
-    from surefoot.commands import pruning
-    from surefoot.run.retention import Keep
+    from surefoot.catalog.retention import Keep
+    from surefoot.commands.prune import Pruning
 
     scoring = {"best": best, "metric": metric, "mode": mode}
     if len({value is None for value in scoring.values()}) > 1 or mode not in (None, "min", "max"):
@@ -89,18 +90,20 @@ def prune(
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
     with output.progress() as progress:
-        plan = pruning.plan(path, changes, progress, tensorflow=tensorflow)
+        plan = Pruning(path, changes, progress, tensorflow=tensorflow)
     if not as_json:
         _print_plan(plan)
     removed: list[Removal] = []
     problems: list[str] = []
     if plan.removals and not dry_run and (yes or _confirmed(plan, as_json)):
         with output.progress() as progress:
-            removed, problems = pruning.carry_out(plan, progress)
+            removed, problems = plan.carry_out(progress)
     if as_json:
-        report = {"path": plan.store.locate(), "planned": plan.removals, "kept": plan.kept}
+        report = {"path": plan.path, "planned": plan.removals, "kept": plan.kept}
         deleted = [removal.name for removal in removed]
-        output.print_json(report | {"deleted": deleted, "notes": plan.notes, "problems": problems})
+        output.print_json(
+            report | {"deleted": deleted, "notes": [*plan.notes], "problems": problems}
+        )
     else:
         for name in (removal.name for removal in plan.removals if removal.name in plan.kept):
             output.say(f"{quoted(name)} stays after all: {', '.join(plan.kept[name])}.")
@@ -108,7 +111,7 @@ def prune(
     output.finish(problems, as_json=as_json)
 
 
-def _print_plan(plan: "Plan") -> None:
+def _print_plan(plan: "Pruning") -> None:
     rows = [[r.name, "delete", r.kind, byte_size(r.bytes)] for r in plan.removals]
     rows += [[name, "keep", ", ".join(reasons), ""] for name, reasons in plan.kept.items()]
     rows.sort(key=lambda row: output.natural(row[0]))
@@ -117,7 +120,7 @@ def _print_plan(plan: "Plan") -> None:
         output.say(note)
 
 
-def _confirmed(plan: "Plan", as_json: bool) -> bool:
+def _confirmed(plan: "Pruning", as_json: bool) -> bool:
     # The user must have seen the plan. Both streams count, since NUL passes for a terminal.
     if as_json or not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
         raise typer.BadParameter(
@@ -140,7 +143,7 @@ def cp(
 
     What arrives is verified, and different data is never overwritten. Run it again to resume.
     """
-    from surefoot.commands.copying import copy
+    from surefoot.commands.cp import copy
 
     with output.progress() as progress:
         result = copy(source, destination, progress)
@@ -171,12 +174,12 @@ def export(
 
     A folder stands for its newest checkpoint that verifies.
     """
-    from surefoot.commands import exporting
+    from surefoot.commands import export
 
-    if not file.lower().endswith(exporting.SUFFIXES):
+    if not file.lower().endswith(export.SUFFIXES):
         raise typer.BadParameter(f"{quoted(file)} must end in .safetensors or .npz.")
     with output.progress() as progress:
-        result = exporting.export(source, file, only, progress)
+        result = export.export(source, file, only, progress)
     if as_json:
         output.print_json(result)
         return

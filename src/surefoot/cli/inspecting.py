@@ -10,10 +10,10 @@ from surefoot._text import byte_size, counted
 from surefoot.cli import output
 
 if TYPE_CHECKING:
-    from surefoot.commands.comparing import Change
-    from surefoot.commands.listing import Row
+    from surefoot.commands.diff import Change
+    from surefoot.commands.ls import Row
     from surefoot.commands.record_files import Records
-    from surefoot.commands.showing import Contents
+    from surefoot.commands.show import Contents
 
 
 def doctor(
@@ -23,7 +23,7 @@ def doctor(
 
     Each finding comes with its remedy. Nothing that it creates stays.
     """
-    from surefoot.commands.diagnosing import diagnose
+    from surefoot.commands.doctor import diagnose
 
     with output.progress() as progress:
         found = diagnose(path, progress)
@@ -56,7 +56,7 @@ def doctor(
 
 def ls(path: Annotated[str, typer.Argument(metavar="PATH")], as_json: output.Json = False) -> None:
     """List a folder's checkpoints, and why each is kept."""
-    from surefoot.commands.listing import list_path
+    from surefoot.commands.ls import list_path
 
     listing = list_path(path)
     if as_json:
@@ -129,7 +129,7 @@ def show(
 
     A folder stands for its newest checkpoint.
     """
-    from surefoot.commands import record_files, showing
+    from surefoot.commands import record_files, show
 
     if target := record_files.file_meant(path):
         with output.progress() as progress:
@@ -138,13 +138,13 @@ def show(
         output.finish(records.problems, as_json=as_json)
     else:
         with output.progress() as progress:
-            contents = showing.show_checkpoint(path, progress, statistics=stats)
+            contents = show.show_checkpoint(path, progress, statistics=stats)
         (output.print_json if as_json else _print_checkpoint)(contents)
         output.finish(contents.problems, as_json=as_json)
 
 
 def _print_checkpoint(contents: "Contents") -> None:
-    from surefoot.commands.naming import short_names
+    from surefoot.commands.export import short_names
 
     elements = sum(math.prod(tensor.shape) for tensor in contents.tensors.values())
     output.say(contents.path)
@@ -219,11 +219,11 @@ def verify(
 
     It goes through folders, and all that are below them.
     """
-    from surefoot.commands import verifying
+    from surefoot.commands import verify
 
     verdicts = []
     with output.progress() as progress:
-        for verdict in verifying.verify(paths, progress):
+        for verdict in verify.verify(paths, progress):
             verdicts.append(verdict)
             if not as_json:
                 progress.clear()
@@ -248,8 +248,8 @@ def diff(
 
     A folder stands for its newest checkpoint. The status is 1 if they differ.
     """
-    from surefoot.commands.comparing import compare
-    from surefoot.commands.naming import short_names
+    from surefoot.commands.diff import compare
+    from surefoot.commands.export import short_names
 
     with output.progress() as progress:
         found = compare(first, second, progress)

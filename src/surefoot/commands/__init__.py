@@ -1,1 +1,1 @@
-"""Looking after what is on disk: the work behind the commands, which only parse and print."""
+"""What the commands do, a module each: paths in, a report out."""

@@ -2,11 +2,14 @@
 
 from typing import Any, cast
 
+from surefoot.catalog import leases
+from surefoot.catalog.entries import Entry
+from surefoot.formats.base import Reader
 from surefoot.storage import Store
 
 
 class Progress:
-    """Shows nothing. The command line's subclass draws a bar."""
+    """It shows nothing. The command line's subclass draws a bar."""
 
     def begin(self, what: str, size: int) -> None:
         """Starts a new piece of work, which will read about `size` bytes."""
@@ -19,6 +22,14 @@ class Progress:
 
     def watching(self, store: Store) -> Store:
         return cast(Store, _Watched(store, self))
+
+    def open(self, entry: Entry) -> Reader:
+        return entry.reference._replace(store=self.watching(entry.reference.store)).open()
+
+    def verify(self, entry: Entry) -> None:
+        self.begin(entry.prefix, entry.size)
+        with leases.while_reading(entry.reference):
+            self.open(entry).verify()
 
 
 class _Watched:

@@ -6,19 +6,20 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from surefoot._text import counted, quoted
-from surefoot.codec import example
+from surefoot.catalog import copy
+from surefoot.catalog.scan import Catalog
+from surefoot.codec import example, framing
 from surefoot.codec.wire import MalformedError
-from surefoot.commands import transfer, walking
+from surefoot.commands import finding
 from surefoot.commands.progress import Progress
 from surefoot.errors import PathError
+from surefoot.formats import reading
+from surefoot.formats.base import Reference
 from surefoot.records import scanning
 from surefoot.records.files import RecordFile
 from surefoot.records.scanning import Gap, Stretch
 from surefoot.records.writer import RecordWriter
-from surefoot.run.checkpoint import Location
-from surefoot.run.folder import Folder
-from surefoot.run.survey import Survey
-from surefoot.storage import open_store
+from surefoot.storage import open_store, read_bytes
 
 SAMPLE = 1000  # records whose features are summed up
 MAX_GAPS = 100  # that are described; the rest are counted
@@ -78,15 +79,17 @@ class Tally:
 
 def file_meant(path: str) -> RecordFile | None:
     """The record file at a path, or the only one in a folder that has no checkpoint."""
-    target = walking.resolve(path)
-    if isinstance(target, (RecordFile, Location)):
+    target = finding.resolve(path)
+    if isinstance(target, (RecordFile, Reference)):
         return target if isinstance(target, RecordFile) else None
-    survey = Survey(target, quiet=True)
-    files = [] if survey.candidates or survey.lost else list(walking.record_files(survey.folder))
+    scan = Catalog(target).scan(indexes=False, activity=False)
+    files = [] if scan.checkpoints or scan.lost else list(finding.record_files(scan.listing))
     if len(files) > 1:
         raise PathError(
-            f"{quoted(target.locate())} holds {len(files):,} record files. Name one, such as "
-            f"{quoted(files[0].name)}, or check them all with `surefoot verify`."
+            f"{quoted(target.locate())} holds {len(files):,} record files.",
+            path=target.locate(),
+            remedy=f"Name one, such as {quoted(files[0].name)}, or check them all with "
+            "`surefoot verify`.",
         )
     return files[0] if files else None
 
@@ -102,10 +105,15 @@ def show_records(file: RecordFile, progress: Progress, first: int) -> Records:
                 features[name] = _merged(features.get(name), value)
             if len(shown) < first:
                 shown.append({name: _plain(v) for name, v in sorted(decoded.items())} or record)
-    compression, summary = walking.compression_of(file), dict(sorted(features.items()))
+    compression, summary = _compression_of(file), dict(sorted(features.items()))
     return Records(
         file.path, file.size, compression, tally.records, sampled, summary, shown, tally.problems
     )
+
+
+def _compression_of(file: RecordFile) -> str | None:
+    with reading.explained(file.store, file.name):
+        return framing.compression_of(read_bytes(file.store, file.name, 0, framing.HEADER))
 
 
 def _decode(record: bytes) -> dict[str, example.Value]:
@@ -147,8 +155,8 @@ def salvage(file: RecordFile, output: str | None, progress: Progress) -> list[st
     # Not beside the original, where a pattern or a folder's reader would take both.
     output = output or file.store.locate(f"repaired/{file.name}")
     store, name = open_store(output, writing=True).parent()
-    transfer.require_absent(Folder(store), name, "Move it away, or name another with --output.")
-    with RecordWriter(output, compression=walking.compression_of(file)) as writer:
+    copy.require_absent(store, name, "Move it away, or name another with --output.")
+    with RecordWriter(output, compression=_compression_of(file)) as writer:
         for records in (copied := Tally(file, progress)):
             for record in records:
                 writer.write(record)

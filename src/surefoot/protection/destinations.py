@@ -76,9 +76,7 @@ def unshared(path: object) -> str | None:
     """Workers other than the chief save to temporary folders by design."""
     if not ((text := local_text(path)) and _is_chief_of_several_hosts()):
         return None
-    from surefoot.run.destination import is_temporary
-
-    if not is_temporary(absolute(text)):
+    if not paths.is_temporary(absolute(text)):
         return None
     return (
         f"{quoted(text)} is in a temporary folder, which the other hosts of this job cannot see "

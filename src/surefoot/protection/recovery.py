@@ -124,10 +124,10 @@ def _is_named_as_latest(path: str, state_files: Sequence[str] = transaction.STAT
         return False
     from surefoot.codec import state_file
     from surefoot.codec.wire import MalformedError
-    from surefoot.run import names
+    from surefoot.formats import bundle
 
     folder, name = os.path.split(path)
-    prefix, _ = names.split(name)
+    prefix, _ = bundle.split(name)
     for file in state_files:
         try:
             entry = session.disk.find(os.path.join(folder, file))

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from surefoot._text import quoted
-from surefoot.storage import Entry, Store, is_bucket
+from surefoot.storage import Entry, Store
 
 _COUNT_FILE = re.compile(r"\.(.+)\.(0|[1-9][0-9]{0,18})-([0-9a-f]{8})\.count")
 _OUR_SHARD = re.compile(r"(.+)-[0-9]{5,}")
@@ -51,7 +51,7 @@ def list_folder(folder: Store, expected: Iterable[str] = ()) -> dict[str, Entry]
     have a count, and the shard after each shard.
     """
     listing = folder.list()
-    if is_bucket(folder):  # A bucket's listing never lags.
+    if folder.is_remote:  # A bucket's listing never lags.
         return listing
     start = os.path.join(folder.locate(), "")
     below = (path.removeprefix(start) for path in _just_written.copy() if path.startswith(start))

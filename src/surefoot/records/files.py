@@ -13,7 +13,7 @@ from surefoot._logging import log
 from surefoot._text import quoted
 from surefoot.errors import NotFoundError, PathError, SurefootError
 from surefoot.records.counts import Count, counts_in, list_folder, lost_shards, short_sets
-from surefoot.storage import Entry, Store, is_bucket, open_store
+from surefoot.storage import Entry, Store, open_store
 from surefoot.storage.explaining import unreadable
 from surefoot.storage.files import is_special
 from surefoot.storage.paths import as_text
@@ -193,7 +193,7 @@ class _Finder:
                 entry = _stat(folder, name)
             except PathError as error:
                 # Access to a bucket may begin at this folder.
-                if not (_is_refusal(error) and is_bucket(place) and self._list(place)):
+                if not (_is_refusal(error) and place.is_remote and self._list(place)):
                     raise
         if entry and not entry.is_folder:
             with _unless_refused():  # Reading may be allowed where listing is not.
@@ -233,7 +233,7 @@ class _Finder:
     def _list(self, folder: Store, part: str = "*") -> dict[str, Entry]:
         """`part` of a pattern may spell out a name to look for, or that of a first shard."""
         path, name = folder.locate(), re.sub(r"-\*$", "-00000", part)
-        expected = [] if _WILDCARD.search(name) or name == ".." or is_bucket(folder) else [name]
+        expected = [] if _WILDCARD.search(name) or name == ".." or folder.is_remote else [name]
         listing = self._listings.get(path)
         if listing is None or any(n not in listing and _stat(folder, n) for n in expected):
             with _explained(folder, ""):
@@ -245,7 +245,7 @@ class _Finder:
         if not entry.size:  # A broken link lists as empty, and must not pass for no records.
             with _explained(folder, name):
                 entry = folder.stat(name)
-            if not is_bucket(folder) and is_special(folder.locate(name)):
+            if not folder.is_remote and is_special(folder.locate(name)):
                 raise PathError(
                     f"{quoted(folder.locate(name))} is a pipe or a device, and records are read "
                     "by position.",

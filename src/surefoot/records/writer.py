@@ -12,13 +12,13 @@ from typing import Any
 
 from surefoot._logging import log
 from surefoot._numbers import whole_number
-from surefoot._text import cause, quoted, remedy
+from surefoot._text import cause, quoted
 from surefoot.codec import example, framing
 from surefoot.codec.crc import crc32c
 from surefoot.errors import PathError, SaveError
 from surefoot.records.counts import Count, counts_in, list_folder, note_written
 from surefoot.storage import Store, open_store, write_bytes
-from surefoot.storage.explaining import held_by
+from surefoot.storage.explaining import explain
 from surefoot.storage.local import is_leftover
 from surefoot.storage.paths import PathArgument, as_text
 
@@ -248,16 +248,10 @@ class RecordWriter:
         except BaseException as error:
             self._abandon()
             name = self._name_of(len(self.paths))
-            path, held = self._store.locate(name), held_by(self._store, name, error)
-            holders = self._store.holders(name) if held else ()
-            reason = f"Cannot write {quoted(path)}: {cause(error)}{held}."
             usual = "Check the path, its permissions and the free space, then write it again."
-            fields: dict[str, Any] = {
-                "path": path,
-                "remedy": remedy(error, usual),
-                "holders": holders,
-            }
-            self._failure = SaveError(reason, **fields)
+            self._failure = explain(SaveError, "Cannot write", self._store, name, error, usual)
             if isinstance(error, OSError):
-                raise error_class(reason, **fields) from error
+                raise explain(
+                    error_class, "Cannot write", self._store, name, error, usual
+                ) from error
             raise

@@ -1,1 +1,1 @@
-"""Commit, resume, retention, and finding what is in a folder."""
+"""`Run`, and the public ways to read what it saved."""

@@ -1,81 +1,62 @@
-"""One checkpoint, Surefoot's or TensorFlow's."""
+"""The public ways to read: `Checkpoint`, `checkpoints` and `load`."""
 
+import numbers
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 from surefoot import state
-from surefoot.codec import manifest
+from surefoot._logging import log
+from surefoot.catalog import leases, locating, sidecars
+from surefoot.catalog.scan import Catalog
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.manifest import Manifest
-from surefoot.run import arguments, leases, names, reading, reports
-from surefoot.run.bundle_reader import BundleReader
-from surefoot.run.reports import Reports
-from surefoot.run.v1_reader import V1Reader
+from surefoot.errors import SurefootError
+from surefoot.formats import reading
+from surefoot.formats.base import Reader, Reference
 from surefoot.state.workers import Worker
-from surefoot.storage import Store
-
-
-class Location(NamedTuple):
-    """Where a checkpoint is. For V1, `prefix` is the file, or the `?????` pattern of several."""
-
-    store: Store
-    prefix: str
-    is_v1: bool = False
-
-    def reader(self) -> reading.Reader:
-        return (V1Reader if self.is_v1 else BundleReader)(self.store, self.prefix)
-
-    @property
-    def first_file(self) -> str:
-        return names.v1_files(self.prefix)[0] if self.is_v1 else self.prefix + names.INDEX
-
-    def modified(self) -> float:
-        with reading.explained(self.store, self.first_file):
-            return self.store.stat(self.first_file).modified
-
-    def open(self, reported: Reports | None = None) -> "Checkpoint":
-        """Reads just enough to describe the checkpoint."""
-        found = reading.from_table(self.store, self.first_file, manifest.read)
-        found = found or Manifest("", names.step_in(self.prefix), self.modified(), {}, ())
-        return Checkpoint(self, found, reported)
+from surefoot.storage.paths import PathArgument
 
 
 class Checkpoint:
     """A saved state. It holds no file open. `checkpoints`, `Run.save` and `Run.resume` give these.
 
-    Each read raises `DamagedError` if the bytes do not verify, and `NotFoundError` if the
-    checkpoint has since been pruned.
+    Each read raises `DamagedError` if the bytes do not verify, `NotFoundError` if the checkpoint
+    has since been pruned, and `PathError` if the storage cannot be read just now.
     """
 
     def __init__(
-        self, location: Location, described: Manifest, reported: Reports | None = None
+        self,
+        reference: Reference,
+        about: Manifest | None = None,
+        metrics: dict[str, float] | None = None,
     ) -> None:
-        self._location = location
-        self._manifest = described
-        self._reported = reported
-        self._kept_reader: reading.Reader | None = None
+        self._reference = reference
+        self._about = about or reference.describe()
+        self._metrics = metrics
+        self._kept_reader: Reader | None = None
 
     @property
     def step(self) -> int:
         """For a checkpoint of TensorFlow's, the number that ends its name, or else 0."""
-        return self._manifest.step
+        return self._about.step
 
     @property
     def path(self) -> str:
         """The prefix, as TensorFlow and `surefoot.load` take it."""
-        return self._location.store.locate(self._location.prefix)
+        return self._reference.path
 
     @property
     def time(self) -> float:
         """When it was saved, in Unix seconds; for one of TensorFlow's, its file's time."""
-        return self._manifest.time
+        return self._about.time
 
     @property
     def metrics(self) -> dict[str, float]:
         """Those given to `save`, and those reported before this was listed or first asked."""
-        self._reported = self._reported or Reports(self._location.store).refresh()
-        return self._manifest.metrics | self._reported.metrics(names.stem(self._location.prefix))
+        if self._metrics is None:
+            reports = sidecars.Reports(self._reference.store).refresh()
+            self._metrics = self._about.metrics | reports.metrics(self._reference.prefix)
+        return dict(self._metrics)
 
     @property
     def tensors(self) -> Mapping[str, TensorInfo]:
@@ -84,35 +65,33 @@ class Checkpoint:
 
     def load(self, into: Any = None) -> Any:
         """Returns the state. Nothing in `into` is assigned until all has verified and matched."""
-        return self._load(into, None)
-
-    def _load(self, into: Any, worker: Worker | None) -> Any:
-        with self._leased():
-            return state.restore(self._location.reader(), into, worker)
+        return restore(self._reference, into)
 
     def read(self, name: str) -> Array:
         """One tensor, as NumPy. Strings and variants are object arrays of `bytes`."""
-        with self._leased():
+        with leases.while_reading(self._reference):
             return self._reader().read([name])[name]
 
     def verify(self) -> None:
         """Checks every byte against its checksum, in bounded memory. Raises `DamagedError`."""
-        with self._leased():
-            self._location.reader().verify()
+        with leases.while_reading(self._reference):
+            self._reference.open().verify()
 
     def report(self, metrics: Mapping[str, Any]) -> None:
         """Adds or overrides metrics, from any process. They count for `Keep(best=...)`."""
-        plain = arguments.plain_metrics(metrics)
-        self._location.modified()  # Raises if it is gone, since the score would be lost with it.
-        reports.add(self._location.store, names.stem(self._location.prefix), plain)
-        self._reported = None
+        plain, store, index = (
+            plain_metrics(metrics),
+            self._reference.store,
+            self._reference.index_file,
+        )
+        with reading.explained(store, index):
+            store.stat(index)  # This raises if it is gone, since the score would be lost with it.
+        sidecars.report(self._reference, plain)
+        self._metrics = None
 
-    def _leased(self) -> AbstractContextManager[None]:
-        return leases.while_reading(self._location.store, self._location.prefix)
-
-    def _reader(self) -> reading.Reader:
-        """Parsed once, so that reading tensors one by one does not parse the index for each."""
-        self._kept_reader = self._kept_reader or self._location.reader()
+    def _reader(self) -> Reader:
+        """The index is parsed once, so that reading tensors one by one stays fast."""
+        self._kept_reader = self._kept_reader or self._reference.open()
         return self._kept_reader
 
     def __eq__(self, other: object) -> bool:
@@ -123,3 +102,88 @@ class Checkpoint:
 
     def __repr__(self) -> str:
         return f"Checkpoint(step={self.step}, path={self.path!r})"
+
+
+def checkpoints(path: PathArgument) -> list[Checkpoint]:
+    """The checkpoints in a folder, oldest first, TensorFlow's own before Surefoot's.
+
+    Their data is not verified. One whose index does not parse is left out, with a warning.
+
+    Args:
+        path: A folder, which may be absent, or one checkpoint.
+
+    Raises:
+        PathError: The folder or an index cannot be read just now.
+
+    Example:
+        >>> with surefoot.Run("runs/a") as run:
+        ...     _ = run.save(500, {"lr": 0.1}, metrics={"loss": 0.25})
+        >>> [(each.step, each.metrics) for each in surefoot.checkpoints("runs/a")]
+        [(500, {'loss': 0.25})]
+    """
+    target = locating.resolve(path)
+    if isinstance(target, Reference):
+        return [Checkpoint(target)]
+    found, scan = [], Catalog(target).scan()
+    scan.require_state()
+    for entry in scan.checkpoints:
+        if entry.condition == "unknown":
+            raise entry.error or SurefootError(entry.path)
+        if entry.is_described:
+            found.append(Checkpoint(entry.reference, entry.about, entry.metrics))
+        elif entry.condition == "damaged":
+            log.warning("%s", entry.error)
+    return found
+
+
+def load(path: PathArgument, into: Any = None) -> Any:
+    """Loads one checkpoint, or a folder's newest that verifies.
+
+    Args:
+        path: A folder, a prefix, any one file of a checkpoint, or a SavedModel's folder.
+        into: Objects to fill. Nothing in them is assigned until all has verified and matched.
+
+    Raises:
+        NotFoundError: Nothing was saved there.
+        DamagedError: Something was, and none of it verifies.
+        MismatchError: What was saved does not fit `into`.
+        PathError: The storage cannot be read just now.
+
+    Example:
+        >>> with surefoot.Run("runs/a") as run:
+        ...     _ = run.save(500, {"lr": 0.1})
+        >>> surefoot.load("runs/a")
+        {'lr': 0.1}
+    """
+    return locating.use_path(path, lambda reference: restore(reference, into))
+
+
+def restore(reference: Reference, into: Any, worker: Worker | None = None) -> Any:
+    with leases.while_reading(reference):
+        return state.restore(reference.open(), into, worker)
+
+
+def plain_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    """Python numbers by name, from numbers or one-element tensors of any framework."""
+    if metrics is None:
+        return {}
+    if not isinstance(metrics, Mapping):
+        raise TypeError(
+            f"metrics must map names to numbers, like {{'loss': 0.3}}, not {metrics!r}."
+        )
+    plain: dict[str, float] = {}
+    for name, value in metrics.items():
+        try:
+            if not isinstance(name, str) or isinstance(value, (str, bytes)):
+                raise TypeError
+            # `item` spares the warning that `float` draws from a tensor that needs gradients.
+            number = value.item() if hasattr(value, "item") else value
+            plain[name] = float(number)
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            raise TypeError(
+                f"Metric {name!r} must have a text name and a single number, not {value!r}. "
+                "Put anything else in the state."
+            ) from None
+        if isinstance(number, numbers.Integral):
+            plain[name] = int(number)
+    return plain

@@ -1,28 +1,30 @@
 """Carries one writer's saves through: names, retries, the commit and the housekeeping."""
 
 import contextlib
-import errno
-import time
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 from surefoot._logging import log
-from surefoot._text import byte_size, cause, quoted
-from surefoot.codec.bundle import Piece
+from surefoot._text import byte_size, cause, quoted, remedy
+from surefoot.catalog import commit, locating, names, retention
+from surefoot.catalog.entries import Scan
+from surefoot.catalog.retention import Keep
+from surefoot.catalog.scan import Catalog
+from surefoot.codec import dtypes
 from surefoot.codec.manifest import Manifest
 from surefoot.errors import PathError, SaveError
-from surefoot.run import commit, fallback, finding, names
-from surefoot.run.checkpoint import Checkpoint, Location
-from surefoot.run.folder import Folder
+from surefoot.formats.base import Reference
+from surefoot.formats.native import Name
+from surefoot.run.checkpoint import Checkpoint, restore
 from surefoot.run.housekeeping import Housekeeper
-from surefoot.run.names import Name
-from surefoot.run.retention import Keep
 from surefoot.state import Captured, capture
 from surefoot.state.workers import ALONE
 from surefoot.storage import retry
 from surefoot.storage.paths import PathArgument
+
+Resumed = tuple[Checkpoint, Any]
 
 
 class OvertakenError(Exception):
@@ -38,97 +40,105 @@ class HopelessError(Exception):
 
 
 class Saver:
-    """Not for two threads at once; `Run` has one save in flight."""
+    """It is not for two threads at once; `Run` has one save in flight."""
 
-    def __init__(self, folder: Folder, keep: Keep | None, writer: str | None = None) -> None:
-        self._store = folder.store
+    _workers = 1
+
+    def __init__(self, scan: Scan, keep: Keep | None, writer: str | None = None) -> None:
+        self._store = scan.listing.store
+        self._catalog = Catalog(self._store, scan)
         self._writer = writer or names.new_id()
-        self._writers = {self._writer}  # whose saves the last listing showed
         self._history: str | None = None
-        self._commit = max((name.commit for name in folder.saves), default=0)
+        self._commit = scan.highest_commit
         self._committed: Name | None = None
-        self._had_checkpoints = any(s.index_size and not s.pending for s in folder.saves.values())
-        self._previous: Manifest | None = None
-        self._begun = self._glancing = False
-        self._last: tuple[int, int] | None = None  # a step, and a digest of its tensors
-        self._stale = False
-        self.housekeeper = Housekeeper(folder, self._writer, keep)
-        # A notebook drops its Run without closing it, and the next must not take it for a rival.
-        self._withdraw = weakref.finalize(self, self.housekeeper.rivals.withdraw)
+        self._previous: Checkpoint | None = None  # the one last saved or resumed from
+        self._digest: int | None = None  # of the tensors last saved
+        self._has_begun = self._is_stale = False
+        self.housekeeper = Housekeeper(self._catalog, scan, self._writer, keep)
+        # A notebook drops its Run unclosed, and the next must not take it for a second writer.
+        self._withdraw = weakref.finalize(self, self.housekeeper.withdraw)
 
-    def resume(
-        self, state: Any, given: "Checkpoint | PathArgument | None"
-    ) -> tuple[Checkpoint, Any] | None:
-        return self._resume(given, lambda checkpoint: checkpoint._load(state, ALONE))
+    def resume(self, state: Any, given: "Checkpoint | PathArgument | None") -> Resumed | None:
+        return self._resume(given, lambda reference: restore(reference, state, ALONE))
 
     def turn(self) -> AbstractContextManager[None]:
-        """Surrounds all that may keep a call of `Run.save` from going on to `save`."""
+        """Lets the other workers know if this one fails before its save begins."""
         return contextlib.nullcontext()
 
     def capture(self, state: Any) -> Captured:
         return capture(state)
 
     def _resume(
-        self, given: "Checkpoint | PathArgument | None", use: Callable[[Checkpoint], Any]
-    ) -> tuple[Checkpoint, Any] | None:
-        found: tuple[Checkpoint, Any] | None
+        self, given: "Checkpoint | PathArgument | None", use: Callable[[Reference], Any]
+    ) -> Resumed | None:
+        def open_and_use(reference: Reference) -> Resumed:
+            return Checkpoint(reference), use(reference)
+
         if isinstance(given, Checkpoint):
-            found = given, use(given)
+            found = given, use(given._reference)
         elif given is not None:
-            found = finding.use_path(given, use)
+            found = locating.use_path(given, open_and_use)
         else:
-            self.housekeeper.rivals.accept(Folder(self._store))
-            found = fallback.use_newest(self._store, use, self.housekeeper.note_damage)
-            if not found and self._had_checkpoints:
-                raise PathError(
-                    f"The checkpoints in {quoted(self._store.locate())} have vanished since this "
-                    "Run was opened.",
-                    path=self._store.locate(),
-                    remedy="Put them back, or open a new Run to start over.",
-                )
-        if found:
-            self.housekeeper.note_sound(found[0]._location)
-            self._continue_from(found[0])
+            self.housekeeper.inherit(self._scan())
+            if not (newest := self._catalog.newest(open_and_use, resuming=True)):
+                return None
+            found = newest[1]
+        self._continue_from(found[0])
         return found
+
+    def _scan(self, *, indexes: bool = False) -> Scan:
+        scan = self._catalog.scan(indexes=indexes, activity=indexes)
+        self._commit = max(self._commit, scan.highest_commit)
+        return scan
 
     def _continue_from(self, checkpoint: Checkpoint) -> None:
         """A checkpoint from elsewhere starts a history: many runs may start from that one."""
-        folder, location = Folder(self._store), checkpoint._location
-        self._previous = checkpoint._manifest
-        later = [s.name for s in folder.saves.values() if s.index_size and not s.pending]
-        later = [n for n in later if not self.housekeeper.is_damaged(n.prefix)]
-        if (
-            later
-            and names.parse(location.prefix) in folder.saves
-            and (name := max(later, key=lambda name: name.step)).step > checkpoint.step
-        ):
+        reference, self._previous = checkpoint._reference, checkpoint
+        if reference.store.locate() == self._store.locate():
+            with contextlib.suppress(OSError):
+                self._catalog.mark_sound(reference.prefix)
+        scan = self._scan()
+        entry = next((e for e in scan.entries if e.prefix == reference.prefix), None)
+        if entry and entry.name:
+            self._history = checkpoint._about.history or None
+        elif entry and scan.is_here(entry) and not scan.highest_commit:
+            self._history = self._history or _new_history()  # It is one of TensorFlow's.
+        has_later = any(e.name and e.about.step > checkpoint.step for e in scan.checkpoints)
+        if entry and (has_later or checkpoint._about.nan):
+            with contextlib.suppress(
+                PathError
+            ):  # The state is loaded, and advice cannot undo that.
+                self._advise(checkpoint, self._scan(indexes=True))
+
+    def _advise(self, resumed: Checkpoint, scan: Scan) -> None:
+        """Names the checkpoints in the folder that the user may rather go on from."""
+        sound = [entry for entry in scan.checkpoints if entry.name and entry.is_sound]
+        furthest = max(reversed(sound), key=lambda entry: entry.about.step, default=None)
+        if furthest and furthest.about.step > resumed.step:
             log.warning(
                 "Resuming from step %d, though step %d is there too. To go on from that one "
                 "instead, call run.resume(state, %r).",
-                checkpoint.step,
-                name.step,
-                self._store.locate(name.prefix),
+                resumed.step,
+                furthest.about.step,
+                furthest.path,
             )
-        if names.parse(location.prefix) in folder.saves:
-            self._history = checkpoint._manifest.history or None
-        elif folder.has_file(location.prefix + names.INDEX) and not folder.saves:
-            self._history = self._history or _new_history()  # One of TensorFlow's, in this folder.
+        history = [e for e in sound if e.about.history == self._history]
+        history = [e for e in history if e.about.step <= resumed.step]
+        if history and (spared := retention.before_nan(history)):
+            before = max(spared.values(), key=history.index)
+            tensors = [name for name in spared if spared[name] is before]
+            _warn_of_nan(resumed.step, tensors, before.about.step, before.path)
 
     def save(
         self, captured: Captured, about: Manifest, overtaken: Callable[[], bool]
     ) -> Checkpoint:
         """Raises `SaveError` once the retries are spent."""
-        pauses = list(retry.PAUSES)
-        while True:
-            try:
-                return self._attempt(captured, about, overtaken)
-            except Exception as error:
-                if overtaken():
-                    raise OvertakenError from error
-                if not (pauses and isinstance(error, OSError)):
-                    raise self._failure(captured, about.step, error) from error
-                log.info("Saving step %d failed, and will be retried: %s", about.step, error)
-            time.sleep(pauses.pop(0))
+        try:
+            return retry.again(lambda: self._attempt(captured, about, overtaken))
+        except Exception as error:
+            if overtaken():
+                raise OvertakenError from error
+            raise self._failure(captured, about.step, error) from error
 
     def close(self) -> None:
         self.housekeeper.close()
@@ -137,68 +147,43 @@ class Saver:
     def _attempt(
         self, captured: Captured, about: Manifest, overtaken: Callable[[], bool]
     ) -> Checkpoint:
-        self._glancing = self.housekeeper.may_glance(self._commit)
-        # A new name for every try: the last one's files may be held, or may yet appear.
-        self._commit = max(0 if self._glancing else self._look(), self._commit) + 1
+        scan = self._scan()
+        self._warn_before_saving(scan)
+        if not self._has_begun:
+            self._has_begun = True
+            self.housekeeper.begin()
+        # Every try takes a new name, since the last one's files may be held, or may yet appear.
+        self._commit += 1
         name = Name(self._commit, self._writer, about.step)
-        if overtaken():  # Only now: a save that begins after this line gets a higher number.
+        if overtaken():  # A save that begins after this line gets a higher number.
             raise OvertakenError
         self._history = self._history or _new_history()
-        about, pieces, folder = self._commit_as(
-            name, captured, about._replace(history=self._history)
+        about, target = about._replace(history=self._history), name.at(self._store, self._workers)
+        saved = commit.save(
+            self._catalog, target, about, lambda: self._write(name, captured, about)
         )
-        if folder.is_glance and not self.housekeeper.state_file_is_unchanged():
-            folder = Folder(self._store)
-        if any(each > name and each.writer not in self._writers for each in folder.saves):
-            # It may take this save for a dead writer's, and sweep it. It will know the next name.
-            raise OSError(errno.EAGAIN, "Another Run began saving there meanwhile")
         self._acknowledge(name)
         if not overtaken():
-            self.housekeeper.after_commit(folder, name, about)
-        self._warn_if_stale(about.step, pieces)
-        if self._previous and (new := sorted(set(about.nan) - set(self._previous.nan))):
-            log.warning(
-                "Step %d has NaN in %s, which had none at step %d. That checkpoint is spared.",
-                about.step,
-                quoted(new[0]),
-                self._previous.step,
-            )
-        self._previous = about
-        return Checkpoint(Location(self._store, name.prefix), about)
+            self.housekeeper.after_commit(saved, scan.state)
+        self._warn_after_saving(saved)
+        self._previous = Checkpoint(target, saved.about)
+        return self._previous
+
+    def _write(self, name: Name, captured: Captured, about: Manifest) -> commit.Written:
+        return commit.write_alone(name.at(self._store), captured.tensors, captured.tree)
 
     def _acknowledge(self, name: Name) -> None:
         self._committed = name
 
-    def _look(self) -> int:
-        """Lists the folder, and returns its highest commit number."""
-        folder = Folder(self._store)
-        if not self._begun:
-            self._begin(folder)
-        self._writers = {self._writer, *(name.writer for name in folder.saves)}
-        highest = max((name.commit for name in folder.saves), default=0)
-        if self._committed and self._committed.commit > highest:
+    def _warn_before_saving(self, scan: Scan) -> None:
+        if self._committed and self._committed.commit > scan.highest_commit:
             self._committed = None
             log.warning(
                 "The last checkpoint has vanished from %s. Saving goes on there; check that the "
                 "folder was not moved, and that its disk is still mounted.",
                 quoted(self._store.locate()),
             )
-        return highest
-
-    def _commit_as(
-        self, name: Name, captured: Captured, about: Manifest
-    ) -> tuple[Manifest, list[Piece], Folder]:
-        def write() -> commit.Written:
-            return commit.write_alone(self._store, name, captured.tensors, captured.tree)
-
-        return commit.commit(self._store, name, about, write, glance=self._glancing)
-
-    def _begin(self, folder: Folder) -> None:
-        self._begun = True
-        self.housekeeper.before_first_save(folder)
-        earlier = sum(file.endswith(names.INDEX) for file in folder.others) + sum(
-            save.index_size is not None and not save.pending for save in folder.saves.values()
-        )
+        earlier = sum(not entry.pending and scan.is_here(entry) for entry in scan.checkpoints)
         if earlier and self._history is None:
             log.warning(
                 "%s already holds %d checkpoint(s), and this run did not resume from them. It "
@@ -208,39 +193,56 @@ class Saver:
                 earlier,
             )
 
-    def _warn_if_stale(self, step: int, pieces: list[Piece]) -> None:
+    def _warn_after_saving(self, saved: commit.Saved) -> None:
+        previous, step = self._previous, saved.about.step
+        pieces = [piece for each in saved.contents.pieces.values() for piece in each]
         digest = hash(tuple((piece.name, piece.size, piece.crc) for piece in pieces))
-        same = bool(pieces) and self._last is not None and self._last[1] == digest
-        if same and self._last and self._last[0] != step and not self._stale:
-            self._stale = True
+        is_same = bool(pieces) and digest == self._digest
+        if previous and (new := sorted(set(saved.about.nan).difference(previous._about.nan))):
+            _warn_of_nan(step, new, previous.step, previous.path)
+        elif previous and is_same and previous.step != step and not self._is_stale:
+            self._is_stale = True
             log.warning(
                 "Steps %d and %d in %s have identical tensors, so the state is probably stale. "
                 "Pass the live objects, or build the state again for each save.",
-                self._last[0],
+                previous.step,
                 step,
                 quoted(self._store.locate()),
             )
-        self._stale &= same
-        self._last = step, digest
+        self._is_stale &= is_same
+        self._digest = digest
 
     def _failure(self, captured: Captured, step: int, error: Exception) -> SaveError:
-        remedy = "Check the folder's permissions and its disk or connection."
-        remedy = getattr(error, "remedy", remedy)
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+        advice = remedy(error, "Check the folder's permissions and its disk or connection.")
+        if retry.is_full(error):
+            sizes = (dtypes.byte_count(t.dtype, t.shape) for t in captured.tensors.values())
+            size = sum(sizes) + sum(2 * len(name) + 128 for name in captured.tensors)
             free = self._store.free_space()
-            remedy = (
-                f"It needs {byte_size(commit.size_of(captured.tensors))}, and "
+            advice = (
+                f"It needs {byte_size(size)}, and "
                 f"{'an unknown amount' if free is None else byte_size(free)} is free. "
                 "Free some space or quota, or keep fewer checkpoints."
             )
-        elif isinstance(error, HopelessError):
-            remedy = error.remedy
-        elif not isinstance(error, OSError):
-            remedy = "The state could not be read; leave it unchanged until `save` returns."
+        elif not isinstance(error, (OSError, HopelessError)):
+            advice = "The state could not be read; leave it unchanged until `save` returns."
+        path = self._store.locate()
         return SaveError(
-            f"Could not save step {step} to {quoted(self._store.locate())}: {cause(error)}. "
-            f"{remedy} Earlier checkpoints are untouched."
+            f"Could not save step {step} to {quoted(path)}: {cause(error)}.",
+            path=path,
+            remedy=f"{advice} Earlier checkpoints are untouched.",
         )
+
+
+def _warn_of_nan(step: int, tensors: list[str], clean_step: int, clean_path: str) -> None:
+    log.warning(
+        "Step %d has NaN in %s%s, which had none at step %d. That checkpoint is spared; to go "
+        "back to it, call run.resume(state, %r).",
+        step,
+        quoted(tensors[0]),
+        f" and {len(tensors) - 1} more" if tensors[1:] else "",
+        clean_step,
+        clean_path,
+    )
 
 
 def _new_history() -> str:

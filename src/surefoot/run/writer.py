@@ -9,19 +9,20 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
-from surefoot import _exit, _threads
+from surefoot import _engines, _exit, _threads
 from surefoot._logging import log
+from surefoot._numbers import whole_number
 from surefoot._text import quoted
+from surefoot.catalog import retention
+from surefoot.catalog.retention import Keep
 from surefoot.codec.manifest import Manifest
 from surefoot.errors import SaveError
-from surefoot.run import arguments, retention
-from surefoot.run.checkpoint import Checkpoint
-from surefoot.run.destination import checked_folder
+from surefoot.run.checkpoint import Checkpoint, plain_metrics
+from surefoot.run.destination import open_folder
 from surefoot.run.job import Job
-from surefoot.run.retention import Keep
 from surefoot.run.saver import OvertakenError, Saver
 from surefoot.run.signals import StopSignals
-from surefoot.run.workers import engines, opening
+from surefoot.run.workers import opening
 from surefoot.run.workers.follower import Follower
 from surefoot.run.workers.team import Team
 from surefoot.state import Captured, Snapshotter
@@ -44,6 +45,15 @@ class Run:
         max_failures: How many saves in a row may fail before the next one raises.
         distributed: Where there are several workers, True to save from all together, each
             making the same calls in the same order, or False to save from this process alone.
+
+    Example:
+        >>> for attempt in ("first", "second"):
+        ...     with surefoot.Run("runs/a", keep=3) as run:
+        ...         state, done = run.resume({"lr": 0.1})
+        ...         print(attempt, "starts after step", done)
+        ...         _ = run.save(done + 500, state)
+        first starts after step 0
+        second starts after step 500
     """
 
     def __init__(
@@ -56,16 +66,16 @@ class Run:
         distributed: bool | None = None,
     ) -> None:
         rule = retention.as_rule(keep)
-        self._max_failures = arguments.whole_number("max_failures", max_failures, 1)
+        self._max_failures = whole_number("max_failures", max_failures, 1)
         self._background = background
         self._saver: Saver | Follower
         self._team: Team | None = None
-        if group := engines.choose(path, distributed):
+        if group := _engines.choose(path, distributed):
             self._team, self._saver = opening.open_together(group, path, rule)
             self._store = self._team.store
         else:
             self._store = open_store(path, writing=True)
-            self._saver = Saver(checked_folder(self._store), rule)
+            self._saver = Saver(open_folder(self._store), rule)
         self._stop_agreed = False
         self._keep = retention.to_json(rule)
         self._signals = StopSignals()
@@ -112,7 +122,8 @@ class Run:
         """Restores the newest checkpoint that verifies, or the one given, to continue its history.
 
         Returns the state and its step: 0, with the state untouched, if nothing was ever saved.
-        Raises `DamagedError` if something was and none verifies.
+        Raises `DamagedError` if something was and none verifies, and `PathError` if the storage
+        could not tell.
         """
         with self._lock:
             self._settle_last()
@@ -130,9 +141,10 @@ class Run:
         A save that fails is retried, then logged and set on the future, and training goes on.
         Raises at once for a value that cannot be saved, and `SaveError` after `max_failures`.
         """
-        about = Manifest(
-            "", arguments.step_number(step), time.time(), arguments.plain_metrics(metrics), ()
-        )._replace(keep=self._keep)
+        # A Keras variable, such as `optimizer.iterations`, is no index but converts to one.
+        number = step if hasattr(step, "__index__") else getattr(step, "numpy", lambda: step)()
+        step = whole_number("step", number, 0)
+        about = Manifest("", step, time.time(), plain_metrics(metrics), (), self._keep)
         with self._lock:
             self._require_open()
             interrupting = self._saving

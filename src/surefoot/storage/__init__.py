@@ -13,7 +13,6 @@ __all__ = [
     "Sink",
     "Store",
     "find",
-    "is_bucket",
     "open_store",
     "read_bytes",
     "write_bytes",
@@ -38,8 +37,3 @@ def open_store(path: object, *, writing: bool = False) -> Store:
             reason = f"Cannot save to {quoted(root)}: {cause(error)}."
             raise PathError(reason, path=root, remedy=advice) from error
     return local.LocalStore(root, system, guard)
-
-
-def is_bucket(store: Store) -> bool:
-    """Whether every call is a request that takes a while and is charged for."""
-    return getattr(store, "is_bucket", False)  # Not by class: a store may be wrapped.

@@ -12,14 +12,14 @@ from surefoot.storage.bucket_upload import Upload
 from surefoot.storage.paths import Url
 from surefoot.storage.protocol import Entry, Sink, failure
 
-READ_THREADS = 16  # A request spends most of its time waiting, and one connection is slow.
 _RANGE = 8 << 20
 
 
 class BucketStore:
     """See `Store` for what each call guarantees. A put is durable once answered: no flushes."""
 
-    is_bucket = True
+    is_remote = True
+    read_threads = 16  # A request spends most of its time waiting, and one connection is slow.
 
     def __init__(self, url: Url, client: Client | None = None) -> None:
         self._url = url
@@ -37,6 +37,22 @@ class BucketStore:
 
     def child(self, name: str) -> "BucketStore":
         return BucketStore(self._url._replace(key=self._key(name)), self._client)
+
+    def identity(self) -> str:
+        return self.locate().rstrip("/") + "/"
+
+    def follow(self, path: str) -> "tuple[BucketStore, str] | None":
+        *steps, name = path.removeprefix(self.identity()).split("/")
+        leaves = steps and (not steps[0] or ":" in steps[0] or ".." in steps)
+        if leaves or not path.isprintable():
+            return None
+        return self.child("/".join(step for step in steps if step not in ("", "."))), name
+
+    def allows(self, name: str) -> bool:
+        return True
+
+    def is_link(self, name: str) -> bool:
+        return False
 
     def list(self, folder: str = "") -> dict[str, Entry]:
         key = self._key(folder)
@@ -77,7 +93,7 @@ class BucketStore:
             if (count := self._read_range(name, offset + start, part)) < len(part):
                 ends.append(start + count)
 
-        _threads.for_each(fetch, range(0, len(view), _RANGE), READ_THREADS)
+        _threads.for_each(fetch, range(0, len(view), _RANGE), self.read_threads)
         return min(ends)
 
     def _read_range(self, name: str, offset: int, view: memoryview) -> int:

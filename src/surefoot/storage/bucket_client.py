@@ -38,8 +38,9 @@ class Client:
             import obstore.store
         except ImportError:
             raise PathError(
-                f"Cannot use {quoted(url)}: buckets need the package obstore. Install Surefoot "
-                "with its extra 'cloud', or run `pip install obstore`."
+                f"Cannot use {quoted(url)}: buckets need the package obstore.",
+                path=str(url),
+                remedy="Install Surefoot with its extra 'cloud', or run `pip install obstore`.",
             ) from None
         kind = {"s3": "S3Store", "gs": "GCSStore", "az": "AzureStore"}[url.scheme]
         self._kind = getattr(obstore.store, kind)
@@ -50,8 +51,9 @@ class Client:
             self.store = self._build(TIMEOUT_SECONDS)
         except Exception as error:
             raise PathError(
-                f"Cannot use {quoted(url)}: {bucket_errors.summary(error)}. "
-                + bucket_errors.credentials_remedy(url.scheme)
+                f"Cannot use {quoted(url)}: {bucket_errors.summary(error)}.",
+                path=str(url),
+                remedy=bucket_errors.credentials_remedy(url.scheme),
             ) from None
 
     def __reduce__(self) -> tuple[Any, ...]:

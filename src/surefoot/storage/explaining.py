@@ -1,19 +1,41 @@
-"""Gives a store's errors their path, cause, holder and remedy."""
+"""Gives a store's errors their path, cause, holders and remedy."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TypeVar
 
 from surefoot._text import cause, quoted, remedy
-from surefoot.errors import PathError
+from surefoot.errors import PathError, SurefootError
 from surefoot.storage.protocol import Store
 from surefoot.storage.retry import may_be_held
 
+E = TypeVar("E", bound=SurefootError)
 
-def held_by(store: Store, name: str, error: BaseException) -> str:
-    """Words to add to an error's cause, naming the process that has the file where known."""
+
+def explain(
+    kind: type[E], action: str, store: Store, name: str, error: BaseException, advice: str
+) -> E:
+    """An error such as "Cannot read 'x': ...". `advice` stands unless the store knows better."""
+    path = store.locate(name)
     holders = store.holders(name) if isinstance(error, OSError) and may_be_held(error) else ()
-    return f"; it is open in {', '.join(map(quoted, holders))}" if holders else ""
+    held = f"; it is open in {', '.join(map(quoted, holders))}" if holders else ""
+    reason = f"{action} {quoted(path)}: {cause(error)}{held}."
+    return kind(reason, path=path, remedy=remedy(error, advice), holders=holders)
+
+
+@contextlib.contextmanager
+def explaining(
+    kind: type[SurefootError], action: str, store: Store, name: str, advice: str
+) -> Iterator[None]:
+    """Raises what `explain` gives for any `OSError` in the block that is not explained yet."""
+    try:
+        yield
+    except SurefootError:
+        raise
+    except OSError as error:
+        raise explain(kind, action, store, name, error, advice) from error
 
 
 def unreadable(store: Store, name: str, error: OSError) -> PathError:
-    advice = remedy(error, "Check its permissions and its disk or connection, then try again.")
-    path = store.locate(name)
-    reason = f"Cannot read {quoted(path)}: {cause(error)}{held_by(store, name, error)}."
-    return PathError(reason, path=path, remedy=advice)
+    advice = "Check its permissions and its disk or connection, then try again."
+    return explain(PathError, "Cannot read", store, name, error, advice)

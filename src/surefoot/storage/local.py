@@ -28,6 +28,7 @@ else:
 T = TypeVar("T")
 
 LONGEST_LAG_SECONDS = 120.0  # NFS keeps a listing for up to a minute.
+STAGED = ".surefoot-new"  # ends the name of a file until it is whole
 
 _IMPATIENT_SECONDS = 60.0
 _COPY_CHUNK = 4 << 20
@@ -100,6 +101,9 @@ class LocalStore:
     A store whose root is empty takes absolute paths for names. It serves files that other code
     has named, and checks each against all the mounts that it knows.
     """
+
+    is_remote = False
+    read_threads = 2
 
     def __init__(
         self,
@@ -526,6 +530,27 @@ class LocalStore:
         same_drive = ntpath.splitdrive(there)[0] == ntpath.splitdrive(here)[0]
         usable = same_drive and not there.startswith(here) and self.is_folder(temporary)
         return ntpath.normpath(temporary) if usable else self.folder_of(folder)
+
+    def identity(self) -> str:
+        return os.path.join(os.path.normcase(os.path.realpath(self._root)), "")
+
+    def follow(self, path: str) -> "tuple[LocalStore, str] | None":
+        folder, name = os.path.split(os.path.join(self._root, path))
+        if os.path.normcase(os.path.normpath(folder)) == os.path.normcase(self._root):
+            return self, name
+        if paths.url_scheme(path) or folder[:2] in ("//", "\\\\"):
+            return None
+        try:
+            root = paths.resolve(folder, windows=self._system.windows, writing=False)
+            (guard := MountGuard(self._system, root, writing=False)).require()
+        except OSError:
+            return None  # It is a path of another machine.
+        return LocalStore(root, self._system, guard), name
+
+    def allows(self, name: str) -> bool:
+        """Windows would take a colon for a drive, or for a hidden stream."""
+        parts = name.split("/") if self._system.windows else ()
+        return not any("\\" in part or paths.windows_name_problem(part) for part in parts)
 
     def free_space(self) -> int | None:
         try:

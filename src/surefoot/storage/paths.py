@@ -1,9 +1,11 @@
 """Turns what the user typed into one absolute path or URL, or says why it cannot be meant."""
 
+import contextlib
 import functools
 import ntpath
 import os
 import re
+import tempfile
 from typing import NamedTuple, TypeAlias
 
 from surefoot._logging import log
@@ -11,6 +13,7 @@ from surefoot._text import quoted
 from surefoot.errors import PathError
 
 PathArgument: TypeAlias = "str | os.PathLike[str]"
+Problem = tuple[str, str]  # what is wrong with a path, and the remedy
 
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
@@ -38,9 +41,14 @@ def as_text(path: object) -> str:
     if isinstance(path, (str, bytes, os.PathLike)) and (text := os.fsdecode(path)).strip():
         return text
     raise PathError(
-        f"Cannot use {path!r} as a path. Pass a path such as 'runs/first'. If this one came from "
-        "a flag or an environment variable, check that it is set and spelt correctly."
+        f"Cannot use {path!r} as a path.",
+        remedy="Pass a path such as 'runs/first'. If this one came from a flag or an environment "
+        "variable, check that it is set and spelt correctly.",
     )
+
+
+def _unusable(text: str, problem: Problem) -> PathError:
+    return PathError(f"Cannot use {quoted(text)}: {problem[0]}.", path=text, remedy=problem[1])
 
 
 def url_scheme(text: str) -> str | None:
@@ -66,27 +74,31 @@ def bucket_url(path: object, *, writing: bool) -> Url | None:
     if _SECRET.search(text):
         raise PathError(
             f"Cannot use this {scheme}:// URL: it holds a credential, which would end up in names "
-            "and logs. Pass only the bucket and the folder, and set credentials in the environment."
+            "and logs.",
+            remedy="Pass only the bucket and the folder, and set credentials in the environment.",
         )
     bucket, *names = text.partition("://")[2].split("/")
     if _CONTROL.search(text) or any("\ud800" <= c <= "\udfff" for c in text):
-        problem = "it holds a character that a bucket's names cannot. If it was read in, strip it."
+        problem = (
+            "it holds a character that a bucket's names cannot",
+            "If it was read in, strip it.",
+        )
     elif "\\" in (text if writing else bucket):
-        problem = "it holds a backslash. Join a URL with '/', not with os.path.join."
+        problem = "it holds a backslash", "Join a URL with '/', not with os.path.join."
     elif not _BUCKET.fullmatch(bucket):
-        problem = f"{quoted(bucket)} is not a bucket's name. Write {scheme}://bucket/folder."
+        problem = f"{quoted(bucket)} is not a bucket's name", f"Write {scheme}://bucket/folder."
     elif ".." in names:
-        problem = "a bucket has no '..'. Write the folder's whole path."
+        problem = "a bucket has no '..'", "Write the folder's whole path."
     else:
         return Url(scheme, bucket, "/".join(name for name in names if name not in ("", ".")))
-    raise PathError(f"Cannot use {quoted(text)}: {problem}")
+    raise _unusable(text, problem)
 
 
 def resolve(path: object, *, windows: bool, writing: bool) -> str:
     """The absolute form of a local path. An odd name that exists can still be read."""
     text = as_text(path)
     if (problem := _problem(text, windows)) and (writing or not os.path.lexists(text)):
-        raise PathError(f"Cannot use {quoted(text)}: {problem}")
+        raise _unusable(text, problem)
     text = os.path.expanduser(text)
     try:
         if not windows:
@@ -94,10 +106,8 @@ def resolve(path: object, *, windows: bool, writing: bool) -> str:
             return os.path.realpath(text) if ".." in text.split("/") else os.path.abspath(text)
         absolute = ntpath.abspath(text)
     except FileNotFoundError:
-        raise PathError(
-            f"Cannot use {quoted(text)}: the working directory no longer exists. "
-            "Pass an absolute path."
-        ) from None
+        problem = "the working directory no longer exists", "Pass an absolute path."
+        raise _unusable(text, problem) from None
     if _DRIVE.match(text) and text[2:3] not in ("/", "\\"):
         _say_drive_relative(text, absolute)
     return absolute
@@ -113,51 +123,55 @@ def _say_drive_relative(text: str, absolute: str) -> None:
     )
 
 
-def _problem(text: str, windows: bool) -> str | None:
+def _problem(text: str, windows: bool) -> Problem | None:
     if controls := dict.fromkeys(_CONTROL.findall(text)):
         known = [_CONTROL_NAMES.get(c, (f"character {ord(c)}", f"{ord(c):o}")) for c in controls]
         meant = text.translate({ord(c): f"\\{k[1]}" for c, k in zip(controls, known, strict=True)})
         return (
-            f"it contains {' and '.join(name for name, _ in known)}. If a backslash was meant, "
-            f"write r{quoted(meant)} or use forward slashes; if the path was read from a file, "
-            "strip it."
+            f"it contains {' and '.join(name for name, _ in known)}",
+            f"If a backslash was meant, write r{quoted(meant)} or use forward slashes; if the path "
+            "was read from a file, strip it.",
         )
     try:
         os.fsencode(text)
     except UnicodeEncodeError:
-        return "this system's file names cannot hold one of its characters. Choose another name."
+        return "this system's file names cannot hold one of its characters", "Choose another name."
     if scheme := url_scheme(text):
         known_as = _SYNONYMS.get(scheme)
-        return f"{scheme}:// is not a kind of storage that Surefoot knows. " + (
+        return f"{scheme}:// is not a kind of storage that Surefoot knows", (
             f"Write {known_as}://bucket/folder."
             if known_as
             else "Pass a folder's path, or a URL that starts with s3://, gs:// or az://."
         )
     if _FLATTENED_URL.match(text):
-        return "it looks like a URL that lost a slash. Pass URLs as str, never through pathlib."
+        return "it looks like a URL that lost a slash", "Pass URLs as str, never through pathlib."
     if windows:  # `-?????-of-` is how TensorFlow names a V1 checkpoint in several files.
         names = re.split(r"[/\\]", ntpath.splitdrive(text.replace("-?????-of-", "-"))[1])
         return next(filter(None, map(windows_name_problem, names)), None)
     if _DRIVE.match(text) or "\\" in text:
         return (
             "it is a Windows path, and this is not Windows, where it would become one oddly named "
-            "folder. Use a path of this system, with forward slashes and no drive."
+            "folder",
+            "Use a path of this system, with forward slashes and no drive.",
         )
     return None
 
 
-def windows_name_problem(name: str) -> str | None:
+def windows_name_problem(name: str) -> Problem | None:
     if name in ("", ".", ".."):
         return None
     if forbidden := re.search(r'[<>:"|?*]', name):
-        return f"Windows forbids {quoted(forbidden[0])} in a name ({quoted(name)}). Use '-' or '_'."
+        return (
+            f"Windows forbids {quoted(forbidden[0])} in a name ({quoted(name)})",
+            "Use '-' or '_'.",
+        )
     if _DEVICE.fullmatch(name):
-        return f"Windows reserves the name {quoted(name)} for a device. Choose another."
+        return f"Windows reserves the name {quoted(name)} for a device", "Choose another."
     if name[-1] in ". ":
         ending = "dot" if name[-1] == "." else "space"
-        return f"Windows drops the {ending} that ends {quoted(name)}. Remove it."
+        return f"Windows drops the {ending} that ends {quoted(name)}", "Remove it."
     if len(name) > 255:
-        return "Windows limits a name to 255 characters. Shorten it."
+        return "Windows limits a name to 255 characters", "Shorten it."
     return None
 
 
@@ -166,3 +180,17 @@ def extended(path: str) -> str:
     if path.startswith(("\\\\?\\", "\\\\.\\")):
         return path
     return "\\\\?\\UNC" + path[1:] if path.startswith("\\\\") else "\\\\?\\" + path
+
+
+def is_temporary(path: str) -> bool:
+    # Not `tempfile.gettempdir()`, which writes a file, and may settle on the working directory.
+    roots = [tempfile.tempdir, *map(os.environ.get, ("TMPDIR", "TEMP", "TMP"))]
+    roots += ["/tmp", "/var/tmp", "/dev/shm"] if os.name == "posix" else []
+    inside = tuple(map(_comparable, filter(None, roots)))
+    return os.path.isabs(path) and _comparable(path).startswith(inside)
+
+
+def _comparable(folder: str) -> str:
+    with contextlib.suppress(OSError):  # Windows cannot resolve every path that it can use.
+        folder = os.path.realpath(folder)
+    return os.path.join(os.path.normcase(folder), "")

@@ -27,6 +27,9 @@ class Store(Protocol):
     `FileNotFoundError` only where the storage that was opened has said that a name is absent.
     """
 
+    is_remote: bool  # Every call is a slow request that is charged for, and no listing lags.
+    read_threads: int  # so many reads at once keep the storage busy
+
     def locate(self, name: str = "") -> str:
         """The path or URL by which a person or another program reaches `name`."""
 
@@ -35,6 +38,20 @@ class Store(Protocol):
 
     def child(self, name: str) -> "Store":
         """A folder below, which need not exist."""
+
+    def identity(self) -> str:
+        """Equal for every spelling of this folder, and the start of those of the folders below."""
+
+    def follow(self, path: str) -> "tuple[Store, str] | None":
+        """The folder and the name that a path in one of this folder's files leads to.
+
+        None where it leads to another host or bucket: a file's contents never send Surefoot there.
+        """
+
+    def allows(self, name: str) -> bool:
+        """Whether a file can have that name, which may have come from other storage."""
+
+    def is_link(self, name: str) -> bool: ...
 
     def list(self, folder: str = "") -> dict[str, Entry]:
         """What is directly in `folder`; nothing if it is absent.

@@ -3,7 +3,7 @@
 import errno
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -71,11 +71,16 @@ def briefly(call: Callable[[], T], seconds: float | None = None) -> T:
     raise failure
 
 
-def again(work: Callable[[], T], failure: type[Exception] = OSError) -> T:
-    """Tries a whole operation three times, whatever the `failure`. Each try takes new names."""
-    for pause in PAUSES:
+def again(
+    work: Callable[[], T],
+    when: type[Exception] = OSError,
+    *,
+    pauses: Sequence[float] | None = None,
+) -> T:
+    """Tries a whole operation once more after each pause, if it raises `when`."""
+    for pause in PAUSES if pauses is None else pauses:
         try:
             return work()
-        except failure:
+        except when:
             time.sleep(pause)
     return work()

@@ -17,7 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils._pytree import tree_map
 
 import surefoot
-from surefoot.run.workers import engines
+from surefoot import _engines
 from surefoot.state import workers
 
 folder, saving = Path(sys.argv[1]), sys.argv[2] == "save"
@@ -101,7 +101,7 @@ with surefoot.Run(folder / "tensors", distributed=True) as run:
     with pytest.raises(TypeError, match="yet to be reduced"):
         run.save(1, DTensor.from_local(table, line, [Partial()]))
     run.save(1, tensors)
-beside = engines._gloo_beside(dist.group.WORLD)._get_backend(torch.device("cpu"))
+beside = _engines._gloo_beside(dist.group.WORLD)._get_backend(torch.device("cpu"))
 assert beside.options._timeout == timedelta(hours=3)
 alone = surefoot.Run(folder / f"alone.{rank}", distributed=False)
 with alone, pytest.raises(TypeError, match="sharded across workers"):

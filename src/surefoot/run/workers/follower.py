@@ -9,8 +9,9 @@ from typing import Any
 from surefoot._text import cause, quoted
 from surefoot.codec.manifest import Manifest, decode_metrics
 from surefoot.errors import SaveError, SurefootError
-from surefoot.run import names
-from surefoot.run.checkpoint import Checkpoint, Location
+from surefoot.formats import native
+from surefoot.formats.base import Reference
+from surefoot.run.checkpoint import Checkpoint
 from surefoot.run.workers import receipts, resuming
 from surefoot.run.workers.team import IN_STEP, VERDICT, WITHDRAWN, Team, describe
 from surefoot.state import Captured
@@ -54,7 +55,7 @@ class Follower:
         finally:
             team.discard(sent)
         if "lost" in verdict:
-            # Before looking, so that a leader that was only slow does not commit afterwards.
+            # This comes before looking, so that a slow leader does not commit afterwards.
             team.tell(WITHDRAWN, f"worker 0 {verdict['lost']}")
             return self._without_verdict(calls, about.step, verdict["lost"])
         if "error" in verdict:
@@ -62,40 +63,47 @@ class Follower:
         call = calls[max(calls)]
         metrics = decode_metrics(call["metrics"])
         about = Manifest(call["history"], about.step, call["time"], metrics, ())
-        return Checkpoint(Location(team.store, verdict["prefix"]), about)
+        return Checkpoint(self._reference(verdict), about)
+
+    def _reference(self, message: Any) -> Reference:
+        name = native.parse(message["prefix"])
+        assert name
+        return name.at(self._team.store, self._team.worker.size)
 
     def _take_part(
         self, captured: Captured, step: int, calls: dict[int, Any], sent: list[str | None]
     ) -> Any:
         team, receipt, resend_until = self._team, None, 0.0
-        while True:  # Afresh after each call: time spent writing is no silence of the leader's.
+        while True:  # Each call starts a new wait, so that writing is not taken for silence.
             for mail, lost in team.watch([0]):
-                # Not for ever: the leader takes even a torn letter for a sign of life.
+                # Resending ends, since the leader takes even a torn message for a sign of life.
                 if sent and not sent[-1] and time.monotonic() < resend_until:
                     sent[-1] = team.tell(str(max(calls)), receipt)
-                current = [found for found in mail if found.letter.turn == team.turn]
+                current = [found for found in mail if found.message.turn == team.turn]
                 for found in current:
-                    if found.letter.subject == VERDICT and (verdict := team.read(found)):
+                    if found.message.subject == VERDICT and (verdict := team.read(found)):
                         return verdict
                 if lost:
                     return {"lost": lost[0]}
-                if any(f.letter.turn > team.turn and f.letter.subject.isdecimal() for f in mail):
-                    if any(found.letter.subject == VERDICT for found in current):
+                if any(f.message.turn > team.turn and f.message.subject.isdecimal() for f in mail):
+                    if any(found.message.subject == VERDICT for found in current):
                         continue  # It could not be read just now.
                     return {"lost": "went on to a later save"}
-                asked = {int(f.letter.subject): f for f in current if f.letter.subject.isdecimal()}
+                asked = {
+                    int(f.message.subject): f for f in current if f.message.subject.isdecimal()
+                }
                 attempt = max(asked, default=0)
                 if attempt > max(calls, default=0) and (call := team.read(asked[attempt])):
                     calls[attempt] = call
-                    # Only while writing: two that both wait and pulse would wait for ever.
-                    with team.pulsing():
+                    # Heartbeats stop with the writing, or two that both wait would wait for ever.
+                    with team.heartbeats():
                         receipt = self._answer(call, captured, step)
                         sent.append(team.tell(str(attempt), receipt))
                     resend_until = time.monotonic() + team.patience
                     break
 
     def _answer(self, call: Any, captured: Captured, step: int) -> Any:
-        name = names.parse(call["prefix"])
+        name = native.parse(call["prefix"])
         if name is None or name.step != step:
             return {"error": f"saved step {step} instead", "errno": None}
         try:
@@ -108,11 +116,12 @@ class Follower:
     def _without_verdict(self, calls: dict[int, Any], step: int, why: str) -> Checkpoint:
         """The index is the commit, whether or not the leader lived to say so."""
         if calls:
-            location = Location(self._team.store, calls[max(calls)]["prefix"])
             with contextlib.suppress(SurefootError):
-                location.reader()
-                return location.open()
+                (reference := self._reference(calls[max(calls)])).open()
+                return Checkpoint(reference)
         raise SaveError(
             f"Could not save step {step} to {quoted(self._team.store.locate())}: "
-            f"{self._team.named([0])} {why}. {IN_STEP} Earlier checkpoints are untouched."
+            f"{self._team.named([0])} {why}.",
+            path=self._team.store.locate(),
+            remedy=f"{IN_STEP} Earlier checkpoints are untouched.",
         )

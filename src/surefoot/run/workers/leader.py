@@ -2,20 +2,20 @@
 
 import contextlib
 import errno
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from surefoot import _threads
 from surefoot._logging import log
 from surefoot._text import printable, quoted
-from surefoot.codec.bundle import Piece
+from surefoot.catalog import collect, commit, names
+from surefoot.catalog.entries import Scan
+from surefoot.catalog.retention import Keep
 from surefoot.codec.manifest import Manifest, encode_metrics
 from surefoot.errors import SaveError
-from surefoot.run import commit, names
+from surefoot.formats.native import Name
 from surefoot.run.checkpoint import Checkpoint
-from surefoot.run.folder import Folder
-from surefoot.run.names import Name
-from surefoot.run.retention import Keep
 from surefoot.run.saver import HopelessError, Saver
 from surefoot.run.workers import receipts, resuming
 from surefoot.run.workers.team import IN_STEP, VERDICT, Found, Team, describe
@@ -25,8 +25,9 @@ _READERS = 8  # threads for receipts, each of which is a round trip to a bucket
 
 
 class Leader(Saver):
-    def __init__(self, team: Team, folder: Folder, keep: Keep | None) -> None:
-        super().__init__(folder, keep, team.writer)
+    def __init__(self, team: Team, scan: Scan, keep: Keep | None) -> None:
+        super().__init__(scan, keep, team.writer)
+        self._workers = team.worker.size
         self._team = team
         self._attempts = 0  # in this turn
         self._calls: list[str] = []
@@ -49,9 +50,9 @@ class Leader(Saver):
     def save(
         self, captured: Captured, about: Manifest, overtaken: Callable[[], bool]
     ) -> Checkpoint:
-        with self._team.pulsing(), self._telling_of_failure():
+        with self._team.heartbeats(), self._telling_of_failure():
             checkpoint = super().save(captured, about, overtaken)
-            self._sweep_letters()
+            self._collect_messages()
         return checkpoint
 
     @contextlib.contextmanager
@@ -73,14 +74,6 @@ class Leader(Saver):
             self._team.discard(self._calls)
             self._calls = []
 
-    def _commit_as(
-        self, name: Name, captured: Captured, about: Manifest
-    ) -> tuple[Manifest, list[Piece], Folder]:
-        workers = self._team.worker.size
-        return commit.commit(
-            self._store, name, about, lambda: self._write(name, captured, about), workers
-        )
-
     def _acknowledge(self, name: Name) -> None:
         super()._acknowledge(name)
         self._decide({"prefix": name.prefix})  # Now, so that nobody waits for the housekeeping.
@@ -93,9 +86,9 @@ class Leader(Saver):
         try:
             own = receipts.write_share(self._team, name, captured)
         except OSError:
-            self._collect()  # Files that are still being written could not be cleared away.
+            self._receipts()  # Files that are still being written could not be cleared away.
             raise
-        everyone = [own, *self._collect()]
+        everyone = [own, *self._receipts()]
         written = receipts.add_up(self._team, captured, everyone)
         if not self._warned_of_differences and (differing := receipts.differing(everyone)):
             self._warned_of_differences = True
@@ -107,7 +100,7 @@ class Leader(Saver):
             )
         return written
 
-    def _collect(self) -> list[Any]:
+    def _receipts(self) -> list[Any]:
         """Waits until each of the others has answered or is lost. Raises unless all wrote."""
         team, subject = self._team, (self._team.turn, str(self._attempts))
         waiting = set(range(1, team.worker.size))
@@ -116,10 +109,10 @@ class Leader(Saver):
 
         def read(found: Found) -> None:
             if (answer := team.read(found)) is not None:
-                answers[found.letter.rank] = answer
+                answers[found.message.rank] = answer
 
         for mail, lost in team.watch(waiting):
-            new = [f for f in mail if f.letter.rank in waiting and f.letter[1::2] == subject]
+            new = [f for f in mail if f.message.rank in waiting and f.message[1::2] == subject]
             _threads.for_each(read, new, _READERS)
             for rank in lost.keys() - answers.keys():
                 absent.setdefault(lost[rank], []).append(rank)
@@ -140,9 +133,10 @@ class Leader(Saver):
             raise OSError(getattr(errno, answer["errno"], errno.EIO), reason)
         return [answers[rank] for rank in sorted(answers)]
 
-    def _sweep_letters(self) -> None:
-        """Everyone took part in this commit, so nobody still needs a letter from before it."""
+    def _collect_messages(self) -> None:
         team = self._team
-        for (writer, turn, _, _), file, _ in team.look(names.CALLS) + team.look(names.RECEIPTS):
-            if turn < team.turn if writer == team.writer else not self.housekeeper.rivals.seen:
-                team.discard([file])
+        found = {
+            each.file: each.message for each in team.look(names.CALLS) + team.look(names.RECEIPTS)
+        }
+        by = collect.Collector(-math.inf, team.writer, self.housekeeper.is_shared)
+        collect.apply(self._store, collect.spent_messages(found, team.turn, by))

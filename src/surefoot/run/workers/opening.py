@@ -5,41 +5,40 @@ import json
 import os
 import socket
 import sys
-import time
 from typing import Any
 
+from surefoot._engines import Group
 from surefoot._text import cause, quoted
+from surefoot.catalog import names
+from surefoot.catalog.entries import Scan
+from surefoot.catalog.retention import Keep
 from surefoot.errors import PathError
-from surefoot.run import names
-from surefoot.run.destination import checked_folder
-from surefoot.run.folder import Folder
-from surefoot.run.retention import Keep
-from surefoot.run.workers.engines import Group
+from surefoot.run.destination import open_folder
+from surefoot.run.workers.collectives import together
 from surefoot.run.workers.follower import Follower
 from surefoot.run.workers.leader import Leader
-from surefoot.run.workers.talking import together
-from surefoot.run.workers.team import HELLO, Team, pauses
+from surefoot.run.workers.team import HELLO, Team, polls
 from surefoot.storage import Store, open_store, processes
 
 SHOW_SECONDS = 70.0  # for a new file to show on another host. NFS caches a listing for up to 60.
 
 
 def open_together(group: Group, path: object, keep: Keep | None) -> tuple[Team, Leader | Follower]:
-    def look() -> tuple[Store, Folder | None]:
+    def look() -> tuple[Store, Scan | None]:
         store = open_store(path, writing=True)
-        return store, None if group.rank else checked_folder(store)
+        return store, None if group.rank else open_folder(store)
 
     def introduce(_: object) -> Any:
         return {"host": socket.gethostname(), "process": processes.identity(), "id": names.new_id()}
 
-    (store, folder), members = together(group, "Run()", look, introduce)
+    (store, scan), members = together(group, "Run()", look, introduce)
     team = Team(group, store, members[0]["id"], members)
     _prove_shared(team)
-    return team, Follower(team) if folder is None else Leader(team, folder, keep)
+    return team, Follower(team) if scan is None else Leader(team, scan, keep)
 
 
 def _prove_shared(team: Team) -> None:
-    """Each reads a new letter from the other side, just as it will have to in every save."""
+    """Each reads a new message from the other side, just as it will have to in every save."""
     sent = []
 
     def greet() -> None:
@@ -54,12 +53,11 @@ def _prove_shared(team: Team) -> None:
     def listen() -> list[int]:
         """Which followers are cut off, as far as this worker can tell."""
         unheard = {0} if team.group.rank else set(range(1, team.group.size))
-        deadline = time.monotonic() + SHOW_SECONDS
-        for _ in pauses():
+        for _ in polls(SHOW_SECONDS):
             unheard -= {
-                f.letter.rank for f in team.mail() if f.letter.rank in unheard and team.read(f)
+                f.message.rank for f in team.mail() if f.message.rank in unheard and team.read(f)
             }
-            if not unheard or time.monotonic() > deadline:
+            if not unheard:
                 break
         return [team.group.rank] if team.group.rank and unheard else sorted(unheard)
 

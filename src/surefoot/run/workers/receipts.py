@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from surefoot._text import quoted
+from surefoot.catalog import commit
 from surefoot.codec import bundle, slices
 from surefoot.codec.bundle import Piece
 from surefoot.codec.dtypes import TensorInfo
 from surefoot.codec.manifest import Shard, dump_json
-from surefoot.run import commit, names
-from surefoot.run.names import Name
+from surefoot.formats import native
+from surefoot.formats.native import Name
 from surefoot.run.saver import HopelessError
 from surefoot.run.workers.team import Team
 from surefoot.state import Captured
@@ -24,8 +25,8 @@ def write_share(team: Team, name: Name, captured: Captured) -> dict[str, Any]:
     """Writes and flushes this worker's data file, and returns the receipt."""
     assert captured.share
     rank, size = team.worker
-    file = names.data_file(name.prefix, rank, size)
-    shard, pieces, nan = commit.write_shard(team.store, file, rank, captured.tensors)
+    file = name.at(team.store, size).files[rank]
+    shard, pieces, nan = native.write_shard(team.store, file, rank, captured.tensors)
     places = captured.share.slices
     return {
         "shard": shard,

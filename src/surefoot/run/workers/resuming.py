@@ -5,15 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 from surefoot import state
+from surefoot.catalog import leases, locating
 from surefoot.errors import SurefootError
-from surefoot.run import finding
-from surefoot.run.checkpoint import Checkpoint, Location
-from surefoot.run.workers.talking import together
+from surefoot.formats import FORMATS
+from surefoot.formats.base import Reference
+from surefoot.run.checkpoint import Checkpoint
+from surefoot.run.saver import Resumed
+from surefoot.run.workers.collectives import together
 from surefoot.run.workers.team import Team
 from surefoot.storage import Store, open_store
 
-Resumed = tuple[Checkpoint, Any]
-Search = Callable[[Callable[[Checkpoint], Any]], Resumed | None]
+Search = Callable[[Callable[[Reference], Any]], Resumed | None]
 
 _TOPIC = "resume()"
 
@@ -22,13 +24,13 @@ def lead(team: Team, target: Any, given: Any, search: Search) -> Resumed | None:
     """`search` goes through the candidates as a single writer would."""
     home = _home(team, given)
 
-    def propose(checkpoint: Checkpoint) -> Any:
-        store, prefix, is_v1 = checkpoint._location
+    def propose(reference: Reference) -> Any:
         # Workers may have one folder under different paths.
-        folder = None if store.locate() == home.locate() else store.locate()
-        with checkpoint._leased():  # Until the last worker has read.
-            together(team.group, _TOPIC, lambda: [folder, prefix, is_v1], lambda said: said)
-            return _verify(team, checkpoint._location, target)[1]
+        folder = None if reference.store.locate() == home.locate() else reference.store.locate()
+        proposal = [reference.format.name, folder, reference.prefix, reference.files]
+        with leases.while_reading(reference):  # It is held until the last worker has read.
+            together(team.group, _TOPIC, lambda: proposal, lambda said: said)
+            return _verify(team, reference, target)[1]
 
     found, _ = together(team.group, _TOPIC, lambda: search(propose), bool)
     return found and _assign(team, found)
@@ -37,11 +39,11 @@ def lead(team: Team, target: Any, given: Any, search: Search) -> Resumed | None:
 def follow(team: Team, target: Any, given: Any) -> Resumed | None:
     home, found = _home(team, given), None
     while isinstance(word := together(team.group, _TOPIC, lambda: None)[1][0], list):
-        folder, prefix, is_v1 = word
+        kind, folder, prefix, files = word
         found = None  # First, so that two checkpoints are never in memory at once.
         with contextlib.suppress(Exception):  # The leader has it too, and says what comes next.
             store = home if folder is None else open_store(folder)
-            found = _verify(team, Location(store, prefix, is_v1), target)
+            found = _verify(team, Reference(FORMATS[kind], store, prefix, tuple(files)), target)
     if word and found is None:
         raise SurefootError("The workers are out of step in resume(). Start them all again.")
     return _assign(team, found) if word and found else None
@@ -51,15 +53,15 @@ def _home(team: Team, given: Any) -> Store:
     def find() -> Store:
         if given is None:
             return team.store
-        place = given._location if isinstance(given, Checkpoint) else finding.resolve(given)
-        return place.store if isinstance(place, Location) else place
+        place = given._reference if isinstance(given, Checkpoint) else locating.resolve(given)
+        return place.store if isinstance(place, Reference) else place
 
     return together(team.group, _TOPIC if given is None else "resume(checkpoint)", find)[0]
 
 
-def _verify(team: Team, location: Location, target: Any) -> Resumed:
+def _verify(team: Team, reference: Reference, target: Any) -> Resumed:
     def prepare() -> Resumed:
-        return location.open(), state.prepare(location.reader(), target, team.worker)
+        return Checkpoint(reference), state.prepare(reference.open(), target, team.worker)
 
     return together(team.group, "the reading in resume()", prepare)[0]
 

@@ -1,41 +1,42 @@
-"""One worker's view of the others, and the letters by which they save without collectives.
+"""One worker's view of the others, and the messages by which they save without collectives.
 
-A letter is a note in one of two folders: the leader's calls, and everyone else's receipts. They are
-found by listing, since a mount may remember that a name was absent.
+A message is a file in one of two folders: the leader's calls, and everyone else's receipts. They
+are found by listing, since a mount may remember that a name was absent.
 """
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from surefoot import _threads
+from surefoot._engines import Group
 from surefoot._text import cause, printable
-from surefoot.run import names, notes
-from surefoot.run.names import Letter
-from surefoot.run.workers import talking
-from surefoot.run.workers.engines import Group
+from surefoot.catalog import names, sidecars
+from surefoot.catalog.names import Message
+from surefoot.run.workers import collectives
 from surefoot.state import Captured, capture
 from surefoot.state.workers import Worker
-from surefoot.storage import Store, processes
+from surefoot.storage import Store, processes, retry
 
-# How long a worker may be silent. One that is saving shows a pulse, however long that takes.
+# How long a worker may be silent. One that is saving sends heartbeats, however long that takes.
 PATIENCE_SECONDS = 300.0
-_PULSES_PER_PATIENCE = 5
-_MAX_LETTER = 1 << 30
+_HEARTBEATS_PER_PATIENCE = 5
+_MAX_MESSAGE = 1 << 30
 
 IN_STEP = (
     "Every worker must be running, and save the same steps in the same order. If one can be "
     "minutes late, wait for it by reading stop_requested on all just before saving."
 )
 
-# The subjects of letters. A call and its receipts have the number of the attempt instead.
-HELLO, PULSE, VERDICT, WITHDRAWN, LEFT = "hello", "pulse", "verdict", "withdrawn", "left"
+# The subjects of messages. A call and its receipts have the number of the attempt instead.
+HELLO, HEARTBEAT, VERDICT, WITHDRAWN, LEFT = "hello", "heartbeat", "verdict", "withdrawn", "left"
 
 
 class Found(NamedTuple):
-    letter: Letter
+    message: Message
     file: str  # in `.surefoot`
     size: int
 
@@ -53,28 +54,28 @@ class Team:
         self.outbox, self.inbox = folders[::-1] if group.rank else folders
 
     def named(self, ranks: Iterable[int]) -> str:
-        return talking.listed(ranks, self._hosts)
+        return collectives.listed(ranks, self._hosts)
 
     def any(self, question: str, answer: bool) -> bool:
-        return any(talking.exchange(self.group, question, answer))
+        return any(collectives.exchange(self.group, question, answer))
 
     def capture(self, state: Any) -> Captured:
         # Twice, since replicas often start alike.
         return capture(state, self.worker, sample=self.turn <= 2)
 
     def send(self, subject: str, value: Any, turn: int | None = None) -> str:
-        letter = Letter(self.writer, self.turn if turn is None else turn, self.group.rank, subject)
-        file = f"{self.outbox}/{names.letter_file(letter)}"
+        message = Message(
+            self.writer, self.turn if turn is None else turn, self.group.rank, subject
+        )
+        file = f"{self.outbox}/{names.message_file(message)}"
         # Flushed, since a mount may show other hosts nothing sooner.
-        notes.write(self.store, file, value, limit=_MAX_LETTER)
+        sidecars.write(self.store, file, value, limit=_MAX_MESSAGE)
         return file
 
     def tell(self, subject: str, value: Any, turn: int | None = None) -> str | None:
         """Like `send`, but tries again and never raises: the others can do without, by waiting."""
-        for pause in (0.05, 0.2, 0):
-            with contextlib.suppress(OSError):
-                return self.send(subject, value, turn)
-            time.sleep(pause)
+        with contextlib.suppress(OSError):
+            return retry.again(lambda: self.send(subject, value, turn))
         return None
 
     def leave(self, error: BaseException) -> None:
@@ -82,26 +83,26 @@ class Team:
         self.tell(LEFT, describe(error), self.turn + 1)
 
     def look(self, folder: str) -> list[Found]:
-        """The letters of every writer. Nothing, if the folder cannot be listed just now."""
+        """The messages of every writer. Nothing, if the folder cannot be listed just now."""
         with contextlib.suppress(OSError):
             return [
-                Found(letter, f"{folder}/{file}", entry.size)
+                Found(message, f"{folder}/{file}", entry.size)
                 for file, entry in self.store.list(names.private(folder)).items()
-                if (letter := names.parse_letter(file))
+                if (message := names.parse_message(file))
             ]
         return []
 
     def mail(self) -> list[Found]:
-        return [found for found in self.look(self.inbox) if found.letter.writer == self.writer]
+        return [found for found in self.look(self.inbox) if found.message.writer == self.writer]
 
     def read(self, found: Found) -> Any:
         """None if it is not whole yet, or cannot be read just now."""
         with contextlib.suppress(OSError):
-            return notes.read(self.store, found.file, min(found.size, _MAX_LETTER))
+            return sidecars.read(self.store, found.file, min(found.size, _MAX_MESSAGE))
 
     def discard(self, files: Iterable[str | None]) -> None:
         for file in filter(None, files):
-            with contextlib.suppress(OSError):  # The leader sweeps up after the next commit.
+            with contextlib.suppress(OSError):  # The leader collects it after the next commit.
                 self.store.delete(names.private(file))
 
     def watch(self, ranks: Collection[int]) -> Iterator[tuple[list[Found], dict[int, str]]]:
@@ -111,18 +112,18 @@ class Team:
         """
         heard = dict.fromkeys(ranks, time.monotonic())
         seen: set[str] = set()
-        for _ in pauses():
-            # Before the listing, so that a worker's last letter is in it.
+        for _ in polls():
+            # Before the listing, so that a worker's last message is in it.
             near = [rank for rank in ranks if rank in self._neighbours]
             dead = [rank for rank in near if processes.is_alive(self._neighbours[rank]) is False]
             now, mail = time.monotonic(), self.mail()
-            heard.update((found.letter.rank, now) for found in mail if found.file not in seen)
+            heard.update((found.message.rank, now) for found in mail if found.file not in seen)
             seen.update(found.file for found in mail)
             silent = [rank for rank in ranks if now - heard[rank] > self.patience]
             lost = dict.fromkeys(silent, f"gave no sign for {self.patience:g} s")
             lost.update(dict.fromkeys(dead, "ended"))
             for found in mail:
-                _, turn, rank, subject = found.letter
+                _, turn, rank, subject = found.message
                 quits = (
                     turn <= self.turn
                     if subject == LEFT
@@ -133,17 +134,17 @@ class Team:
             yield mail, lost
 
     @contextlib.contextmanager
-    def pulsing(self) -> Iterator[None]:
+    def heartbeats(self) -> Iterator[None]:
         done = threading.Event()
 
-        def pulse() -> None:
+        def heartbeat() -> None:
             last = None
-            while not done.wait(self.patience / _PULSES_PER_PATIENCE):
-                before, last = last, self.tell(PULSE, True)
+            while not done.wait(self.patience / _HEARTBEATS_PER_PATIENCE):
+                before, last = last, self.tell(HEARTBEAT, True)
                 self.discard([before])
             self.discard([last])
 
-        thread = _threads.start(pulse, "pulse")
+        thread = _threads.start(heartbeat, "heartbeat")
         try:
             yield
         finally:
@@ -152,13 +153,8 @@ class Team:
                 thread.join()
 
 
-def pauses() -> Iterator[None]:
-    """Yields at once, and then ever more seldom, down to once a second."""
-    pause = 0.005
-    while True:
-        yield
-        time.sleep(pause)
-        pause = min(pause * 1.5, 1.0)
+def polls(seconds: float = math.inf) -> Iterator[None]:
+    return retry.attempts(seconds, first=0.005, longest=1.0)
 
 
 def describe(error: BaseException) -> str:

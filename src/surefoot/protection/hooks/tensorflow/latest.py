@@ -176,52 +176,48 @@ def _rebuild(folder: str, prefixes: list[str]) -> None:
 
 def _prefixes_in(folder: str) -> list[str]:
     """Oldest first."""
-    from surefoot.codec import state_file
-    from surefoot.codec.wire import MalformedError
-    from surefoot.run import names, stock
-    from surefoot.run.folder import Folder
+    from surefoot.catalog.scan import Catalog
+    from surefoot.formats import bundle
 
-    listing = Folder(session.disk.child(folder))
-    state: state_file.StateFile | None = None
-    with contextlib.suppress(MalformedError):
-        state = listing.read_state_file()  # This parser forgives more than TensorFlow's.
-    prefixes = [location.prefix for location in stock.in_order(listing, state)]
-    prefixes += [save.name.prefix for save in listing.saves.values() if save.index_size]
+    scan = Catalog(session.disk.child(folder)).scan(indexes=False, activity=False)
+    if scan.state.error:
+        raise scan.state.error
+    prefixes = [entry.prefix for entry in scan.checkpoints if scan.is_here(entry)]
     return [
         prefix
         for prefix in prefixes
-        if not deleting.is_deleted(os.path.join(folder, prefix + names.INDEX))
+        if not deleting.is_deleted(os.path.join(folder, prefix + bundle.INDEX))
         and (os.path.basename(folder), prefix) != ("variables", "variables")  # a SavedModel's
     ]
 
 
 def _problem(prefix: str, *, quick: bool = False) -> str | None:
     """Why a checkpoint cannot be restored. Its bytes are read once, unless its files change."""
-    from surefoot.run import names
-    from surefoot.run.checkpoint import Location
+    from surefoot.formats import bundle
+    from surefoot.formats.tensorflow import v1
 
     if not destinations.local_text(prefix):
         return None
     disk, whole = session.disk, destinations.absolute(prefix)
     if prefix.endswith(("/", os.sep)):
         whole = os.path.join(whole, "")
-    if recovery.staged_version(whole + names.INDEX, lend=False):
+    if recovery.staged_version(whole + bundle.INDEX, lend=False):
         return None
     folder, base = os.path.split(whole)
-    if not disk.find(whole + names.INDEX) or deleting.is_deleted(whole + names.INDEX):
-        is_v1 = base and disk.find(os.path.join(folder, names.v1_files(base)[0]))
+    if not disk.find(whole + bundle.INDEX) or deleting.is_deleted(whole + bundle.INDEX):
+        is_v1 = base and disk.find(os.path.join(folder, v1.files_of(base)[0]))
         return None if is_v1 else _MISSING
     if quick:
         return None
-    listed = (name for name in disk.names(folder) if names.split(name)[0] == base)
-    members = sorted({base + names.INDEX, *listed})
+    listed = (name for name in disk.names(folder) if bundle.split(name)[0] == base)
+    members = sorted({base + bundle.INDEX, *listed})
     fingerprint = [(name, disk.find(os.path.join(folder, name))) for name in members]
     if whole not in session.verified or session.verified[whole][0] != fingerprint:
         problem = None
         try:
-            Location(disk.child(folder), base).reader().verify()
+            bundle.BundleReader(disk.child(folder), base).verify()
         except (DamagedError, NotFoundError) as error:
-            problem = str(error).partition(". Use an earlier")[0]
+            problem = error.reason.removesuffix(".")
         except SurefootError:
             return None  # Unreadable is not damaged. TensorFlow will say what it makes of it.
         session.verified[whole] = fingerprint, problem

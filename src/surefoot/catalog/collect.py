@@ -1,0 +1,199 @@
+"""The collector. `plan` decides what may be deleted, from a scan alone, and `apply` deletes it.
+
+Nothing else deletes from a folder of checkpoints, except that a process removes its own probes,
+leases and cursors. An entry whose condition is unknown is neither counted nor deleted.
+"""
+
+import math
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from surefoot.catalog import leases, names, retention, sidecars
+from surefoot.catalog.entries import Entry, History, Scan
+from surefoot.catalog.retention import Keep
+from surefoot.errors import PathError
+from surefoot.formats import native
+from surefoot.formats.base import Listing, Reference
+from surefoot.formats.bundle import PENDING
+from surefoot.formats.tensorflow import state
+from surefoot.storage import Store, local
+from surefoot.storage.explaining import explain
+
+# A writer on another host cannot be proved dead. What it left half-written goes after this long.
+ABANDONED_SECONDS = 3600.0
+
+CHECKPOINT, UNFINISHED, LEFTOVER = "checkpoint", "unfinished save", "leftover"
+
+_TENSORFLOW_LEFTOVER = re.compile(r"checkpoint\.tmp[0-9a-f]{32}|.+\.tempstate\d+")
+
+
+class Removal(NamedTuple):
+    name: str
+    kind: str
+    bytes: int
+    files: list[str]  # in the order of deletion
+
+
+class Plan(NamedTuple):
+    removals: list[Removal]
+    kept: dict[Entry, list[str]]  # why each checkpoint of a history with a rule stays
+
+
+class Collector(NamedTuple):
+    """Who is collecting, and what for."""
+
+    now: float  # by the storage's clock
+    writer: str | None = None  # a Run's id, if a Run is collecting between its saves
+    only_own: bool = False  # That Run has seen another one saving to the folder.
+    committed: str | None = None  # the prefix of its last save, the only one it knows to be good
+    tensorflow: bool = False  # What TensorFlow's savers left behind may go too.
+
+
+def plan(scan: Scan, rules: Mapping[History, Sequence[Keep]], by: Collector) -> Plan:
+    """What may go: checkpoints that none of their history's `rules` keeps, and garbage.
+
+    A collector that has not just committed a checkpoint must verify all that the plan keeps.
+    """
+    removals, kept = [], {}
+    for history, entries in scan.histories().items() if rules else ():
+        if by.committed:
+            prefixes = [entry.prefix for entry in entries]
+            entries = (
+                entries[: prefixes.index(by.committed) + 1] if by.committed in prefixes else []
+            )
+        if not (entries and history in rules):
+            continue
+        reasons = retention.reasons_to_keep(entries, rules[history])
+        for entry in entries:
+            why = reasons.get(entry, []) + ["in use"] * leases.cover(
+                scan.leases, entry.name, by.now
+            )
+            if why or scan.state.names(entry.prefix):
+                kept[entry] = why or ["named by the state file"]
+            elif _may_touch(entry, by):
+                files = [*removal(entry.reference).files, *map(names.private, entry.reports)]
+                removals.append(Removal(entry.prefix, CHECKPOINT, entry.size, files))
+    removals += _unfinished_saves(scan, by, {by.committed, *(each.name for each in removals)})
+    return Plan([*removals, *_leftovers(scan, by)], kept)
+
+
+def removal(reference: Reference, size: int = 0) -> Removal:
+    """The index goes first, since without its data it would be a damaged checkpoint."""
+    mark = [reference.prefix + PENDING] * bool(native.parse(reference.prefix))
+    return Removal(reference.prefix, UNFINISHED, size, [*reversed(reference.files), *mark])
+
+
+def leftover(file: str, size: int = 0) -> Removal:
+    return Removal(file, LEFTOVER, size, [file])
+
+
+def _may_touch(entry: Entry, by: Collector) -> bool:
+    return not by.only_own or (entry.name is not None and entry.name.writer == by.writer)
+
+
+def _is_old(modified: float, by: Collector) -> bool:
+    return by.now - modified > ABANDONED_SECONDS
+
+
+def _unfinished_saves(
+    scan: Scan, by: Collector, settled: Collection[str | None]
+) -> Iterator[Removal]:
+    """Saves that nobody will finish, and the marks that stayed beside those that did finish."""
+    newest = max((e.name for e in scan.checkpoints if e.name and not e.error), default=None)
+    for entry in scan.entries:
+        if not (entry.name and _may_touch(entry, by)) or entry.prefix in settled:
+            continue
+        is_alive = scan.writers.get(entry.name.writer)
+        if not entry.pending:
+            # Pruning got only partway. With no later commit, this could be a loss to tell of.
+            is_over = newest is not None and entry.name < newest
+        elif entry.name.writer == by.writer:
+            is_over = True
+        else:
+            is_over = is_alive is False or (is_alive is None and _is_old(entry.modified, by))
+        if is_over and entry.condition == "unfinished":
+            if not (entry.failed_before or scan.state.names(entry.prefix)):
+                yield removal(entry.reference, entry.size)
+        elif is_over and entry.pending and entry.condition == "whole":
+            yield leftover(entry.prefix + PENDING)
+
+
+def _leftovers(scan: Scan, by: Collector) -> Iterator[Removal]:
+    for file, lease in scan.leases.items():
+        if by.writer and not lease.holds(by.now):
+            yield leftover(names.private(file))
+    if by.only_own:
+        return
+    files = {file: scan.listing.entries[file] for file in scan.other_files}
+    files |= {names.private(file): info for file, info in scan.sidecars.items()}
+    others = {writer: alive for writer, alive in scan.writers.items() if writer != by.writer}
+    is_alone = all(alive is False for alive in others.values())
+    # A saver of TensorFlow's that has since committed is done with what it wrote before.
+    committed = [e.about.time for e in scan.checkpoints if not e.name and e.condition == "whole"]
+    for file, info in files.items():
+        if is_litter(file.rpartition("/")[2]):
+            is_garbage = is_alone or _is_old(info.modified, by)
+        elif by.tensorflow and _TENSORFLOW_LEFTOVER.fullmatch(file):
+            is_garbage = info.modified < max(committed, default=0)
+        else:
+            is_garbage = file in scan.orphaned
+        if is_garbage:
+            yield leftover(file, info.size)
+    for writer, alive in others.items():  # These go last, as they prove that the rest may go.
+        info = scan.sidecars[names.WRITER + writer]
+        if alive is False or (alive is None and _is_old(info.modified, by)):
+            yield leftover(names.private(names.WRITER + writer), info.size)
+
+
+def is_litter(file: str) -> bool:
+    """Whether it is a probe, or a file that was on its way in or out when its process ended."""
+    return file.startswith(names.PROBE) or local.is_leftover(file, of=state.NAME)
+
+
+def interrupted_copies(listing: Listing, targets: Collection[str]) -> list[Removal]:
+    """What a killed attempt to write any of `targets` left, which may be large."""
+    staged = (file for file in listing.files if file.endswith(local.STAGED))
+    return [leftover(f) for f in staged if any(local.is_leftover(f, of=name) for name in targets)]
+
+
+def spent_messages(found: Mapping[str, names.Message], turn: int, by: Collector) -> list[Removal]:
+    """Every worker took part in the commit of `turn`, so none needs a message from before it."""
+    return [
+        leftover(names.private(file))
+        for file, message in found.items()
+        if (message.turn < turn if message.writer == by.writer else not by.only_own)
+    ]
+
+
+class Outcome(NamedTuple):
+    removed: list[Removal]
+    leased: list[Removal]  # checkpoints that a reader has asked for since the plan was made
+    errors: list[PathError]
+
+
+def apply(store: Store, removals: Iterable[Removal], now: float = -math.inf) -> Outcome:
+    """Deletes each removal's files in order, and stops short at one that will not go.
+
+    `now` is the storage's time, without which no lease counts as expired.
+    """
+    outcome = Outcome([], [], [])
+    for each in removals:
+        file = each.files[0]
+        if outcome.errors and file.startswith(names.private(names.WRITER)):
+            continue  # The proof of a writer's death is needed until all its garbage has gone.
+        try:
+            if each.kind == CHECKPOINT:
+                # One listing can miss a lease that is being renewed, or has just been taken.
+                found = leases.among(store, sidecars.list_all(store))
+                if leases.cover(found, native.parse(each.name), now):
+                    outcome.leased.append(each)
+                    continue
+            for file in each.files:
+                # An index must be gone for good before its data goes.
+                store.delete(file, flush=each.kind != LEFTOVER and file == each.files[0])
+            outcome.removed.append(each)
+        except OSError as error:
+            advice = "Close what holds it or check its permissions, then prune again."
+            outcome.errors.append(explain(PathError, "Cannot delete", store, file, error, advice))
+    return outcome

@@ -1,0 +1,96 @@
+"""Puts a checkpoint in place. The index is the commit."""
+
+import contextlib
+import errno
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+from surefoot.catalog import collect
+from surefoot.catalog.scan import Catalog
+from surefoot.codec import bundle, manifest, table
+from surefoot.codec.manifest import Manifest, Shard
+from surefoot.codec.tensors import Source
+from surefoot.formats import native
+from surefoot.formats.base import Reference
+from surefoot.formats.bundle import PENDING
+from surefoot.storage import write_bytes
+
+
+def commit(
+    target: Reference, write_data: Callable[[], Mapping[str, int]], write_index: Callable[[], int]
+) -> float:
+    """Returns once the checkpoint is on the device, with the time of that by the storage's clock.
+
+    Both functions flush what they write, and return its size. The caller takes the pending mark
+    away with `collect`, when it has finished with the folder.
+    """
+    store = target.store
+    if native.parse(target.prefix):
+        # The mark tells an index that a crash tore from one that was damaged later, which is kept.
+        # The data's flush makes it durable; should it be lost all the same, the torn index is kept.
+        with contextlib.suppress(FileExistsError):  # A copy is going on from where it was cut off.
+            write_bytes(store, target.prefix + PENDING, b"", flush=False)
+    # A crash before the data is flushed leaves no index, and readers see nothing.
+    sizes = {**write_data(), target.index_file: write_index()}
+    # One listing saves a request for each worker's file. It may lag, so the rest go by name.
+    found = store.list() if len(sizes) > 2 else {}
+    for file, size in sizes.items():
+        if file not in found or found[file].size != size:
+            found[file] = store.stat(file)
+        if found[file].size != size:
+            raise OSError(errno.EIO, "The storage accepted the files, but does not list them whole")
+    return found[target.index_file].modified
+
+
+class Written(NamedTuple):
+    """Data files that are flushed, and all that the index is to say of them."""
+
+    shards: tuple[Shard, ...]
+    contents: bundle.Contents
+    tree: Any
+    nan: Collection[str]
+
+
+class Saved(NamedTuple):
+    reference: Reference
+    about: Manifest
+    contents: bundle.Contents
+    time: float  # by the storage's clock
+
+
+def write_alone(target: Reference, tensors: Mapping[str, Source], tree: Any) -> Written:
+    shard, pieces, nan = native.write_shard(target.store, target.files[0], 0, tensors)
+    # Only sliced tensors need a description beyond their pieces'.
+    return Written((shard,), bundle.Contents(1, {}, {p.name: [p] for p in pieces}), tree, nan)
+
+
+def save(
+    catalog: Catalog, target: Reference, about: Manifest, write: Callable[[], Written]
+) -> Saved:
+    """Commits a new checkpoint, whose data files `write` makes. After an error, it removes them."""
+    written: Written
+    index = b""
+
+    def write_data() -> dict[str, int]:
+        nonlocal written, about, index
+        written = write()
+        about = about._replace(shards=written.shards, nan=tuple(sorted(written.nan)))
+        blocks = manifest.blocks(about, written.tree)
+        index = table.build(bundle.index_items(written.contents), blocks)
+        return {file: shard.size for file, shard in zip(target.files, about.shards, strict=False)}
+
+    def write_index() -> int:
+        write_bytes(target.store, target.index_file, index)
+        return len(index)
+
+    try:
+        time = commit(target, write_data, write_index)
+    except BaseException:
+        undoing = collect.removal(target)
+        if len(target.files) > 2:
+            # A late worker may yet write, and its data alone would look like a lost checkpoint.
+            undoing.files.remove(target.prefix + PENDING)
+        collect.apply(target.store, [undoing])  # Whatever stays is collected after the next commit.
+        raise
+    catalog.remember(target, about, len(index))
+    return Saved(target, about, written.contents, time)

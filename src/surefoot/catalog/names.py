@@ -1,0 +1,92 @@
+"""The names of the files that Surefoot keeps beside its checkpoints, most in `.surefoot`."""
+
+import hashlib
+import os
+import re
+from typing import NamedTuple
+
+from surefoot.formats.native import Name
+
+PRIVATE = ".surefoot"
+PROBE = ".surefoot-probe."  # beside the checkpoints, before a random ending
+WRITER = "writer."  # before a writer's id
+DAMAGED = "damaged."  # before a prefix
+CALLS = "calls"  # a folder, for what a leader tells its workers
+RECEIPTS = "receipts"  # a folder, for what they tell it
+
+_ID_LETTERS = "0123456789abcdefghijklmnopqrstuvwxyz"
+_LEASE = re.compile(r"lease\.(at|from)\.(\d{1,19})(?:\.([0-9a-z]{6}))?\.[0-9a-z]{6}", re.ASCII)
+_REPORT = re.compile(r"metrics\.(.+)\.(\d{20})\.[0-9a-z]{6}", re.ASCII)
+_MESSAGE = re.compile(r"([0-9a-z]{6})\.(\d{1,19})\.(\d{1,9})\.(\w+)\.[0-9a-z]{6}", re.ASCII)
+
+
+class Claim(NamedTuple):
+    """What a lease covers: "at" one commit number, or "from" it on.
+
+    Every checkpoint of another library counts as commit 0.
+    """
+
+    extent: str
+    commit: int
+    after_writer: str = ""  # Two writers can use one number. Ids up to this one are left out.
+
+    def covers(self, name: Name | None) -> bool:
+        if name is None:
+            return self.commit == 0
+        is_in_reach = self.extent == "from" or name.commit == self.commit
+        return is_in_reach and name[:2] > (self.commit, self.after_writer)
+
+
+class Message(NamedTuple):
+    """The name of a message from one worker, about the `turn`th call of `save`."""
+
+    writer: str
+    turn: int
+    rank: int
+    subject: str
+
+
+def new_id() -> str:
+    """It comes from the system, so that seeding neither repeats an id nor is disturbed by one."""
+    return "".join(_ID_LETTERS[byte % 36] for byte in os.urandom(6))
+
+
+def private(name: str) -> str:
+    return f"{PRIVATE}/{name}"
+
+
+def probe_file() -> str:
+    """It is as long as a data file's name, so that a limit on the length of paths shows at once."""
+    return PROBE + os.urandom(17).hex()
+
+
+def lease_file(claim: Claim) -> str:
+    return ".".join(filter(None, ("lease", *map(str, claim), new_id())))
+
+
+def parse_lease(file: str) -> Claim | None:
+    match = _LEASE.fullmatch(file)
+    return Claim(match[1], int(match[2]), match[3] or "") if match else None
+
+
+def report_file(prefix: str, order: int) -> str:
+    return f"metrics.{prefix}.{order:020d}.{new_id()}"
+
+
+def parse_report(file: str) -> tuple[str, int] | None:
+    match = _REPORT.fullmatch(file)
+    return (match[1], int(match[2])) if match else None
+
+
+def message_file(message: Message) -> str:
+    return ".".join(map(str, (*message, new_id())))
+
+
+def parse_message(file: str) -> Message | None:
+    match = _MESSAGE.fullmatch(file)
+    return Message(match[1], int(match[2]), int(match[3]), match[4]) if match else None
+
+
+def cursor_start(watcher: str) -> str:
+    """The name is hashed, since a watcher's name is any text and a file's is not."""
+    return f"cursor.{hashlib.sha256(watcher.encode('utf-8', 'replace')).hexdigest()[:16]}."

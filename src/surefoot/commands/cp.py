@@ -1,0 +1,205 @@
+"""`cp`: copies that are verified before they count, and that never replace different data."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+from surefoot._text import quoted
+from surefoot.catalog import collect, locating, names
+from surefoot.catalog.copy import Copier, require_nameable
+from surefoot.catalog.entries import Entry, Scan
+from surefoot.catalog.leases import Lease
+from surefoot.catalog.scan import Catalog
+from surefoot.commands import finding
+from surefoot.commands.progress import Progress
+from surefoot.errors import PathError, SaveError, SurefootError
+from surefoot.formats import native
+from surefoot.formats.base import Listing, Reference
+from surefoot.formats.tensorflow import TENSORFLOW, state
+from surefoot.records.counts import counts_in
+from surefoot.run import destination
+from surefoot.storage import Store, local, open_store
+from surefoot.storage.explaining import explain
+
+
+@dataclasses.dataclass
+class Copied:
+    source: str
+    destination: str
+    copied: list[str] = dataclasses.field(default_factory=list)  # checkpoints, by their new paths
+    present: list[str] = dataclasses.field(default_factory=list)  # those that were there already
+    other_files: int = 0
+    bytes: int = 0
+    left_out: list[str] = dataclasses.field(default_factory=list)  # on purpose, by their paths
+    problems: list[str] = dataclasses.field(default_factory=list)
+
+
+def copy(source_path: str, target_path: str, progress: Progress) -> Copied:
+    source, target = open_store(source_path), open_store(target_path, writing=True)
+    one = None
+    if not Listing(source).entries:
+        found = locating.resolve(source_path)
+        if not (isinstance(found, Reference) or Listing(found).entries):
+            raise finding.nothing_at(source, "folder or checkpoint")
+        one = found if isinstance(found, Reference) else None
+        source = one.store if one else source.parent()[0]
+    inside, outside = target.identity(), source.identity()
+    if inside == outside or (inside.startswith(outside) and not one):
+        reason = f"Cannot copy {quoted(source.locate())} into itself."
+        raise PathError(reason, path=target.locate(), remedy="Choose a folder outside it.")
+    result = Copied(one.path if one else source.locate(), target.locate())
+    with contextlib.ExitStack() as leases:
+        if one:
+            catalog = Catalog(source)
+            jobs = [_Job(catalog.scan(), [catalog.entry(one)], target, result, progress)]
+        else:
+            jobs = list(_jobs_below(source, target, result, progress))
+        for job in jobs:
+            job.refuse_other_checkpoints()
+            leases.callback(job.lease.release)
+            job.spare(job.entries[:1])
+        destination.check_store(target)
+        for job in jobs:
+            job.run(whole_folder=not one)
+    return result
+
+
+def _jobs_below(
+    source: Store, target: Store, result: Copied, progress: Progress
+) -> Iterator["_Job"]:
+    found = dict(finding.folders(source, lambda _, error: result.problems.append(str(error))))
+    visited = {scan.listing.store.locate() for scan in found.values()}
+    for below, scan in found.items():
+        try:
+            require_nameable(target, below)
+        except PathError as error:
+            result.problems.append(str(error))
+            continue
+        folders = [n for n, e in scan.listing.entries.items() if e.is_folder and n != names.PRIVATE]
+        result.left_out += sorted(set(map(scan.listing.store.locate, folders)) - visited)
+        left = [e for e in scan.entries if e.condition == "unfinished" or not scan.is_here(e)]
+        result.left_out += [entry.path for entry in left]
+        # The order may rest on the files' times, which a copy does not keep.
+        entries = [entry for entry in scan.by_age if entry not in left]
+        yield _Job(scan, entries, target.child(below) if below else target, result, progress)
+
+
+class _Job:
+    """One folder's part of a copy."""
+
+    def __init__(
+        self, scan: Scan, entries: list[Entry], target: Store, result: Copied, progress: Progress
+    ) -> None:
+        self._scan = scan
+        self.entries = [entry for entry in entries if entry.condition != "unfinished"]
+        self.lease = Lease(scan.listing.store)
+        self._target = target
+        self._before = Catalog(progress.watching(target)).scan()
+        self._copier = Copier(progress.watching(scan.listing.store), self._before.listing)
+        self._result = result
+        self._progress = progress
+
+    def spare(self, entries: list[Entry]) -> None:
+        """Keeps a Run, or `surefoot prune`, from deleting these checkpoints and all later ones."""
+        for entry in entries:
+            self.lease.cover(names.Claim("from", entry.name.commit if entry.name else 0))
+
+    def refuse_other_checkpoints(self) -> None:
+        """Another run's folder would resume from whichever of the two had saved more often."""
+        ours, theirs = (
+            {e.about.history for e in scan.checkpoints if scan.is_here(e) and not e.error}
+            for scan in (self._scan, self._before)
+        )
+        for entry in self._before.checkpoints:
+            if entry.condition == "unknown" and entry.error and ours.isdisjoint(theirs):
+                raise entry.error
+        if ours and theirs and ours.isdisjoint(theirs):
+            path = self._target.locate()
+            raise PathError(
+                f"{quoted(path)} holds the checkpoints of another run, so nothing was copied.",
+                path=path,
+                remedy="Name a folder of its own for the copy.",
+            )
+        for entry in self.entries:
+            index = entry.reference.index_file
+            is_taken = index in self._before.listing.entries and not entry.error
+            if is_taken and not self._copier.has(index, entry.sizes[index]):
+                raise self._copier.conflict(index)
+
+    def run(self, *, whole_folder: bool) -> None:
+        files, there = self._scan.listing.entries, self._before.listing
+        collect.apply(self._target, collect.interrupted_copies(there, files))
+        arrived = []
+        for entry in self.entries:
+            self.spare([entry])
+            with self._noting_problems(entry.prefix):
+                is_there = entry.reference.index_file in there.entries
+                self._progress.begin(entry.prefix, entry.size * (1 if is_there else 2))
+                is_new = self._copier.checkpoint(entry)
+                outcome = self._result.copied if is_new else self._result.present
+                outcome.append(self._target.locate(entry.prefix))
+                arrived.append(entry.prefix)
+        self.lease.release()
+        if whole_folder:
+            self._result.problems += map(str, self._scan.losses())
+            for file in self._other_files():
+                with self._noting_problems(file):
+                    self._progress.begin(file, 2 * (size := files[file].size))
+                    self._result.other_files += self._copier.file(file, size, may_have_grown=True)
+        self._result.bytes += self._copier.bytes
+        references = [entry.reference for entry in self._scan.checkpoints]
+        if arrived and (self._scan.state.paths or state.is_needed(references)):
+            with self._noting_problems(state.NAME):
+                self._write_state_file(arrived, whole_folder)
+
+    def _other_files(self) -> list[str]:
+        """A record file's count comes last, so that it never stands beside half of its file."""
+        is_rewritten = self.entries and not self._scan.state.foreign
+        return [
+            file
+            for file in sorted(self._scan.other_files, key=lambda file: bool(counts_in([file])))
+            if not (collect.is_litter(file) or file.endswith(local.STAGED))
+            and not (file == state.NAME and is_rewritten)
+        ]
+
+    def _write_state_file(self, arrived: list[str], whole_folder: bool) -> None:
+        """Its names are relative, so that the copy does not lead back to the original."""
+        there = Catalog(self._target).scan()
+        if there.state.foreign:
+            return
+        entries = list(filter(there.is_here, there.checkpoints))
+        ours = {e.prefix for e in entries if e.name and not e.error} | set(
+            filter(native.parse, arrived)
+        )
+        if ours:
+            wanted = [max(ours, key=lambda prefix: native.parse(prefix) or ())]
+        else:
+            if self._scan.state.error:  # The order of the checkpoints is then a guess.
+                raise self._scan.state.error
+            earlier = [entry.prefix for entry in entries if entry.prefix not in arrived]
+            # The newest counts even if the run died before its state file could list it.
+            wanted = [
+                *there.state.listed(earlier),
+                *self._scan.state.listed(arrived[:-1]),
+                arrived[-1],
+            ]
+            *steps, last = map(TENSORFLOW.step_in, wanted)
+            has_own_latest = earlier or (there.state.paths and not whole_folder)
+            if has_own_latest and last <= max(steps, default=-1):
+                return
+        state.rewrite(self._target, there.state, wanted)
+
+    @contextlib.contextmanager
+    def _noting_problems(self, name: str) -> Iterator[None]:
+        """Goes on past what concerns one file. A failure to write would only repeat."""
+        try:
+            yield
+        except SurefootError as error:
+            self._result.problems.append(str(error))
+        except OSError as error:
+            advice = "Check the free space and the disk or connection."
+            failure = explain(SaveError, "Cannot write", self._target, name, error, advice)
+            advice = f"{failure.remedy} The same command then goes on from here."
+            raise SaveError(
+                failure.reason, path=failure.path, remedy=advice, holders=failure.holders
+            ) from error

@@ -1,0 +1,294 @@
+"""`doctor`: whether saving to a folder will work, and what to do if not."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import re
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from surefoot._text import byte_size, cause, counted, quoted, remedy
+from surefoot.catalog import collect, locating, names
+from surefoot.catalog.entries import Entry, Scan
+from surefoot.catalog.scan import Catalog
+from surefoot.commands import finding, unmerged
+from surefoot.commands.progress import Progress
+from surefoot.errors import PathError, SurefootError
+from surefoot.formats import bundle
+from surefoot.formats.base import Reference
+from surefoot.formats.tensorflow import state
+from surefoot.run import destination
+from surefoot.storage import Store, local, open_store
+
+SPEED_TEST_BYTES = 64 << 20
+MOST_FILES = 20_000  # whose holders are asked for, since the path may be a whole disk
+_DRIVE_RELATIVE = re.compile(r"[A-Za-z]:(?![/\\])")
+_REPAIR = "Run `surefoot repair` on the folder."
+
+
+class Finding(NamedTuple):
+    level: str  # problem, warning or note
+    topic: str
+    message: str
+    remedy: str
+
+
+@dataclasses.dataclass
+class Diagnosis:
+    path: str
+    writable: bool = False
+    free_bytes: int | None = None
+    write_bytes_per_second: float | None = None
+    checkpoints: int = 0
+    latest: str | None = None
+    latest_bytes: int | None = None
+    findings: list[Finding] = dataclasses.field(default_factory=list)
+
+
+def diagnose(path: str, progress: Progress) -> Diagnosis:
+    result = Diagnosis(path)
+    try:
+        store = _folder_meant(path)
+    except PathError as error:
+        result.findings += [_finding("problem", "path", error), *_drive_relative(path)]
+        return result
+    result.path = store.locate()
+    result.findings += _drive_relative(path)
+    with _leaving_no_folder(store):
+        try:
+            checked = destination.check_store(store)
+        except PathError as error:
+            result.findings.append(_finding("problem", "path", error))
+            result.free_bytes = store.free_space()
+        else:
+            result.writable, result.free_bytes = True, checked.free_bytes
+            result.findings += map(_from_check, checked.concerns)
+            result.findings += _measure_speed(store, result)
+    try:
+        scan = Catalog(store).scan()
+        result.findings += _holders(scan)
+        result.findings += _checkpoints(scan, result, progress)
+        result.findings += _leftovers(scan)
+    except SurefootError as error:
+        if result.writable:  # Otherwise this is the same fault again.
+            result.findings.append(_finding("problem", "path", error))
+    result.findings.sort(key=lambda each: ("problem", "warning", "note").index(each.level))
+    return result
+
+
+def _folder_meant(path: str) -> Store:
+    """A checkpoint's prefix, or the state file, stands for its folder."""
+    store = open_store(path, writing=True)
+    with contextlib.suppress(SurefootError):
+        if isinstance(found := locating.resolve(store.locate()), Reference):
+            return found.store
+        if store.parent()[1] == state.NAME and found.locate() == store.parent()[0].locate():
+            return found
+    return store
+
+
+def _finding(level: str, topic: str, error: SurefootError) -> Finding:
+    return Finding(level, topic, error.reason, error.remedy)
+
+
+def _from_check(concern: destination.Concern) -> Finding:
+    """Adds what the concern means for a script that does not save with Surefoot."""
+    topic, reason, advice = concern
+    if topic == "temporary folder":
+        reason += (
+            " Other hosts cannot see it either, so a job on several fails at its first save with "
+            "'Not found'."
+        )
+        advice += (
+            " If you did not choose it, the script may have ignored a flag, such as --train_dir "
+            "for --model_dir; `surefoot run` catches that."
+        )
+    elif topic == "state file":
+        reason += (
+            " Surefoot saves all the same, but TensorFlow cannot find the latest checkpoint, and "
+            "over a folder its own saves end in 'Failed to rename'."
+        )
+        return Finding(
+            "problem", topic, reason, "Rename it, then run `surefoot repair` on the folder."
+        )
+    return Finding("warning", topic, reason, advice)
+
+
+def _drive_relative(path: str) -> Iterator[Finding]:
+    if _DRIVE_RELATIVE.match(path):
+        meant = re.sub(r"^(.:)(\.(/|\\|$))?", r"\1/", path)
+        yield Finding(
+            "problem",
+            "path",
+            f"{quoted(path)} has no slash after its drive, so Windows takes it as relative to that "
+            "drive's current folder. TensorFlow stops at the first save with 'Failed to create a "
+            "directory'.",
+            f"On Windows, write {quoted(meant)} if that is what you mean, or use `surefoot run`.",
+        )
+
+
+@contextlib.contextmanager
+def _leaving_no_folder(store: Store) -> Iterator[None]:
+    files, absent = local.LocalStore("", local.SYSTEM), []
+    while not store.is_remote and store.parent()[1] and files.find(store.locate()) is None:
+        absent.append(store.locate())
+        store = store.parent()[0]
+    try:
+        yield
+    finally:
+        for folder in absent:
+            if not files.is_link(folder):
+                files.remove_if_empty(folder)
+
+
+def _measure_speed(store: Store, result: Diagnosis) -> Iterator[Finding]:
+    """Up to the flush, as a save is. A nearly full disk is left to whoever is saving there."""
+    if result.free_bytes is not None and result.free_bytes < 4 * SPEED_TEST_BYTES:
+        return
+    name, block = names.probe_file(), os.urandom(SPEED_TEST_BYTES // 16)
+    try:
+        start = time.perf_counter()
+        with store.create(name, SPEED_TEST_BYTES) as sink:
+            for _ in range(16):
+                sink.write(block)
+        result.write_bytes_per_second = SPEED_TEST_BYTES / (time.perf_counter() - start)
+    except OSError as error:
+        message = f"A file of {byte_size(SPEED_TEST_BYTES)} could not be written: {cause(error)}."
+        yield Finding("problem", "space", message, remedy(error, "Check the quota and the disk."))
+    finally:
+        with contextlib.suppress(OSError):
+            store.delete(name)
+
+
+def _holders(scan: Scan) -> Iterator[Finding]:
+    if (store := scan.listing.store).is_remote:
+        return
+    files = local.LocalStore("", local.SYSTEM)
+    below = {store.locate(n): n for n in itertools.islice(_files_below(store), MOST_FILES)}
+    if len(below) == MOST_FILES:
+        message = f"Only the {MOST_FILES:,} nearest files were checked for holders."
+        yield Finding("note", "held file", message, "To check others, pass their folder.")
+    groups: dict[tuple[str, str], list[str]] = {}
+    for path, holders in sorted(files.holders_of(list(below)).items()):
+        for holder in holders:
+            groups.setdefault((holder, _role(below[path])), []).append(below[path])
+    # Elsewhere an open file is in nobody's way, unless the folder is an SMB share.
+    level, where = (
+        ("problem", "On Windows") if local.SYSTEM.windows else ("warning", "On Windows shares")
+    )
+    for (holder, role), held in groups.items():
+        shown = ", ".join(map(quoted, held[:3])) + (f" and {len(held) - 3} more" * (len(held) > 3))
+        start = f"{quoted(holder)} has {shown} open. {where}"
+        protect = "Close that program, or start training with `surefoot run`, which saves past it."
+        if role == "state":
+            effect = "TensorFlow's next save then ends in 'Failed to rename: Access is denied'."
+            yield Finding(level, "held file", f"{start}, {effect}", protect)
+        elif role == "checkpoint":
+            effect = (
+                "TensorFlow then cannot save that step again, as a resumed run does. "
+                "TensorBoard's projector holds a checkpoint like this for good."
+            )
+            yield Finding(level, "held file", f"{start}, {effect}", protect)
+        else:
+            effect = "the folder cannot be deleted meanwhile."
+            advice = (
+                "Close that program first. TensorFlow's reader leaves its last record file open; "
+                "`surefoot.read_records` does not, and `surefoot run` deletes past it."
+            )
+            yield Finding("note", "held file", f"{start}, {effect}", advice)
+
+
+def _files_below(store: Store) -> Iterator[str]:
+    """The nearest first. Links to folders are not followed."""
+    files, folders = local.LocalStore("", local.SYSTEM), [""]
+    for folder in folders:  # It grows.
+        for name in files.names(store.locate(folder)):
+            if not files.is_folder(path := store.locate(below := f"{folder}/{name}".lstrip("/"))):
+                yield below
+            elif not files.is_link(path):
+                folders.append(below)
+
+
+def _role(file: str) -> str:
+    if file.rpartition("/")[2] == state.NAME:
+        return "state"
+    return "checkpoint" if bundle.split(file)[1] else "other"
+
+
+def _checkpoints(scan: Scan, result: Diagnosis, progress: Progress) -> Iterator[Finding]:
+    """Reads every index, and the data of the checkpoint that a run would resume from."""
+    entries = [entry for entry in scan.by_age if entry.condition != "unfinished"]
+    whole = [entry for entry in entries if not entry.error]
+    found, damaged = Catalog.newest_among(whole, progress.verify)
+    result.checkpoints, latest = len(entries), found and found[0]
+    if latest:
+        result.latest, result.latest_bytes = latest.prefix, latest.size
+        for entry in whole[: whole.index(latest)]:
+            if entry.failed_before:
+                damaged |= Catalog.newest_among([entry], progress.verify)[1]
+    errors = [entry.error or damaged.get(entry) for entry in reversed(entries)]
+    for error in filter(None, [*errors, *scan.losses()]):
+        yield _finding("problem", "damage", error)
+    yield from _state_file(scan, latest)
+    if latest and result.free_bytes is not None and result.free_bytes < latest.size:
+        message = (
+            f"A checkpoint takes {byte_size(latest.size)}, and only "
+            f"{byte_size(result.free_bytes)} is free."
+        )
+        yield Finding("problem", "space", message, "Free some space; `surefoot prune` can help.")
+    if not local.SYSTEM.windows and re.search(r"\[.+\]", result.path):
+        yield Finding(
+            "warning",
+            "path",
+            "TensorFlow takes the brackets in this path for a pattern, so it finds no checkpoint "
+            "here, and may delete those of a folder with a similar name.",
+            "Rename the folder.",
+        )
+
+
+def _state_file(scan: Scan, latest: Entry | None) -> Iterator[Finding]:
+    where = quoted(scan.listing.store.locate(state.NAME))
+    references = [entry.reference for entry in scan.checkpoints]
+    if scan.state.foreign:
+        return  # `check` has told of it.
+    if latest and (fault := state.fault(scan.listing, references, latest.reference)):
+        message = f"TensorFlow will not resume as it should from {where}: {fault}."
+        # Surefoot itself goes by the listing.
+        yield Finding("warning" if latest.name else "problem", "state file", message, _REPAIR)
+    elif scan.state.error:
+        yield _finding("problem", "state file", scan.state.error)
+    elif scan.state.broken and not references:
+        message = f"{where} is broken, and no checkpoint is beside it."
+        yield Finding("problem", "state file", message, "Delete it to start over.")
+    elif warning := finding.overlooked(scan):
+        yield _finding("warning", "state file", warning)
+
+
+def _leftovers(scan: Scan) -> Iterator[Finding]:
+    for folder in unmerged.temp_folders(scan):
+        message = f"{quoted(folder)} holds a save of TensorFlow's that is under way or was cut off."
+        advice = "If nothing is saving, run `surefoot repair` on the folder, then delete this one."
+        yield Finding("warning", "leftovers", message, advice)
+    for stage in unmerged.waiting_stages(scan.listing.store):
+        message = f"A whole save of {quoted(stage.subject)} waits in {quoted(stage.path)}."
+        yield Finding("warning", "leftovers", message, _REPAIR)
+    ours, found = (
+        collect.plan(scan, {}, collect.Collector(time.time(), tensorflow=tensorflow)).removals
+        for tensorflow in (False, True)
+    )
+    if found:
+        size = byte_size(sum(removal.bytes for removal in found))
+        message = f"Interrupted saves left {counted(len(found), 'item')}, {size} in all."
+        flag = " --tensorflow" * (len(found) > len(ours))
+        yield Finding("warning", "leftovers", message, f"Run `surefoot prune{flag}` on the folder.")
+    for file in scan.other_files:
+        if file.endswith(local.STAGED) and not collect.is_litter(file):
+            size = byte_size(scan.listing.entries[file].size)
+            message = f"{quoted(file)} ({size}) is a file in the making, or one that was cut off."
+            advice = "Delete it, unless a copy, an export or a RecordWriter is at work here."
+            yield Finding("warning", "leftovers", message, advice)
+    if any(scan.writers.values()):
+        message = "A Run is saving here now."
+        yield Finding("note", "writer", message, "Give any other run a folder of its own.")

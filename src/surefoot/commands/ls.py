@@ -1,0 +1,106 @@
+"""`ls`: what a folder holds, and why."""
+
+import time
+from typing import NamedTuple
+
+from surefoot._text import quoted
+from surefoot.catalog import leases, retention
+from surefoot.catalog.entries import Entry, Scan
+from surefoot.catalog.scan import Catalog
+from surefoot.commands import finding, unmerged
+from surefoot.formats.base import Reference
+from surefoot.records.files import RecordFile
+from surefoot.storage import Store, find
+
+
+class Row(NamedTuple):
+    name: str
+    path: str
+    step: int
+    time: float
+    bytes: int
+    metrics: dict[str, float]
+    history: str | None
+    kept: list[str]
+    problem: str | None
+
+
+class Listing(NamedTuple):
+    path: str
+    checkpoints: list[Row]
+    record_files: dict[str, int]  # sizes by name
+    folders: list[str]
+    notes: list[str]
+    problems: list[str]
+
+
+def list_path(path: str) -> Listing:
+    target = finding.resolve(path)
+    if isinstance(target, RecordFile):
+        return Listing(target.store.locate(), [], {target.name: target.size}, [], [], [])
+    if isinstance(target, Reference):
+        rows = [row for row in _rows(Catalog(target.store).scan()) if row.name == target.prefix]
+        return Listing(target.store.locate(), rows, {}, [], [], _problems(rows))
+    return _list_folder(target)
+
+
+def _list_folder(store: Store) -> Listing:
+    scan, (above, name) = Catalog(store).scan(), store.parent()
+    rows, entries = _rows(scan), scan.listing.entries
+    if name and not (entries or find(above, name)):
+        raise finding.nothing_at(store, "folder or checkpoint")
+    # Telling a record file takes a read, which a run's thousand other files are not worth.
+    records = {} if rows else {f.name: f.size for f in finding.record_files(scan.listing)}
+    folders = sorted(name for name in entries if entries[name].is_folder and name[0] != ".")
+    waiting = [*unmerged.temp_folders(scan), *(s.path for s in unmerged.waiting_stages(store))]
+    notes = [f"`surefoot repair` may recover the save in {quoted(place)}." for place in waiting]
+    notes += map(str, filter(None, [finding.overlooked(scan)]))
+    problems = [*_problems(rows), *map(str, scan.losses())]
+    return Listing(store.locate(), rows, records, folders, notes, problems)
+
+
+def _problems(rows: list[Row]) -> list[str]:
+    return [row.problem for row in rows if row.problem and "unfinished" not in row.kept]
+
+
+def _rows(scan: Scan) -> list[Row]:
+    entries = [e for e in scan.entries if e.has_index or e.condition == "unfinished"]
+    kept = _reasons(scan, entries)
+    return [
+        Row(
+            entry.prefix,
+            entry.path,
+            entry.about.step,
+            entry.about.time,
+            entry.size,
+            entry.metrics,
+            entry.about.history or None,
+            kept.get(entry, []),
+            _problem(entry),
+        )
+        for entry in entries
+    ]
+
+
+def _problem(entry: Entry) -> str | None:
+    if entry.error or not entry.failed_before:
+        return str(entry.error) if entry.error else None
+    return (
+        f"A run found {quoted(entry.path)} damaged, and resumed past it. `surefoot verify` says "
+        "where; if you have restored it since, run `surefoot repair` on the folder."
+    )
+
+
+def _reasons(scan: Scan, entries: list[Entry]) -> dict[Entry, list[str]]:
+    kept = {entry: [entry.trouble] for entry in entries if not entry.is_sound}
+    for history in scan.histories().values():
+        if history[-1].name and (rule := retention.from_json(history[-1].about.keep)):
+            kept |= retention.reasons_to_keep(history, [rule])
+        else:  # Nothing is pruned, but it is worth knowing which to go back to.
+            kept |= {entry: ["before NaN"] for entry in retention.before_nan(history).values()}
+    for entry in entries:
+        if leases.cover(scan.leases, entry.name, time.time()):
+            kept.setdefault(entry, []).append("in use")
+    for latest in [entry for entry in entries if entry.is_sound][-1:]:
+        kept[latest] = ["latest", *(why for why in kept.get(latest, []) if why != "last")]
+    return kept

@@ -1,0 +1,121 @@
+"""`prune`: first a plan, which can be shown, and then the deleting."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from surefoot._text import quoted
+from surefoot.catalog import collect, locating, retention
+from surefoot.catalog.collect import Removal
+from surefoot.catalog.entries import Entry, History, Scan
+from surefoot.catalog.retention import Keep
+from surefoot.catalog.scan import Catalog
+from surefoot.commands.finding import nothing_at
+from surefoot.commands.progress import Progress
+from surefoot.errors import DamagedError, PathError, SurefootError
+from surefoot.formats.base import Reference
+
+
+class Pruning:
+    """Plans when it is made. `changes` are arguments of `Keep`, which override each run's rule."""
+
+    def __init__(
+        self, path: str, changes: Mapping[str, Any], progress: Progress, *, tensorflow: bool
+    ) -> None:
+        store = locating.resolve(path)
+        if isinstance(store, Reference):
+            reason = f"{quoted(path)} is one checkpoint."
+            raise PathError(reason, path=store.path, remedy="Pass the folder that it is in.")
+        self.path = store.locate()
+        self.notes: dict[str, None] = {}  # in order, each once
+        self._catalog = Catalog(store)
+        self._changes, self._tensorflow = changes, tensorflow
+        self._verified: set[tuple[str, float]] = set()  # prefixes and times
+        self.removals, self.kept = self._plan(progress)
+
+    def carry_out(self, progress: Progress) -> tuple[list[Removal], list[str]]:
+        """Returns what went, and why the rest did not.
+
+        Only what a new plan agrees to goes: while the question waited for its answer, a reader may
+        have come, a score been reported, or a name been saved again.
+        """
+        planned = {removal.name for removal in self.removals}
+        removals, kept = self._plan(progress)
+        agreed = [removal for removal in removals if removal.name in planned]
+        outcome = collect.apply(self._catalog.store, agreed, self._catalog.now())
+        self.kept |= {name: why for name, why in kept.items() if name in planned}
+        self.kept |= {removal.name: ["in use"] for removal in outcome.leased}
+        return outcome.removed, list(map(str, outcome.errors))
+
+    def _plan(self, progress: Progress) -> tuple[list[Removal], dict[str, list[str]]]:
+        """The removals, and why each other checkpoint stays."""
+        if not (scan := self._catalog.scan()).listing.entries:
+            raise nothing_at(self._catalog.store)
+        if scan.state.error:
+            raise scan.state.error
+        self._require_metric(scan)
+        by = collect.Collector(self._catalog.now(), tensorflow=self._tensorflow)
+        rules, excuses = self._rules(scan)
+        while not self._verify_kept(scan, plan := collect.plan(scan, rules, by), progress):
+            pass  # Damage changes what the rules keep.
+        going = {removal.name for removal in plan.removals}
+        kept = {
+            entry.prefix: plan.kept.get(entry) or [excuses.get(entry) or entry.trouble]
+            for entry in scan.checkpoints
+            if entry.prefix not in going and scan.is_here(entry)
+        }
+        for history, entries in scan.histories().items():
+            is_scored = any(entry.metrics for entry in entries)
+            is_thinned = any(entry.prefix in going for entry in entries)
+            if is_scored and is_thinned and not any(rule.best for rule in rules[history]):
+                self.notes["No rule says which is the best. To keep it, pass --best."] = None
+        return plan.removals, kept
+
+    def _require_metric(self, scan: Scan) -> None:
+        metric = self._changes.get("metric")
+        known = sorted({name for entry in scan.checkpoints for name in entry.metrics})
+        if metric is not None and metric not in known:
+            raise SurefootError(
+                f"No checkpoint in {quoted(self.path)} has the metric {quoted(metric)}, so nothing "
+                "was pruned.",
+                path=self.path,
+                remedy=f"It has {', '.join(map(quoted, known)) or 'no metrics'}.",
+            )
+
+    def _rules(self, scan: Scan) -> tuple[dict[History, list[Keep]], dict[Entry, str]]:
+        """The rules for each history that is to be pruned, and why the others are not."""
+        rules, metric = {}, self._changes.get("metric")
+        excuses: dict[Entry, str] = {}
+        for history, entries in scan.histories().items():
+            stored = retention.from_json(entries[-1].about.keep)
+            if not (entries[-1].name or self._tensorflow):
+                why = (
+                    "TensorFlow's",
+                    "TensorFlow's own checkpoints are pruned only with --tensorflow.",
+                )
+            elif not (stored or self._changes):
+                why = "no rule", "A run that had no retention rule is pruned only if you give one."
+            elif metric and not any(metric in entry.metrics for entry in entries):
+                why = "no score", f"A run that has no metric {quoted(metric)} is not pruned."
+            else:
+                rules[history] = [dataclasses.replace(stored or Keep(), **self._changes)]
+                if stored and stored.best:  # Whatever is asked now, the run's own best stays.
+                    rules[history].append(Keep(best=1, metric=stored.metric, mode=stored.mode))
+                continue
+            excuses |= dict.fromkeys(entries, why[0])
+            self.notes[why[1]] = None
+        return rules, excuses
+
+    def _verify_kept(self, scan: Scan, plan: collect.Plan, progress: Progress) -> bool:
+        """Nothing goes on the strength of a checkpoint that has not been verified."""
+        going, is_sound = {removal.name for removal in plan.removals}, True
+        for entries in scan.histories().values():
+            for entry in entries if any(each.prefix in going for each in entries) else ():
+                if entry in plan.kept and (entry.prefix, entry.about.time) not in self._verified:
+                    try:
+                        progress.verify(entry)
+                        self._verified.add((entry.prefix, entry.about.time))
+                    except DamagedError as error:
+                        entry.condition, is_sound = "damaged", False
+                        self.notes[str(error)] = None
+        return is_sound

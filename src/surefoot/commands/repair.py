@@ -1,0 +1,158 @@
+"""`repair`: mends by adding. Whatever it replaces is kept under another name."""
+
+import contextlib
+import dataclasses
+import os
+
+from surefoot._text import quoted
+from surefoot.catalog.entries import Entry, Scan
+from surefoot.catalog.scan import Catalog
+from surefoot.commands import finding, record_files, unmerged
+from surefoot.commands.progress import Progress
+from surefoot.errors import DamagedError, PathError, SaveError
+from surefoot.formats.base import Reference
+from surefoot.formats.tensorflow import TENSORFLOW, state
+from surefoot.records.files import RecordFile
+from surefoot.storage import Store, local
+from surefoot.storage.explaining import explaining
+from surefoot.storage.staging import HeldError, Stage, finish
+
+_ADVICE = "Close what holds it, or check permissions and free space."
+
+
+@dataclasses.dataclass
+class Repair:
+    path: str
+    done: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    problems: list[str] = dataclasses.field(default_factory=list)  # what still stops a restore
+
+
+def repair(
+    target: Store | Reference | RecordFile, output: str | None, progress: Progress
+) -> Repair:
+    """`output` is for a record file."""
+    if isinstance(target, RecordFile):
+        return Repair(target.path, record_files.salvage(target, output, progress))
+    store = target.store if isinstance(target, Reference) else target
+    result = Repair(store.locate())
+    with explaining(SaveError, "Cannot repair", store, "", _ADVICE):
+        _repair_folder(Catalog(store), result, progress)
+    return result
+
+
+def _repair_folder(catalog: Catalog, result: Repair, progress: Progress) -> None:
+    store = catalog.store
+    for stage in unmerged.waiting_stages(store):
+        _publish(stage, result)
+    scan = before = catalog.scan()
+    recovered = []
+    for folder in (temp_folders := unmerged.temp_folders(scan)):
+        where = quoted(store.locate(folder))
+        try:
+            prefix, is_new = unmerged.recover(scan, folder, progress)
+        except DamagedError as error:
+            result.notes.append(f"{error.reason} That save cannot be recovered, and is left alone.")
+            continue
+        if is_new:
+            result.done.append(f"Recovered the save in {where} as {quoted(prefix)}.")
+            scan = catalog.scan()
+            if _is_newest(before, folder, TENSORFLOW.step_in(prefix)):
+                recovered.append(prefix)
+        result.notes.append(f"{quoted(prefix)} holds all that is in {where}, which you may delete.")
+    if scan.checkpoints:
+        for entry in scan.checkpoints:
+            if entry.failed_before and not entry.error:
+                with contextlib.suppress(DamagedError):
+                    progress.verify(entry)
+                    catalog.mark_sound(entry.prefix)
+                    result.done.append(
+                        f"{quoted(entry.prefix)} verifies again, and counts as sound."
+                    )
+        _mend_state_file(scan, recovered, result, progress)
+        result.notes += map(str, filter(None, [finding.overlooked(catalog.scan())]))
+    elif losses := scan.losses():
+        result.problems += [loss.reason for loss in losses]
+        result.problems.append("No other checkpoint is there. Restore the files from a copy.")
+    elif files := list(finding.record_files(scan.listing)):
+        for file in files:
+            try:
+                result.done += record_files.salvage(file, None, progress)
+            except PathError as error:
+                result.problems.append(str(error))
+    elif temp_folders:
+        result.problems.append("No other checkpoint is there.")
+    elif not (result.done or result.problems):
+        raise finding.nothing_at(store, "checkpoint or record file")
+
+
+def _is_newest(scan: Scan, folder: str, step: int) -> bool:
+    """A save may have been cut off long ago, in a run that has since gone on."""
+    written = max(info.modified for info in scan.listing.store.list(folder).values())
+    whole = [entry for entry in scan.by_age if not entry.error]
+    return not whole or (step, written) >= (whole[-1].about.step, whole[-1].about.time)
+
+
+def _mend_state_file(scan: Scan, recovered: list[str], result: Repair, progress: Progress) -> None:
+    store = scan.listing.store
+    where = quoted(store.locate(state.NAME))
+
+    def newest(entries: list[Entry]) -> Entry | None:
+        found, damaged = Catalog.newest_among(entries, progress.verify)
+        result.notes += [f"{error.reason} It is left alone." for error in damaged.values()]
+        return found and found[0]
+
+    entries = [entry for entry in scan.by_age if entry.condition != "unfinished"]
+    entries.sort(key=lambda entry: (entry.name is not None, entry.prefix in recovered))
+    references = [entry.reference for entry in scan.checkpoints]
+    if not (latest := newest(entries)):
+        result.problems.append("No checkpoint there verifies. Restore one from a copy.")
+    elif scan.state.foreign:
+        kind = "a folder" if scan.state.data is None else "no state file"
+        result.problems.append(
+            f"{where} is {kind}, and is left alone. Rename it, then run `surefoot repair` again."
+        )
+    elif fault := state.fault(scan.listing, references, latest.reference):
+        # With Surefoot's own, only the newest is ever listed.
+        earlier = {e.prefix: e for e in entries[: entries.index(latest)] if scan.is_here(e)}
+        listed = [] if latest.name else scan.state.listed(earlier)
+        prefixes = [prefix for prefix in listed if newest([earlier[prefix]])]
+        prefixes.append(latest.prefix if scan.is_here(latest) else latest.path)
+        with explaining(SaveError, "Cannot repair", store, state.NAME, _ADVICE):
+            backup = state.rewrite(store, scan.state, prefixes, keep_ours=True)
+        result.done.append(
+            f"Rebuilt {where}, because {fault}. It now names {quoted(prefixes[-1])}."
+            + (f" The old file is kept as {quoted(backup)}." if backup else "")
+        )
+
+
+def _publish(stage: Stage, result: Repair) -> None:
+    disk, subject = local.LocalStore("", local.SYSTEM), quoted(stage.target(stage.subject))
+    kept, old = stage.target(f"replaced-{os.urandom(2).hex()}"), []
+
+    def keep_old_files() -> None:
+        for name in stage.sizes:
+            if disk.find(stage.staged(name)) and disk.find(stage.target(name)):
+                disk.copy(stage.target(name), disk.join(kept, name))
+                old.append(name)
+
+    try:
+        outcome = finish(stage, before_publishing=keep_old_files)
+    except HeldError as held:
+        disk.remove_scratch(kept)
+        who = ", ".join(map(quoted, disk.holders(held.path))) or "another process"
+        result.problems.append(
+            f"The save of {subject} waits for {quoted(held.path)}, which is open in {who}. "
+            "Close that, then run `surefoot repair` again."
+        )
+        return
+    if outcome == "claimed":
+        result.notes.append(f"A running process is about to finish its save of {subject}.")
+    elif outcome == "outdated":
+        result.notes.append(f"{quoted(stage.path)} holds an outdated save, and is left alone.")
+    else:
+        stage.discard()
+        result.done.append(
+            f"Finished the save of {subject} that `surefoot run` left."
+            + (f" What it replaced is kept in {quoted(kept)}." if old else "")
+        )

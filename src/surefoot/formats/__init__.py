@@ -1,0 +1,8 @@
+"""The checkpoint formats, a module each. A new one is a module and an entry in `FORMATS`."""
+
+from surefoot.formats.base import Format
+from surefoot.formats.native import NATIVE
+from surefoot.formats.tensorflow import TENSORFLOW
+
+# A folder's checkpoints are in this order, oldest first.
+FORMATS: dict[str, Format] = {each.name: each for each in (TENSORFLOW, NATIVE)}

@@ -1,0 +1,227 @@
+"""The bundle, an index and its data files. Surefoot's format and TensorFlow's V2 are bundles."""
+
+import errno
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from surefoot._text import quoted
+from surefoot.codec import bundle, dtypes, manifest, slices
+from surefoot.codec.bundle import Piece
+from surefoot.codec.dtypes import Array
+from surefoot.codec.manifest import Manifest
+from surefoot.codec.table import Table
+from surefoot.codec.tensors import Window
+from surefoot.codec.wire import MalformedError
+from surefoot.formats import blocks, reading
+from surefoot.formats.base import Listing, Reader, Reference
+from surefoot.formats.shards import ShardReader
+from surefoot.storage import Store, find
+
+INDEX, META, DATA = ".index", ".meta", ".data-"
+PENDING = ".pending"  # Surefoot's mark, which stands from before a save until its index is flushed
+
+_MEMBER = re.compile(r"(.+)(\.index|\.pending|\.meta|\.data-\d{5}-of-\d{5})", re.ASCII)
+_BATCH_BYTES = 256 << 20  # read at once, of which windows may keep only a little
+_MAX_SHARING = 16
+
+
+def data_file(prefix: str, shard: int, count: int) -> str:
+    return f"{prefix}{DATA}{shard:05d}-of-{count:05d}"
+
+
+def split(file: str) -> tuple[str, str]:
+    """The prefix and the suffix of a file of a bundle; otherwise the name and nothing."""
+    match = _MEMBER.fullmatch(file)
+    return (match[1], match[2]) if match else (file, "")
+
+
+def members(listing: Listing) -> dict[str, list[str]]:
+    """The listed files that are named like part of a bundle, by prefix."""
+    found: dict[str, list[str]] = {}
+    for match in filter(None, map(_MEMBER.fullmatch, listing.files)):
+        found.setdefault(match[1], []).append(match[0])
+    return found
+
+
+class BundleFormat(ABC):
+    """What the two formats do alike. They differ in which prefixes are theirs."""
+
+    name: str
+
+    @abstractmethod
+    def owns(self, prefix: str) -> bool: ...
+
+    @abstractmethod
+    def discover(self, listing: Listing) -> list[Reference]: ...
+
+    @abstractmethod
+    def step_in(self, prefix: str) -> int: ...
+
+    def reference(self, listing: Listing, prefix: str) -> Reference:
+        listed = listing.derived(members).get(prefix, ())
+        others = sorted(file for file in listed if not file.endswith((INDEX, PENDING)))
+        return Reference(self, listing.store, prefix, (*others, prefix + INDEX))
+
+    def resolve(self, listing: Listing, name: str) -> Reference | Store | None:
+        for prefix in dict.fromkeys([name, split(name)[0]]):
+            if prefix and self.owns(prefix) and listing.has_file(prefix + INDEX):
+                return self.reference(listing, prefix)
+        prefix, suffix = split(name)
+        if suffix.startswith(DATA) and self.owns(prefix) and listing.has_file(name):
+            raise reading.damage(listing.store, name, "its index is missing")
+        return None
+
+    def describe(self, reference: Reference) -> Manifest:
+        store, index = reference.store, reference.index_file
+        if found := reading.from_table(store, index, manifest.read):
+            return found
+        with reading.explained(store, index):
+            return Manifest("", self.step_in(reference.prefix), store.stat(index).modified, {}, ())
+
+    def open(self, reference: Reference) -> Reader:
+        return BundleReader(reference.store, reference.prefix)
+
+
+def _parse(table: Table) -> tuple[manifest.Manifest | None, Any, bundle.Contents]:
+    found = manifest.read(table)  # First, so that a newer format is never taken for damage.
+    contents = bundle.parse_index(table.items())
+    if found and len(found.shards) != contents.shard_count:
+        raise MalformedError("its manifest and its header disagree")
+    return found, found and manifest.read_tree(table), contents
+
+
+class BundleReader:
+    """Holds the parsed index, and no handle."""
+
+    def __init__(self, store: Store, prefix: str) -> None:
+        self._store = store
+        self._index = prefix + INDEX
+        self.path = store.locate(prefix)
+        self.manifest, self.tree, self.contents = reading.from_table(store, self._index, _parse)
+        self.tensors = self.contents.tensors
+        count = self.contents.shard_count
+        self.data_files = [data_file(prefix, shard, count) for shard in range(count)]
+
+    def read(self, names: Iterable[str]) -> dict[str, Array]:
+        wanted = reading.known_names(self.path, names, self.tensors)
+        values = self._fetch(
+            self._store, [p for name in wanted for p in self.contents.pieces[name]], keep=True
+        )
+        with reading.explained(self._store, self._index):
+            return {name: self._whole(name, values) for name in wanted}
+
+    def read_windows(self, windows: Iterable[Window]) -> dict[Window, Array]:
+        """Reads only the slices that reach into the windows."""
+        found: dict[Window, Array] = {}
+        batch: dict[Window, list[Piece]] = {}
+        size, ordered = 0, sorted(windows)
+        for position, window in enumerate(ordered):
+            box = self._box(window)
+            pieces = self.contents.pieces[window[0]]
+            batch[window] = [p for p in pieces if slices.overlap(self._region(p), box) is not None]
+            size += sum(piece.size for piece in batch[window])
+            following = ordered[position + 1][0] if position + 1 < len(ordered) else None
+            if following is None or (size > _BATCH_BYTES and following != window[0]):
+                found.update(self._cut(batch))
+                batch, size = {}, 0
+        return found
+
+    def _cut(self, batch: dict[Window, list[Piece]]) -> dict[Window, Array]:
+        wanted = list({piece for pieces in batch.values() for piece in pieces})
+        values = self._fetch(self._store, wanted, keep=True)
+        found = {}
+        for window, pieces in batch.items():
+            box, parts = self._box(window), []
+            for piece in pieces:
+                region = self._region(piece)
+                both = slices.overlap(region, box) or ()
+                part = values[piece][slices.within(both, region)]
+                parts.append((slices.within(both, box), part))
+            shape = slices.shape_of(box)
+            if 0 not in shape:
+                with reading.explained(self._store, self._index):
+                    reading.require_cover(window[0], [region for region, _ in parts], shape)
+            # Always a copy, since a view would keep all that was read with it.
+            found[window] = np.empty(shape, dtypes.numpy_dtype(self.tensors[window[0]].dtype))
+            for region, part in parts:
+                found[window][region] = part
+        return found
+
+    def _box(self, window: Window) -> slices.Region:
+        name, extents = window
+        shape = self.tensors[name].shape
+        return slices.region((*extents, *[(0, -1)] * (len(shape) - len(extents))), shape)
+
+    def verify(self, copy: Store | None = None) -> None:
+        everything = [piece for pieces in self.contents.pieces.values() for piece in pieces]
+        self._fetch(copy or self._store, everything, keep=False)
+        with reading.explained(self._store, self._index):
+            for name, pieces in self.contents.pieces.items():
+                if pieces[0].extents is not None:
+                    regions = [self._region(piece) for piece in pieces]
+                    reading.require_cover(name, regions, self.tensors[name].shape)
+
+    def stored_size(self, name: str) -> int:
+        return sum(piece.size for piece in self.contents.pieces[name])
+
+    def blocks(self, name: str) -> Iterator[Array]:
+        pieces, (dtype, shape) = self.contents.pieces[name], self.tensors[name]
+        if not dtypes.BY_NAME[dtype].width:  # Strings parse only as a whole.
+            yield from blocks.of_array(self.read([name])[name])
+            return
+        self._require_sizes(self._store, _ends(pieces))
+        shards = ShardReader(self._store, self.data_files, self.contents.big_endian)
+        with reading.explained(self._store, self._index):
+            parts = [blocks.Part(shards, piece, self._region(piece)) for piece in pieces]
+            reading.require_cover(name, [part.region for part in parts], shape)
+        yield from blocks.of_parts(parts, shape)
+        for piece in (part.piece for part in parts if not part.verifies()):
+            shards.read([piece], keep=False)  # This raises if the fault is on the disk.
+            with reading.explained(self._store, self.data_files[piece.shard]):
+                raise OSError(errno.EIO, "It gave different bytes when it was read again")
+
+    def _region(self, piece: Piece) -> slices.Region:
+        return self._box((piece.name, piece.extents or ()))
+
+    def _whole(self, name: str, values: dict[Piece, Array]) -> Array:
+        pieces = self.contents.pieces[name]
+        if pieces[0].extents is None:
+            return values[pieces[0]]
+        parts = [(self._region(piece), values[piece]) for piece in pieces]
+        return reading.assemble(name, parts, self.tensors[name])
+
+    def _fetch(self, store: Store, pieces: list[Piece], *, keep: bool) -> dict[Piece, Array]:
+        used, needed = {0, *(piece.shard for piece in pieces)}, {}
+        for number, shard in enumerate(self.manifest.shards if self.manifest else ()):
+            # A worker does not look into the files that hold nothing for it.
+            if number in used or not keep:
+                needed[number], size = shard.size, shard.header_size
+                pieces.append(Piece(number, 0, size, shard.header_crc, "uint8", (size,), name=""))
+        needed |= {n: max(end, needed.get(n, 0)) for n, end in _ends(pieces).items()}
+        # Tied weights may share bytes, but each gets memory of its own.
+        if keep and sum(piece.size for piece in pieces) > _MAX_SHARING * sum(needed.values()):
+            raise reading.damage(store, self._index, "its tensors overlap")
+        self._require_sizes(store, needed)  # No memory is allocated on the index's word alone.
+        return ShardReader(store, self.data_files, self.contents.big_endian).read(pieces, keep=keep)
+
+    def _require_sizes(self, store: Store, needed: dict[int, int]) -> None:
+        for number, size in needed.items():
+            with reading.explained(store, file := self.data_files[number]):
+                if (entry := find(store, file)) and entry.size < size:
+                    raise MalformedError(f"it is cut short, at {entry.size} bytes of {size}")
+            if not entry:
+                with reading.explained(store, self._index):
+                    store.stat(self._index)  # Pruning takes the index first, and that is no damage.
+                    raise MalformedError(f"{quoted(file)} is missing")
+
+
+def _ends(pieces: Iterable[Piece]) -> dict[int, int]:
+    """How long each data file must be to hold `pieces`."""
+    ends: dict[int, int] = {}
+    for piece in pieces:
+        ends[piece.shard] = max(ends.get(piece.shard, 0), piece.offset + piece.size)
+    return ends

@@ -1,0 +1,93 @@
+"""Agreement through the engine's collectives. Only the thread that trains may use these."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from surefoot import errors
+from surefoot._engines import Group
+from surefoot._text import cause, printable
+from surefoot.errors import DamagedError, SurefootError
+
+T = TypeVar("T")
+
+_SHORT = 64  # bytes. What fits takes one collective, and the rest two.
+_NAMED = 8
+
+
+def exchange(group: Group, topic: str, value: Any) -> list[Any]:
+    """Every worker's JSON value, by rank."""
+    text = json.dumps([topic, value]).encode()
+    rows = _gather(group, text, _SHORT, topic)
+    if (longest := max(length for length, _ in rows)) > _SHORT:
+        # A power of two, since JAX compiles for each length.
+        rows = _gather(group, text, 1 << (longest - 1).bit_length(), topic)
+    parsed = {data: json.loads(data) for data in {data for _, data in rows}}
+    topics = [parsed[data][0] for _, data in rows]
+    if others := [rank for rank, other in enumerate(topics) if other != topics[0]]:
+        raise SurefootError(
+            f"The workers are out of step: worker 0 is at {topics[0]}, and {listed(others)} at "
+            f"{topics[others[0]]}. Every worker must open the Run, resume and read stop_requested "
+            "at the same points."
+        )
+    return [parsed[data][1] for _, data in rows]
+
+
+def _gather(group: Group, text: bytes, room: int, topic: str) -> list[tuple[int, bytes]]:
+    body = np.frombuffer(text[:room].ljust(room), "<i4")
+    try:
+        rows = np.asarray(group.gather(np.array([group.rank, len(text), *body], np.int32)))
+    except Exception as error:
+        raise SurefootError(
+            f"Worker {group.rank} lost touch with the others at {topic}: {cause(error)}. One has "
+            "probably failed; see its output, then start them all again to resume."
+        ) from error
+    return [(int(r[1]), r[2:].astype("<i4").tobytes()) for r in rows[np.argsort(rows[:, 0])]]
+
+
+def together(
+    group: Group, topic: str, work: Callable[[], T], say: Callable[[T], Any] = lambda _: None
+) -> tuple[T, list[Any]]:
+    """Does `work` on every worker, and raises on all if it raised on any.
+
+    Returns this worker's result, and what each worker had to `say` of its own.
+    """
+    try:
+        result = work()
+        report = [None, say(result)]
+    except Exception as error:
+        _raise_the_gravest(group, exchange(group, topic, [_kind(error), str(error)[:4000]]), error)
+        raise
+    reports = exchange(group, topic, report)
+    _raise_the_gravest(group, reports, None)
+    return result, [said for _, said in reports]
+
+
+def _kind(error: Exception) -> str:
+    ours = [cls.__name__ for cls in type(error).__mro__ if cls.__module__ == errors.__name__]
+    return ours[0] if ours else type(error).__name__
+
+
+def _raise_the_gravest(group: Group, reports: list[Any], own: Exception | None) -> None:
+    failed = [rank for rank, (kind, _) in enumerate(reports) if kind]
+    if not failed:
+        return
+    # Damage leads on to an older checkpoint, and must not hide an error that does not.
+    first = min(failed, key=lambda rank: reports[rank][0] == DamagedError.__name__)
+    kind, text = reports[first]
+    same = [rank for rank in failed if reports[rank] == reports[first]]
+    if own and group.rank in same:
+        raise own
+    text = text if hasattr(errors, kind) else f"{kind}: {text}"
+    text = text if text.startswith("On worker") else f"On {listed(same)}: {text}"
+    raise getattr(errors, kind, SurefootError)(text) from own
+
+
+def listed(ranks: Iterable[int], hosts: Sequence[str] = ()) -> str:
+    """Such as "workers 1 (node-a), 2 (node-b)"."""
+    ranks = sorted(ranks)
+    each = [f"{rank} ({printable(hosts[rank])})" if hosts else str(rank) for rank in ranks[:_NAMED]]
+    more = f" and {len(ranks) - _NAMED} more" if len(ranks) > _NAMED else ""
+    return f"worker{'s' * (len(ranks) > 1)} {', '.join(each)}{more}"
