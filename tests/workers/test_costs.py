@@ -54,9 +54,9 @@ def test_requests_and_bytes_per_save(tmp_path, monkeypatch, size):
         f"a worker resumes with {len(resuming)} requests"
     )
     assert counts["write"] == 2 * size + 4
-    assert counts["read"] == 3 * (size - 1)
+    assert counts["read"] == 3 * size - 2
     assert counts["delete"] == 2 * size + 4
-    assert listings == 4
+    assert listings == 5
     slices = TENSORS * size
     assert 90 < headers / slices < 130
     assert 80 < written("receipts/") / (slices - TENSORS) < 120

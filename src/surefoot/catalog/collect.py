@@ -127,8 +127,7 @@ def _leftovers(scan: Scan, by: Collector) -> Iterator[Removal]:
         return
     files = {file: scan.listing.entries[file] for file in scan.other_files}
     files |= {names.private(file): info for file, info in scan.sidecars.items()}
-    others = {writer: alive for writer, alive in scan.writers.items() if writer != by.writer}
-    is_alone = all(alive is False for alive in others.values())
+    is_alone = all(alive is False for alive in scan.writers.values())
     # A saver of TensorFlow's that has since committed is done with what it wrote before.
     committed = [e.about.time for e in scan.checkpoints if not e.name and e.condition == "whole"]
     for file, info in files.items():
@@ -140,7 +139,7 @@ def _leftovers(scan: Scan, by: Collector) -> Iterator[Removal]:
             is_garbage = file in scan.orphaned
         if is_garbage:
             yield leftover(file, info.size)
-    for writer, alive in others.items():  # These go last, as they prove that the rest may go.
+    for writer, alive in scan.writers.items():  # These go last, as they prove that the rest may.
         info = scan.sidecars[names.WRITER + writer]
         if alive is False or (alive is None and _is_old(info.modified, by)):
             yield leftover(names.private(names.WRITER + writer), info.size)

@@ -79,7 +79,9 @@ class Scan:
     # What is in `.surefoot`, if that was asked for.
     sidecars: dict[str, FileInfo] = dataclasses.field(default_factory=dict)
     leases: dict[str, Found] = dataclasses.field(default_factory=dict)
-    writers: dict[str, bool | None] = dataclasses.field(default_factory=dict)  # alive, by id
+    writers: dict[str, bool | None] = dataclasses.field(
+        default_factory=dict
+    )  # others, if alive, by id
     orphaned: set[str] = dataclasses.field(default_factory=set)  # sidecars whose checkpoint is gone
 
     @functools.cached_property

@@ -34,8 +34,10 @@ class Catalog:
     is asked for by name before anything is concluded, and an error concludes nothing.
     """
 
-    def __init__(self, store: Store, earlier: Scan | None = None) -> None:
+    def __init__(self, store: Store, writer: str = "", earlier: Scan | None = None) -> None:
+        """A Run gives its id as the `writer`, and the scan that it made when it opened."""
         self.store = store
+        self._writer = writer
         self._manifests: dict[tuple[str, int], Manifest] = {}  # by prefix and size of the index
         self._reports = sidecars.Reports(store)
         self._failed: set[str] = set()
@@ -91,7 +93,7 @@ class Catalog:
         scan.sidecars = sidecars.list_all(self.store)
         scan.leases = leases.among(self.store, scan.sidecars)
         for file in scan.sidecars:
-            if file.startswith(names.WRITER):
+            if file.startswith(names.WRITER) and file != names.WRITER + self._writer:
                 scan.writers[file.removeprefix(names.WRITER)] = sidecars.is_alive(self.store, file)
         self._reports.refresh(scan.sidecars)
 

@@ -16,6 +16,7 @@ from surefoot.errors import PathError, SurefootError
 from surefoot.formats import native
 from surefoot.formats.bundle import PENDING
 from surefoot.formats.tensorflow import state
+from surefoot.storage import find
 from surefoot.storage.explaining import explain
 
 
@@ -61,8 +62,10 @@ class Housekeeper:
 
     def close(self) -> None:
         """Collects once more, since holders and readers may have left and no later save will."""
-        if self._last:
-            self.after_commit(self._last, state.State() if self._named else state.read(self._store))
+        if last := self._last:
+            with self._chore("look through", ""):
+                if find(self._store, last.reference.index_file):  # It may have been deleted.
+                    self.after_commit(last, state.read(self._store))
 
     def _update_state_file(self, saved: Saved, before: state.State) -> None:
         if self._named == saved.reference.prefix or before.foreign:
@@ -70,7 +73,6 @@ class Housekeeper:
         with self._chore("update the state file", state.NAME):
             if before.error and not self._named:
                 raise before.error
-            self._store.stat(saved.reference.index_file)  # The folder may have been cleared since.
             state.write(self._store, [saved.reference.prefix])
             self._named = saved.reference.prefix
 

@@ -46,8 +46,8 @@ class Saver:
 
     def __init__(self, scan: Scan, keep: Keep | None, writer: str | None = None) -> None:
         self._store = scan.listing.store
-        self._catalog = Catalog(self._store, scan)
         self._writer = writer or names.new_id()
+        self._catalog = Catalog(self._store, self._writer, scan)
         self._history: str | None = None
         self._commit = scan.highest_commit
         self._committed: Name | None = None
