@@ -19,6 +19,7 @@ from surefoot.formats.tensorflow import state
 from surefoot.storage import Store, find, retry, write_bytes
 
 T = TypeVar("T")
+E = TypeVar("E")
 
 _RACES = 50  # A reader that loses this many races with pruning gives up.
 
@@ -216,10 +217,10 @@ class Catalog:
 
     @staticmethod
     def newest_among(
-        entries: Sequence[Entry], use: Callable[[Entry], T]
-    ) -> tuple[tuple[Entry, T] | None, dict[Entry, DamagedError]]:
+        entries: Sequence[E], use: Callable[[E], T]
+    ) -> tuple[tuple[E, T] | None, dict[E, DamagedError]]:
         """The last of `entries` in which `use` finds no damage, and the damage in later ones."""
-        damaged: dict[Entry, DamagedError] = {}
+        damaged: dict[E, DamagedError] = {}
         for entry in reversed(entries):
             try:
                 return (entry, use(entry)), damaged

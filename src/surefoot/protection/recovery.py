@@ -120,28 +120,17 @@ def is_named_by_stale_state(path: str) -> bool:
 
 
 def _is_named_as_latest(path: str, state_files: Sequence[str] = transaction.STATE_FILES) -> bool:
-    if not state_files:  # Nearly every deletion, which need not import the parser.
+    if not state_files:  # Nearly every deletion ends here, and need not import the parser.
         return False
-    from surefoot.codec import state_file
-    from surefoot.codec.wire import MalformedError
     from surefoot.formats import bundle
+    from surefoot.formats.tensorflow import state
 
     folder, name = os.path.split(path)
-    prefix, _ = bundle.split(name)
-    for file in state_files:
-        try:
-            entry = session.disk.find(os.path.join(folder, file))
-            if not entry or entry.is_folder:
-                continue
-            text = session.disk.read(os.path.join(folder, file), state_file.MAX_SIZE)
-            if state_file.base_name(state_file.parse(text).latest) == prefix:
-                return True
-        except OSError:
-            return True  # A state file that cannot be read may name it.
-        except MalformedError:
-            if state_file.resembles(text[:4096]):
-                return True
-    return False
+    states = (state.read(session.disk.child(folder), file) for file in state_files)
+    # A state file that is torn may have named the checkpoint, like one that cannot be read.
+    return any(
+        said.names(bundle.split(name)[0]) or (said.broken and not said.foreign) for said in states
+    )
 
 
 def recover_around(path: str, *, again: bool = False) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from surefoot.errors import DamagedError
 from surefoot.protection.backlog import Backlog
 from surefoot.protection.report import Report
 from surefoot.storage import local
@@ -33,7 +34,7 @@ class Session:
         # Folders where TensorFlow cannot rename even its own new files.
         self.scanned_folders: set[str] = set()
         # For each checkpoint that was read, its files' sizes and times then, and its damage.
-        self.verified: dict[str, tuple[object, str | None]] = {}
+        self.verified: dict[str, tuple[object, DamagedError | None]] = {}
 
         # A script may have several parsers, each of which ignores the others' flags.
         self.understood_flags: set[str] = set()

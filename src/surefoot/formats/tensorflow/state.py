@@ -48,6 +48,14 @@ class State:
         failure = self.error and self.error.__cause__
         return isinstance(failure, OSError) and retry.is_passing(failure)
 
+    @property
+    def suits_tensorflow(self) -> bool:
+        """Whether stock TensorFlow finds a latest checkpoint named in it."""
+        try:
+            return bool(self.data and state_file.parse_as_tensorflow(self.data))
+        except MalformedError:
+            return False
+
     def names(self, prefix: str) -> bool:
         """Whether that is the latest, or may be. Other programs then depend on the checkpoint."""
         return bool(self.error) or stem(self.latest or "") == stem(prefix)

@@ -1,4 +1,7 @@
-"""How TensorFlow finds "the latest" checkpoint, and prunes the others."""
+"""How TensorFlow finds "the latest" checkpoint, and prunes the others.
+
+The catalog and the formats import NumPy, so they are imported only once TensorFlow has been.
+"""
 
 import contextlib
 import errno
@@ -7,7 +10,7 @@ import os
 import re
 import sys
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from surefoot._text import quoted
 from surefoot.errors import DamagedError, NotFoundError, SurefootError
@@ -16,10 +19,13 @@ from surefoot.protection.hooks.tensorflow import gfile
 from surefoot.protection.session import session
 from surefoot.storage import retry
 
+if TYPE_CHECKING:
+    from surefoot.formats.tensorflow.state import State
+
 _MODULE = "tensorflow.python.checkpoint.checkpoint_management"
+_INDEX = ".index"
 _USUAL, _OTHER = transaction.STATE_FILES
 _SETTLING_SECONDS = 0.4  # for a writer that is replacing the state file, or pruning
-_MISSING = "it is not there"
 
 
 @patching.on_import(_MODULE, protects="the `checkpoint` state file and CheckpointManager")
@@ -86,22 +92,30 @@ def _read_state(call: patching.Call) -> Any:
 
 def _ask_tensorflow(call: patching.Call, given: Any) -> tuple[Any, ValueError | None]:
     """TensorFlow has no state where it fails to read the file, so that answer is checked."""
-    from surefoot.codec import state_file
-    from surefoot.codec.wire import MalformedError
-
     try:
         state, failure = call(checkpoint_dir=given), None
     except ValueError as error:  # It is empty, or not UTF-8.
         state, failure = None, error
     if state is None:
-        named = sys.modules[_MODULE]._GetCheckpointFilename(given, call["latest_filename"])
-        path = destinations.absolute(os.fsdecode(named))
-        with contextlib.suppress(FileNotFoundError, MalformedError):
-            if not deleting.is_deleted(path):
-                newest = recovery.staged_version(path, lend=False) or path
-                state_file.parse_as_tensorflow(session.disk.read(newest, state_file.MAX_SIZE))
-                raise OSError(errno.EIO, "TensorFlow failed to read it", path)
+        path = _path_of_state(given, call["latest_filename"])
+        newest = recovery.staged_version(path, lend=False) or path
+        if not deleting.is_deleted(newest) and _state_at(newest).suits_tensorflow:
+            raise OSError(errno.EIO, "TensorFlow failed to read it", path)
     return state, failure
+
+
+def _path_of_state(folder: Any, name: str | None) -> str:
+    named = sys.modules[_MODULE]._GetCheckpointFilename(folder, name)
+    return destinations.absolute(os.fsdecode(named))
+
+
+def _state_at(path: str) -> "State":
+    from surefoot.formats.tensorflow import state
+
+    folder, name = os.path.split(path)
+    if (said := state.read(session.disk.child(folder), name)).error:
+        raise said.error
+    return said
 
 
 def _usable_state(call: patching.Call, given: Any, text: str) -> Any:
@@ -123,13 +137,16 @@ def _usable_state(call: patching.Call, given: Any, text: str) -> Any:
 
 
 def _fall_back(folder: str, state: Any, listed: list[str], found: list[str]) -> Any:
+    from surefoot.catalog.scan import Catalog
+
     known = {os.path.normpath(prefix) for prefix in listed}
     unlisted = [prefix for prefix in found if os.path.normpath(prefix) not in known]
-    present = [prefix for prefix in [*unlisted, *listed] if _problem(prefix, quick=True) is None]
-    good = next((prefix for prefix in reversed(present) if _problem(prefix) is None), None)
-    for prefix in dict.fromkeys(
-        [*([state.model_checkpoint_path] if state else []), *present[::-1]]
-    ):
+    present = [prefix for prefix in [*unlisted, *listed] if _is_present(prefix)]
+    # `Catalog.newest` knows nothing of this process's waiting saves and deletions, or of a state
+    # file under another name, so the candidates are chosen here.
+    newest, damaged = Catalog.newest_among(present, _verify)
+    good = newest[0] if newest else None
+    for prefix in dict.fromkeys([*([state.model_checkpoint_path] if state else []), *damaged]):
         if prefix == good:
             break
         instead = f"Falling back to {quoted(good)}." if good else "No earlier one is whole."
@@ -160,16 +177,18 @@ def _rebuild(folder: str, prefixes: list[str]) -> None:
     from surefoot.codec import state_file
 
     disk = session.disk
-    path = destinations.absolute(sys.modules[_MODULE]._GetCheckpointFilename(folder, None))
-    condition = "broken" if disk.find(path) else "missing"
+    old = _state_at(path := _path_of_state(folder, None))
+    if old.suits_tensorflow and not deleting.is_deleted(path):
+        return  # A writer has made a new one meanwhile.
+    condition = "missing" if old.data is None else "broken"
     session.report.warn(
         f"{quoted(path)} is {condition}. Going by the files beside it, the latest checkpoint is "
         f"{quoted(prefixes[-1])}. To start over, use another folder."
     )
     session.report.averted(f"Found {quoted(prefixes[-1])}, though {quoted(path)} was {condition}.")
     with contextlib.suppress(OSError):  # A reader may have no leave to write.
-        if disk.find(path) and disk.read(path, 1 << 20).strip(b"\0"):
-            disk.copy(path, f"{path}.broken-{os.urandom(2).hex()}")  # It may be a person's work.
+        if old.data and old.data.strip(b"\0"):  # It may be a person's work.
+            disk.copy(path, f"{path}.broken-{os.urandom(2).hex()}")
         with transaction.staged(path, lone_file=True) as stage:
             disk.write(stage.staged(stage.subject), state_file.render(prefixes), flush=False)
 
@@ -191,34 +210,61 @@ def _prefixes_in(folder: str) -> list[str]:
     ]
 
 
-def _problem(prefix: str, *, quick: bool = False) -> str | None:
-    """Why a checkpoint cannot be restored. Its bytes are read once, unless its files change."""
-    from surefoot.formats import bundle
+def _whole(prefix: str) -> str:
+    whole = destinations.absolute(prefix)
+    return os.path.join(whole, "") if prefix.endswith(("/", os.sep)) else whole
+
+
+def _has_index(prefix: str) -> bool:
+    index = _whole(prefix) + _INDEX
+    return bool(session.disk.find(index)) and not deleting.is_deleted(index)
+
+
+def _is_beyond_checking(prefix: str) -> bool:
+    """A URL is left to TensorFlow, and a save that is waiting has just been flushed."""
+    if not destinations.local_text(prefix):
+        return True
+    return bool(recovery.staged_version(_whole(prefix) + _INDEX, lend=False))
+
+
+def _is_present(prefix: str) -> bool:
     from surefoot.formats.tensorflow import v1
 
-    if not destinations.local_text(prefix):
-        return None
-    disk, whole = session.disk, destinations.absolute(prefix)
-    if prefix.endswith(("/", os.sep)):
-        whole = os.path.join(whole, "")
-    if recovery.staged_version(whole + bundle.INDEX, lend=False):
-        return None
-    folder, base = os.path.split(whole)
-    if not disk.find(whole + bundle.INDEX) or deleting.is_deleted(whole + bundle.INDEX):
-        is_v1 = base and disk.find(os.path.join(folder, v1.files_of(base)[0]))
-        return None if is_v1 else _MISSING
-    if quick:
-        return None
-    listed = (name for name in disk.names(folder) if bundle.split(name)[0] == base)
-    members = sorted({base + bundle.INDEX, *listed})
-    fingerprint = [(name, disk.find(os.path.join(folder, name))) for name in members]
+    if _is_beyond_checking(prefix) or _has_index(prefix):
+        return True
+    folder, base = os.path.split(_whole(prefix))
+    return bool(base and session.disk.find(os.path.join(folder, v1.files_of(base)[0])))
+
+
+def _verify(prefix: str) -> None:
+    """Raises `DamagedError`. A checkpoint's bytes are read once, unless its files change."""
+    from surefoot.formats import bundle
+
+    if _is_beyond_checking(prefix) or not _has_index(prefix):
+        return
+    folder, base = os.path.split(whole := _whole(prefix))
+    store = session.disk.child(folder)
+    listed = (name for name in store.names() if bundle.split(name)[0] == base)
+    fingerprint = {name: store.find(name) for name in {base + _INDEX, *listed}}
     if whole not in session.verified or session.verified[whole][0] != fingerprint:
-        problem = None
+        damage = None
         try:
-            bundle.BundleReader(disk.child(folder), base).verify()
+            bundle.BundleReader(store, base).verify()
         except (DamagedError, NotFoundError) as error:
-            problem = error.reason.removesuffix(".")
+            damage = DamagedError(error.reason, path=error.path)
         except SurefootError:
-            return None  # Unreadable is not damaged. TensorFlow will say what it makes of it.
-        session.verified[whole] = fingerprint, problem
-    return session.verified[whole][1]
+            return  # Unreadable is not damaged. TensorFlow will say what it makes of it.
+        session.verified[whole] = fingerprint, damage
+    if damage := session.verified[whole][1]:
+        raise damage.with_traceback(None)
+
+
+def _problem(prefix: str) -> str | None:
+    """Why a checkpoint cannot be restored."""
+    if not _is_present(prefix):
+        return "it is not there"
+    try:
+        _verify(prefix)
+    except DamagedError as error:
+        return error.reason.removesuffix(".")
+    return None
