@@ -12,7 +12,7 @@ import pytest
 from support.runs import assert_state_at, litter, resumed_step, state_at, steps_in, train
 
 import surefoot
-from surefoot.storage import retry, system
+from surefoot.storage import local, open_store, retry, system
 
 
 @pytest.fixture(autouse=True)
@@ -179,3 +179,20 @@ def test_a_restart_finds_the_newest_save_that_listings_do_not_show_yet(drive, li
     assert resumed_step(drive.path / "run") == surefoot.load(drive.path / "run")["seen"] == 3
     train(drive.path / "run", [4])
     assert steps_in(drive.backing / "run") == [*listed, 2, 3, 4]
+
+
+def test_an_answer_from_the_bare_mount_point_is_void_even_if_the_mount_is_back_at_once(
+    drive, monkeypatch
+):
+    train(drive.path / "run", [1])
+    store, mount_of = open_store(drive.path / "run"), local.SYSTEM.mount_of
+
+    def remount_after_the_look(path):
+        mount = mount_of(path)
+        if not os.path.ismount(drive.path):
+            drive.mount()
+        return mount
+
+    drive.unmount()
+    monkeypatch.setattr(local.SYSTEM, "mount_of", remount_after_the_look)
+    assert "checkpoint" in store.list()

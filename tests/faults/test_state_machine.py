@@ -1,5 +1,6 @@
 """Two writers and two readers, interleaved operation by operation, through kills and power cuts.
 
+Their storage is a mount that fails in bursts, lags in its listings, drops and comes back.
 SUREFOOT_EXAMPLES=2000 searches for longer, and at random.
 """
 
@@ -16,7 +17,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 from support import simulated_processes
 from support.runs import assert_state_at, litter, state_at
-from support.simulated_disk import File, SimulatedDisk
+from support.simulated_disk import File, os_error
+from support.simulated_mount import SimulatedMount
 from support.simulated_processes import Process
 
 import surefoot
@@ -31,6 +33,15 @@ FOREIGN_FILES = {"notes.txt", "ckpt.0001.data", ".surefoot/notes.txt"}
 ALL = 1 << 30
 WRITERS, READERS, ANYONE = st.integers(0, 1), st.integers(2, 3), st.integers(0, 3)
 OPERATIONS = st.one_of(st.just(ALL), st.integers(1, 8), st.integers(1, 50))
+
+
+def lost_share():
+    error = os_error(errno.ENOENT)
+    error.winerror = 53
+    return error
+
+
+ERRORS = [lost_share(), *map(os_error, [errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ENOSPC])]
 
 
 def name_of(checkpoint):
@@ -78,8 +89,9 @@ class Machine(RuleBasedStateMachine):
         last=st.sampled_from([1, 2, None]),
         best=st.booleans(),
         seed=st.integers(0, 9),
+        may_lag=st.sampled_from([False, False, True]),
     )
-    def set_up(self, windows, one_host, last, best, seed):
+    def set_up(self, windows, one_host, last, best, seed, may_lag=False):
         def is_alive(who):
             alive = None if who is None else self.everyone[who].alive
             return alive if one_host else None
@@ -99,14 +111,17 @@ class Machine(RuleBasedStateMachine):
         self.everyone.append(None)  # The test itself.
         self.keep = last and surefoot.Keep(last, int(best), "score" if best else None)
         self.folder = "C:\\runs\\a" if windows else "/runs/a"
-        self.disk = SimulatedDisk(windows=windows)
+        self.disk = SimulatedMount(windows=windows)
         self.patch.setattr(local, "SYSTEM", self.disk)
         for file in FOREIGN_FILES:
             write_bytes(open_store(self.folder), file, b"mine")
         self.disk.before = self.before_operation
+        self.may_lag = self.disk.lagging = may_lag
 
     def before_operation(self, operation, path):
         simulated_processes.before_operation(operation, path)
+        if self.disk.is_dropped():
+            simulated_processes.current().faulted = True
         self.changed |= operation in ("rename", "remove")
         if operation == "open_new" and path.endswith(".index"):
             assert path not in self.created, "a name was used twice"
@@ -120,7 +135,7 @@ class Machine(RuleBasedStateMachine):
             try:
                 work(program)
             except (surefoot.SaveError, surefoot.PathError):
-                if not program.faulted:  # No holder, reader or rival is an excuse.
+                if not program.faulted:  # No holder, reader, lag or second writer is an excuse.
                     raise
 
         if not program.busy:
@@ -133,7 +148,8 @@ class Machine(RuleBasedStateMachine):
         self.everyone.append(self.programs[number])
 
     def newest_acknowledged(self):
-        return max(map(name_of, self.acknowledged), default=None)
+        """What a process must find. Where listings lag, that rests on the state file's hint."""
+        return None if self.may_lag else max(map(name_of, self.acknowledged), default=None)
 
     def open(self, program, resume):
         floor = self.newest_acknowledged()
@@ -230,7 +246,7 @@ class Machine(RuleBasedStateMachine):
             if checkpoint:
                 assert all(name < name_of(checkpoint) for name in program.seen)
                 program.seen.append(name_of(checkpoint))
-            if program.faulted:  # It may have no lease.
+            if program.faulted or self.may_lag:  # Its lease may be missing, or unseen.
                 program.due = None
             else:
                 program.held = checkpoint
@@ -238,9 +254,39 @@ class Machine(RuleBasedStateMachine):
 
         self.call(reader, operations, work)
 
-    @rule(anyone=ANYONE, operations=OPERATIONS, fault=st.sampled_from([errno.EIO, errno.ENOSPC]))
-    def fail_an_operation(self, anyone, operations, fault):
-        self.programs[anyone].proceed(operations, fault)
+    @rule(
+        anyone=ANYONE,
+        after=st.integers(0, 60),
+        error=st.sampled_from(ERRORS),
+        times=st.sampled_from([1, 2, 2, 4, 12]),
+    )
+    def fail_in_a_burst(self, anyone, after, error, times):
+        self.programs[anyone].fail(*[None] * after, *[error] * times)
+        if anyone < 2:
+            self.save(anyone, ALL, resume=True)
+        else:
+            self.load(anyone, ALL)
+
+    @rule(lagging=st.booleans())
+    def lag(self, lagging):
+        """Listings leave out every new name from now on, or they catch up."""
+        self.disk.lagging = lagging and self.may_lag
+        if not lagging:
+            self.disk.unlisted.clear()
+
+    @rule(seed=st.integers(0, 999), comes_back=st.sampled_from([True, True, False]))
+    def drop_the_mount(self, seed, comes_back):
+        self.disk.mounted = False
+        for program in self.programs:
+            if program.busy:  # A call that is inside the mount just then fails.
+                program.fail(os_error(errno.ENOTCONN))
+        self.race(seed)
+        if comes_back:
+            self.mount_again()
+
+    @rule()
+    def mount_again(self):
+        self.disk.mounted = True
 
     @rule(anyone=ANYONE)
     def kill(self, anyone):
@@ -273,6 +319,10 @@ class Machine(RuleBasedStateMachine):
                 file.holders.append(shares_delete)
 
     @invariant()
+    def nothing_is_written_to_the_bare_mount_point(self):
+        assert not self.disk.bare.entries
+
+    @invariant()
     def what_must_be_kept_is_whole(self):
         if not self.changed:
             return
@@ -296,7 +346,9 @@ class Machine(RuleBasedStateMachine):
                 best_kept, best = (min(score_of(value_of(c)) for c in g) for g in (kept, saved))
                 assert best_kept <= best
         for program in self.programs:
-            assert program.held not in self.acknowledged or program.held in listed
+            # No writer can honour a lease that its listing does not show.
+            if program.held in self.acknowledged and not self.may_lag:
+                assert program.held in listed
         for file in FOREIGN_FILES:
             assert store.stat(file).size == 4
         self.changed = False
@@ -312,6 +364,8 @@ class Machine(RuleBasedStateMachine):
             _exit._unsettled.clear()
 
     def one_writer_alone_clears_up(self):
+        self.mount_again()
+        self.lag(False)
         for number in range(4):
             self.programs[number].proceed()
         self.what_must_be_kept_is_whole()

@@ -104,7 +104,7 @@ class SimulatedDisk(System):
     def restarted(self, survives):
         """The disk after a crash. `survives()` decides each thing that was not flushed."""
         self.crashed = True
-        after = SimulatedDisk(windows=self.windows)
+        after = type(self)(windows=self.windows)
         after.root, after.clock = copy.deepcopy(self.root), self.clock
         journal_survives = survives()  # NTFS never reorders changes to names.
         name_survives = (lambda: journal_survives) if self.windows else survives

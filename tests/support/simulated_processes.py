@@ -21,7 +21,7 @@ def current():
 def before_operation(operation, path):
     """For `SimulatedDisk.before`. The test itself may only read, so looking changes nothing."""
     if process := current():
-        process.take_turn(path)
+        process.take_turn()
     elif operation in WRITING_OPERATIONS:
         raise os_error(errno.EROFS, path)
 
@@ -33,7 +33,8 @@ class Process:
         self.alive, self.busy, self.faulted = True, False, False
         self._go, self._paused = threading.Semaphore(0), threading.Semaphore(0)
         self._operations = 0
-        self._fault = self._error = None
+        self._error = None
+        self._faults = []
 
     def start(self, call):
         def work():
@@ -50,10 +51,14 @@ class Process:
         self.busy, self.faulted = True, False
         threading.Thread(target=work, daemon=True).start()
 
-    def proceed(self, operations=1 << 30, fault=None):
-        """Lets it do so many operations, the first of which fails with the errno `fault`."""
+    def fail(self, *errors):
+        """Its next operations raise these. None lets one through."""
+        self._faults = list(errors)
+
+    def proceed(self, operations=1 << 30):
+        """Lets it do so many operations."""
         if self.busy:
-            self._operations, self._fault = operations, fault
+            self._operations = operations
             self._go.release()
             self._paused.acquire()
         if error := self._error:
@@ -68,13 +73,13 @@ class Process:
             self.start(clean_up)
             self.proceed()
 
-    def take_turn(self, path):
+    def take_turn(self):
         if self.alive and not self._operations:
             self._paused.release()
             self._go.acquire()
         if not self.alive:
             raise Killed
         self._operations -= 1
-        if fault := self._fault:
-            self._fault, self.faulted = None, True
-            raise os_error(fault, path)
+        if self._faults and (error := self._faults.pop(0)):
+            self.faulted = True
+            raise error

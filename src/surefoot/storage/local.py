@@ -152,8 +152,9 @@ class LocalStore:
         """Raises a passing `OSError` unless the storage that `name` belongs on is mounted."""
         if isinstance(self._guard, KnownMounts):
             self._guard.require(self._system, self.locate(name), writing=writing)
-        else:
-            self._guard.require()
+        elif not self._guard.require() and not writing:
+            # The look that is being confirmed may have met the bare mount point, so it is repeated.
+            raise OSError(errno.ESTALE, "The storage has just been mounted again")
 
     def _once(self, name: str, call: Callable[[str], T]) -> T:
         """Calls the system, and lets `FileNotFoundError` through only where it is the truth."""

@@ -26,11 +26,14 @@ class MountGuard:
         self._path = ""  # with its links resolved, which is done once
         self._mount = mount
 
-    def require(self) -> None:
-        """Raises a passing `OSError` unless the path is still on its storage, remounted or not."""
+    def require(self) -> bool:
+        """Raises a passing `OSError` unless the path is still on its storage, remounted or not.
+
+        Returns whether it was on it all along, as far as can be told.
+        """
         self._path = self._path or self._system.resolve(self._given)
         if self._mount and self._system.mount_of(self._path) == self._mount:
-            return
+            return True
         exists = self._answers(self._system.stat)  # This also wakes an automounter.
         now = self._system.mount_of(self._path)
         if self._mount is None:
@@ -48,6 +51,7 @@ class MountGuard:
                 "Mount it again.",
             )
         self._mount = now
+        return False
 
     def _may_replace(self, old: Mount, new: Mount) -> bool:
         if new.point == old.point:
