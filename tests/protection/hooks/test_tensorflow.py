@@ -90,7 +90,7 @@ def test_with_no_holder_the_files_are_stocks(tmp_path, monkeypatch, said):
         (save, "save_and_return_nodes"),
     ]:
         monkeypatch.setattr(owner, name, getattr(owner, name).__wrapped__)
-    monkeypatch.setattr(file_io, "_pywrap_file_io", file_io._pywrap_file_io._stock)
+    monkeypatch.setattr(file_io, "_pywrap_file_io", file_io._pywrap_file_io._original)
     save_everything(tmp_path / "stock")
 
     assert names_in(tmp_path / "ours") == names_in(tmp_path / "stock")

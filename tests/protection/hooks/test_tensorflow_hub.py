@@ -75,7 +75,7 @@ def test_a_half_emptied_entry_is_fetched_again(fetch, tmp_path, lost, has_record
 @pytest.mark.parametrize("has_record", [True, False])
 def test_an_entry_is_not_evicted_over_errors(fetch, tmp_path, has_record, monkeypatch):
     def failing(path):
-        if path.endswith("saved_model.pb"):
+        if path.endswith("variables.index"):
             raise OSError(errno.EIO, "Input/output error", path)
         return stat(path)
 

@@ -32,11 +32,11 @@ _ERRORS = {
 
 @patching.on_import("tensorflow.python.lib.io.file_io", protects="tf.io.gfile and the state file")
 def _file_io(module: ModuleType) -> None:
-    stock = module._pywrap_file_io
+    original = module._pywrap_file_io
     for name in vars(_FileSystem):
         if name[0].isupper():
-            getattr(stock, name)
-    vars(module)["_pywrap_file_io"] = _FileSystem(stock)
+            getattr(original, name)
+    vars(module)["_pywrap_file_io"] = _FileSystem(original)
 
 
 def errors() -> Any:
@@ -104,11 +104,11 @@ def matching(folder: str, accept: Callable[[str], object]) -> list[str]:
 
 
 class _FileSystem:
-    def __init__(self, stock: Any) -> None:
-        self._stock = stock
+    def __init__(self, original: Any) -> None:
+        self._original = original
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._stock, name)
+        return getattr(self._original, name)
 
     def _newest(self, path: Any, *, lend: bool = True) -> Any:
         if not (whole := _local(path)):
@@ -150,7 +150,7 @@ class _FileSystem:
         with session.backlog.lock if session.backlog.jobs else contextlib.nullcontext():
             newest = self._newest(path, lend=False)
             try:
-                return self._stock.FileExists(newest)
+                return self._original.FileExists(newest)
             except errors().NotFoundError:
                 if not _entry(newest):
                     raise
@@ -158,23 +158,23 @@ class _FileSystem:
     @_raising_as_tensorflow
     def Stat(self, path: Any) -> Any:
         with session.backlog.lock if session.backlog.jobs else contextlib.nullcontext():
-            return self._stock.Stat(self._newest(path, lend=False))
+            return self._original.Stat(self._newest(path, lend=False))
 
     def IsDirectory(self, path: Any) -> Any:
         """Raises `PathError`, since `isdir` would turn TensorFlow's own errors into False."""
         with recovery.as_path_error(destinations.local_text(path) or ""):
             if whole := _local(path):
                 return session.disk.is_folder(whole) and not deleting.is_deleted(whole)
-        return self._stock.IsDirectory(path)
+        return self._original.IsDirectory(path)
 
     @_raising_as_tensorflow
     def BufferedInputStream(self, path: Any, *rest: Any) -> Any:
         if not (whole := _local(path)):
-            return self._stock.BufferedInputStream(path, *rest)
+            return self._original.BufferedInputStream(path, *rest)
 
         def open_newest() -> Any:
             with session.backlog.lock:
-                return self._stock.BufferedInputStream(self._newest(path, lend=False), *rest)
+                return self._original.BufferedInputStream(self._newest(path, lend=False), *rest)
 
         try:
             return self._past_holders(whole, open_newest)
@@ -183,7 +183,7 @@ class _FileSystem:
 
     @_raising_as_tensorflow
     def GetChildren(self, path: Any) -> Any:
-        whole, names = _local(path), self._stock.GetChildren(destinations.respelt(path))
+        whole, names = _local(path), self._original.GetChildren(destinations.respelt(path))
         if not whole:
             return names
         names = names or session.disk.names(whole)  # TensorFlow ignores errors in a listing.
@@ -192,7 +192,7 @@ class _FileSystem:
     @_raising_as_tensorflow
     def GetMatchingFiles(self, pattern: Any) -> Any:
         if not (text := destinations.local_text(destinations.respelt(pattern))):
-            return self._stock.GetMatchingFiles(pattern)
+            return self._original.GetMatchingFiles(pattern)
         folder, name = os.path.split(text)
         recovery.recover(destinations.absolute(folder or "."))
         if "[" in text and _entry(text):
@@ -200,18 +200,18 @@ class _FileSystem:
         elif "[" in folder and (entry := _entry(folder)) and entry.is_folder:
             return matching(folder, lambda each: fnmatch.fnmatchcase(each, name))
         else:
-            found = self._stock.GetMatchingFiles(os.fsencode(text))
+            found = self._original.GetMatchingFiles(os.fsencode(text))
             if not found and _entry(text):
                 found = [text]
         return [each for each in found if not _is_hidden(os.fsdecode(each))]
 
     @_raising_as_tensorflow
     def CreateDir(self, path: Any) -> Any:
-        return self._stock.CreateDir(self._new_folder(path))
+        return self._original.CreateDir(self._new_folder(path))
 
     @_raising_as_tensorflow
     def RecursivelyCreateDir(self, path: Any) -> Any:
-        return self._stock.RecursivelyCreateDir(self._new_folder(path))
+        return self._original.RecursivelyCreateDir(self._new_folder(path))
 
     def _new_folder(self, path: Any) -> Any:
         if not (whole := _local(path, writing=True)):
@@ -224,37 +224,37 @@ class _FileSystem:
     def WritableFile(self, path: Any, mode: bytes) -> Any:
         """Writes in place, as a log needs, unless a holder forbids that."""
         if not (whole := _local(path, writing=True)) or is_special(whole):
-            return self._stock.WritableFile(path, mode)
+            return self._original.WritableFile(path, mode)
         appending = b"a" in mode and not deleting.is_deleted(whole)
         newest = recovery.staged_version(whole)
         if not newest and not deleting.is_deleted(whole):
             with contextlib.suppress(_StillHeldError):
                 spelt = destinations.respelt(path)
-                return self._past_holders(whole, lambda: self._stock.WritableFile(spelt, mode))
-        return _StagedFile(self._stock, whole, mode, (newest or whole) if appending else None)
+                return self._past_holders(whole, lambda: self._original.WritableFile(spelt, mode))
+        return _StagedFile(self._original, whole, mode, (newest or whole) if appending else None)
 
     @_raising_as_tensorflow
     def CopyFile(self, source: Any, target: Any, overwrite: bool) -> Any:
         source, whole = self._newest(source), _local(target, writing=True)
         disk = session.disk
         if not whole or disk.is_folder(whole) or disk.is_link(whole) or is_special(whole):
-            return self._stock.CopyFile(source, target, overwrite)
+            return self._original.CopyFile(source, target, overwrite)
         refused = (not overwrite and _exists(whole)) or disk.is_read_only(whole)
         in_place = is_placeholder(whole) and not recovery.staged_version(whole, lend=False)
         if refused or in_place or not disk.find(whole):
-            return self._stock.CopyFile(source, destinations.respelt(target), overwrite)
+            return self._original.CopyFile(source, destinations.respelt(target), overwrite)
         with (
             _as_tensorflow_error("copy to", whole),
             transaction.staged(whole, lone_file=True) as stage,
         ):
-            self._stock.CopyFile(source, stage.staged(stage.subject), True)
+            self._original.CopyFile(source, stage.staged(stage.subject), True)
             copy_permissions(whole, stage.staged(stage.subject))
 
     @_raising_as_tensorflow
     def RenameFile(self, source: Any, target: Any, overwrite: bool) -> Any:
         old, new, disk = _local(source), _local(target, writing=True), session.disk
         if not (old and new):
-            return self._stock.RenameFile(source, target, overwrite)
+            return self._original.RenameFile(source, target, overwrite)
         with _as_tensorflow_error(f"rename {quoted(old)} to", new):
             if not overwrite and _exists(new):
                 raise _fail(errno.EEXIST)
@@ -280,7 +280,7 @@ class _FileSystem:
     def DeleteFile(self, path: Any) -> Any:
         whole, disk = _local(path), session.disk
         if not whole or (disk.is_real_folder(whole)):
-            return self._stock.DeleteFile(path)
+            return self._original.DeleteFile(path)
         with _as_tensorflow_error("delete", whole), session.backlog.lock:
             if not _exists(whole):
                 raise _fail(errno.ENOENT)
@@ -294,7 +294,7 @@ class _FileSystem:
     def DeleteRecursively(self, path: Any) -> Any:
         whole, disk = _local(path), session.disk
         if not whole or not (disk.find(whole) or disk.is_link(whole)):
-            return self._stock.DeleteRecursively(path)
+            return self._original.DeleteRecursively(path)
         with _as_tensorflow_error("delete", whole), session.backlog.lock:
             transaction.withdraw(whole)
             if disk.is_real_folder(whole):
@@ -317,13 +317,13 @@ class _StillHeldError(Exception):
 class _StagedFile:
     """Stands in for TensorFlow's `WritableFile`, and is published when it is closed."""
 
-    def __init__(self, stock: Any, path: str, mode: bytes, beginning: str | None) -> None:
+    def __init__(self, original: Any, path: str, mode: bytes, beginning: str | None) -> None:
         self._path, self._file, self._staging = path, None, contextlib.ExitStack()
         with _as_tensorflow_error("write", path), contextlib.ExitStack() as stack:
             stage = stack.enter_context(transaction.staged(path, lone_file=True))
             if beginning:
                 session.disk.copy(beginning, stage.staged(stage.subject))
-            self._file = stock.WritableFile(stage.staged(stage.subject), mode)
+            self._file = original.WritableFile(stage.staged(stage.subject), mode)
             self._staging = stack.pop_all()
 
     def __getattr__(self, name: str) -> Any:
