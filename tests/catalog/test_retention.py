@@ -165,11 +165,20 @@ def test_rerunning_a_fine_tuning_script_cannot_erase_the_finished_run(tmp_path, 
     assert "new history" in warning
 
 
-def test_a_folder_that_keeps_everything_has_no_index_read_again(disk):
-    train(disk.folder, range(1, 20), keep=None)
-    disk.log.clear()
-    train(disk.folder, [20], keep=None, resume=False)
-    assert not [path for call, path in disk.log if call == "open_existing" and ".index" in path]
+def test_a_folder_that_keeps_everything_is_seldom_listed_yet_a_second_writer_is_seen(
+    disk, mount, caplog
+):
+    with surefoot.Run(disk.folder, keep=None, background=False) as run:
+        for step in range(1, 201):
+            disk.log[:] = [] if step == 101 else disk.log
+            run.save(step, state_at(step))
+        assert sum(operation == "scan" for operation, _ in disk.log) < 30
+        mount(disk)
+        train(disk.folder, [900, 901], keep=None)
+        run.save(201, state_at(201))
+    assert "Another Run" in caplog.text
+    assert steps_in(disk.folder) == [*range(1, 201), 900, 901, 201]
+    assert litter(disk.folder) == []
 
 
 @pytest.mark.parametrize("collector", ["Run", "prune"])

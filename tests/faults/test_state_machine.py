@@ -26,7 +26,7 @@ from surefoot import _exit, _threads
 from surefoot._logging import log
 from surefoot.catalog.scan import Catalog
 from surefoot.formats import bundle, native
-from surefoot.run import watching
+from surefoot.run import housekeeping, watching
 from surefoot.storage import local, open_store, processes, retry, write_bytes
 
 FOREIGN_FILES = {"notes.txt", "ckpt.0001.data", ".surefoot/notes.txt"}
@@ -60,7 +60,7 @@ def score_of(value):
 class Program(Process):
     def __init__(self):
         super().__init__()
-        self.run = self.watcher = self.held = None
+        self.run = self.watcher = self.held = self.saved = None
         self.step = 0
         self.runs = []  # Kept, since collecting one would touch the disk out of turn.
         self.due = None  # what a watcher of every checkpoint has yet to yield
@@ -101,6 +101,7 @@ class Machine(RuleBasedStateMachine):
             (processes, "identity", lambda: self.everyone.index(simulated_processes.current())),
             (processes, "is_alive", is_alive),
             (_threads, "start", lambda *_, **__: None),
+            (housekeeping, "_CHECKPOINTS_PER_SKIP", 1),
             (retry, "PAUSES", (0, 0)),
             (retry, "PATIENCE_SECONDS", 0),
             (watching, "_FIRST_PAUSE", 0),
@@ -166,7 +167,10 @@ class Machine(RuleBasedStateMachine):
         program.step += 1
         metrics = {"value": value, "score": score_of(value)}
         checkpoint = program.run.save(program.step, state_at(value), metrics=metrics).result()
+        if not self.keep:  # It may have skipped the scan that shows what a second writer has saved.
+            floor = program.saved
         assert floor is None or name_of(checkpoint) > floor
+        program.saved = name_of(checkpoint)
         self.acknowledged.append(checkpoint)
         self.changed = True
         return checkpoint

@@ -19,6 +19,8 @@ from surefoot.formats.tensorflow import state
 from surefoot.storage import find
 from surefoot.storage.explaining import explain
 
+_CHECKPOINTS_PER_SKIP = 10
+
 
 class Housekeeper:
     def __init__(self, catalog: Catalog, scan: Scan, writer: str, keep: Keep | None) -> None:
@@ -32,6 +34,7 @@ class Housekeeper:
         self._named: str | None = None  # the prefix that this writer last put in the state file
         self._warned: set[str] = set()  # of each trouble that lasts, once
         self._troubles: set[str] = set()
+        self._skips_left = 0
         self.is_shared = False  # whether a second writer has been seen
 
     def inherit(self, scan: Scan) -> None:
@@ -50,12 +53,22 @@ class Housekeeper:
             with contextlib.suppress(OSError):
                 self._store.delete(names.private(names.WRITER + self._writer))
 
-    def after_commit(self, saved: Saved, before: state.State) -> None:
-        """`before` is what the state file was when the save began."""
+    def may_skip_scans(self) -> bool:
+        """Whether the next save need not list the folder, which takes longer as the folder grows.
+
+        That holds for a while if nothing is pruned, nothing has failed and nobody else has saved.
+        """
+        self._skips_left -= 1
+        is_quiet = self._skips_left >= 0 and not (self._troubles or self.is_shared)
+        return is_quiet and state.read(self._store).latest == self._named
+
+    def after_commit(self, saved: Saved, before: state.State | None) -> None:
+        """`before` is what the state file was when the save began; None if it skipped its scan."""
         self._last, self._troubles = saved, set()
-        self._update_state_file(saved, before)
-        with self._chore("look through", ""):
-            self._collect(saved)
+        self._update_state_file(saved, before or state.State())
+        if before:
+            with self._chore("look through", ""):
+                self._collect(saved)
         # The mark goes last, since to a watcher that is starting it means that pruning is going on.
         self._apply([collect.leftover(saved.reference.prefix + PENDING)], saved.time)
         self._warned &= self._troubles
@@ -79,6 +92,8 @@ class Housekeeper:
     def _collect(self, saved: Saved | None) -> None:
         scan = self._catalog.scan(indexes=bool(saved and self._keep))
         self._notice_other_writers(scan)
+        is_idle = self._keep is None and self._named
+        self._skips_left = len(scan.entries) // _CHECKPOINTS_PER_SKIP if is_idle else 0
         now = saved.time if saved else -math.inf
         by = collect.Collector(now, self._writer, self.is_shared, saved and saved.reference.prefix)
         history = (native.NATIVE.name, saved.about.history if saved else "")

@@ -147,8 +147,10 @@ class Saver:
     def _attempt(
         self, captured: Captured, about: Manifest, overtaken: Callable[[], bool]
     ) -> Checkpoint:
-        scan = self._scan()
-        self._warn_before_saving(scan)
+        last_try_committed = self._committed and self._committed.commit == self._commit
+        scan = None if last_try_committed and self.housekeeper.may_skip_scans() else self._scan()
+        if scan:
+            self._warn_before_saving(scan)
         if not self._has_begun:
             self._has_begun = True
             self.housekeeper.begin()
@@ -164,7 +166,7 @@ class Saver:
         )
         self._acknowledge(name)
         if not overtaken():
-            self.housekeeper.after_commit(saved, scan.state)
+            self.housekeeper.after_commit(saved, scan.state if scan else None)
         self._warn_after_saving(saved)
         self._previous = Checkpoint(target, saved.about)
         return self._previous

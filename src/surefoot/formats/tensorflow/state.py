@@ -12,7 +12,7 @@ from surefoot.errors import NotFoundError, PathError
 from surefoot.formats import reading
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.tensorflow.v1 import stem
-from surefoot.storage import Store, read_bytes, retry, write_bytes
+from surefoot.storage import Entry, Store, read_bytes, retry, write_bytes
 
 NAME = state_file.NAME
 
@@ -66,11 +66,11 @@ class State:
         return [prefix for prefix in prefixes if not known or stem(prefix) in known]
 
 
-def read(store: Store, name: str = NAME) -> State:
+def read(store: Store, name: str = NAME, listed: Entry | None = None) -> State:
     """Reads the file by its name. It never raises: `error` says that the storage could not tell."""
     try:
         with reading.explained(store, name):
-            if (entry := store.stat(name)).is_folder:
+            if (entry := listed or store.stat(name)).is_folder:
                 return State(foreign="folder")
             # It may be replaced before it is read, so there is room for a longer one.
             data = read_bytes(store, name, 0, min(entry.size + (64 << 10), state_file.MAX_SIZE + 1))
@@ -94,8 +94,7 @@ def of(listing: Listing) -> State:
 
 
 def _read_beside(listing: Listing) -> State:
-    is_folder = NAME in listing.entries and listing.entries[NAME].is_folder  # as on a bucket
-    return State(foreign="folder") if is_folder else read(listing.store)
+    return read(listing.store, listed=listing.entries.get(NAME))
 
 
 def write(store: Store, prefixes: list[str]) -> None:
