@@ -122,7 +122,8 @@ def _usable_state(call: patching.Call, given: Any, text: str) -> Any:
     folder, name = destinations.absolute(text), call["latest_filename"] or _USUAL
     for _ in retry.attempts(_SETTLING_SECONDS, first=0.05, longest=0.2):
         recovery.recover(folder, again=True)
-        state, failure = retry.briefly(lambda: _ask_tensorflow(call, given))
+        # A writer may put the file in place between the two looks, so tries are counted, not timed.
+        state, failure = retry.again(lambda: _ask_tensorflow(call, given))
         latest = state.model_checkpoint_path if state else None
         if latest and _problem(latest) is None:
             return state
