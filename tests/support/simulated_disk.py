@@ -6,7 +6,7 @@ import io
 import os
 import re
 
-from surefoot.storage import Entry
+from surefoot.storage import FileInfo
 from surefoot.storage.system import Mount, System
 
 WRITING_OPERATIONS = {"open_new", "write", "flush", "rename", "remove", "make_folder"}
@@ -270,7 +270,9 @@ class SimulatedDisk(System):
 
     def _entry(self, node):
         return (
-            Entry(len(node.data), node.modified) if isinstance(node, File) else Entry(0, 0.0, True)
+            FileInfo(len(node.data), node.modified)
+            if isinstance(node, File)
+            else FileInfo(0, 0.0, True)
         )
 
     def free_space(self, path):

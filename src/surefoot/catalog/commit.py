@@ -13,7 +13,7 @@ from surefoot.codec.tensors import Source
 from surefoot.formats import native
 from surefoot.formats.base import Reference
 from surefoot.formats.bundle import PENDING
-from surefoot.storage import write_bytes
+from surefoot.storage import find, write_bytes
 
 
 def commit(
@@ -35,10 +35,11 @@ def commit(
     # One listing saves a request for each worker's file. It may lag, so the rest go by name.
     found = store.list() if len(sizes) > 2 else {}
     for file, size in sizes.items():
-        if file not in found or found[file].size != size:
-            found[file] = store.stat(file)
-        if found[file].size != size:
+        listed = found.get(file)
+        info = listed if listed and listed.size == size else find(store, file)
+        if not info or info.size != size:
             raise OSError(errno.EIO, "The storage accepted the files, but does not list them whole")
+        found[file] = info
     return found[target.index_file].modified
 
 

@@ -14,7 +14,7 @@ from surefoot.formats.base import Listing, Reference
 from surefoot.formats.bundle import PENDING
 from surefoot.formats.native import Name
 from surefoot.formats.tensorflow import state
-from surefoot.storage import Entry as FileInfo
+from surefoot.storage import FileInfo
 
 History = tuple[str, str]  # a format's name, and an id or a series of names
 

@@ -15,7 +15,7 @@ from surefoot.catalog import names, sidecars
 from surefoot.catalog.names import Claim
 from surefoot.formats import native
 from surefoot.formats.base import Reference
-from surefoot.storage import Entry, Store, find, retry
+from surefoot.storage import FileInfo, Store, find, retry
 
 LIFE_SECONDS = 60.0
 _RENEWALS_PER_LIFE = 4
@@ -118,7 +118,7 @@ class Found(NamedTuple):
         return self.is_alive is not False and now - self.renewed <= LIFE_SECONDS
 
 
-def among(store: Store, files: Mapping[str, Entry]) -> dict[str, Found]:
+def among(store: Store, files: Mapping[str, FileInfo]) -> dict[str, Found]:
     """The leases in a listing of `.surefoot`, by file."""
     return {
         file: Found(claim, entry.modified, sidecars.is_alive(store, file))

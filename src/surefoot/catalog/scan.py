@@ -108,8 +108,9 @@ class Catalog:
                 yield names.private(file)
 
     def _entry(self, scan: Scan, reference: Reference) -> Entry:
-        listing = scan.listing if reference.store is self.store else Listing(reference.store)
-        prefix, name = reference.prefix, native.parse(reference.prefix)
+        prefix, is_here = reference.prefix, reference.store is self.store
+        listing = scan.listing if is_here else Listing(reference.store)
+        name = native.parse(prefix) if is_here else None
         if not listing.lists_file(reference.index_file):
             # A writer removes its mark only once the index is there, so that is asked for first.
             for file in [prefix + PENDING] * bool(name) + [reference.index_file]:

@@ -14,7 +14,7 @@ from surefoot.errors import SaveError
 from surefoot.formats.base import Reference
 from surefoot.formats.reading import explained
 from surefoot.formats.tensorflow.v1 import stem
-from surefoot.storage import Entry, Store, processes, read_bytes, write_bytes
+from surefoot.storage import FileInfo, Store, processes, read_bytes, write_bytes
 
 MAX_SIZE = 256 << 10
 
@@ -37,7 +37,7 @@ def read(store: Store, file: str, size: int = MAX_SIZE) -> Any:
         return None
 
 
-def list_all(store: Store) -> dict[str, Entry]:
+def list_all(store: Store) -> dict[str, FileInfo]:
     with explained(store, names.PRIVATE):
         return store.list(names.PRIVATE)
 

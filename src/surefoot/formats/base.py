@@ -7,7 +7,7 @@ from surefoot.codec.dtypes import Array
 from surefoot.codec.manifest import Manifest
 from surefoot.codec.tensors import Stored
 from surefoot.formats.reading import explained
-from surefoot.storage import Entry, Store, find
+from surefoot.storage import FileInfo, Store, find
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ class Listing:
     def lists_file(self, name: str) -> bool:
         return name in self.entries and not self.entries[name].is_folder
 
-    def find(self, name: str, size: int = 0) -> Entry | None:
+    def find(self, name: str, size: int = 0) -> FileInfo | None:
         """Asks for the name itself, unless it is listed with at least `size` bytes."""
         if name not in self.entries or self.entries[name].size < size:
             with explained(self.store, name):

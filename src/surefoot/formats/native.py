@@ -1,9 +1,13 @@
 """Surefoot's own format: a bundle with a manifest, under a name that is never used twice."""
 
+import bisect
+import collections
 import functools
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
+
+import numpy as np
 
 from surefoot.codec import dtypes, strings
 from surefoot.codec.bundle import Piece, alignment, safetensors_header
@@ -12,11 +16,13 @@ from surefoot.codec.manifest import Shard
 from surefoot.codec.tensors import Source
 from surefoot.formats import bundle
 from surefoot.formats.base import Listing, Reference
-from surefoot.formats.nan import Sampler
 from surefoot.storage import Store
 
 _PREFIX = re.compile(r"ckpt\.(\d{4}|[1-9]\d{4,18})\.([0-9a-z]{6})-(0|[1-9]\d{0,18})", re.ASCII)
 _STRIDE = 512 << 10  # So much is checksummed and then written while it is in the processor's cache.
+_SAMPLE_BYTES = 128 << 10  # looked at for NaN, shared evenly by the tensors
+_WIDEST = 16  # bytes in an element
+_FLOATS = {name for name in dtypes.BY_NAME if "float" in name or "complex" in name}
 
 
 class Name(NamedTuple):
@@ -86,7 +92,7 @@ def write_shard(
     header = safetensors_header(layout)
     pieces, offset = [], len(header)
     total = sum(size for *_, size in layout)
-    sampler = Sampler(len(layout) + total // _STRIDE)
+    sampler = _Sampler(len(layout) + total // _STRIDE)
     with store.create(file, len(header) + total) as sink:
         sink.write(header)
         for name, dtype, shape, size in layout:
@@ -112,3 +118,36 @@ def write_shard(
             pieces.append(Piece(number, offset, size, checksum, dtype, shape, name))
             offset += size
     return Shard(offset, len(header), masked_crc(header)), pieces, sampler.found()
+
+
+class _Sampler:
+    """Notices NaN in the tensors that are being written, from a sample of each.
+
+    A diverged run has NaN nearly everywhere, so a little from each stretch of a tensor shows it.
+    The samples are gathered and tested together, since a call to NumPy for each tensor would take
+    a tenth as long as saving a small one does.
+    """
+
+    def __init__(self, stretches: int) -> None:
+        self._size = max(1, _SAMPLE_BYTES // max(1, stretches) // _WIDEST) * _WIDEST
+        self._samples: dict[str, bytearray] = collections.defaultdict(bytearray)
+        self._owners: dict[str, list[tuple[int, str]]] = collections.defaultdict(list)
+
+    def add(self, name: str, dtype: str, stretch: memoryview) -> None:
+        samples = self._samples[dtype]
+        samples += stretch[: self._size]
+        self._owners[dtype].append((len(samples), name))
+
+    def found(self) -> set[str]:
+        """The names of the tensors whose samples hold NaN."""
+        names = set()
+        for dtype in _FLOATS & self._samples.keys():
+            values = np.frombuffer(self._samples[dtype], dtypes.numpy_dtype(dtype))
+            with np.errstate(invalid="ignore"):
+                offsets = (np.flatnonzero(np.isnan(values)) * values.itemsize).tolist()
+            first = 0
+            for end, name in self._owners[dtype] if offsets else ():
+                if (following := bisect.bisect_left(offsets, end)) > first:
+                    names.add(name)
+                first = following
+        return names

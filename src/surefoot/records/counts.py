@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from surefoot._text import quoted
-from surefoot.storage import Entry, Store
+from surefoot.storage import FileInfo, Store
 
 _COUNT_FILE = re.compile(r"\.(.+)\.(0|[1-9][0-9]{0,18})-([0-9a-f]{8})\.count")
 _OUR_SHARD = re.compile(r"(.+)-[0-9]{5,}")
@@ -44,7 +44,7 @@ def note_written(folder: Store, name: str) -> None:
     _just_written.append(folder.locate(name))
 
 
-def list_folder(folder: Store, expected: Iterable[str] = ()) -> dict[str, Entry]:
+def list_folder(folder: Store, expected: Iterable[str] = ()) -> dict[str, FileInfo]:
     """A listing, with the new files that a mount's listing may lag behind.
 
     These are looked for by name: the `expected` ones, those that this process wrote, those that

@@ -13,7 +13,7 @@ from surefoot._logging import log
 from surefoot._text import quoted
 from surefoot.errors import NotFoundError, PathError, SurefootError
 from surefoot.records.counts import Count, counts_in, list_folder, lost_shards, short_sets
-from surefoot.storage import Entry, Store, open_store
+from surefoot.storage import FileInfo, Store, open_store
 from surefoot.storage.explaining import unreadable
 from surefoot.storage.files import is_special
 from surefoot.storage.paths import as_text
@@ -38,7 +38,7 @@ class RecordFile:
     name: str
     size: int
     count: Count | None = None
-    _seen: Entry | None = None
+    _seen: FileInfo | None = None
 
     @property
     def path(self) -> str:
@@ -103,7 +103,7 @@ def _unless_refused() -> Iterator[None]:
             raise
 
 
-def _stat(folder: Store, name: str) -> Entry | None:
+def _stat(folder: Store, name: str) -> FileInfo | None:
     with _explained(folder, name), contextlib.suppress(FileNotFoundError):
         return folder.stat(name) if name else None
     return None
@@ -145,7 +145,7 @@ class _Finder:
     """Keeps each folder's listing, so that many paths in one folder cost one request."""
 
     def __init__(self) -> None:
-        self._listings: dict[str, dict[str, Entry]] = {}
+        self._listings: dict[str, dict[str, FileInfo]] = {}
         self._counts: dict[str, dict[str, list[Count]]] = {}
         self._matched: list[str] = []  # This leaves out the files that were asked for by name.
         self.lost: dict[str, str] = {}
@@ -230,7 +230,7 @@ class _Finder:
             elif not rest and not listing[name].is_folder:
                 yield self._file(folder, name, listing[name])
 
-    def _list(self, folder: Store, part: str = "*") -> dict[str, Entry]:
+    def _list(self, folder: Store, part: str = "*") -> dict[str, FileInfo]:
         """`part` of a pattern may spell out a name to look for, or that of a first shard."""
         path, name = folder.locate(), re.sub(r"-\*$", "-00000", part)
         expected = [] if _WILDCARD.search(name) or name == ".." or folder.is_remote else [name]
@@ -241,7 +241,7 @@ class _Finder:
             self._counts[path] = counts_in(self._listings[path])
         return self._listings[path]
 
-    def _file(self, folder: Store, name: str, entry: Entry) -> RecordFile:
+    def _file(self, folder: Store, name: str, entry: FileInfo) -> RecordFile:
         if not entry.size:  # A broken link lists as empty, and must not pass for no records.
             with _explained(folder, name):
                 entry = folder.stat(name)

@@ -5,11 +5,11 @@ from surefoot.errors import PathError
 from surefoot.storage import local, paths
 from surefoot.storage.bucket import BucketStore
 from surefoot.storage.mounts import MountGuard
-from surefoot.storage.protocol import Buffer, Entry, Sink, Store, find, read_bytes, write_bytes
+from surefoot.storage.protocol import Buffer, FileInfo, Sink, Store, find, read_bytes, write_bytes
 
 __all__ = [
     "Buffer",
-    "Entry",
+    "FileInfo",
     "Sink",
     "Store",
     "find",

@@ -10,7 +10,7 @@ from surefoot import _threads
 from surefoot.storage.bucket_client import Client, for_bucket
 from surefoot.storage.bucket_upload import Upload
 from surefoot.storage.paths import Url
-from surefoot.storage.protocol import Entry, Sink, failure
+from surefoot.storage.protocol import FileInfo, Sink, failure
 
 _RANGE = 8 << 20
 
@@ -42,7 +42,9 @@ class BucketStore:
         return self.locate().rstrip("/") + "/"
 
     def follow(self, path: str) -> "tuple[BucketStore, str] | None":
-        *steps, name = path.removeprefix(self.identity()).split("/")
+        *steps, name = path.split("/")
+        if path == self.locate(name):
+            return self, name
         leaves = steps and (not steps[0] or ":" in steps[0] or ".." in steps)
         if leaves or not path.isprintable():
             return None
@@ -54,11 +56,11 @@ class BucketStore:
     def is_link(self, name: str) -> bool:
         return False
 
-    def list(self, folder: str = "") -> dict[str, Entry]:
+    def list(self, folder: str = "") -> dict[str, FileInfo]:
         key = self._key(folder)
         with self._client.request():
             found = self._client.store.list_with_delimiter(key or None)
-        entries = dict.fromkeys(found["common_prefixes"], Entry(0, 0.0, is_folder=True))
+        entries = dict.fromkeys(found["common_prefixes"], FileInfo(0, 0.0, is_folder=True))
         for file in found["objects"]:
             if file["size"] or file["path"] not in entries:  # Some tools mark a folder so.
                 entries[file["path"]] = _entry(file)
@@ -78,7 +80,7 @@ class BucketStore:
                 raise
             raise OSError(errno.ENOENT, "No such object") from None
 
-    def stat(self, name: str) -> Entry:
+    def stat(self, name: str) -> FileInfo:
         with self._reading(name) as key:
             return _entry(self._client.store.head(key))
 
@@ -140,5 +142,5 @@ class BucketStore:
         return ()
 
 
-def _entry(found: Any) -> Entry:
-    return Entry(found["size"], found["last_modified"].timestamp())
+def _entry(found: Any) -> FileInfo:
+    return FileInfo(found["size"], found["last_modified"].timestamp())

@@ -1,15 +1,19 @@
-"""Opens and closes files so that a forked process holds none of them.
+"""Open files, which are kept on record so that a forked process holds none of them.
 
 A data loader forks its workers at any moment. A worker that inherited a data file would keep its
 space from being freed after it is pruned, and its mount from being unmounted.
 """
 
 import contextlib
+import errno
 import io
 import os
 import sys
 import time
 from collections.abc import Iterator
+from typing import Protocol
+
+UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
 
 # A fork waits no longer than this for a call on a slow mount, nor such a call for a fork.
 _LONGEST_WAIT_SECONDS = 0.5
@@ -59,6 +63,48 @@ class ReadableFile(io.FileIO):
             if not self.closed:
                 _open.discard(self.fileno())
             super().close()
+
+
+class NewFile(Protocol):
+    def write(self, data: memoryview, /) -> int:
+        """Appends some of `data`, and returns how much."""
+
+    def finish(self, flush: bool) -> None:
+        """Ends the writing; if `flush`, returns only once the bytes are on the device."""
+
+    def close(self) -> None: ...
+
+
+class PlainFile:
+    """Written in order through the page cache, which every file system and mount accepts."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def write(self, data: memoryview, /) -> int:
+        return os.write(self._descriptor, data)
+
+    def finish(self, flush: bool) -> None:
+        if flush:
+            flush_descriptor(self._descriptor)
+
+    def close(self) -> None:
+        close(self._descriptor)
+
+
+def flush_descriptor(descriptor: int) -> None:
+    if sys.platform == "darwin":
+        import fcntl
+
+        # There, fsync stops at the drive's cache. Some mounts have nothing better.
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
 
 
 def _before_fork() -> None:

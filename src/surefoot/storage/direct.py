@@ -10,7 +10,7 @@ import sys
 import numpy as np
 
 from surefoot import _threads
-from surefoot.storage.system import PlainFile, flush_descriptor
+from surefoot.storage.descriptors import PlainFile, flush_descriptor
 
 assert sys.platform == "linux"
 

@@ -14,9 +14,10 @@ from typing import NamedTuple, TypeVar
 
 from surefoot._text import cause, quoted
 from surefoot.storage import paths, retry
+from surefoot.storage.descriptors import UNSUPPORTED, NewFile
 from surefoot.storage.mounts import KnownMounts, MountGuard
-from surefoot.storage.protocol import Buffer, Entry, Sink, read_bytes, write_bytes
-from surefoot.storage.system import UNSUPPORTED, NewFile, System
+from surefoot.storage.protocol import Buffer, FileInfo, Sink, read_bytes, write_bytes
+from surefoot.storage.system import System
 
 if sys.platform == "win32":
     from surefoot.storage.windows import WindowsSystem
@@ -224,11 +225,11 @@ class LocalStore:
             return not retry.is_passing(error)
         return True
 
-    def find(self, name: str) -> Entry | None:
+    def find(self, name: str) -> FileInfo | None:
         """Like `stat`, but None if the name is absent."""
         return self._look(name, self._system.stat)
 
-    def stat(self, name: str) -> Entry:
+    def stat(self, name: str) -> FileInfo:
         if (entry := self.find(name)) is None:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.locate(name))
         return entry
@@ -309,7 +310,7 @@ class LocalStore:
             yield from ((f"{name}/{each}", kind) for each, kind in below)
             yield name, is_folder
 
-    def list(self, folder: str = "") -> dict[str, Entry]:
+    def list(self, folder: str = "") -> dict[str, FileInfo]:
         return self._listing(folder, self._system.scan) or {}
 
     def read(self, name: str, limit: int) -> bytes:

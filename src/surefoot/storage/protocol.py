@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 Buffer: TypeAlias = "bytes | bytearray | memoryview | NDArray[Any]"  # flat, one byte an item
 
 
-class Entry(NamedTuple):
+class FileInfo(NamedTuple):
     size: int
     modified: float
     is_folder: bool = False
@@ -53,13 +53,13 @@ class Store(Protocol):
 
     def is_link(self, name: str) -> bool: ...
 
-    def list(self, folder: str = "") -> dict[str, Entry]:
+    def list(self, folder: str = "") -> dict[str, FileInfo]:
         """What is directly in `folder`; nothing if it is absent.
 
         A listing is no snapshot, and on a mount it may lag: only `stat` proves a name absent.
         """
 
-    def stat(self, name: str) -> Entry:
+    def stat(self, name: str) -> FileInfo:
         """Raises `FileNotFoundError` if absent. A bucket knows only its files."""
 
     def read_into(self, name: str, offset: int, buffer: bytearray | memoryview) -> int:
@@ -102,7 +102,7 @@ class Store(Protocol):
         """The processes known to have the file open, as `name (pid N)`. Slow: for messages."""
 
 
-def find(store: Store, name: str) -> Entry | None:
+def find(store: Store, name: str) -> FileInfo | None:
     """None if the name is absent. Raises `OSError` if the storage could not tell."""
     try:
         return store.stat(name)

@@ -11,12 +11,12 @@ import stat
 import sys
 import time
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from surefoot.storage import descriptors, retry
-from surefoot.storage.protocol import Entry
+from surefoot.storage.descriptors import UNSUPPORTED, NewFile, PlainFile, flush_descriptor
+from surefoot.storage.protocol import FileInfo
 
-UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
 FSTAB = "/etc/fstab"
 # Colab and macOS mount drives here without listing them in fstab.
 USUAL_MOUNT_POINTS = re.compile(r"(/content/g?drive|/Volumes/[^/]+)(?=/|$)")
@@ -28,54 +28,12 @@ class Mount(NamedTuple):
     source: str = ""
 
 
-class NewFile(Protocol):
-    def write(self, data: memoryview, /) -> int:
-        """Appends some of `data`, and returns how much."""
-
-    def finish(self, flush: bool) -> None:
-        """Ends the writing; if `flush`, returns only once the bytes are on the device."""
-
-    def close(self) -> None: ...
-
-
-class PlainFile:
-    """Written in order through the page cache, which every file system and mount accepts."""
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-
-    def write(self, data: memoryview, /) -> int:
-        return os.write(self._descriptor, data)
-
-    def finish(self, flush: bool) -> None:
-        if flush:
-            flush_descriptor(self._descriptor)
-
-    def close(self) -> None:
-        descriptors.close(self._descriptor)
-
-
-def flush_descriptor(descriptor: int) -> None:
-    if sys.platform == "darwin":
-        import fcntl
-
-        # There, fsync stops at the drive's cache. Some mounts have nothing better.
-        with contextlib.suppress(OSError):
-            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-            return
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in UNSUPPORTED:
-            raise
-
-
-def _entry(status: os.stat_result) -> Entry:
+def _entry(status: os.stat_result) -> FileInfo:
     is_folder = stat.S_ISDIR(status.st_mode)
-    return Entry(0 if is_folder else status.st_size, status.st_mtime, is_folder)
+    return FileInfo(0 if is_folder else status.st_size, status.st_mtime, is_folder)
 
 
-def _listed_entry(entry: os.DirEntry[str]) -> Entry | None:
+def _listed_entry(entry: os.DirEntry[str]) -> FileInfo | None:
     """None if the name has gone since it was listed. Raises if the storage failed to say."""
     try:
         return _entry(entry.stat())
@@ -85,7 +43,7 @@ def _listed_entry(entry: os.DirEntry[str]) -> Entry | None:
         if retry.is_absent(error) and not entry.is_symlink():
             return None
     # A broken link or a forbidden file must show, and must not look old enough to delete.
-    return Entry(0, time.time())
+    return FileInfo(0, time.time())
 
 
 def _mounts_above(table: str, path: str | None) -> list[Mount]:
@@ -182,7 +140,7 @@ class System:
             if error.errno not in (errno.EACCES, errno.EPERM, errno.EBADF, *UNSUPPORTED):
                 raise
 
-    def scan(self, path: str) -> dict[str, Entry]:
+    def scan(self, path: str) -> dict[str, FileInfo]:
         with descriptors.no_fork(), os.scandir(path) as found:
             entries = list(found)
         return {each.name: entry for each in entries if (entry := _listed_entry(each))}
@@ -216,7 +174,7 @@ class System:
             points.append(usual[0])
         return next((point for point in points if len(point) > len(mount.point)), None)
 
-    def stat(self, path: str) -> Entry:
+    def stat(self, path: str) -> FileInfo:
         return _entry(os.stat(path))
 
     def free_space(self, path: str) -> int | None:

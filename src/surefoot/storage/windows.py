@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from ctypes import wintypes
 
 from surefoot.storage import retry
+from surefoot.storage.descriptors import NewFile, PlainFile
 from surefoot.storage.protocol import failure
-from surefoot.storage.system import Mount, NewFile, PlainFile, System
+from surefoot.storage.system import Mount, System
 
 assert sys.platform == "win32"
 

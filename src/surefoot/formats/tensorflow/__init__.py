@@ -41,9 +41,10 @@ class _TensorFlow(bundle.BundleFormat):
             times = {shapes[stem]: t for stem in order if (t := _modified(listing, found[stem]))}
             order.sort(key=lambda stem: times.get(shapes[stem], 0))
         references = [found[stem] for stem in order]
-        if said.latest and self.owns(said.latest):
+        if said.latest and said.latest != said.paths[-1]:
             named = found.get(said.stems[-1])
-            if not (named and listing.has_file(named.index_file)):
+            index = named.index_file if named else said.latest + bundle.INDEX
+            if _may_be_a_name(index) and not listing.has_file(index):
                 references += filter(None, [self._elsewhere(listing.store, said.paths[-1])])
         return references
 
@@ -82,7 +83,7 @@ class _TensorFlow(bundle.BundleFormat):
     def _elsewhere(self, store: Store, path: str) -> Reference | None:
         """The V2 checkpoint that a state file names in another folder, if it is there."""
         there, prefix = store.follow(path.replace("\\", "/")) or (store, "")
-        if there.locate() == store.locate() or not _may_be_a_name(prefix):
+        if there.locate() == store.locate():
             return None
         with reading.explained(there, prefix + bundle.INDEX):
             try:

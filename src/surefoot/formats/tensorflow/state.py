@@ -12,7 +12,7 @@ from surefoot.errors import NotFoundError, PathError
 from surefoot.formats import reading
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.tensorflow.v1 import stem
-from surefoot.storage import Entry, Store, read_bytes, retry, write_bytes
+from surefoot.storage import FileInfo, Store, read_bytes, retry, write_bytes
 
 NAME = state_file.NAME
 
@@ -66,7 +66,7 @@ class State:
         return [prefix for prefix in prefixes if not known or stem(prefix) in known]
 
 
-def read(store: Store, name: str = NAME, listed: Entry | None = None) -> State:
+def read(store: Store, name: str = NAME, listed: FileInfo | None = None) -> State:
     """Reads the file by its name. It never raises: `error` says that the storage could not tell."""
     try:
         with reading.explained(store, name):
@@ -94,7 +94,8 @@ def of(listing: Listing) -> State:
 
 
 def _read_beside(listing: Listing) -> State:
-    return read(listing.store, listed=listing.entries.get(NAME))
+    listed = listing.entries.get(NAME)
+    return State() if listing.store.is_remote and not listed else read(listing.store, NAME, listed)
 
 
 def write(store: Store, prefixes: list[str]) -> None:

@@ -16,7 +16,7 @@ from surefoot._text import cause, quoted, remedy
 from surefoot.errors import SurefootError
 from surefoot.protection import deleting, destinations, patching, recovery, renaming, transaction
 from surefoot.protection.session import session
-from surefoot.storage import Entry, retry, staging
+from surefoot.storage import FileInfo, retry, staging
 from surefoot.storage.files import copy_permissions, is_placeholder, is_special
 
 _ERRORS = {
@@ -83,7 +83,7 @@ def _fail(code: int) -> OSError:
     return OSError(code, os.strerror(code))
 
 
-def _entry(path: Any) -> Entry | None:
+def _entry(path: Any) -> FileInfo | None:
     """TensorFlow takes any error for absence, so its "not there" is checked with this."""
     return session.disk.find(whole) if (whole := _local(path)) else None
 
