@@ -160,7 +160,7 @@ class Machine(RuleBasedStateMachine):
             state, program.step = run.resume(state_at(0))
             assert_state_at(state, value_of(run.resumed) if run.resumed else 0)
             assert floor is None or name_of(run.resumed) >= floor
-        program.run = run
+        program.run, program.saved = run, floor
 
     def save_next(self, program):
         floor, value = self.newest_acknowledged(), next(self.values)

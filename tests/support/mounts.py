@@ -17,6 +17,11 @@ def _cannot_mount(reason):
     (pytest.fail if required else pytest.skip)(f"cannot mount here: {reason}")
 
 
+def _require_root():
+    if sys.platform != "linux" or os.geteuid():
+        pytest.skip("mounting takes root on Linux")
+
+
 def _run(*command):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     if done.returncode:
@@ -26,6 +31,7 @@ def _run(*command):
 @contextlib.contextmanager
 def flaky(folder):
     """A FUSE mount that fails on request. See `flakyfs.Mount`."""
+    _require_root()
     if not (shutil.which("fusermount") and os.access("/dev/fuse", os.W_OK)):
         _cannot_mount("it needs Linux and FUSE (on Debian: sudo scripts/install-system-packages)")
     with flakyfs.mounted(folder) as mount:
@@ -35,8 +41,7 @@ def flaky(folder):
 @contextlib.contextmanager
 def mounted(folder, *, image=None, options="size=8M"):
     """A tmpfs with `options`, or the ext4 `image`, which is made if it is absent."""
-    if sys.platform != "linux" or os.geteuid():
-        pytest.skip("mounting takes root on Linux")
+    _require_root()
     folder.mkdir()
     if image is None:
         _run("mount", "-t", "tmpfs", "-o", options, "tmpfs", folder)

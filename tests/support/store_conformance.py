@@ -70,6 +70,11 @@ class StoreConformance:
         assert list(store.list()) == list(store.list(name)) == [name]
         assert content(store, f"{name}/{name}") == b"x"
 
+    def test_telling_the_time_leaves_nothing(self, store):
+        write_bytes(store, "f", b"x")
+        assert 0 <= store.now() - store.stat("f").modified < 300
+        assert list(store.list()) == ["f"]
+
     def test_deleting_twice_is_no_error(self, store):
         write_bytes(store, "f", b"x")
         store.delete("f")

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -309,18 +308,6 @@ class Catalog:
         """Takes a mark of damage back: someone has mended the checkpoint, or the fault passed."""
         self._failed.discard(prefix)
         self.store.delete(names.private(names.DAMAGED + prefix))
-
-    def now(self) -> float:
-        """The time by the storage's own clock, which is the one that dates its files."""
-        probe = names.probe_file()
-        try:
-            write_bytes(self.store, probe, b"", flush=False)
-            return self.store.stat(probe).modified
-        except OSError:
-            return time.time()  # A full disk is just when pruning is wanted.
-        finally:
-            with contextlib.suppress(OSError):
-                self.store.delete(probe)
 
 
 def _passed_over(scan: Scan, used: Entry | None) -> Iterator[str]:

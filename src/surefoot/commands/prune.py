@@ -1,6 +1,7 @@
 """`prune`: first a plan, which can be shown, and then the deleting."""
 
 import dataclasses
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -42,7 +43,7 @@ class Pruning:
         planned = {removal.name for removal in self.removals}
         removals, kept = self._plan(progress)
         agreed = [removal for removal in removals if removal.name in planned]
-        outcome = collect.apply(self._catalog.store, agreed, self._catalog.now())
+        outcome = collect.apply(self._catalog.store, agreed, self._now())
         self.kept |= {name: why for name, why in kept.items() if name in planned}
         self.kept |= {removal.name: ["in use"] for removal in outcome.leased}
         return outcome.removed, list(map(str, outcome.errors))
@@ -54,7 +55,7 @@ class Pruning:
         if scan.state.error:
             raise scan.state.error
         self._require_metric(scan)
-        by = collect.Collector(self._catalog.now(), tensorflow=self._tensorflow)
+        by = collect.Collector(self._now(), tensorflow=self._tensorflow)
         rules, excuses = self._rules(scan)
         while not self._verify_kept(scan, plan := collect.plan(scan, rules, by), progress):
             pass  # Damage changes what the rules keep.
@@ -70,6 +71,12 @@ class Pruning:
             if is_scored and is_thinned and not any(rule.best for rule in rules[history]):
                 self.notes["No rule says which is the best. To keep it, pass --best."] = None
         return plan.removals, kept
+
+    def _now(self) -> float:
+        try:
+            return self._catalog.store.now()
+        except OSError:
+            return time.time()  # A full disk is just when pruning is wanted.
 
     def _require_metric(self, scan: Scan) -> None:
         metric = self._changes.get("metric")

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import os
 import posixpath
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +11,7 @@ from surefoot import _threads
 from surefoot.storage.bucket_client import Client, for_bucket
 from surefoot.storage.bucket_upload import Upload
 from surefoot.storage.paths import Url
-from surefoot.storage.protocol import FileInfo, Sink, failure
+from surefoot.storage.protocol import FileInfo, Sink, failure, write_bytes
 
 _RANGE = 8 << 20
 
@@ -134,6 +135,13 @@ class BucketStore:
 
     def remove_folder(self, name: str) -> None:
         pass
+
+    def now(self) -> float:
+        write_bytes(self, marker := f".{os.urandom(4).hex()}.surefoot-old", b"")
+        try:
+            return self.stat(marker).modified
+        finally:
+            self.delete(marker)
 
     def free_space(self) -> int | None:
         return None

@@ -273,7 +273,6 @@ class LocalStore:
         raise OSError(errno.ETIMEDOUT, words, self.locate(folder))
 
     def now(self, folder: str = "") -> float:
-        """The time by the storage's own clock."""
         with self._marker(folder) as marker:
             return self.stat(self.join(folder, marker)).modified
 

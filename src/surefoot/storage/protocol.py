@@ -95,6 +95,9 @@ class Store(Protocol):
     def remove_folder(self, name: str) -> None:
         """Raises unless the folder is empty. A bucket's folders come and go by themselves."""
 
+    def now(self) -> float:
+        """The time by the storage's own clock, which is the one that dates its files."""
+
     def free_space(self) -> int | None:
         """Bytes that can still be written, where the store can tell."""
 
