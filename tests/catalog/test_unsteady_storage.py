@@ -19,6 +19,7 @@ from surefoot.storage import local, open_store, retry, system
 def no_second_look(no_pauses, monkeypatch):
     """A fault then outlasts every retry, as one of a few seconds would."""
     monkeypatch.setattr(retry, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(local, "LONGEST_LAG_SECONDS", 0)
 
 
 @pytest.mark.parametrize("only", [["getattr"], ["readdir", "open", "read"]])
@@ -196,3 +197,26 @@ def test_an_answer_from_the_bare_mount_point_is_void_even_if_the_mount_is_back_a
     drive.unmount()
     monkeypatch.setattr(local.SYSTEM, "mount_of", remount_after_the_look)
     assert "checkpoint" in store.list()
+
+
+def test_resume_waits_for_the_listing_where_the_state_file_cannot_help(drive, monkeypatch):
+    (drive.backing / "checkpoint").mkdir()
+    drive.set(list_lag=1)
+    train(drive.path, [100, 200], resume=False)
+    monkeypatch.setattr(local, "LONGEST_LAG_SECONDS", 120)
+    assert resumed_step(drive.path) == 200
+
+
+def test_a_watcher_of_every_checkpoint_skips_none_that_are_not_listed_yet(drive):
+    train(drive.backing, [1])
+    drive.set(list_lag=60)
+    train(drive.path, [2, 3])
+    seen = [each.step for each in surefoot.watch(drive.path, every=True, name="a", timeout=0)]
+    drive.heal()
+    seen += [each.step for each in surefoot.watch(drive.path, every=True, name="a", timeout=0)]
+    assert seen == [1, 2, 3]
+
+
+@pytest.mark.parametrize("point", ["/content", "/Volumes"])
+def test_a_folder_that_holds_the_usual_mount_points_may_be_a_mount_itself(point):
+    assert system.System().unmounted(f"{point}/drive/run", system.Mount(point)) is None

@@ -102,6 +102,7 @@ class Machine(RuleBasedStateMachine):
             (processes, "is_alive", is_alive),
             (_threads, "start", lambda *_, **__: None),
             (housekeeping, "_CHECKPOINTS_PER_SKIP", 1),
+            (local, "LONGEST_LAG_SECONDS", 0),
             (retry, "PAUSES", (0, 0)),
             (retry, "PATIENCE_SECONDS", 0),
             (watching, "_FIRST_PAUSE", 0),

@@ -115,7 +115,8 @@ class SimulatedDisk(System):
                     half = len(node.data) // 2
                     torn = node.data[:half] + (bytes(len(node.data) - half) if survives() else b"")
                     node.data = torn if survives() else bytearray(node.flushed)
-                node.flushed, node.holders = bytes(node.data), []
+                # A pending delete lives only in memory, so the file is back after a power cut.
+                node.flushed, node.holders, node.delete_pending = bytes(node.data), [], False
                 return
             for name in sorted({*node.entries, *node.flushed}):
                 if node.entries.get(name) is not node.flushed.get(name) and not name_survives():

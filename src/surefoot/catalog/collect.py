@@ -65,6 +65,10 @@ def plan(scan: Scan, rules: Mapping[History, Sequence[Keep]], by: Collector) -> 
         if not (entries and history in rules):
             continue
         reasons = retention.reasons_to_keep(entries, rules[history])
+        later = scan.checkpoints[scan.checkpoints.index(entries[-1]) :]
+        if not by.committed and any(entry.condition == "unknown" for entry in later):
+            # That one may be this history's newest, which decides what is ahead.
+            reasons = {entry: ["a later one is unreadable"] for entry in entries}
         for entry in entries:
             why = reasons.get(entry, []) + ["in use"] * leases.cover(
                 scan.leases, entry.name, by.now
@@ -72,7 +76,8 @@ def plan(scan: Scan, rules: Mapping[History, Sequence[Keep]], by: Collector) -> 
             if why or scan.state.names(entry.prefix):
                 kept[entry] = why or ["named by the state file"]
             elif _may_touch(entry, by):
-                files = [*removal(entry.reference).files, *map(names.private, entry.reports)]
+                files = [*reversed(entry.sizes), *[entry.prefix + PENDING] * entry.pending]
+                files += map(names.private, entry.reports)
                 removals.append(Removal(entry.prefix, CHECKPOINT, entry.size, files))
     removals += _unfinished_saves(scan, by, {by.committed, *(each.name for each in removals)})
     return Plan([*removals, *_leftovers(scan, by)], kept)

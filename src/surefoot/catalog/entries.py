@@ -114,8 +114,8 @@ class Scan:
         It warns where the file is passed over. Surefoot's own checkpoints seldom need it.
         """
         said = self.state
-        if said.error and (said.is_unreachable or not self.checkpoints):
-            raise said.error
+        if error := said.outage or (not self.checkpoints and said.error):
+            raise error
         problem = said.error or said.broken
         if said.latest and not (self.lost or any(said.names(e.prefix) for e in self.entries)):
             problem = "it names none of the checkpoints that are there"

@@ -15,7 +15,7 @@ from surefoot.formats import FORMATS, bundle, native, reading, tensorflow
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.bundle import PENDING
 from surefoot.formats.tensorflow import state
-from surefoot.storage import Store, find, retry, write_bytes
+from surefoot.storage import Store, retry, write_bytes
 
 T = TypeVar("T")
 E = TypeVar("E")
@@ -73,6 +73,19 @@ class Catalog:
         present = {entry.prefix for entry in scan.checkpoints}
         self._manifests = {key: m for key, m in self._manifests.items() if key[0] in present}
         return scan
+
+    def catch_up(self, folder: str = "") -> None:
+        """Waits for a listing that lags, before a decision that needs all that is there."""
+        with reading.explained(self.store, folder):
+            try:
+                is_current = self.store.catch_up(folder)
+            except OSError as error:
+                if retry.is_passing(error):
+                    raise
+                return  # It takes a write, and the folder is absent, full or read-only.
+        if not is_current:
+            where = quoted(self.store.locate(folder))
+            log.warning("New files do not appear in the listing of %s. Going by it anyway.", where)
 
     def entry(self, reference: Reference) -> Entry:
         """The entry of one checkpoint in this folder, with its index and its reports read."""
@@ -183,9 +196,11 @@ class Catalog:
             references = [entry.reference for entry in scan.entries]
             if not newest and tensorflow.is_about(scan.listing, references):
                 return named
-        # Data that is not pending, and that other commits came before, once had an index.
+        # Data that is not pending once had an index. Only a first save, with no state file after
+        # it, may instead have lost its mark in a crash.
         orphans = [] if found else [e.name for e in scan.entries if e.name and not e.pending]
-        return orphans[-1].prefix if orphans and orphans[-1].commit > 1 else None
+        is_proof = orphans and (orphans[-1].commit > 1 or scan.state != state.State())
+        return orphans[-1].prefix if is_proof else None
 
     def newest(
         self, use: Callable[[Reference], T], *, resuming: bool = False
@@ -235,9 +250,11 @@ class Catalog:
             try:
                 return use(entry.reference)
             except NotFoundError as error:
-                with reading.explained(entry.reference.store, entry.reference.index_file):
-                    if find(entry.reference.store, entry.reference.index_file):
-                        raise
+                # It may be a tensor that was not found, or the index may be a broken link.
+                if entry.prefix in {
+                    e.prefix for e in self.scan(indexes=False, activity=False).checkpoints
+                }:
+                    raise
                 raise _OutdatedError from error
 
         scan.require_state()

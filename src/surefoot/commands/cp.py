@@ -75,6 +75,9 @@ def _jobs_below(
         except PathError as error:
             result.problems.append(str(error))
             continue
+        if scan.listing.unlisted:  # The listing lags, so it may lack more than was found by name.
+            (catalog := Catalog(scan.listing.store)).catch_up()
+            scan = catalog.scan()
         folders = [n for n, e in scan.listing.entries.items() if e.is_folder and n != names.PRIVATE]
         result.left_out += sorted(set(map(scan.listing.store.locate, folders)) - visited)
         left = [e for e in scan.entries if e.condition == "unfinished" or not scan.is_here(e)]
@@ -91,7 +94,7 @@ class _Job:
         self, scan: Scan, entries: list[Entry], target: Store, result: Copied, progress: Progress
     ) -> None:
         self._scan = scan
-        self.entries = [entry for entry in entries if entry.condition != "unfinished"]
+        self.entries = entries
         self.lease = Lease(scan.listing.store)
         self._target = target
         self._before = Catalog(progress.watching(target)).scan()
@@ -141,7 +144,9 @@ class _Job:
                 arrived.append(entry.prefix)
         self.lease.release()
         if whole_folder:
-            self._result.problems += map(str, self._scan.losses())
+            self._result.problems += map(
+                str, filter(None, [*self._scan.losses(), self._scan.state.outage])
+            )
             for file in self._other_files():
                 with self._noting_problems(file):
                     self._progress.begin(file, 2 * (size := files[file].size))

@@ -55,7 +55,7 @@ def _list_folder(store: Store) -> Listing:
     waiting = [*unmerged.temp_folders(scan), *(s.path for s in unmerged.waiting_stages(store))]
     notes = [f"`surefoot repair` may recover the save in {quoted(place)}." for place in waiting]
     notes += map(str, filter(None, [finding.overlooked(scan)]))
-    problems = [*_problems(rows), *map(str, scan.losses())]
+    problems = [*_problems(rows), *map(str, filter(None, [*scan.losses(), scan.state.outage]))]
     return Listing(store.locate(), rows, records, folders, notes, problems)
 
 

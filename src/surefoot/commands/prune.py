@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from surefoot._text import quoted
-from surefoot.catalog import collect, locating, retention
+from surefoot.catalog import collect, locating, names, retention
 from surefoot.catalog.collect import Removal
 from surefoot.catalog.entries import Entry, History, Scan
 from surefoot.catalog.retention import Keep
@@ -41,6 +41,7 @@ class Pruning:
         have come, a score been reported, or a name been saved again.
         """
         planned = {removal.name for removal in self.removals}
+        self._catalog.catch_up(names.PRIVATE)  # A reader may just have taken a lease.
         removals, kept = self._plan(progress)
         agreed = [removal for removal in removals if removal.name in planned]
         outcome = collect.apply(self._catalog.store, agreed, self._now())
@@ -52,8 +53,10 @@ class Pruning:
         """The removals, and why each other checkpoint stays."""
         if not (scan := self._catalog.scan()).listing.entries:
             raise nothing_at(self._catalog.store)
-        if scan.state.error:
-            raise scan.state.error
+        # What is ahead, and which rule holds, depend on the newest checkpoint.
+        unread = [entry.error for entry in scan.checkpoints[-1:] if entry.condition == "unknown"]
+        for error in filter(None, [scan.state.outage, *unread]):
+            raise error
         self._require_metric(scan)
         by = collect.Collector(self._now(), tensorflow=self._tensorflow)
         rules, excuses = self._rules(scan)

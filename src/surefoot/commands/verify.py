@@ -84,8 +84,8 @@ def _things_below(store: Store) -> Iterator[Entry | RecordFile | Verdict]:
         yield from (e for e in scan.entries if e.condition == "unfinished" and not e.has_index)
         if errors := scan.losses():
             yield Verdict(here.locate(), "path", "damaged", list(map(str, errors)))
-        if scan.state.error and scan.checkpoints:
-            failures.append((scan.state.error.path or here.locate(), scan.state.error))
+        if outage := scan.state.outage:
+            failures.append((outage.path or here.locate(), outage))
         yield from finding.record_files(scan.listing)
         for name, text in lost_shards(here, names, counts_in(names)).items():
             yield Verdict(here.locate(name), "records", "missing", [text])

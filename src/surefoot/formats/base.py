@@ -22,6 +22,7 @@ class Listing:
         self.store = store
         with explained(store, ""):
             self.entries = store.list()
+        self.unlisted: set[str] = set()  # what only `find` has shown to be there
         self._derived: dict[object, Any] = {}
 
     @property
@@ -39,6 +40,8 @@ class Listing:
                 if not (entry := find(self.store, name)):
                     self.entries.pop(name, None)
                     return None
+            if name not in self.entries:
+                self.unlisted.add(name)
             self.entries[name] = entry
         return self.entries[name]
 

@@ -79,6 +79,7 @@ class Saver:
         elif given is not None:
             found = locating.use_path(given, open_and_use)
         else:
+            self._catalog.catch_up()
             self.housekeeper.inherit(self._scan())
             if not (newest := self._catalog.newest(open_and_use, resuming=True)):
                 return None

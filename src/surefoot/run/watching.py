@@ -143,6 +143,8 @@ class _Watcher:
             if self._every:
                 self._cover_what_is_to_come()
         unseen = [entry for entry in scan.checkpoints if self._cursor.is_before(entry.prefix)]
+        if self._every:  # A listing that lacks the newest may lack those before it too.
+            unseen = [e for e in unseen if e.reference.index_file not in scan.listing.unlisted]
         return sorted(unseen, key=lambda entry: position(entry.prefix))
 
     def _was_cleared(self, scan: Scan) -> bool:

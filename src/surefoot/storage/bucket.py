@@ -51,6 +51,9 @@ class BucketStore:
             return None
         return self.child("/".join(step for step in steps if step not in ("", "."))), name
 
+    def catch_up(self, folder: str = "") -> bool:
+        return True
+
     def allows(self, name: str) -> bool:
         return True
 

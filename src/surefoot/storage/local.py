@@ -263,14 +263,21 @@ class LocalStore:
         """Like `list`, sorted, and without a `stat` for each name."""
         return sorted(self._listing(folder, self._system.names) or ())
 
-    def all_names(self, folder: str = "") -> list[str]:
+    def catch_up(self, folder: str = "") -> bool:
         """Makes a file and waits until it is listed, by when every older file is listed too."""
         with self._marker(folder) as marker:
-            for _ in retry.attempts(LONGEST_LAG_SECONDS):
-                if marker in (names := self.names(folder)):
-                    return [name for name in names if name != marker]
-        words = "New files do not appear in the folder's listing"
-        raise OSError(errno.ETIMEDOUT, words, self.locate(folder))
+            # A collector that has deleted the file as litter has seen it listed.
+            return any(
+                marker in self.names(folder) or not self.find(self.join(folder, marker))
+                for _ in retry.attempts(LONGEST_LAG_SECONDS)
+            )
+
+    def all_names(self, folder: str = "") -> list[str]:
+        """Like `names`, once the listing has caught up."""
+        if not self.catch_up(folder):
+            words = "New files do not appear in the folder's listing"
+            raise OSError(errno.ETIMEDOUT, words, self.locate(folder))
+        return self.names(folder)
 
     def now(self, folder: str = "") -> float:
         with self._marker(folder) as marker:

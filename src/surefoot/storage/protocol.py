@@ -59,6 +59,9 @@ class Store(Protocol):
         A listing is no snapshot, and on a mount it may lag: only `stat` proves a name absent.
         """
 
+    def catch_up(self, folder: str = "") -> bool:
+        """Waits until listings show all that is there now. False if that takes too long."""
+
     def stat(self, name: str) -> FileInfo:
         """Raises `FileNotFoundError` if absent. A bucket knows only its files."""
 

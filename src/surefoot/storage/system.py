@@ -169,8 +169,8 @@ class System:
         if mount.kind == "autofs":
             return mount.point
         points = [each.point for each in _mounts_above(FSTAB, path)]
-        # A container that was given all of /content has a plain folder there.
-        if mount.point != "/content" and (usual := USUAL_MOUNT_POINTS.match(path)):
+        # A container that was given all of /content or /Volumes has plain folders there.
+        if (usual := USUAL_MOUNT_POINTS.match(path)) and os.path.dirname(usual[0]) != mount.point:
             points.append(usual[0])
         return next((point for point in points if len(point) > len(mount.point)), None)
 

@@ -1,7 +1,7 @@
 """TensorFlow's own checkpoints, V1 and V2, and the order that its state file puts them in."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from surefoot.codec import table
 from surefoot.errors import NotFoundError
@@ -65,14 +65,12 @@ class _TensorFlow(bundle.BundleFormat):
                 found.setdefault(v1.stem(file), self._v1(listing, file))
         # The listing may not show the newest save yet.
         latest = state.of(listing).latest
-        is_unlisted = latest and self.owns(latest) and v1.stem(latest) not in found
-        if (
-            latest
-            and is_unlisted
-            and _may_be_a_name(latest)
-            and listing.has_file(latest + bundle.INDEX)
-        ):
-            found[latest] = self.reference(listing, latest)
+        if latest and self.owns(latest) and v1.stem(latest) not in found and _may_be_a_name(latest):
+            first = v1.files_of(latest)[0]
+            if listing.has_file(latest + bundle.INDEX):
+                found[latest] = self.reference(listing, latest)
+            elif listing.has_file(first) and _is_table(listing, first):
+                found[v1.stem(latest)] = self._v1(listing, first)
         return found
 
     def _v1(self, listing: Listing, file: str) -> Reference:
@@ -137,12 +135,16 @@ def by_age(listing: Listing, references: Sequence[Reference]) -> list[Reference]
 
 
 def is_about(listing: Listing, references: Sequence[Reference]) -> bool:
-    """False for a state file that has no name in common with the folder's checkpoints.
+    """False for a state file whose names came out garbled, as from an encoding such as GBK.
 
-    That is one from another run, or one in an encoding whose names came out garbled.
+    Those are beyond ASCII, and unlike every checkpoint's in the folder in more than their numbers.
     """
-    named = {state.series(stem) for stem in state.of(listing).stems}
-    return not references or any(state.series(each.prefix) in named for each in references)
+
+    def shapes(stems: Iterable[str]) -> set[str]:
+        return {re.sub(r"[0-9]+", "0", v1.stem(stem)) for stem in stems}
+
+    named, present = shapes(state.of(listing).stems), shapes(each.prefix for each in references)
+    return "".join(named).isascii() or not present or not named.isdisjoint(present)
 
 
 def _may_be_a_name(text: str) -> bool:

@@ -43,10 +43,10 @@ class State:
         return [stem(state_file.base_name(path)) for path in self.paths]
 
     @property
-    def is_unreachable(self) -> bool:
-        """Whether the storage failed, where a holder or a permission would merely refuse."""
+    def outage(self) -> PathError | None:
+        """The error, if the storage failed, where a holder or a permission would merely refuse."""
         failure = self.error and self.error.__cause__
-        return isinstance(failure, OSError) and retry.is_passing(failure)
+        return self.error if isinstance(failure, OSError) and retry.is_passing(failure) else None
 
     @property
     def suits_tensorflow(self) -> bool:
