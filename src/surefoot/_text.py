@@ -1,5 +1,8 @@
 """Wording shared by every message."""
 
+import re
+from collections.abc import Sequence
+
 
 def printable(text: object) -> str:
     """Spells out control characters, so that a name from a file cannot drive a terminal."""
@@ -21,6 +24,16 @@ def byte_size(count: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some(names: Sequence[str], most: int = 3) -> str:
+    more = f" and {len(names) - most:,} more" * (len(names) > most)
+    return ", ".join(map(quoted, names[:most])) + more
+
+
+def natural(text: str) -> tuple[str, str]:
+    """A key that puts layer 10 after layer 9."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), text), text
 
 
 def cause(error: BaseException) -> str:

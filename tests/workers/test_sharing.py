@@ -205,3 +205,16 @@ def test_a_checkpoint_from_elsewhere(tmp_path, form):
     given = form(save(tmp_path / "a", 2, lambda rank: {"n": PerWorker(rank + 5)})[1])
     states = resume(tmp_path / "b", 2, lambda _: {"n": PerWorker(0)}, given)
     assert [state["n"].value for state in states] == [5, 6]
+
+
+def test_nan_on_one_worker_spares_the_checkpoint_before_it(tmp_path, caplog):
+    def work(rank):
+        with surefoot.Run(tmp_path, distributed=True, keep=1) as run:
+            for step in (1, 2, 3):
+                values = np.full((2, 4), float(step))
+                values[1] = np.nan if step > 1 else 0  # The second row is worker 1's.
+                run.save(step, {"w": Cut(values, rank, 2)})
+
+    on_threads(2, work)
+    assert [each.step for each in surefoot.checkpoints(tmp_path)] == [1, 3]
+    assert "Step 2 has NaN in 'w'" in caplog.text

@@ -1,7 +1,8 @@
 """The collector. `plan` decides what may be deleted, from a scan alone, and `apply` deletes it.
 
-Nothing else deletes from a folder of checkpoints, except that a process removes its own probes,
-leases and cursors. An entry whose condition is unknown is neither counted nor deleted.
+Only this module deletes checkpoints and garbage for a Run or a command. A process removes its own
+sidecars itself, and protection its own stages. An entry whose condition is unknown is neither
+counted nor deleted.
 """
 
 import math
@@ -16,7 +17,7 @@ from surefoot.errors import PathError
 from surefoot.formats import native
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.bundle import PENDING
-from surefoot.formats.tensorflow import state
+from surefoot.formats.tensorflow import TENSORFLOW, state
 from surefoot.storage import Store, local
 from surefoot.storage.explaining import explain
 
@@ -111,7 +112,8 @@ def _unfinished_saves(
             continue
         is_alive = scan.writers.get(entry.name.writer)
         if not entry.pending:
-            # Pruning got only partway. With no later commit, this could be a loss to tell of.
+            # Data without an index is left from pruning only if a later commit exists.
+            # Otherwise it may be a lost checkpoint, so it stays.
             is_over = newest is not None and entry.name < newest
         elif entry.name.writer == by.writer:
             is_over = True
@@ -134,9 +136,11 @@ def _leftovers(scan: Scan, by: Collector) -> Iterator[Removal]:
     files |= {names.private(file): info for file, info in scan.sidecars.items()}
     is_alone = all(alive is False for alive in scan.writers.values())
     # A saver of TensorFlow's that has since committed is done with what it wrote before.
-    committed = [e.about.time for e in scan.checkpoints if not e.name and e.condition == "whole"]
+    committed = [
+        e.about.time for e in scan.checkpoints if e.reference.format is TENSORFLOW and not e.error
+    ]
     for file, info in files.items():
-        if is_litter(file.rpartition("/")[2]):
+        if is_temporary(file.rpartition("/")[2]):
             is_garbage = is_alone or _is_old(info.modified, by)
         elif by.tensorflow and _TENSORFLOW_LEFTOVER.fullmatch(file):
             is_garbage = info.modified < max(committed, default=0)
@@ -144,13 +148,14 @@ def _leftovers(scan: Scan, by: Collector) -> Iterator[Removal]:
             is_garbage = file in scan.orphaned
         if is_garbage:
             yield leftover(file, info.size)
-    for writer, alive in scan.writers.items():  # These go last, as they prove that the rest may.
+    # The writers' files go last, since they are the proof that the other leftovers' writer is dead.
+    for writer, alive in scan.writers.items():
         info = scan.sidecars[names.WRITER + writer]
         if alive is False or (alive is None and _is_old(info.modified, by)):
             yield leftover(names.private(names.WRITER + writer), info.size)
 
 
-def is_litter(file: str) -> bool:
+def is_temporary(file: str) -> bool:
     """Whether it is a probe, or a file that was on its way in or out when its process ended."""
     return file.startswith(names.PROBE) or local.is_leftover(file, of=state.NAME)
 

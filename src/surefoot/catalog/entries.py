@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
+import itertools
 from typing import Literal
 
 from surefoot._logging import log
 from surefoot._text import quoted
-from surefoot.catalog.leases import Found
+from surefoot.catalog.leases import LeaseInfo
 from surefoot.codec.manifest import Manifest
 from surefoot.errors import DamagedError, SurefootError
-from surefoot.formats import tensorflow
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.bundle import PENDING
 from surefoot.formats.native import Name
@@ -78,7 +78,7 @@ class Scan:
     lost: str | None = None  # the prefix of the last commit, if that has lost its index
     # What is in `.surefoot`, if that was asked for.
     sidecars: dict[str, FileInfo] = dataclasses.field(default_factory=dict)
-    leases: dict[str, Found] = dataclasses.field(default_factory=dict)
+    leases: dict[str, LeaseInfo] = dataclasses.field(default_factory=dict)
     writers: dict[str, bool | None] = dataclasses.field(
         default_factory=dict
     )  # others, if alive, by id
@@ -91,10 +91,22 @@ class Scan:
 
     @functools.cached_property
     def by_age(self) -> list[Entry]:
-        """The same, except that the saves which TensorFlow's state file missed come later."""
-        theirs = {entry.prefix: entry for entry in self.checkpoints if not entry.name}
-        order = tensorflow.by_age(self.listing, [entry.reference for entry in theirs.values()])
-        return [theirs[each.prefix] for each in order] + [e for e in self.checkpoints if e.name]
+        """The same, in the order in which they were saved."""
+        found: list[Entry] = []
+        for format, group in itertools.groupby(self.checkpoints, lambda e: e.reference.format):
+            entries = {entry.reference: entry for entry in group}
+            found += map(entries.__getitem__, format.by_age(self.listing, [*entries]))
+        return found
+
+    @property
+    def finished(self) -> list[Entry]:
+        """`by_age`, without the saves that never finished."""
+        return [entry for entry in self.by_age if entry.condition != "unfinished"]
+
+    @property
+    def under_state_file(self) -> list[Reference]:
+        """The checkpoints that a state file may name."""
+        return [e.reference for e in self.checkpoints if e.reference.format.uses_state_file]
 
     @functools.cached_property
     def other_files(self) -> list[str]:
@@ -113,13 +125,15 @@ class Scan:
 
         It warns where the file is passed over. Surefoot's own checkpoints seldom need it.
         """
-        said = self.state
-        if error := said.outage or (not self.checkpoints and said.error):
+        recorded = self.state
+        if error := recorded.outage or (not self.checkpoints and recorded.error):
             raise error
-        problem = said.error or said.broken
-        if said.latest and not (self.lost or any(said.names(e.prefix) for e in self.entries)):
+        problem = recorded.error or recorded.broken
+        if recorded.latest and not (
+            self.lost or any(recorded.names(e.prefix) for e in self.entries)
+        ):
             problem = "it names none of the checkpoints that are there"
-        if problem and not (self.highest_commit or said.foreign):
+        if problem and not (self.highest_commit or recorded.foreign):
             where = quoted(self.listing.store.locate(state.NAME))
             log.warning("Ignoring %s and going by the listing: %s", where, problem)
 
@@ -132,8 +146,9 @@ class Scan:
         found: dict[History, list[Entry]] = {}
         for entry in self.by_age:
             if entry.is_sound and self.is_here(entry):
-                group = entry.about.history if entry.name else state.series(entry.prefix)
-                found.setdefault((entry.reference.format.name, group), []).append(entry)
+                format = entry.reference.format
+                history = format.name, format.history(entry.prefix, entry.about)
+                found.setdefault(history, []).append(entry)
         return found
 
     def losses(self) -> list[DamagedError]:

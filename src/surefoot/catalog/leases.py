@@ -106,7 +106,7 @@ def while_reading(reference: Reference) -> Iterator[None]:
         lease.release()
 
 
-class Found(NamedTuple):
+class LeaseInfo(NamedTuple):
     """A lease, as the collector sees it."""
 
     claim: Claim
@@ -118,14 +118,14 @@ class Found(NamedTuple):
         return self.is_alive is not False and now - self.renewed <= LIFE_SECONDS
 
 
-def among(store: Store, files: Mapping[str, FileInfo]) -> dict[str, Found]:
+def among(store: Store, files: Mapping[str, FileInfo]) -> dict[str, LeaseInfo]:
     """The leases in a listing of `.surefoot`, by file."""
     return {
-        file: Found(claim, entry.modified, sidecars.is_alive(store, file))
+        file: LeaseInfo(claim, entry.modified, sidecars.is_alive(store, file))
         for file, entry in files.items()
         if (claim := names.parse_lease(file))
     }
 
 
-def cover(leases: Mapping[str, Found], name: native.Name | None, now: float) -> bool:
+def cover(leases: Mapping[str, LeaseInfo], name: native.Name | None, now: float) -> bool:
     return any(lease.holds(now) and lease.claim.covers(name) for lease in leases.values())

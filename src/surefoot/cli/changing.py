@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from surefoot._text import byte_size, counted, quoted
+from surefoot._text import byte_size, counted, natural, quoted, some
 from surefoot.cli import output
 
 if TYPE_CHECKING:
@@ -114,7 +114,7 @@ def prune(
 def _print_plan(plan: "Pruning") -> None:
     rows = [[r.name, "delete", r.kind, byte_size(r.bytes)] for r in plan.removals]
     rows += [[name, "keep", ", ".join(reasons), ""] for name, reasons in plan.kept.items()]
-    rows.sort(key=lambda row: output.natural(row[0]))
+    rows.sort(key=lambda row: natural(row[0]))
     output.table(["name", "plan", "why", ">size"], rows)
     for note in plan.notes:
         output.say(note)
@@ -157,7 +157,7 @@ def cp(
             f"{byte_size(result.bytes)}, to {result.destination}.{present}"
         )
         if result.left_out:
-            output.say(f"Left out: {output.some(result.left_out, 10)}.")
+            output.say(f"Left out: {some(result.left_out, 10)}.")
     output.finish(result.problems, as_json=as_json)
 
 
@@ -186,6 +186,6 @@ def export(
     output.say(f"Wrote {counted(result.tensors, 'tensor')} of {result.source} to {result.output}.")
     for dtype in sorted(set(result.converted.values())):
         names = [name for name, new in result.converted.items() if new == dtype]
-        output.say(f"Converted to {dtype} for the format, without loss: {output.some(names)}.")
+        output.say(f"Converted to {dtype} for the format, without loss: {some(names)}.")
     if result.skipped:
-        output.say(f"Left out, as the format has no such type: {output.some(result.skipped)}.")
+        output.say(f"Left out, as the format has no such type: {some(result.skipped)}.")

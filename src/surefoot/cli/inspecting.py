@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from surefoot._text import byte_size, counted
+from surefoot._text import byte_size, counted, natural
 from surefoot.cli import output
 
 if TYPE_CHECKING:
@@ -177,7 +177,7 @@ def _as_tree(cells: dict[str, list[str]]) -> list[list[str]]:
         for depth in range(1, len(path)):
             children.setdefault(path[:depth], set()).add(path[depth])
     rows, opened = [], set()
-    for name in sorted(cells, key=lambda name: [output.natural(part) for part in paths[name]]):
+    for name in sorted(cells, key=lambda name: [natural(part) for part in paths[name]]):
         path, start, indent = paths[name], 0, ""
         for depth in range(1, len(path)):
             if len(children[path[:depth]]) > 1:

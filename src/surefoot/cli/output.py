@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import math
 import os
-import re
 import shutil
 import sys
 import textwrap
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from surefoot._text import printable, quoted
+from surefoot._text import printable
 
 if TYPE_CHECKING:
     from surefoot.commands.progress import Progress
@@ -139,16 +138,6 @@ def sparkline(values: Sequence[float], most: int) -> str:
         levels[round((value / 2 - low) / (high - low or 1) * 7)] if math.isfinite(value) else " "
         for value in values
     )
-
-
-def natural(text: str) -> tuple[str, str]:
-    """A key that puts layer 10 after layer 9."""
-    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), text), text
-
-
-def some(names: Sequence[str], most: int = 3) -> str:
-    more = f" and {len(names) - most:,} more" * (len(names) > most)
-    return ", ".join(map(quoted, names[:most])) + more
 
 
 def number(value: float | None) -> str:

@@ -141,7 +141,7 @@ class _Job:
                 is_new = self._copier.checkpoint(entry)
                 outcome = self._result.copied if is_new else self._result.present
                 outcome.append(self._target.locate(entry.prefix))
-                arrived.append(entry.prefix)
+                arrived += [entry.prefix] * entry.reference.format.uses_state_file
         self.lease.release()
         if whole_folder:
             self._result.problems += map(
@@ -152,18 +152,18 @@ class _Job:
                     self._progress.begin(file, 2 * (size := files[file].size))
                     self._result.other_files += self._copier.file(file, size, may_have_grown=True)
         self._result.bytes += self._copier.bytes
-        references = [entry.reference for entry in self._scan.checkpoints]
-        if arrived and (self._scan.state.paths or state.is_needed(references)):
+        named = self._scan.under_state_file
+        if arrived and (self._scan.state.paths or state.is_needed(named)):
             with self._noting_problems(state.NAME):
                 self._write_state_file(arrived, whole_folder)
 
     def _other_files(self) -> list[str]:
         """A record file's count comes last, so that it never stands beside half of its file."""
-        is_rewritten = self.entries and not self._scan.state.foreign
+        is_rewritten = self._scan.under_state_file and self.entries and not self._scan.state.foreign
         return [
             file
             for file in sorted(self._scan.other_files, key=lambda file: bool(counts_in([file])))
-            if not (collect.is_litter(file) or file.endswith(local.STAGED))
+            if not (collect.is_temporary(file) or file.endswith(local.STAGED))
             and not (file == state.NAME and is_rewritten)
         ]
 
@@ -172,7 +172,9 @@ class _Job:
         there = Catalog(self._target).scan()
         if there.state.foreign:
             return
-        entries = list(filter(there.is_here, there.checkpoints))
+        entries = [
+            e for e in there.checkpoints if there.is_here(e) and e.reference.format.uses_state_file
+        ]
         ours = {e.prefix for e in entries if e.name and not e.error} | set(
             filter(native.parse, arrived)
         )

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from surefoot._text import byte_size, cause, counted, quoted, remedy
+from surefoot._text import byte_size, cause, counted, quoted, remedy, some
 from surefoot.catalog import collect, locating, names
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.scan import Catalog
@@ -21,6 +21,7 @@ from surefoot.formats.base import Reference
 from surefoot.formats.tensorflow import state
 from surefoot.run import destination
 from surefoot.storage import Store, local, open_store
+from surefoot.storage.local import LocalStore
 
 SPEED_TEST_BYTES = 64 << 20
 MOST_FILES = 20_000  # whose holders are asked for, since the path may be a whole disk
@@ -131,16 +132,16 @@ def _drive_relative(path: str) -> Iterator[Finding]:
 
 @contextlib.contextmanager
 def _leaving_no_folder(store: Store) -> Iterator[None]:
-    files, absent = local.LocalStore("", local.SYSTEM), []
-    while not store.is_remote and store.parent()[1] and files.find(store.locate()) is None:
-        absent.append(store.locate())
+    absent = []
+    while isinstance(store, LocalStore) and store.parent()[1] and not store.find(""):
+        absent.append(store)
         store = store.parent()[0]
     try:
         yield
     finally:
         for folder in absent:
-            if not files.is_link(folder):
-                files.remove_if_empty(folder)
+            if not folder.is_link(""):
+                folder.remove_if_empty("")
 
 
 def _measure_speed(store: Store, result: Diagnosis) -> Iterator[Finding]:
@@ -163,15 +164,14 @@ def _measure_speed(store: Store, result: Diagnosis) -> Iterator[Finding]:
 
 
 def _holders(scan: Scan) -> Iterator[Finding]:
-    if (store := scan.listing.store).is_remote:
+    if not isinstance(store := scan.listing.store, LocalStore):
         return
-    files = local.LocalStore("", local.SYSTEM)
     below = {store.locate(n): n for n in itertools.islice(_files_below(store), MOST_FILES)}
     if len(below) == MOST_FILES:
         message = f"Only the {MOST_FILES:,} nearest files were checked for holders."
         yield Finding("note", "held file", message, "To check others, pass their folder.")
     groups: dict[tuple[str, str], list[str]] = {}
-    for path, holders in sorted(files.holders_of(list(below)).items()):
+    for path, holders in sorted(store.holders_of(list(below)).items()):
         for holder in holders:
             groups.setdefault((holder, _role(below[path])), []).append(below[path])
     # Elsewhere an open file is in nobody's way, unless the folder is an SMB share.
@@ -179,8 +179,7 @@ def _holders(scan: Scan) -> Iterator[Finding]:
         ("problem", "On Windows") if local.SYSTEM.windows else ("warning", "On Windows shares")
     )
     for (holder, role), held in groups.items():
-        shown = ", ".join(map(quoted, held[:3])) + (f" and {len(held) - 3} more" * (len(held) > 3))
-        start = f"{quoted(holder)} has {shown} open. {where}"
+        start = f"{quoted(holder)} has {some(held)} open. {where}"
         protect = "Close that program, or start training with `surefoot run`, which saves past it."
         if role == "state":
             effect = "TensorFlow's next save then ends in 'Failed to rename: Access is denied'."
@@ -200,15 +199,17 @@ def _holders(scan: Scan) -> Iterator[Finding]:
             yield Finding("note", "held file", f"{start}, {effect}", advice)
 
 
-def _files_below(store: Store) -> Iterator[str]:
-    """The nearest first. Links to folders are not followed."""
-    files, folders = local.LocalStore("", local.SYSTEM), [""]
-    for folder in folders:  # It grows.
-        for name in files.names(store.locate(folder)):
-            if not files.is_folder(path := store.locate(below := f"{folder}/{name}".lstrip("/"))):
-                yield below
-            elif not files.is_link(path):
-                folders.append(below)
+def _files_below(store: LocalStore) -> Iterator[str]:
+    """The nearest first. Links to folders are not followed, and closed folders are passed over."""
+    folders = [""]
+    for folder in folders:  # The list grows as it is read.
+        with contextlib.suppress(PermissionError):
+            for name, info in sorted(store.list(folder).items()):
+                below = f"{folder}/{name}".lstrip("/")
+                if not info.is_folder:
+                    yield below
+                elif not store.is_link(below):
+                    folders.append(below)
 
 
 def _role(file: str) -> str:
@@ -219,7 +220,7 @@ def _role(file: str) -> str:
 
 def _checkpoints(scan: Scan, result: Diagnosis, progress: Progress) -> Iterator[Finding]:
     """Reads every index, and the data of the checkpoint that a run would resume from."""
-    entries = [entry for entry in scan.by_age if entry.condition != "unfinished"]
+    entries = scan.finished
     whole = [entry for entry in entries if not entry.error]
     found, damaged = Catalog.newest_among(whole, progress.verify)
     result.checkpoints, latest = len(entries), found and found[0]
@@ -250,16 +251,17 @@ def _checkpoints(scan: Scan, result: Diagnosis, progress: Progress) -> Iterator[
 
 def _state_file(scan: Scan, latest: Entry | None) -> Iterator[Finding]:
     where = quoted(scan.listing.store.locate(state.NAME))
-    references = [entry.reference for entry in scan.checkpoints]
+    references = scan.under_state_file
     if scan.state.foreign:
         return  # `check` has told of it.
-    if latest and (fault := state.fault(scan.listing, references, latest.reference)):
+    is_named = latest and latest.reference.format.uses_state_file
+    if latest and is_named and (fault := state.fault(scan.listing, references, latest.reference)):
         message = f"TensorFlow will not resume as it should from {where}: {fault}."
         # Surefoot itself goes by the listing.
         yield Finding("warning" if latest.name else "problem", "state file", message, _REPAIR)
     elif scan.state.error:
         yield _finding("problem", "state file", scan.state.error)
-    elif scan.state.broken and not references:
+    elif scan.state.broken and not scan.checkpoints:
         message = f"{where} is broken, and no checkpoint is beside it."
         yield Finding("problem", "state file", message, "Delete it to start over.")
     elif warning := finding.overlooked(scan):
@@ -284,7 +286,7 @@ def _leftovers(scan: Scan) -> Iterator[Finding]:
         flag = " --tensorflow" * (len(found) > len(ours))
         yield Finding("warning", "leftovers", message, f"Run `surefoot prune{flag}` on the folder.")
     for file in scan.other_files:
-        if file.endswith(local.STAGED) and not collect.is_litter(file):
+        if file.endswith(local.STAGED) and not collect.is_temporary(file):
             size = byte_size(scan.listing.entries[file].size)
             message = f"{quoted(file)} ({size}) is a file in the making, or one that was cut off."
             advice = "Delete it, unless a copy, an export or a RecordWriter is at work here."

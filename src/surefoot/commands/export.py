@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from surefoot._text import printable, quoted
+from surefoot._text import printable, quoted, some
 from surefoot.catalog import collect, copy, leases
 from surefoot.catalog.entries import Entry
 from surefoot.codec import bundle, dtypes
@@ -139,8 +139,9 @@ def _keys(stored: Stored, subtree: str | None) -> dict[str, str]:
     if root and not chosen:
         tops = sorted({name.partition("/")[0] for name in everything})
         raise NotFoundError(
-            f"{quoted(stored.path)} has no tensors under {quoted(root)}. It has "
-            f"{', '.join(map(quoted, tops[:10])) or 'none'}{' and more' * (len(tops) > 10)}."
+            f"{quoted(stored.path)} has no tensors under {quoted(root)}.",
+            path=stored.path,
+            remedy=f"It has {some(tops, 10) or 'none'}.",
         )
     found, taken = {}, {"__metadata__"}  # Safetensors reserves it.
     for name, key in chosen.items():

@@ -25,7 +25,7 @@ class Row(NamedTuple):
     problem: str | None
 
 
-class Listing(NamedTuple):
+class Overview(NamedTuple):
     path: str
     checkpoints: list[Row]
     record_files: dict[str, int]  # sizes by name
@@ -34,17 +34,17 @@ class Listing(NamedTuple):
     problems: list[str]
 
 
-def list_path(path: str) -> Listing:
+def list_path(path: str) -> Overview:
     target = finding.resolve(path)
     if isinstance(target, RecordFile):
-        return Listing(target.store.locate(), [], {target.name: target.size}, [], [], [])
+        return Overview(target.store.locate(), [], {target.name: target.size}, [], [], [])
     if isinstance(target, Reference):
         rows = [row for row in _rows(Catalog(target.store).scan()) if row.name == target.prefix]
-        return Listing(target.store.locate(), rows, {}, [], [], _problems(rows))
+        return Overview(target.store.locate(), rows, {}, [], [], _problems(rows))
     return _list_folder(target)
 
 
-def _list_folder(store: Store) -> Listing:
+def _list_folder(store: Store) -> Overview:
     scan, (above, name) = Catalog(store).scan(), store.parent()
     rows, entries = _rows(scan), scan.listing.entries
     if name and not (entries or find(above, name)):
@@ -56,7 +56,7 @@ def _list_folder(store: Store) -> Listing:
     notes = [f"`surefoot repair` may recover the save in {quoted(place)}." for place in waiting]
     notes += map(str, filter(None, [finding.overlooked(scan)]))
     problems = [*_problems(rows), *map(str, filter(None, [*scan.losses(), scan.state.outage]))]
-    return Listing(store.locate(), rows, records, folders, notes, problems)
+    return Overview(store.locate(), rows, records, folders, notes, problems)
 
 
 def _problems(rows: list[Row]) -> list[str]:

@@ -15,6 +15,8 @@ from surefoot.commands.finding import nothing_at
 from surefoot.commands.progress import Progress
 from surefoot.errors import DamagedError, PathError, SurefootError
 from surefoot.formats.base import Reference
+from surefoot.formats.native import NATIVE
+from surefoot.formats.tensorflow import TENSORFLOW
 
 
 class Pruning:
@@ -59,12 +61,12 @@ class Pruning:
             raise error
         self._require_metric(scan)
         by = collect.Collector(self._now(), tensorflow=self._tensorflow)
-        rules, excuses = self._rules(scan)
+        rules, exempt = self._rules(scan)
         while not self._verify_kept(scan, plan := collect.plan(scan, rules, by), progress):
             pass  # Damage changes what the rules keep.
         going = {removal.name for removal in plan.removals}
         kept = {
-            entry.prefix: plan.kept.get(entry) or [excuses.get(entry) or entry.trouble]
+            entry.prefix: plan.kept.get(entry) or [exempt.get(entry) or entry.trouble]
             for entry in scan.checkpoints
             if entry.prefix not in going and scan.is_here(entry)
         }
@@ -95,14 +97,13 @@ class Pruning:
     def _rules(self, scan: Scan) -> tuple[dict[History, list[Keep]], dict[Entry, str]]:
         """The rules for each history that is to be pruned, and why the others are not."""
         rules, metric = {}, self._changes.get("metric")
-        excuses: dict[Entry, str] = {}
+        exempt: dict[Entry, str] = {}
         for history, entries in scan.histories().items():
             stored = retention.from_json(entries[-1].about.keep)
-            if not (entries[-1].name or self._tensorflow):
-                why = (
-                    "TensorFlow's",
-                    "TensorFlow's own checkpoints are pruned only with --tensorflow.",
-                )
+            format = entries[-1].reference.format
+            if not (format is NATIVE or (format is TENSORFLOW and self._tensorflow)):
+                when = "pruned only with --tensorflow" if format is TENSORFLOW else "never pruned"
+                why = f"{format.name}'s", f"{format.name}'s own checkpoints are {when}."
             elif not (stored or self._changes):
                 why = "no rule", "A run that had no retention rule is pruned only if you give one."
             elif metric and not any(metric in entry.metrics for entry in entries):
@@ -112,9 +113,9 @@ class Pruning:
                 if stored and stored.best:  # Whatever is asked now, the run's own best stays.
                     rules[history].append(Keep(best=1, metric=stored.metric, mode=stored.mode))
                 continue
-            excuses |= dict.fromkeys(entries, why[0])
+            exempt |= dict.fromkeys(entries, why[0])
             self.notes[why[1]] = None
-        return rules, excuses
+        return rules, exempt
 
     def _verify_kept(self, scan: Scan, plan: collect.Plan, progress: Progress) -> bool:
         """Nothing goes on the strength of a checkpoint that has not been verified."""

@@ -69,7 +69,8 @@ def _repair_folder(catalog: Catalog, result: Repair, progress: Progress) -> None
                     result.done.append(
                         f"{quoted(entry.prefix)} verifies again, and counts as sound."
                     )
-        _mend_state_file(scan, recovered, result, progress)
+        if scan.under_state_file:
+            _mend_state_file(scan, recovered, result, progress)
         result.notes += map(str, filter(None, [finding.overlooked(catalog.scan())]))
     elif losses := scan.losses():
         result.problems += [loss.reason for loss in losses]
@@ -102,9 +103,8 @@ def _mend_state_file(scan: Scan, recovered: list[str], result: Repair, progress:
         result.notes += [f"{error.reason} It is left alone." for error in damaged.values()]
         return found and found[0]
 
-    entries = [entry for entry in scan.by_age if entry.condition != "unfinished"]
+    entries = [entry for entry in scan.finished if entry.reference.format.uses_state_file]
     entries.sort(key=lambda entry: (entry.name is not None, entry.prefix in recovered))
-    references = [entry.reference for entry in scan.checkpoints]
     if not (latest := newest(entries)):
         result.problems.append("No checkpoint there verifies. Restore one from a copy.")
     elif scan.state.foreign:
@@ -112,7 +112,7 @@ def _mend_state_file(scan: Scan, recovered: list[str], result: Repair, progress:
         result.problems.append(
             f"{where} is {kind}, and is left alone. Rename it, then run `surefoot repair` again."
         )
-    elif fault := state.fault(scan.listing, references, latest.reference):
+    elif fault := state.fault(scan.listing, scan.under_state_file, latest.reference):
         # With Surefoot's own, only the newest is ever listed.
         earlier = {e.prefix: e for e in entries[: entries.index(latest)] if scan.is_here(e)}
         listed = [] if latest.name else scan.state.listed(earlier)

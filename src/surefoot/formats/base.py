@@ -1,5 +1,6 @@
 """What every checkpoint format provides, and the listing that it is given."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -99,22 +100,36 @@ class Reference(NamedTuple):
         return self.format.describe(self)
 
 
-class Format(Protocol):
+class Format(ABC):
     name: str
+    uses_state_file = False  # whether TensorFlow's `checkpoint` file is to name its newest
 
+    @abstractmethod
     def discover(self, listing: Listing) -> list[Reference]:
         """This format's checkpoints in a folder, oldest first, with those that lack their index."""
 
+    @abstractmethod
     def resolve(self, listing: Listing, name: str) -> Reference | Store | None:
         """The checkpoint or the folder that a user means by `name`, if it is this format's.
 
         The empty name stands for the listed folder itself.
         """
 
+    @abstractmethod
     def step_in(self, prefix: str) -> int:
         """The step by the name alone, or 0."""
 
+    @abstractmethod
     def describe(self, reference: Reference) -> Manifest:
         """Reads just enough to give the step, the time and the metrics."""
 
+    @abstractmethod
     def open(self, reference: Reference) -> Reader: ...
+
+    def history(self, prefix: str, about: Manifest) -> str:
+        """What the checkpoints of one run have in common."""
+        return about.history
+
+    def by_age(self, listing: Listing, references: list[Reference]) -> list[Reference]:
+        """The order in which they were saved, where that is not the one that readers go by."""
+        return references

@@ -2,7 +2,7 @@
 
 import errno
 import re
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -17,12 +17,12 @@ from surefoot.codec.table import Table
 from surefoot.codec.tensors import Window
 from surefoot.codec.wire import MalformedError
 from surefoot.formats import blocks, reading
-from surefoot.formats.base import Listing, Reader, Reference
+from surefoot.formats.base import Format, Listing, Reader, Reference
 from surefoot.formats.shards import ShardReader
 from surefoot.storage import Store, find
 
 INDEX, META, DATA = ".index", ".meta", ".data-"
-PENDING = ".pending"  # Surefoot's mark, which stands from before a save until its index is flushed
+PENDING = ".pending"  # This mark stands from before a save until the pruning after it has ended.
 
 _MEMBER = re.compile(r"(.+)(\.index|\.pending|\.meta|\.data-\d{5}-of-\d{5})", re.ASCII)
 _BATCH_BYTES = 256 << 20  # read at once, of which windows may keep only a little
@@ -47,19 +47,13 @@ def members(listing: Listing) -> dict[str, list[str]]:
     return found
 
 
-class BundleFormat(ABC):
+class BundleFormat(Format):
     """What the two formats do alike. They differ in which prefixes are theirs."""
 
-    name: str
+    uses_state_file = True
 
     @abstractmethod
     def owns(self, prefix: str) -> bool: ...
-
-    @abstractmethod
-    def discover(self, listing: Listing) -> list[Reference]: ...
-
-    @abstractmethod
-    def step_in(self, prefix: str) -> int: ...
 
     def reference(self, listing: Listing, prefix: str) -> Reference:
         listed = listing.derived(members).get(prefix, ())

@@ -49,7 +49,7 @@ def parse(prefix: str) -> Name | None:
 
 
 class _Native(bundle.BundleFormat):
-    name = "surefoot"
+    name = "Surefoot"
 
     def discover(self, listing: Listing) -> list[Reference]:
         found = {

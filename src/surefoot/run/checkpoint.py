@@ -10,7 +10,6 @@ from surefoot.catalog import leases, locating, sidecars
 from surefoot.catalog.scan import Catalog
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.manifest import Manifest
-from surefoot.errors import SurefootError
 from surefoot.formats import reading
 from surefoot.formats.base import Reader, Reference
 from surefoot.state.workers import Worker
@@ -127,8 +126,8 @@ def checkpoints(path: PathArgument) -> list[Checkpoint]:
     found, scan = [], Catalog(target).scan()
     scan.require_state()
     for entry in scan.checkpoints:
-        if entry.condition == "unknown":
-            raise entry.error or SurefootError(entry.path)
+        if entry.condition == "unknown" and entry.error:
+            raise entry.error
         if entry.is_described:
             found.append(Checkpoint(entry.reference, entry.about, entry.metrics))
         elif entry.condition == "damaged":

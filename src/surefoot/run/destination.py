@@ -92,7 +92,7 @@ def check_store(store: Store) -> Checked:
     try:
         if not store.list():  # What is wrong with a bucket shows here, and is not retried later.
             _refuse_prefix(store)
-        # Another writer may collect the probe as litter.
+        # Another writer may collect the probe as garbage.
         probe = retry.again(lambda: _probe(store), when=FileNotFoundError, pauses=(0,) * 9)
     except PathError:
         raise

@@ -38,14 +38,17 @@ class Housekeeper:
         self.is_shared = False  # whether a second writer has been seen
 
     def inherit(self, scan: Scan) -> None:
-        """Takes what is there for the past: a job's predecessor may save once more as it stops."""
+        """Treats the commits now in the folder as an earlier run's, and not a second writer's.
+
+        A job's predecessor may save once more as it stops.
+        """
         self._inherited = scan.highest_commit
 
     def begin(self) -> None:
         """Frees the room that killed writers left, lest a full disk keep every save from ending."""
         with contextlib.suppress(OSError):
             sidecars.sign(self._store, names.WRITER + self._writer)
-        with self._chore("look through", ""):
+        with self._best_effort("look through", ""):
             self._collect(None)
 
     def withdraw(self) -> None:
@@ -67,7 +70,7 @@ class Housekeeper:
         self._last, self._troubles = saved, set()
         self._update_state_file(saved, before or state.State())
         if before:
-            with self._chore("look through", ""):
+            with self._best_effort("look through", ""):
                 self._collect(saved)
         # The mark goes last, since to a watcher that is starting it means that pruning is going on.
         self._apply([collect.leftover(saved.reference.prefix + PENDING)], saved.time)
@@ -76,14 +79,14 @@ class Housekeeper:
     def close(self) -> None:
         """Collects once more, since holders and readers may have left and no later save will."""
         if last := self._last:
-            with self._chore("look through", ""):
+            with self._best_effort("look through", ""):
                 if find(self._store, last.reference.index_file):  # It may have been deleted.
                     self.after_commit(last, state.read(self._store))
 
     def _update_state_file(self, saved: Saved, before: state.State) -> None:
         if self._named == saved.reference.prefix or before.foreign:
             return  # What is foreign is the user's own, and `check` has warned of it.
-        with self._chore("update the state file", state.NAME):
+        with self._best_effort("update the state file", state.NAME):
             if before.error and not self._named:
                 raise before.error
             state.write(self._store, [saved.reference.prefix])
@@ -134,7 +137,7 @@ class Housekeeper:
             )
 
     @contextlib.contextmanager
-    def _chore(self, what: str, file: str) -> Iterator[None]:
+    def _best_effort(self, what: str, file: str) -> Iterator[None]:
         try:
             yield
         except SurefootError as error:

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from surefoot._logging import log
-from surefoot._text import byte_size, cause, quoted, remedy
+from surefoot._text import byte_size, cause, quoted, remedy, some
 from surefoot.catalog import commit, locating, names, retention
 from surefoot.catalog.entries import Scan
 from surefoot.catalog.retention import Keep
@@ -238,11 +238,10 @@ class Saver:
 
 def _warn_of_nan(step: int, tensors: list[str], clean_step: int, clean_path: str) -> None:
     log.warning(
-        "Step %d has NaN in %s%s, which had none at step %d. That checkpoint is spared; to go "
+        "Step %d has NaN in %s, which had none at step %d. That checkpoint is spared; to go "
         "back to it, call run.resume(state, %r).",
         step,
-        quoted(tensors[0]),
-        f" and {len(tensors) - 1} more" if tensors[1:] else "",
+        some(tensors),
         clean_step,
         clean_path,
     )

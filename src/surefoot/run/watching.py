@@ -6,17 +6,17 @@ from collections.abc import Generator
 from typing import Any
 
 from surefoot._logging import log
-from surefoot._text import quoted
-from surefoot.catalog import locating
-from surefoot.catalog.cursors import Cursor, position
+from surefoot._text import cause, natural, quoted
+from surefoot.catalog import locating, names, sidecars
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.leases import Lease
 from surefoot.catalog.names import Claim
 from surefoot.catalog.scan import Catalog
 from surefoot.errors import DamagedError, NotFoundError, PathError
-from surefoot.formats import native
+from surefoot.formats import native, reading
 from surefoot.formats.base import Reference
 from surefoot.formats.bundle import INDEX
+from surefoot.formats.tensorflow import TENSORFLOW
 from surefoot.run.checkpoint import Checkpoint
 from surefoot.storage import Store, retry
 from surefoot.storage.paths import PathArgument
@@ -78,7 +78,7 @@ class _Watcher:
         self._catalog = Catalog(store)
         self._every = every
         self._slowness = _BUCKET_SLOWNESS if store.is_remote else 1
-        self._cursor = Cursor(store, name)
+        self._cursor = _Cursor(store, name)
         self._lease = Lease(store)
         self._said: set[str] = set()
         self._may_have_missed = True  # Until a checkpoint has been yielded under a lease.
@@ -145,13 +145,13 @@ class _Watcher:
         unseen = [entry for entry in scan.checkpoints if self._cursor.is_before(entry.prefix)]
         if self._every:  # A listing that lacks the newest may lack those before it too.
             unseen = [e for e in unseen if e.reference.index_file not in scan.listing.unlisted]
-        return sorted(unseen, key=lambda entry: position(entry.prefix))
+        return sorted(unseen, key=lambda entry: _position(entry.prefix))
 
     def _was_cleared(self, scan: Scan) -> bool:
         """The newest is never pruned. But `rm folder/*` leaves cursors, and numbers start again."""
         done = self._cursor.prefix or ""
-        newest = max((entry.prefix for entry in scan.checkpoints), key=position, default="")
-        if not 0 < _commit_of(newest) <= _commit_of(done) or position(newest) >= position(done):
+        newest = max((entry.prefix for entry in scan.checkpoints), key=_position, default="")
+        if not 0 < _commit_of(newest) <= _commit_of(done) or _position(newest) >= _position(done):
             return False
         return not (scan.state.error or scan.listing.find(done + INDEX))
 
@@ -203,3 +203,56 @@ class _Watcher:
         if warning not in self._said:
             self._said.add(warning)
             log.warning("%s", warning)
+
+
+def _position(prefix: str) -> tuple[Any, ...]:
+    """Sorts as a folder is watched: other libraries' by step, then Surefoot's by commit."""
+    name = native.parse(prefix)
+    return (1, *name) if name else (0, TENSORFLOW.step_in(prefix), natural(prefix))
+
+
+class _Cursor:
+    """The last checkpoint that a watcher finished with. With a name, it outlives the process."""
+
+    def __init__(self, store: Store, watcher: str | None) -> None:
+        self._store = store
+        self._start = None if watcher is None else names.cursor_start(watcher)
+        self._files: list[str] = []
+        self._warned = False
+        self.prefix: str | None = None
+        if self._start:
+            with reading.explained(store, names.PRIVATE):
+                self._files = [f for f in store.list(names.PRIVATE) if f.startswith(self._start)]
+                stored = [sidecars.read(store, file) for file in self._files]
+            self.prefix = max(
+                (p for p in stored if isinstance(p, str)), key=_position, default=None
+            )
+
+    def is_before(self, prefix: str) -> bool:
+        return self.prefix is None or _position(self.prefix) < _position(prefix)
+
+    def advance(self, prefix: str) -> None:
+        self.prefix = prefix
+        if not self._start:
+            return
+        file = self._start + names.new_id()
+        try:
+            sidecars.write(self._store, file, prefix)
+        except OSError as error:
+            if not self._warned:
+                log.warning(
+                    "Could not store a watcher's place in %s: %s. After a restart it will see "
+                    "some checkpoints again. Give it write access to the folder.",
+                    quoted(self._store.locate()),
+                    cause(error),
+                )
+            self._warned = True
+            return
+        # A crash here leaves several files, and the furthest wins.
+        self._files = [*(old for old in self._files if not self._deleted(old)), file]
+
+    def _deleted(self, file: str) -> bool:
+        with contextlib.suppress(OSError):
+            self._store.delete(names.private(file))
+            return True
+        return False

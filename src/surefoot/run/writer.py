@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 from surefoot import _engines, _exit, _threads
 from surefoot._logging import log
 from surefoot._numbers import whole_number
-from surefoot._text import quoted
+from surefoot._text import quoted, remedy
 from surefoot.catalog import retention
 from surefoot.catalog.retention import Keep
 from surefoot.codec.manifest import Manifest
@@ -87,8 +87,9 @@ class Run:
         self._failures = 0
         self._raised_at = 0  # the count of failures when `save` last raised for them
         self._refusal: BaseException | None = None  # why this worker last kept all from saving
-        self._unfinished = object()  # owed at exit while a save is being written
-        self._debt = object()  # owed at exit while the last save's failure has not been raised
+        # While either of these keys is registered with `_exit`, the process exits non-zero.
+        self._unfinished = object()  # A save is being written.
+        self._unreported = object()  # The last save failed, and no call has raised that.
         self._closed = False
         self._resumed: Checkpoint | None = None
 
@@ -162,13 +163,18 @@ class Run:
         if self._team and interrupting:
             raise SaveError(
                 f"Cannot save to {quoted(self._store.locate())} in the middle of another save: "
-                "workers must save in step. Read stop_requested in the loop, rather than "
-                "saving from a signal handler."
+                "workers must save in step.",
+                path=self._store.locate(),
+                remedy="Read stop_requested in the loop, rather than saving from a signal handler.",
             )
         if error and self._failures >= self._max_failures and self._failures > self._raised_at:
             self._raised_at = self._failures  # A caller who mends the cause may save again.
-            _exit.settle(self._debt)
-            raise SaveError(f"The last {self._failures} saves failed. {error}") from error
+            _exit.settle(self._unreported)
+            raise SaveError(
+                f"The last {self._failures} saves failed. {getattr(error, 'reason', error)}",
+                path=self._store.locate(),
+                remedy=remedy(error, ""),
+            ) from error
         # The interrupted save may be using the snapshot's buffer, so a handler takes no snapshot.
         background = self._background and not (interrupting or _exit.shutting_down())
         with self._turn():
@@ -209,7 +215,7 @@ class Run:
     def wait(self) -> None:
         """Finishes the pending save. Raises `SaveError` if the last save did not commit."""
         if error := self._settle_last():
-            _exit.settle(self._debt)
+            _exit.settle(self._unreported)
             raise error
 
     def close(self) -> None:
@@ -252,7 +258,9 @@ class Run:
         if self._closed or os.getpid() != self._pid:
             why = "is closed" if self._closed else "was opened by another process, before a fork"
             raise SaveError(
-                f"Cannot save to {quoted(self._store.locate())}: this Run {why}. Open a new one."
+                f"Cannot save to {quoted(self._store.locate())}: this Run {why}.",
+                path=self._store.locate(),
+                remedy="Open a new one.",
             )
 
     def _settle_last(self) -> BaseException | None:
@@ -271,11 +279,11 @@ class Run:
             return self._last.result()
         except SaveError as error:
             self._failures += 1
-            _exit.owe(self._debt)
+            _exit.owe(self._unreported)
             log.error("%s", error)
             raise
         finally:
             _exit.settle(self._unfinished)
         self._failures = self._raised_at = 0
-        _exit.settle(self._debt)
+        _exit.settle(self._unreported)
         return checkpoint

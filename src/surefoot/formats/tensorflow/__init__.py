@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from surefoot._text import natural
 from surefoot.codec import table
+from surefoot.codec.manifest import Manifest
 from surefoot.errors import NotFoundError
 from surefoot.formats import bundle, native, reading
 from surefoot.formats.base import Listing, Reader, Reference
@@ -17,7 +19,7 @@ _COUNTER = re.compile(r"(?<![0-9])(?<![0-9]\.)[0-9]+(?=[^0-9]*$)")
 
 
 class _TensorFlow(bundle.BundleFormat):
-    name = "tensorflow"
+    name = "TensorFlow"
 
     def owns(self, prefix: str) -> bool:
         return native.parse(prefix) is None
@@ -32,20 +34,20 @@ class _TensorFlow(bundle.BundleFormat):
         TensorFlow reuses names, so a high step may be left from an abandoned run. With no state
         file, names that differ in more than a number go by time.
         """
-        said = state.of(listing)
-        rank = {stem: position for position, stem in enumerate(said.stems)}
+        recorded = state.of(listing)
+        rank = {stem: position for position, stem in enumerate(recorded.stems)}
         found = self._unordered(listing, rank)
-        order = sorted(found, key=lambda s: (rank.get(s, -1), self.step_in(s), _natural(s)))
+        order = sorted(found, key=lambda s: (rank.get(s, -1), self.step_in(s), natural(s)))
         if found.keys().isdisjoint(rank):
             shapes = {stem: _COUNTER.sub("", stem) for stem in order}
             times = {shapes[stem]: t for stem in order if (t := _modified(listing, found[stem]))}
             order.sort(key=lambda stem: times.get(shapes[stem], 0))
         references = [found[stem] for stem in order]
-        if said.latest and said.latest != said.paths[-1]:
-            named = found.get(said.stems[-1])
-            index = named.index_file if named else said.latest + bundle.INDEX
+        if recorded.latest and recorded.latest != recorded.paths[-1]:
+            named = found.get(recorded.stems[-1])
+            index = named.index_file if named else recorded.latest + bundle.INDEX
             if _may_be_a_name(index) and not listing.has_file(index):
-                references += filter(None, [self._elsewhere(listing.store, said.paths[-1])])
+                references += filter(None, [self._elsewhere(listing.store, recorded.paths[-1])])
         return references
 
     def _unordered(self, listing: Listing, listed: dict[str, int]) -> dict[str, Reference]:
@@ -115,23 +117,28 @@ class _TensorFlow(bundle.BundleFormat):
             return super().open(reference)
         return v1.V1Reader(reference.store, reference.prefix)
 
+    def history(self, prefix: str, about: Manifest) -> str:
+        return state.series(prefix)
+
+    def by_age(self, listing: Listing, references: list[Reference]) -> list[Reference]:
+        """A save that the state file never heard of comes last."""
+        recorded, here = (
+            state.of(listing),
+            [each for each in references if each.store is listing.store],
+        )
+        if not (recorded.latest and here and (file := listing.find(state.NAME))):
+            return references
+        since = max(file.modified, _modified(listing, here[-1]))
+        step, series = self.step_in(recorded.latest), state.series(recorded.latest)
+
+        def is_later(each: Reference) -> bool:
+            further = self.step_in(each.prefix) > step and state.series(each.prefix) == series
+            return each.store is not listing.store or (further and _modified(listing, each) > since)
+
+        return sorted(references, key=is_later)
+
 
 TENSORFLOW = _TensorFlow()
-
-
-def by_age(listing: Listing, references: Sequence[Reference]) -> list[Reference]:
-    """Reorders what `discover` gave: a save that the state file never heard of comes last."""
-    said, here = state.of(listing), [each for each in references if each.store is listing.store]
-    if not (said.latest and here and (file := listing.find(state.NAME))):
-        return list(references)
-    since = max(file.modified, _modified(listing, here[-1]))
-    step, series = TENSORFLOW.step_in(said.latest), state.series(said.latest)
-
-    def is_later(each: Reference) -> bool:
-        further = TENSORFLOW.step_in(each.prefix) > step and state.series(each.prefix) == series
-        return each.store is not listing.store or (further and _modified(listing, each) > since)
-
-    return sorted(references, key=is_later)
 
 
 def is_about(listing: Listing, references: Sequence[Reference]) -> bool:
@@ -165,8 +172,3 @@ def _is_table(listing: Listing, file: str) -> bool:
 def _modified(listing: Listing, reference: Reference) -> float:
     entry = listing.entries.get(reference.index_file)
     return entry.modified if entry else 0.0
-
-
-def _natural(name: str) -> list[str]:
-    """A sort key by which 9 comes before 10."""
-    return [part.zfill(40) if part.isdigit() else part for part in re.split(r"([0-9]+)", name)]
