@@ -2,18 +2,17 @@
 
 import contextlib
 import dataclasses
-import errno
 import fnmatch
 import os
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from surefoot._logging import log
 from surefoot._text import quoted
 from surefoot.errors import NotFoundError, PathError, SurefootError
 from surefoot.records.counts import Count, counts_in, list_folder, lost_shards, short_sets
-from surefoot.storage import FileInfo, Store, open_store
+from surefoot.storage import FileInfo, Store, find, open_store, retry
 from surefoot.storage.explaining import unreadable
 from surefoot.storage.files import is_special
 from surefoot.storage.paths import as_text
@@ -22,14 +21,6 @@ _WILDCARD = re.compile(r"[*?\[]")
 _SEPARATOR = re.compile(r"[/\\]" if os.name == "nt" else "/")
 _LONG_PATH = "\\\\?\\"
 _DEEPEST = 32  # This ends `**` in a folder that links to itself.
-_REFUSALS = (
-    errno.EACCES,
-    errno.EPERM,
-    errno.EINVAL,
-    errno.ENAMETOOLONG,
-    errno.EILSEQ,
-    errno.ENOSYS,
-)
 
 
 @dataclasses.dataclass
@@ -43,10 +34,6 @@ class RecordFile:
     @property
     def path(self) -> str:
         return self.store.locate(self.name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A store does not pickle, and a `DataLoader` on Windows or macOS pickles its reader."""
-        return _reopen, (self.store.locate(), self.name, self.size, self.count, self._seen)
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
         """Reads from the file as it was when first read, or raises. Leaves nothing open."""
@@ -69,10 +56,6 @@ class RecordFile:
         return count
 
 
-def _reopen(folder: str, *rest: Any) -> RecordFile:
-    return RecordFile(open_store(folder), *rest)
-
-
 @contextlib.contextmanager
 def _explained(store: Store, name: str) -> Iterator[None]:
     try:
@@ -91,7 +74,7 @@ def _explained(store: Store, name: str) -> Iterator[None]:
 
 def _is_refusal(error: PathError) -> bool:
     """Whether the path is forbidden or impossible. After any other error, nothing is known."""
-    return not isinstance(error.__cause__, OSError) or error.__cause__.errno in _REFUSALS
+    return retry.origin(error) is error or retry.is_refusal(retry.origin(error))
 
 
 @contextlib.contextmanager
@@ -103,10 +86,9 @@ def _unless_refused() -> Iterator[None]:
             raise
 
 
-def _stat(folder: Store, name: str) -> FileInfo | None:
-    with _explained(folder, name), contextlib.suppress(FileNotFoundError):
-        return folder.stat(name) if name else None
-    return None
+def _find(folder: Store, name: str) -> FileInfo | None:
+    with _explained(folder, name):
+        return find(folder, name) if name else None
 
 
 class Found(NamedTuple):
@@ -190,7 +172,7 @@ class _Finder:
         entry = self._listings.get(folder.locate(), {}).get(name)
         if entry is None:
             try:
-                entry = _stat(folder, name)
+                entry = _find(folder, name)
             except PathError as error:
                 # Access to a bucket may begin at this folder.
                 if not (_is_refusal(error) and place.is_remote and self._list(place)):
@@ -205,7 +187,7 @@ class _Finder:
     def _has_shards(self, text: str) -> bool:
         folder, name = open_store(text).parent()
         with _unless_refused():
-            return _stat(folder, f"{name}-00000") is not None
+            return _find(folder, f"{name}-00000") is not None
         return False
 
     def _match(self, folder: Store, parts: list[str], depth: int = 0) -> Iterator[RecordFile]:
@@ -235,7 +217,7 @@ class _Finder:
         path, name = folder.locate(), re.sub(r"-\*$", "-00000", part)
         expected = [] if _WILDCARD.search(name) or name == ".." or folder.is_remote else [name]
         listing = self._listings.get(path)
-        if listing is None or any(n not in listing and _stat(folder, n) for n in expected):
+        if listing is None or any(n not in listing and _find(folder, n) for n in expected):
             with _explained(folder, ""):
                 self._listings[path] = list_folder(folder, expected)
             self._counts[path] = counts_in(self._listings[path])

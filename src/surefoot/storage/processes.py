@@ -7,6 +7,9 @@ import socket
 import sys
 from typing import Any
 
+# A writer that cannot be proved dead is taken for dead once its files have been unchanged so long.
+ABANDONED_SECONDS = 3600.0
+
 
 @functools.cache
 def _host() -> str:

@@ -18,6 +18,15 @@ _PASSING = {
 # Windows' codes for a drive or share that is lost. Python reports 15, 53 and 67 as ENOENT.
 _LOST_DRIVE = {15, 21, 53, 55, 59, 64, 67, 121, 1167, 1231}
 _INVALID_NAME = 123
+_REFUSALS = {
+    *(errno.EACCES, errno.EPERM, errno.ENOSYS),
+    *(errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG, errno.EILSEQ),
+}
+
+
+def origin(error: OSError) -> OSError:
+    """The store's own error that one of Surefoot's explains, or else the error itself."""
+    return error.__cause__ if isinstance(error.__cause__, OSError) else error
 
 
 def is_passing(error: OSError) -> bool:
@@ -39,8 +48,7 @@ def is_absent(error: OSError) -> bool:
 
 def is_refusal(error: OSError) -> bool:
     """Whether the storage did answer, and will not let anyone use that path."""
-    refusals = (errno.EACCES, errno.EPERM, errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG)
-    return error.errno in refusals and not is_passing(error)
+    return error.errno in _REFUSALS and not is_passing(error)
 
 
 def is_full(error: BaseException) -> bool:
@@ -59,9 +67,9 @@ def attempts(
         yield
 
 
-def briefly(call: Callable[[], T], seconds: float | None = None) -> T:
+def briefly(call: Callable[[], T]) -> T:
     """Repeats one call to the storage while a holder or a passing error makes it fail."""
-    for _ in attempts(PATIENCE_SECONDS if seconds is None else seconds):
+    for _ in attempts(PATIENCE_SECONDS):
         try:
             return call()
         except OSError as error:

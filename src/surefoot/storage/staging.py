@@ -25,7 +25,6 @@ from surefoot.storage.local import LocalStore, cannot_rename
 PRIVATE = ".surefoot-"
 NAME = re.compile(r"\.surefoot-[0-9a-f]{8}")
 GRACE_SECONDS = 3.0  # that a process of another host may stand still on what it has claimed
-ABANDONED_SECONDS = 3600.0  # after which an unsealed stage of another host may be discarded
 
 _CLAIM, _READY, _COPYING, _DONE = (PRIVATE + n for n in ("claim-", "ready", "copying", "done"))
 _MAX_JOURNAL = 16 << 20
@@ -304,7 +303,7 @@ class Stage:
         paths = [self.staged(name) for name, _ in disk.walk(self.path)] or [self.path]
         changed = max((entry.modified for entry in map(disk.find, paths) if entry), default=0.0)
         # The storage's clock set those times, and may be hours behind this host's.
-        deadline = changed + ABANDONED_SECONDS
+        deadline = changed + processes.ABANDONED_SECONDS
         return time.time() > deadline and disk.now(self.folder) > deadline
 
     def _progress(self) -> object:

@@ -45,8 +45,7 @@ class State:
     @property
     def outage(self) -> PathError | None:
         """The error, if the storage failed, where a holder or a permission would merely refuse."""
-        failure = self.error and self.error.__cause__
-        return self.error if isinstance(failure, OSError) and retry.is_passing(failure) else None
+        return self.error if self.error and retry.is_passing(retry.origin(self.error)) else None
 
     @property
     def suits_tensorflow(self) -> bool:
