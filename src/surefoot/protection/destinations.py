@@ -10,7 +10,6 @@ from surefoot.errors import PathError
 from surefoot.protection.session import session
 from surefoot.storage import local, paths
 
-_DRIVE_RELATIVE = re.compile(r"[A-Za-z]:(?![/\\])")
 _LOOPBACK = re.compile(r"localhost|127\.[\d.]+|\[?::1\]?|0\.0\.0\.0")
 
 
@@ -39,7 +38,7 @@ def identity(path: str) -> str:
 def respelt(path: Any) -> Any:
     """The path itself, unless it is relative to a drive, which TensorFlow cannot follow."""
     text = local_text(path)
-    if not (text and local.SYSTEM.windows and _DRIVE_RELATIVE.match(text)):
+    if not (text and local.SYSTEM.windows and paths.is_drive_relative(text)):
         return path
     whole = paths.resolve(text, windows=True, writing=False)
     return os.path.join(whole, "") if text.endswith(("/", "\\")) else whole

@@ -184,6 +184,6 @@ def as_path_error(path: str, *, unless_refused: bool = False) -> Iterator[None]:
         if isinstance(error, SurefootError):
             raise
         if not (unless_refused and retry.is_refusal(error)):
-            failure = unreadable(local.LocalStore(error.filename or path, local.SYSTEM), "", error)
+            failure = unreadable(session.disk, error.filename or path, error)
             failure.errno = error.errno
             raise failure from error

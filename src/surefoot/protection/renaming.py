@@ -18,8 +18,7 @@ def rename(source: str, target: str) -> None:
         session.backlog.retry()
         if flushed and not any(job.identity == identity(target) for job in transaction.waiting()):
             try:
-                disk.rename(source, target)
-                return disk.flush_folder(disk.folder_of(target))
+                return disk.rename(source, target, flush=True)
             except OSError as error:
                 if not (disk.is_held(error, target) and disk.is_held(error, source)):
                     raise
@@ -30,9 +29,8 @@ def rename(source: str, target: str) -> None:
 
 def rename_folder(source: str, target: str) -> None:
     disk = session.disk
-    if any(
-        disk.find(disk.join(source, name)) for name in transaction.GRAPHS
-    ):  # This publishes an export.
+    # Renaming a SavedModel is how a script publishes it, so its files are flushed first.
+    if any(disk.find(disk.join(source, name)) for name in staging.SAVED_MODEL_FILES):
         for name, is_folder in disk.walk(source, complete=not disk.is_read_only(source)):
             if not (is_folder or disk.is_link(disk.join(source, name))):
                 with contextlib.suppress(FileNotFoundError):
@@ -42,8 +40,7 @@ def rename_folder(source: str, target: str) -> None:
         newer = _waiting_inside(source)
         if not (newer or deleting.is_deleted(target)):
             try:
-                disk.rename(source, target)
-                return disk.flush_folder(disk.folder_of(target))
+                return disk.rename(source, target, flush=True)
             except OSError as error:
                 if not disk.is_held(error, source) or disk.find(target):
                     raise

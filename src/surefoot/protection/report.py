@@ -60,7 +60,7 @@ def holder(path: str) -> str:
 
 
 def _holders(path: str) -> tuple[str, ...]:
-    return local.LocalStore(path, local.SYSTEM).holders("")
+    return local.by_path().holders(path)
 
 
 def _named(holders: tuple[str, ...]) -> str:

@@ -18,7 +18,6 @@ from surefoot.storage import retry, staging
 from surefoot.storage.staging import HeldError, Stage
 
 STATE_FILES = ("checkpoint", "checkpoint.state")
-GRAPHS = ("saved_model.pb", "saved_model.pbtxt")
 
 _NEARLY_FULL = 1 << 20
 _FULL_WORDS = ("No space left", "not enough space", "Disk full", "quota exceeded")

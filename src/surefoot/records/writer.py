@@ -19,7 +19,7 @@ from surefoot.errors import PathError, SaveError
 from surefoot.records.counts import Count, counts_in, list_folder, note_written
 from surefoot.storage import Store, open_store, write_bytes
 from surefoot.storage.explaining import explain
-from surefoot.storage.local import is_leftover
+from surefoot.storage.local import STAGED, is_leftover
 from surefoot.storage.paths import PathArgument, as_text
 
 
@@ -117,7 +117,7 @@ class RecordWriter:
                 raise IsADirectoryError("it names a folder, and needs a file's name added")
             self._before = list_folder(self._store, [self._name, f"{self._name}-00000"])
             self._counts = counts_in(self._before)
-            self._leftovers = [name for name in self._before if name.endswith(".surefoot-new")]
+            self._leftovers = [name for name in self._before if name.endswith(STAGED)]
             self._begin()
 
     def write(self, record: bytes | bytearray | memoryview | Mapping[str, Any]) -> None:

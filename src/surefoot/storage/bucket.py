@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import os
 import posixpath
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from surefoot import _threads
 from surefoot.storage.bucket_client import Client, for_bucket
 from surefoot.storage.bucket_upload import Upload
+from surefoot.storage.local import leftover_name
 from surefoot.storage.paths import Url
 from surefoot.storage.protocol import FileInfo, Sink, failure, write_bytes
 
@@ -140,7 +140,7 @@ class BucketStore:
         pass
 
     def now(self) -> float:
-        write_bytes(self, marker := f".{os.urandom(4).hex()}.surefoot-old", b"")
+        write_bytes(self, marker := leftover_name(), b"")
         try:
             return self.stat(marker).modified
         finally:

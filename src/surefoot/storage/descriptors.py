@@ -107,6 +107,13 @@ def flush_descriptor(descriptor: int) -> None:
             raise
 
 
+def flush_and_close(descriptor: int) -> None:
+    try:
+        flush_descriptor(descriptor)
+    finally:
+        close(descriptor)
+
+
 def _before_fork() -> None:
     _forks.append(None)
     deadline = time.monotonic() + _LONGEST_WAIT_SECONDS

@@ -10,6 +10,7 @@ import sys
 import numpy as np
 
 from surefoot import _threads
+from surefoot.storage import retry
 from surefoot.storage.descriptors import PlainFile, flush_descriptor
 
 assert sys.platform == "linux"
@@ -59,8 +60,8 @@ def _allocate(descriptor: int, size: int) -> bool:
     if fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size)) == 0:
         return True
     code = ctypes.get_errno()
-    if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        raise OSError(code, os.strerror(code))
+    if retry.is_full(error := OSError(code, os.strerror(code))) or code == errno.EFBIG:
+        raise error
     return False
 
 

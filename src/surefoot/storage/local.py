@@ -30,6 +30,7 @@ T = TypeVar("T")
 
 LONGEST_LAG_SECONDS = 120.0  # NFS keeps a listing for up to a minute.
 STAGED = ".surefoot-new"  # ends the name of a file until it is whole
+DELETED = ".surefoot-old"  # ends the name of a file that is only waiting to be removed
 
 _IMPATIENT_SECONDS = 60.0
 _COPY_CHUNK = 4 << 20
@@ -38,7 +39,9 @@ _GATHER = 256 << 10
 _NAME_KEPT = 50  # characters of a name that go into its staged file's
 # On Windows such a folder stays listed, and unreadable, for as long as an indexer has it open.
 _DELETED_BY_TENSORFLOW = re.compile(r"_temp(_[0-9a-f]+)?$")
-_LEFTOVER = re.compile(r"\.(?:(?P<target>.+)\.[0-9a-f]{8}\.surefoot-new|[0-9a-f]{8}\.surefoot-old)")
+_LEFTOVER = re.compile(
+    rf"\.(?:(?P<target>.+)\.[0-9a-f]{{8}}{re.escape(STAGED)}|[0-9a-f]{{8}}{re.escape(DELETED)})"
+)
 
 
 def is_leftover(name: str, *, of: str) -> bool:
@@ -53,8 +56,8 @@ def _shortened(name: str) -> str:
     return name if len(name) <= _NAME_KEPT else f"{name[: _NAME_KEPT - 8]}{digest:08x}"
 
 
-def _leftover_name() -> str:
-    return f".{os.urandom(4).hex()}.surefoot-old"
+def leftover_name() -> str:
+    return f".{os.urandom(4).hex()}{DELETED}"
 
 
 def cannot_rename(error: OSError) -> bool:
@@ -289,11 +292,11 @@ class LocalStore:
 
         def create() -> str:
             self.require_mount(folder)
-            name = _leftover_name()
+            name = leftover_name()
             self._once(self.join(folder, name), lambda p: self._system.open_new(p, None)).close()
             return name
 
-        marker = self.retrying(self.join(folder, _leftover_name()), create)
+        marker = self.retrying(self.join(folder, leftover_name()), create)
         try:
             yield marker
         finally:
@@ -427,17 +430,21 @@ class LocalStore:
     def flush_folder(self, folder: str) -> None:
         retry.briefly(lambda: self._once(folder, self._system.flush_folder))
 
-    def rename(self, source: str, target: str, *, patient: bool = True) -> None:
-        """Replaces the target, or leaves both as they were."""
+    def rename(
+        self, source: str, target: str, *, flush: bool = False, patient: bool = True
+    ) -> None:
+        """Replaces the target, or leaves both as they were. With `flush`, a power cut keeps it."""
         old, new = self._native(source), self._native(target)
         # An observer hears which of the two is held, as far as that can be told.
         blamed = source if self._observer != Observer() and not self.find(target) else target
         self._change(blamed, lambda _: self._system.rename(old, new), patient=patient)
+        if flush:
+            self.flush_folder(self.folder_of(target))
 
     @contextlib.contextmanager
     def replace(self, name: str, size: int | None = None) -> Iterator[Sink]:
         folder, base = posixpath.split(name)
-        staged = posixpath.join(folder, f".{_shortened(base)}.{os.urandom(4).hex()}.surefoot-new")
+        staged = posixpath.join(folder, f".{_shortened(base)}.{os.urandom(4).hex()}{STAGED}")
         with self.create(staged, size) as sink:
             yield sink
         try:
@@ -475,7 +482,7 @@ class LocalStore:
             """On Windows and SMB, a deleted file can stay listed, unreadable, while it is open."""
             if not self._system.is_link(path) and self._system.stat(path).is_folder:
                 raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
-            aside = self.join(via or folder, _leftover_name())
+            aside = self.join(via or folder, leftover_name())
             try:
                 self._system.rename(path, self._native(aside))
             except OSError:
@@ -483,7 +490,7 @@ class LocalStore:
             else:
                 self._delete_or_report(aside)
 
-        must_free = (flush or via or self._system.windows) and not name.endswith(".surefoot-old")
+        must_free = (flush or via or self._system.windows) and not name.endswith(DELETED)
         with contextlib.suppress(FileNotFoundError):
             remove = by_way_of_another_name if must_free else self._system.remove
             self._change(name, remove, patient=patient)
@@ -578,3 +585,8 @@ class LocalStore:
             return self._system.holders_of(paths)
         except OSError:
             return {}
+
+
+def by_path() -> LocalStore:
+    """A store for this host's files, with absolute paths for names."""
+    return LocalStore("", SYSTEM)

@@ -108,9 +108,14 @@ def resolve(path: object, *, windows: bool, writing: bool) -> str:
     except FileNotFoundError:
         problem = "the working directory no longer exists", "Pass an absolute path."
         raise _unusable(text, problem) from None
-    if _DRIVE.match(text) and text[2:3] not in ("/", "\\"):
+    if is_drive_relative(text):
         _say_drive_relative(text, absolute)
     return absolute
+
+
+def is_drive_relative(text: str) -> bool:
+    """Whether Windows takes the path from a drive's current folder, as it does `d:runs`."""
+    return bool(_DRIVE.match(text)) and text[2:3] not in ("/", "\\")
 
 
 @functools.cache

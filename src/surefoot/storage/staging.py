@@ -24,12 +24,13 @@ from surefoot.storage.local import LocalStore, cannot_rename
 
 PRIVATE = ".surefoot-"
 NAME = re.compile(r"\.surefoot-[0-9a-f]{8}")
+SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 GRACE_SECONDS = 3.0  # that a process of another host may stand still on what it has claimed
 
 _CLAIM, _READY, _COPYING, _DONE = (PRIVATE + n for n in ("claim-", "ready", "copying", "done"))
 _MAX_JOURNAL = 16 << 20
 # Readers open these first. They leave first and arrive last, so that no mixed set ever loads.
-_ENTRANCES = (".index", ".json", "saved_model.pbtxt", "saved_model.pb")
+_ENTRANCES = (".index", ".json", *reversed(SAVED_MODEL_FILES))
 
 
 class HeldError(Exception):
@@ -102,12 +103,11 @@ class Stage:
             return False
         [name] = self.sizes
         try:
-            self._disk.rename(self.staged(name), self.target(name), patient=patient)
+            self._disk.rename(self.staged(name), self.target(name), flush=True, patient=patient)
         except OSError as error:
             if self._disk.is_held(error, self.target(name)) or cannot_rename(error):
                 return False
             raise
-        self._disk.flush_folder(self._disk.folder_of(self.target(name)))
         return True
 
     def seal(self) -> None:

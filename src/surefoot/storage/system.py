@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from surefoot.storage import descriptors, retry
-from surefoot.storage.descriptors import UNSUPPORTED, NewFile, PlainFile, flush_descriptor
+from surefoot.storage.descriptors import UNSUPPORTED, NewFile, PlainFile, flush_and_close
 from surefoot.storage.protocol import FileInfo
 
 FSTAB = "/etc/fstab"
@@ -106,11 +106,7 @@ class System:
 
     def flush_file(self, path: str) -> None:
         """For a file that other code wrote and closed."""
-        descriptor = descriptors.open_file(path, os.O_RDONLY)
-        try:
-            flush_descriptor(descriptor)
-        finally:
-            descriptors.close(descriptor)
+        flush_and_close(descriptors.open_file(path, os.O_RDONLY))
 
     def names(self, path: str) -> list[str]:
         with descriptors.no_fork():
@@ -131,11 +127,7 @@ class System:
     def flush_folder(self, path: str) -> None:
         """Makes the names in a folder durable, where the file system has a way to."""
         try:
-            descriptor = descriptors.open_file(path, os.O_RDONLY)
-            try:
-                flush_descriptor(descriptor)
-            finally:
-                descriptors.close(descriptor)
+            flush_and_close(descriptors.open_file(path, os.O_RDONLY))
         except OSError as error:
             if error.errno not in (errno.EACCES, errno.EPERM, errno.EBADF, *UNSUPPORTED):
                 raise

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from ctypes import wintypes
 
 from surefoot.storage import retry
-from surefoot.storage.descriptors import NewFile, PlainFile
+from surefoot.storage.descriptors import NewFile, PlainFile, flush_and_close
 from surefoot.storage.protocol import failure
 from surefoot.storage.system import Mount, System
 
@@ -74,20 +74,12 @@ class WindowsSystem(System):
         return PlainFile(_open(path, _GENERIC_WRITE, _CREATE_NEW, os.O_WRONLY))
 
     def flush_file(self, path: str) -> None:
-        descriptor = _open(path, _GENERIC_WRITE, _OPEN_EXISTING, os.O_WRONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        flush_and_close(_open(path, _GENERIC_WRITE, _OPEN_EXISTING, os.O_WRONLY))
 
     def flush_folder(self, path: str) -> None:
         """Not every file system allows it. NTFS needs it least: it journals names in order."""
         with contextlib.suppress(OSError):
-            descriptor = _open(path, _GENERIC_WRITE, _OPEN_EXISTING, os.O_WRONLY, _ANY_FOLDER)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            flush_and_close(_open(path, _GENERIC_WRITE, _OPEN_EXISTING, os.O_WRONLY, _ANY_FOLDER))
 
     def resolve(self, path: str) -> str:
         return path  # Windows cannot resolve every path that it can use.

@@ -67,5 +67,5 @@ def _move_files_out(folder: str, via: str | None, *, patient: bool) -> None:
         if not is_folder and not disk.is_link(path):
             with contextlib.suppress(OSError):
                 deleting.delete_now(disk, path, patient=patient, via=via)
-    if via and any(name.endswith(".surefoot-old") for name in set(disk.names(via)) - before):
+    if via and any(name.endswith(local.DELETED) for name in set(disk.names(via)) - before):
         session.report.averted(f"Deleted {quoted(folder)}, though files in it were still open.")

@@ -77,7 +77,7 @@ def _is_misshapen(entry: str, sizes: dict[str, int]) -> bool:
     disk = session.disk
     if not disk.is_folder(disk.join(entry, "variables")):
         return not sizes
-    graph = next((name for name in transaction.GRAPHS if sizes.get(name)), None)
+    graph = next((name for name in staging.SAVED_MODEL_FILES if sizes.get(name)), None)
     if graph is None:
         return True
     shards = [match for name in sizes if (match := re.search(r"\.data-\d+-of-(\d+)$", name))]
