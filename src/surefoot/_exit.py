@@ -4,10 +4,11 @@ import atexit
 import os
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 _unsettled: set[object] = set()
-_watched_pid = 0
+_finalizers: set[tuple[int, Callable[[], None]]] = set()
 
 
 def shutting_down() -> bool:
@@ -16,17 +17,23 @@ def shutting_down() -> bool:
     return bool(threading._SHUTTING_DOWN)  # type: ignore[attr-defined]
 
 
+def at_child_exit(work: Callable[[], None], priority: int = 0) -> None:
+    """A forked child of `multiprocessing` never runs `atexit`, so this gives it a finalizer.
+
+    Asking twice changes nothing. The lowest priority runs last, and all run after the script's own.
+    """
+    multiprocessing, key = sys.modules.get("multiprocessing"), (os.getpid(), work)
+    if key not in _finalizers and multiprocessing and multiprocessing.parent_process():
+        from multiprocessing.util import Finalize
+
+        _finalizers.add(key)
+        Finalize(None, work, exitpriority=priority - 999)
+
+
 def owe(key: object) -> None:
     """Unless `settle(key)` follows, the process exits non-zero. The caller logs the reason."""
-    global _watched_pid
     _unsettled.add(key)
-    if _watched_pid != os.getpid():
-        _watched_pid = os.getpid()
-        multiprocessing = sys.modules.get("multiprocessing")
-        if multiprocessing and multiprocessing.parent_process():
-            from multiprocessing.util import Finalize
-
-            Finalize(None, _end_child, exitpriority=-1000)
+    at_child_exit(_end_child, priority=-1)  # Other finalizers may yet settle what is owed.
     if shutting_down():
         _arm()
 

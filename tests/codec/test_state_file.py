@@ -86,6 +86,4 @@ def test_the_corpus(corpus):
         assert state_file.parse((corpus / case["path"]).read_bytes()) == (
             case["model_checkpoint_path"],
             tuple(case["all_model_checkpoint_paths"]),
-            tuple(case["all_model_checkpoint_timestamps"]),
-            case["last_preserved_timestamp"],
         )

@@ -31,8 +31,6 @@ _ONE_FILE = re.compile(r"(?<=.)\.(index|meta|data-\d{5}-of-\d{5})$")
 class StateFile(NamedTuple):
     latest: str
     all: tuple[str, ...] = ()  # oldest first
-    timestamps: tuple[float, ...] = ()
-    last_preserved_timestamp: float = 0.0
 
 
 def render(prefixes: list[str]) -> bytes:
@@ -55,12 +53,7 @@ def parse(data: bytes) -> StateFile:
     listed = tuple(state.all_model_checkpoint_paths)
     if not (state.model_checkpoint_path or listed):
         raise MalformedError("it names no checkpoint" if text.strip() else "it is empty")
-    return StateFile(
-        _ONE_FILE.sub("", state.model_checkpoint_path or listed[-1]),
-        listed,
-        tuple(state.all_model_checkpoint_timestamps),
-        state.last_preserved_timestamp,
-    )
+    return StateFile(_ONE_FILE.sub("", state.model_checkpoint_path or listed[-1]), listed)
 
 
 def parse_as_tensorflow(data: bytes) -> StateFile:

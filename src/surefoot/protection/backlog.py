@@ -2,12 +2,11 @@
 
 import contextlib
 import itertools
-import os
-import sys
 import threading
 from collections.abc import Callable
 from typing import Protocol
 
+from surefoot import _exit
 from surefoot.protection.report import Report
 from surefoot.storage import retry
 
@@ -24,6 +23,21 @@ class Job(Protocol):
         """The process is ending with the job undone."""
 
 
+class Garbage:
+    """A private file or a stage that could not be removed at once."""
+
+    def __init__(self, path: str, remove: Callable[[], bool], pinned_as: str | None = None) -> None:
+        self.path, self._remove = path, remove
+        # The script may still read a pinned stage in place of this path, so it stays until exit.
+        self.pinned_as = pinned_as
+
+    def attempt(self, *, last: bool) -> bool:
+        return (last or not self.pinned_as) and self._remove()
+
+    def give_up(self) -> None:
+        """A later process sweeps it."""
+
+
 class Backlog:
     def __init__(self, report: Report, answers: Callable[[str], bool]) -> None:
         self.jobs: list[Job] = []
@@ -31,12 +45,11 @@ class Backlog:
         self.lock = threading.RLock()
         self._report, self._answers = report, answers
         self._has_thread = False
-        self._finalized_pid = 0
 
     def add(self, job: Job) -> None:
         with self.lock:
             self.jobs.append(job)
-            self.finish_in_child()
+            _exit.at_child_exit(self.finish)
             if not self._has_thread:
                 thread = threading.Thread(target=self._work, name="surefoot-retry", daemon=True)
                 with contextlib.suppress(RuntimeError):  # No thread can start during shutdown.
@@ -78,14 +91,3 @@ class Backlog:
             while self.jobs:
                 with contextlib.suppress(OSError):
                     self.jobs.pop(0).give_up()
-
-    def finish_in_child(self) -> None:
-        """A forked child of `multiprocessing` never runs `atexit`, so it needs a finalizer."""
-        module = sys.modules.get("multiprocessing")
-        if self._finalized_pid != os.getpid() and module and module.parent_process():
-            from multiprocessing.util import Finalize
-
-            self._finalized_pid = os.getpid()
-            Finalize(
-                None, self.finish, exitpriority=-999
-            )  # This runs before `_exit` sets a status.

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from surefoot import _exit
 from surefoot.errors import DamagedError
-from surefoot.protection.backlog import Backlog
+from surefoot.protection.backlog import Backlog, Garbage
 from surefoot.protection.report import Report
 from surefoot.storage import local
 from surefoot.storage.mounts import KnownMounts
@@ -48,26 +49,15 @@ class Session:
 
     def _on_held(self, path: str) -> None:
         self.report.held(path)
-        self.backlog.finish_in_child()
+        _exit.at_child_exit(self.backlog.finish)
 
     def _on_leftover(self, path: str) -> None:
-        self.backlog.add(_Leftover(self.disk, path))
+        self.backlog.add(Garbage(path, lambda: self.disk.delete_leftover(path)))
 
     def after_fork(self) -> None:
         """The parent goes on with its own jobs, and reports what it averted."""
         self.report.forget()
         self.backlog = Backlog(self.report, lambda path: self.disk.answers(path))
-
-
-class _Leftover:
-    def __init__(self, disk: local.LocalStore, path: str) -> None:
-        self._disk, self.path = disk, path
-
-    def attempt(self, *, last: bool) -> bool:
-        return self._disk.delete_leftover(self.path)
-
-    def give_up(self) -> None:
-        """A later process sweeps it."""
 
 
 session = Session()

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from surefoot import _exit
 from surefoot._text import byte_size, cause, quoted, remedy
 from surefoot.errors import SaveError, SurefootError
+from surefoot.protection.backlog import Garbage
 from surefoot.protection.destinations import identity
 from surefoot.protection.report import holder
 from surefoot.protection.session import session
@@ -49,7 +50,7 @@ class Waiting:
                 _exit.settle(self)
                 return True
         _exit.settle(self)
-        clean_up(stage, at_exit=self.lent and not last)
+        clean_up(stage, pinned_as=self.identity if self.lent and not last else None)
         return True
 
     def withdraw(self) -> None:
@@ -71,20 +72,9 @@ class Waiting:
         )
 
 
-class _Garbage:
-    def __init__(self, stage: Stage, at_exit: bool) -> None:
-        self.stage, self.path, self.at_exit = stage, stage.path, at_exit
-
-    def attempt(self, *, last: bool) -> bool:
-        return (last or not self.at_exit) and self.stage.discard()
-
-    def give_up(self) -> None:
-        """A later process sweeps it."""
-
-
-def clean_up(stage: Stage, *, at_exit: bool = False) -> None:
-    if at_exit or not (session.disk.answers(stage.path) and stage.discard()):
-        session.backlog.add(_Garbage(stage, at_exit))
+def clean_up(stage: Stage, *, pinned_as: str | None = None) -> None:
+    if pinned_as or not (session.disk.answers(stage.path) and stage.discard()):
+        session.backlog.add(Garbage(stage.path, stage.discard, pinned_as))
 
 
 def set_aside(stage: Stage) -> None:
@@ -99,7 +89,7 @@ def set_aside(stage: Stage) -> None:
 def is_in_hand(path: str) -> bool:
     """Whether this process is already looking after a stage."""
     jobs = list(session.backlog.jobs)
-    return any(isinstance(job, (Waiting, _Garbage)) and job.stage.path == path for job in jobs)
+    return any(isinstance(job, (Waiting, Garbage)) and job.path == path for job in jobs)
 
 
 def waiting() -> list[Waiting]:
@@ -115,14 +105,10 @@ def _publish(stage: Stage) -> None:
     with session.backlog.lock:
         session.backlog.retry()
         subject = identity(stage.target(stage.subject))
-        for job in (
-            session.backlog.jobs
-        ):  # Whoever was lent an older version would now see this one anyway.
-            if (
-                isinstance(job, _Garbage)
-                and identity(job.stage.target(job.stage.subject)) == subject
-            ):
-                job.at_exit = False
+        for job in session.backlog.jobs:
+            # The script reads the new save from now on, so an older one need not stay pinned.
+            if isinstance(job, Garbage) and job.pinned_as == subject:
+                job.pinned_as = None
         earlier = [job for job in waiting() if job.identity == subject]
         blocker = None
         # An earlier set's journal must be outranked by a later journal before names change.
@@ -246,15 +232,13 @@ def as_save_error(path: str) -> Iterator[None]:
         raise refusal(path, error) from error
 
 
-def withdraw(path: str) -> bool:
+def withdraw(path: str) -> None:
     """The script deletes a file or a folder: what waits to appear there no longer should."""
-    found, wanted = False, os.path.join(identity(path), "")
+    wanted = os.path.join(identity(path), "")
     for job in waiting():
         stage = job.stage
         for name in list(stage.sizes):
             if os.path.join(identity(stage.target(name)), "").startswith(wanted):
-                found = True
                 del stage.sizes[name]
         if not stage.sizes:
             job.withdraw()
-    return found
