@@ -12,7 +12,7 @@ from surefoot.errors import NotFoundError, PathError
 from surefoot.formats import reading
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.tensorflow.v1 import stem
-from surefoot.storage import FileInfo, Store, read_bytes, retry, write_bytes
+from surefoot.storage import FileInfo, Store, read_bytes, retry
 
 NAME = state_file.NAME
 
@@ -118,17 +118,35 @@ def rewrite(
     backup = None
     is_ours = old.paths[:-1] and old.data == state_file.render(list(old.paths[:-1]))
     if old.data is not None and (keep_ours or not is_ours):
-        write_bytes(store, backup := f"{NAME}.replaced-{os.urandom(2).hex()}", old.data)
+        backup = back_up(store, old.data, "replaced")
     with store.replace(NAME, len(new)) as sink:
         sink.write(new)
-        if (now := read(store)) != old:
-            path = store.locate(NAME)
-            raise now.error or PathError(
-                f"A run has saved meanwhile, so {quoted(path)} is left as that run wrote it.",
-                path=path,
-                remedy="If it needs mending, try again once the run has ended.",
-            )
+        require_unchanged(store, old)
     return backup
+
+
+def back_up(store: Store, data: bytes, label: str, name: str = NAME) -> str:
+    """Keeps the file that was read as `data` under a new name, which it returns."""
+    with store.create(backup := f"{name}.{label}-{os.urandom(2).hex()}") as sink:
+        sink.write(data)
+        offset = len(data)
+        while (
+            len(data) >= state_file.MAX_SIZE
+        ):  # `read` stops there, and the rest must be kept too.
+            sink.write(data := read_bytes(store, name, offset, state_file.MAX_SIZE))
+            offset += len(data)
+    return backup
+
+
+def require_unchanged(store: Store, old: State, name: str = NAME) -> None:
+    """The last thing to do before replacing a file that belongs to another writer."""
+    if (now := read(store, name)) != old:
+        path = store.locate(name)
+        raise now.error or PathError(
+            f"A run has saved meanwhile, so {quoted(path)} is left as that run wrote it.",
+            path=path,
+            remedy="If it needs mending, try again once the run has ended.",
+        )
 
 
 def is_needed(checkpoints: Collection[Reference]) -> bool:

@@ -74,17 +74,18 @@ def _is_incomplete(entry: str) -> bool:
 
 
 def _is_misshapen(entry: str, sizes: dict[str, int]) -> bool:
+    from surefoot.formats import bundle
+
     disk = session.disk
     if not disk.is_folder(disk.join(entry, "variables")):
         return not sizes
     graph = next((name for name in staging.SAVED_MODEL_FILES if sizes.get(name)), None)
     if graph is None:
         return True
-    shards = [match for name in sizes if (match := re.search(r"\.data-\d+-of-(\d+)$", name))]
-    if shards or "variables/variables.index" in sizes:
-        return not (shards and sizes.get("variables/variables.index")) or len(shards) < int(
-            shards[0][1]
-        )
+    index = "variables/variables" + bundle.INDEX
+    shards = [name for name in sizes if bundle.split(name)[1].startswith(bundle.DATA)]
+    if shards or index in sizes:
+        return not (shards and sizes.get(index)) or len(shards) < int(shards[0].rpartition("-")[2])
     return bool(re.search(b"VarHandleOp|VariableV2", disk.read(disk.join(entry, graph), _MAX_READ)))
 
 

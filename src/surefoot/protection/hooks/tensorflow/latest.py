@@ -6,9 +6,11 @@ The catalog and the formats import NumPy, so they are imported only once TensorF
 import contextlib
 import errno
 import fnmatch
+import functools
 import os
 import re
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -17,13 +19,13 @@ from surefoot.errors import DamagedError, NotFoundError, SurefootError
 from surefoot.protection import deleting, destinations, patching, recovery, transaction
 from surefoot.protection.hooks.tensorflow import gfile
 from surefoot.protection.session import session
-from surefoot.storage import retry
+from surefoot.storage import find, retry
 
 if TYPE_CHECKING:
+    from surefoot.formats.base import Format, Listing, Reference
     from surefoot.formats.tensorflow.state import State
 
 _MODULE = "tensorflow.python.checkpoint.checkpoint_management"
-_INDEX = ".index"
 _USUAL, _OTHER = transaction.STATE_FILES
 _SETTLING_SECONDS = 0.4  # for a writer that is replacing the state file, or pruning
 
@@ -142,7 +144,8 @@ def _fall_back(folder: str, state: Any, listed: list[str], found: list[str]) -> 
 
     known = {os.path.normpath(prefix) for prefix in listed}
     unlisted = [prefix for prefix in found if os.path.normpath(prefix) not in known]
-    present = [prefix for prefix in [*unlisted, *listed] if _is_present(prefix)]
+    listing_of = functools.cache(_listing)
+    present = [p for p in [*unlisted, *listed] if _is_beyond_checking(p) or _resolve(p, listing_of)]
     # `Catalog.newest` knows nothing of this process's waiting saves and deletions, or of a state
     # file under another name, so the candidates are chosen here.
     newest, damaged = Catalog.newest_among(present, _verify)
@@ -176,6 +179,7 @@ def _fall_back(folder: str, state: Any, listed: list[str], found: list[str]) -> 
 def _rebuild(folder: str, prefixes: list[str]) -> None:
     """Without timestamps, so that no manager prunes checkpoints that may not be its own."""
     from surefoot.codec import state_file
+    from surefoot.formats.tensorflow import state
 
     disk = session.disk
     old = _state_at(path := _path_of_state(folder, None))
@@ -187,28 +191,43 @@ def _rebuild(folder: str, prefixes: list[str]) -> None:
         f"{quoted(prefixes[-1])}. To start over, use another folder."
     )
     session.report.averted(f"Found {quoted(prefixes[-1])}, though {quoted(path)} was {condition}.")
-    with contextlib.suppress(OSError):  # A reader may have no leave to write.
+    store, name = disk.child(path).parent()
+    with contextlib.suppress(OSError):  # A reader may have no permission to write.
         if old.data and old.data.strip(b"\0"):  # It may be a person's work.
-            disk.copy(path, f"{path}.broken-{os.urandom(2).hex()}")
+            state.back_up(store, old.data, "broken", name)
+        # Unlike `state.rewrite`, a transaction lets the new file wait while the old one is held.
         with transaction.staged(path, lone_file=True) as stage:
             disk.write(stage.staged(stage.subject), state_file.render(prefixes), flush=False)
+            state.require_unchanged(store, old, name)
 
 
 def _prefixes_in(folder: str) -> list[str]:
     """Oldest first."""
     from surefoot.catalog.scan import Catalog
-    from surefoot.formats import bundle
 
     scan = Catalog(session.disk.child(folder)).scan(indexes=False, activity=False)
     if scan.state.error:
         raise scan.state.error
-    prefixes = [entry.prefix for entry in scan.checkpoints if scan.is_here(entry)]
     return [
-        prefix
-        for prefix in prefixes
-        if not deleting.is_deleted(os.path.join(folder, prefix + bundle.INDEX))
-        and (os.path.basename(folder), prefix) != ("variables", "variables")  # a SavedModel's
+        entry.prefix
+        for entry in scan.checkpoints
+        if scan.is_here(entry)
+        and entry.reference.format in _formats()
+        and not _is_deleted(entry.reference)
+        and (os.path.basename(folder), entry.prefix) != ("variables", "variables")  # a SavedModel's
     ]
+
+
+def _formats() -> "tuple[Format, ...]":
+    """Those that TensorFlow can restore."""
+    from surefoot.formats.native import NATIVE
+    from surefoot.formats.tensorflow import TENSORFLOW
+
+    return TENSORFLOW, NATIVE
+
+
+def _is_deleted(reference: "Reference") -> bool:
+    return deleting.is_deleted(reference.store.locate(reference.index_file))
 
 
 def _whole(prefix: str) -> str:
@@ -216,41 +235,52 @@ def _whole(prefix: str) -> str:
     return os.path.join(whole, "") if prefix.endswith(("/", os.sep)) else whole
 
 
-def _has_index(prefix: str) -> bool:
-    index = _whole(prefix) + _INDEX
-    return bool(session.disk.find(index)) and not deleting.is_deleted(index)
-
-
 def _is_beyond_checking(prefix: str) -> bool:
     """A URL is left to TensorFlow, and a save that is waiting has just been flushed."""
+    from surefoot.formats import bundle
+
     if not destinations.local_text(prefix):
         return True
-    return bool(recovery.staged_version(_whole(prefix) + _INDEX, lend=False))
+    return bool(recovery.staged_version(_whole(prefix) + bundle.INDEX, lend=False))
 
 
-def _is_present(prefix: str) -> bool:
-    from surefoot.formats.tensorflow import v1
+def _listing(folder: str) -> "Listing":
+    from surefoot.formats.base import Listing
 
-    if _is_beyond_checking(prefix) or _has_index(prefix):
-        return True
+    return Listing(session.disk.child(folder))
+
+
+def _resolve(prefix: str, listing_of: "Callable[[str], Listing]" = _listing) -> "Reference | None":
+    """The checkpoint that TensorFlow would restore from that prefix, if it is there."""
+    from surefoot.formats.base import Reference
+    from surefoot.formats.tensorflow import TENSORFLOW, v1
+
     folder, base = os.path.split(_whole(prefix))
-    return bool(base and session.disk.find(os.path.join(folder, v1.files_of(base)[0])))
+    listing = listing_of(folder)
+    if not base:  # To `resolve`, the empty name would mean the folder.
+        bare = TENSORFLOW.reference(listing, base)
+        return bare if listing.has_file(bare.index_file) and not _is_deleted(bare) else None
+    listing.find(v1.files_of(base)[0])  # `resolve` finds a V1 checkpoint only once it is listed.
+    with contextlib.suppress(DamagedError):  # The prefix is the name of a stray data file.
+        for found in (each.resolve(listing, base) for each in _formats()):
+            # `resolve` also takes the name of one of a checkpoint's files. TensorFlow does not.
+            if isinstance(found, Reference) and found.prefix in (base, v1.pattern_of(base)):
+                return None if _is_deleted(found) else found
+    return None
 
 
 def _verify(prefix: str) -> None:
     """Raises `DamagedError`. A checkpoint's bytes are read once, unless its files change."""
-    from surefoot.formats import bundle
-
-    if _is_beyond_checking(prefix) or not _has_index(prefix):
+    if _is_beyond_checking(prefix):
         return
-    folder, base = os.path.split(whole := _whole(prefix))
-    store = session.disk.child(folder)
-    listed = (name for name in store.names() if bundle.split(name)[0] == base)
-    fingerprint = {name: store.find(name) for name in {base + _INDEX, *listed}}
+    if not (reference := _resolve(prefix)):
+        raise DamagedError("it is not there", path=prefix)
+    whole = _whole(prefix)
+    fingerprint = {name: find(reference.store, name) for name in reference.files}
     if whole not in session.verified or session.verified[whole][0] != fingerprint:
         damage = None
         try:
-            bundle.BundleReader(store, base).verify()
+            reference.open().verify()
         except (DamagedError, NotFoundError) as error:
             damage = DamagedError(error.reason, path=error.path)
         except SurefootError:
@@ -262,8 +292,6 @@ def _verify(prefix: str) -> None:
 
 def _problem(prefix: str) -> str | None:
     """Why a checkpoint cannot be restored."""
-    if not _is_present(prefix):
-        return "it is not there"
     try:
         _verify(prefix)
     except DamagedError as error:

@@ -71,14 +71,16 @@ def _write_bundle(prefix: str, write: Callable[[str], str], *, makes_folders: bo
 @functools.cache
 def _can_read_memory() -> bool:
     """In TensorFlow 2.10 for Windows, Python and the save operation each have their own ram://."""
+    from surefoot.formats import bundle
+
     file_io, probe = _tf("lib.io.file_io"), "ram://surefoot/probe"
-    file_io.write_string_to_file(f"{probe}.index", "not an index")
+    file_io.write_string_to_file(probe + bundle.INDEX, "not an index")
     try:
         _tf("training.py_checkpoint_reader").NewCheckpointReader(probe)
     except errors().OpError as error:
         return not isinstance(error, errors().NotFoundError)
     finally:
-        file_io.delete_file_v2(f"{probe}.index")
+        file_io.delete_file_v2(probe + bundle.INDEX)
     return False
 
 
@@ -131,9 +133,12 @@ def _readable_prefix(prefix: Any) -> Any:
     text = destinations.local_text(prefix)
     if not text or "[" not in text:
         return prefix
+    from surefoot.formats import bundle
+
     disk, (folder, name) = session.disk, os.path.split(destinations.absolute(text))
-    members = [n for n in disk.names(folder) if n.startswith((f"{name}.index", f"{name}.data-"))]
-    if not members or _tf("lib.io._pywrap_file_io").GetMatchingFiles(os.fsencode(text + ".index")):
+    members = [each for each in disk.names(folder) if bundle.split(each)[0] == name]
+    matching = _tf("lib.io._pywrap_file_io").GetMatchingFiles
+    if name + bundle.INDEX not in members or matching(os.fsencode(text + bundle.INDEX)):
         return prefix
     plain = tempfile.mkdtemp(prefix="surefoot")
     atexit.register(disk.remove_scratch, plain)  # A restore may be deferred until any time.
