@@ -33,16 +33,20 @@ def choose(path: object, distributed: bool | None) -> Group | None:
         return None
     if distributed is None:
         raise SurefootError(
-            f"Cannot open {quoted(path)}: {detect()}. Pass distributed=True on every worker to "
-            "save from all together, or distributed=False to save from this process alone, on one "
-            "worker or to a folder for each."
+            f"Cannot open {quoted(path)}: {detect()}.",
+            path=str(path),
+            remedy="Pass distributed=True on every worker to save from all together, or "
+            "distributed=False to save from this process alone, on one worker or to a folder for "
+            "each.",
         )
     group = find()
     if group is None and detect():
         raise SurefootError(
             f"Cannot open {quoted(path)} with distributed=True: {detect()}, but no engine joins "
-            "them yet. Open the Run after torch.distributed.init_process_group, "
-            "jax.distributed.initialize or tf.distribute.MultiWorkerMirroredStrategy."
+            "them yet.",
+            path=str(path),
+            remedy="Open the Run after torch.distributed.init_process_group, "
+            "jax.distributed.initialize or tf.distribute.MultiWorkerMirroredStrategy.",
         )
     return group
 

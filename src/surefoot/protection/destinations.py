@@ -50,7 +50,7 @@ def checked(path: Any) -> Any:
         try:
             paths.resolve(text, windows=local.SYSTEM.windows, writing=True)
         except PathError as error:
-            session.report.stop(cause(error), PathError)
+            session.report.stop(error)
             return path
     return respelt(path)
 
@@ -59,28 +59,29 @@ def run_folder(path: Any) -> Any:
     """`checked`, for the folder that a run is to resume from."""
     path = checked(path)
     if problem := unshared(path):
-        session.report.stop(problem, PathError)
+        session.report.stop(problem)
     if text := local_text(path):
         try:
             session.disk.require_mount(absolute(text))
         except OSError as error:
             advice = remedy(error, "Check the disk or connection.")
-            session.report.stop(
-                f"Cannot save to {quoted(text)}: {cause(error)}. {advice}", PathError
-            )
+            reason = f"Cannot save to {quoted(text)}: {cause(error)}."
+            session.report.stop(PathError(reason, path=text, remedy=advice))
     return path
 
 
-def unshared(path: object) -> str | None:
+def unshared(path: object) -> PathError | None:
     """Workers other than the chief save to temporary folders by design."""
     if not ((text := local_text(path)) and _is_chief_of_several_hosts()):
         return None
     if not paths.is_temporary(absolute(text)):
         return None
-    return (
+    return PathError(
         f"{quoted(text)} is in a temporary folder, which the other hosts of this job cannot see "
-        "and the system may empty. Save to a shared folder or a bucket, and check that the flag "
-        "for it is spelt correctly."
+        "and the system may empty.",
+        path=text,
+        remedy="Save to a shared folder or a bucket, and check that the flag for it is spelt "
+        "correctly.",
     )
 
 

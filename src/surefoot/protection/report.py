@@ -1,10 +1,10 @@
 """What protection tells the user: warnings as they arise, and a summary at the end."""
 
 import os
-from collections.abc import Callable
 
 from surefoot._logging import log
 from surefoot._text import quoted
+from surefoot.errors import SurefootError
 from surefoot.protection import launcher
 from surefoot.storage import local, staging
 
@@ -26,10 +26,12 @@ class Report:
     def error(self, message: str) -> None:
         log.error("surefoot: %s", message)
 
-    def stop(self, message: str, kind: Callable[[str], BaseException]) -> None:
+    def stop(self, problem: SurefootError) -> None:
+        """Raises `problem`, unless the user has asked only for warnings."""
         if not launcher.warn_only():
-            raise kind(f"{message} (`surefoot run --warn-only` carries on regardless.)") from None
-        self.warn(message)
+            remedy = f"{problem.remedy} (`surefoot run --warn-only` carries on regardless.)"
+            raise type(problem)(problem.reason, path=problem.path, remedy=remedy) from None
+        self.warn(str(problem))
 
     def averted(self, what: str) -> None:
         self._averted[what] = None

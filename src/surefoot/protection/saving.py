@@ -24,7 +24,8 @@ def save(
     if transaction.is_staged(path):
         return call()  # An outer saver is already being protected.
     if problem := destinations.unshared(os.path.dirname(path)):
-        session.report.warn(problem)  # Not a stop: one file may be on its way to somewhere else.
+        # This is only a warning, since one file may be on its way to somewhere else.
+        session.report.warn(str(problem))
     name = os.path.basename(path)
     with transaction.as_save_error(path):
         disk.require_mount(path)

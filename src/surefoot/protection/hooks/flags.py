@@ -10,6 +10,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from surefoot._text import printable, quoted
+from surefoot.errors import SurefootError
 from surefoot.protection import patching
 from surefoot.protection.session import session
 
@@ -119,11 +120,11 @@ def _check(
         is_path = value and (_PATH.search(value) or _PLACE.search(flag) or os.path.isdir(value))
         if may_stop and places and is_path:
             [meant] = difflib.get_close_matches(flag, places, n=1, cutoff=0)
-            session.report.stop(
-                f"{problem}, so {quoted(value)} would be ignored, and {meant} is not set. "
-                f"Did you mean {meant}?",
-                lambda message: SystemExit(f"surefoot: {message}"),
-            )
+            reason = f"{problem}, so {quoted(value)} would be ignored, and {meant} is not set."
+            try:
+                session.report.stop(SurefootError(reason, remedy=f"Did you mean {meant}?"))
+            except SurefootError as error:  # A parser ends the script without a traceback.
+                raise SystemExit(f"surefoot: {error}") from None
         else:
             close = difflib.get_close_matches(flag, unset, n=1, cutoff=0.8)
             hint = f" Did you mean {close[0]}?" if close else ""

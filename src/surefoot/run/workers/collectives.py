@@ -1,6 +1,7 @@
 """Agreement through the engine's collectives. Only the thread that trains may use these."""
 
 import json
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -15,6 +16,10 @@ T = TypeVar("T")
 
 _SHORT = 64  # bytes. What fits takes one collective, and the rest two.
 _NAMED = 8
+_LONGEST_REASON = 4000
+
+# These errors already name the workers that they came from, and may be passed on again.
+_attributed: "weakref.WeakSet[SurefootError]" = weakref.WeakSet()
 
 
 def exchange(group: Group, topic: str, value: Any) -> list[Any]:
@@ -29,8 +34,9 @@ def exchange(group: Group, topic: str, value: Any) -> list[Any]:
     if others := [rank for rank, other in enumerate(topics) if other != topics[0]]:
         raise SurefootError(
             f"The workers are out of step: worker 0 is at {topics[0]}, and {listed(others)} at "
-            f"{topics[others[0]]}. Every worker must open the Run, resume and read stop_requested "
-            "at the same points."
+            f"{topics[others[0]]}.",
+            remedy="Every worker must open the Run, resume and read stop_requested at the same "
+            "points.",
         )
     return [parsed[data][1] for _, data in rows]
 
@@ -41,8 +47,8 @@ def _gather(group: Group, text: bytes, room: int, topic: str) -> list[tuple[int,
         rows = np.asarray(group.gather(np.array([group.rank, len(text), *body], np.int32)))
     except Exception as error:
         raise SurefootError(
-            f"Worker {group.rank} lost touch with the others at {topic}: {cause(error)}. One has "
-            "probably failed; see its output, then start them all again to resume."
+            f"Worker {group.rank} lost touch with the others at {topic}: {cause(error)}.",
+            remedy="One has probably failed; see its output, then start them all again to resume.",
         ) from error
     return [(int(r[1]), r[2:].astype("<i4").tobytes()) for r in rows[np.argsort(rows[:, 0])]]
 
@@ -58,31 +64,46 @@ def together(
         result = work()
         report = [None, say(result)]
     except Exception as error:
-        _raise_the_gravest(group, exchange(group, topic, [_kind(error), str(error)[:4000]]), error)
+        _raise_the_gravest(group, exchange(group, topic, [to_json(error), None]), error)
         raise
     reports = exchange(group, topic, report)
     _raise_the_gravest(group, reports, None)
     return result, [said for _, said in reports]
 
 
-def _kind(error: Exception) -> str:
+def to_json(error: Exception) -> dict[str, Any]:
+    """What another worker needs to raise the same error. Only Surefoot's own keep their class."""
     ours = [cls.__name__ for cls in type(error).__mro__ if cls.__module__ == errors.__name__]
-    return ours[0] if ours else type(error).__name__
+    if not isinstance(error, SurefootError):
+        error = SurefootError(f"{type(error).__name__}: {error}")
+    return {
+        "kind": ours[0] if ours else SurefootError.__name__,
+        "reason": error.reason[:_LONGEST_REASON],
+        "path": error.path,
+        "remedy": error.remedy,
+        "holders": error.holders,
+        "attributed": error in _attributed,
+    }
+
+
+def from_json(sent: dict[str, Any]) -> SurefootError:
+    kind: type[SurefootError] = getattr(errors, sent["kind"], SurefootError)
+    holders = tuple(sent["holders"])
+    return kind(sent["reason"], path=sent["path"], remedy=sent["remedy"], holders=holders)
 
 
 def _raise_the_gravest(group: Group, reports: list[Any], own: Exception | None) -> None:
-    failed = [rank for rank, (kind, _) in enumerate(reports) if kind]
+    failed = {rank: sent for rank, (sent, _) in enumerate(reports) if sent}
     if not failed:
         return
     # Damage leads on to an older checkpoint, and must not hide an error that does not.
-    first = min(failed, key=lambda rank: reports[rank][0] == DamagedError.__name__)
-    kind, text = reports[first]
-    same = [rank for rank in failed if reports[rank] == reports[first]]
+    gravest = min(failed.values(), key=lambda sent: sent["kind"] == DamagedError.__name__)
+    same = [rank for rank in failed if failed[rank] == gravest]
     if own and group.rank in same:
         raise own
-    text = text if hasattr(errors, kind) else f"{kind}: {text}"
-    text = text if text.startswith("On worker") else f"On {listed(same)}: {text}"
-    raise getattr(errors, kind, SurefootError)(text) from own
+    where = "" if gravest["attributed"] else f"On {listed(same)}: "
+    _attributed.add(error := from_json({**gravest, "reason": where + gravest["reason"]}))
+    raise error from own
 
 
 def listed(ranks: Iterable[int], hosts: Sequence[str] = ()) -> str:

@@ -13,6 +13,7 @@ from surefoot.formats import native
 from surefoot.formats.base import Reference
 from surefoot.run.checkpoint import Checkpoint
 from surefoot.run.workers import receipts, resuming
+from surefoot.run.workers.collectives import from_json
 from surefoot.run.workers.team import IN_STEP, VERDICT, WITHDRAWN, Team, describe
 from surefoot.state import Captured
 
@@ -59,7 +60,7 @@ class Follower:
             team.tell(WITHDRAWN, f"worker 0 {verdict['lost']}")
             return self._without_verdict(calls, about.step, verdict["lost"])
         if "error" in verdict:
-            raise SaveError(verdict["error"])
+            raise from_json(verdict["error"])
         call = calls[max(calls)]
         metrics = decode_metrics(call["metrics"])
         about = Manifest(call["history"], about.step, call["time"], metrics, ())

@@ -18,6 +18,7 @@ from surefoot.formats.native import Name
 from surefoot.run.checkpoint import Checkpoint
 from surefoot.run.saver import HopelessError, Saver
 from surefoot.run.workers import receipts, resuming
+from surefoot.run.workers.collectives import to_json
 from surefoot.run.workers.team import IN_STEP, VERDICT, Found, Team, describe
 from surefoot.state import Captured
 
@@ -60,11 +61,9 @@ class Leader(Saver):
         try:
             yield
         except BaseException as error:
-            where = quoted(self._store.locate())
-            other = (
-                f"Could not save to {where}: {self._team.named([0])} gave up ({describe(error)})."
-            )
-            self._decide({"error": str(error) if isinstance(error, SaveError) else other})
+            path, why = self._store.locate(), f"{self._team.named([0])} gave up ({describe(error)})"
+            other = SaveError(f"Could not save to {quoted(path)}: {why}.", path=path)
+            self._decide({"error": to_json(error if isinstance(error, SaveError) else other)})
             raise
 
     def _decide(self, verdict: Any) -> None:

@@ -46,8 +46,9 @@ def _prove_shared(team: Team) -> None:
             sent.append(team.send(HELLO, True))
         except OSError as error:
             raise PathError(
-                f"Cannot save to {quoted(team.store.locate())}: {cause(error)}. Every worker must "
-                "be able to write there."
+                f"Cannot save to {quoted(team.store.locate())}: {cause(error)}.",
+                path=team.store.locate(),
+                remedy="Every worker must be able to write there.",
             ) from error
 
     def listen() -> list[int]:
@@ -69,12 +70,13 @@ def _prove_shared(team: Team) -> None:
     if apart := {rank for ranks in answers for rank in ranks}:
         _, paths = together(team.group, "Run()", team.store.locate, str)
         theirs = paths[min(apart)]
+        difference = "" if theirs == paths[0] else f"; worker {min(apart)} has {quoted(theirs)}"
         raise PathError(
             f"Cannot save to {quoted(paths[0])}: {team.named(apart)} and {team.named([0])} do not "
-            "see each other's files there"
-            + ("" if theirs == paths[0] else f"; worker {min(apart)} has {quoted(theirs)}")
-            + ". Give every worker the same folder, on a shared file system or in a bucket."
-            + _suggestion()
+            f"see each other's files there{difference}.",
+            path=paths[0],
+            remedy="Give every worker the same folder, on a shared file system or in a bucket."
+            + _suggestion(),
         )
 
 

@@ -45,7 +45,9 @@ def follow(team: Team, target: Any, given: Any) -> Resumed | None:
             store = home if folder is None else open_store(folder)
             found = _verify(team, Reference(FORMATS[kind], store, prefix, tuple(files)), target)
     if word and found is None:
-        raise SurefootError("The workers are out of step in resume(). Start them all again.")
+        raise SurefootError(
+            "The workers are out of step in resume().", remedy="Start them all again."
+        )
     return _assign(team, found) if word and found else None
 
 
