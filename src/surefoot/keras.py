@@ -28,7 +28,8 @@ from surefoot.storage.paths import PathArgument
 __all__ = ["CheckpointCallback"]
 
 
-# Keras does not tell a callback that `fit` raised. These began one, on that thread, and saw no end.
+# The callbacks whose `fit` has begun and not ended, each with its thread. Keras does not tell a
+# callback that `fit` raised, so the next `fit` on that thread closes the `Run` that was left open.
 _begun: "weakref.WeakKeyDictionary[CheckpointCallback, int]" = weakref.WeakKeyDictionary()
 
 

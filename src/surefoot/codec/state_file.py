@@ -36,7 +36,7 @@ class StateFile(NamedTuple):
 def render(prefixes: list[str]) -> bytes:
     """Names the last of `prefixes` as the latest.
 
-    It has no timestamps: with them, a stock `CheckpointManager` would delete what it lists.
+    It has no timestamps: with them, TensorFlow's `CheckpointManager` would delete what it lists.
     """
     lines = [f"model_checkpoint_path: {_literal(prefixes[-1])}\n"]
     lines += [f"all_model_checkpoint_paths: {_literal(prefix)}\n" for prefix in prefixes]

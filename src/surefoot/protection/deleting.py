@@ -108,24 +108,24 @@ def delete_later(path: str, spared: Callable[[], bool] = lambda: False) -> None:
     session.backlog.add(job)
 
 
-def delete_now(disk: local.LocalStore, path: str, *, patient: bool, via: str | None) -> None:
+def delete_now(disk: local.LocalStore, path: str, *, patient: bool, trash: str | None) -> None:
     if local.SYSTEM.windows and disk.is_read_only(path):  # A rename would get past that.
         raise PermissionError(errno.EACCES, "The file is read-only", path)
-    disk.delete(path, patient=patient, via=via)
+    disk.delete(path, patient=patient, trash=trash)
 
 
 def delete(
     path: str,
     *,
     patient: bool = False,
-    via: str | None = None,
+    trash: str | None = None,
     disk: local.LocalStore | None = None,
 ) -> None:
     """Puts the deletion off if the file is held, and raises for any other refusal."""
     disk = disk or session.disk
     with session.backlog.lock:
         try:
-            delete_now(disk, path, patient=patient, via=via)
+            delete_now(disk, path, patient=patient, trash=trash)
         except OSError as error:
             if not disk.is_held(error, path):
                 raise
@@ -134,16 +134,16 @@ def delete(
 
 def delete_tree(folder: str) -> None:
     disk = session.disk
-    via = disk.way_out(folder)
+    trash = disk.trash_folder(folder)
 
     def delete_entry(path: str) -> None:
         if disk.is_real_folder(path):
             delete_folder(path)
         elif not staging.is_private(path[len(folder) :].replace(os.sep, "/")):
-            delete(path, patient=True, via=via, disk=disk)
+            delete(path, patient=True, trash=trash, disk=disk)
         elif not path.endswith(TOMBSTONE):
             with contextlib.suppress(OSError):
-                disk.delete(path, patient=False, via=via)
+                disk.delete(path, patient=False, trash=trash)
 
     def delete_folder(path: str) -> None:
         listed = disk.names(path)

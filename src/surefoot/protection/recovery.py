@@ -33,9 +33,8 @@ def recover(folder: str, *, again: bool = False) -> None:
         except OSError as error:
             if not retry.is_refusal(error):
                 raise
-            session.recovered_folders.add(
-                folder
-            )  # Its files may be readable, though it may not be listed.
+            # The files may be readable, though the folder may not be listed.
+            session.recovered_folders.add(folder)
             return
         if len(names) > _FEW_NAMES:
             session.small_folders.pop(folder, None)
@@ -52,7 +51,7 @@ def recover(folder: str, *, again: bool = False) -> None:
         stages = filter(staging.NAME.fullmatch, names)
         _recover_stages(
             disk.child(folder),
-            [n for n in stages if not transaction.is_in_hand(disk.join(folder, n))],
+            [n for n in stages if not transaction.is_tracked(disk.join(folder, n))],
         )
         session.backlog.retry()
         session.recovered_folders.add(folder)
@@ -105,7 +104,7 @@ def _cannot_finish(stage: Stage, error: Exception) -> None:
         raise error
     else:
         problem = f"cannot be put in place: {cause(error)}"
-        advice = "Run again with leave to write there."
+        advice = "Run again with permission to write there."
     session.report.warn(
         f"An earlier process left a save in {quoted(stage.path)}, which {problem}. What is in "
         f"{quoted(stage.folder)} may be older. {advice}"
@@ -143,8 +142,11 @@ def recover_around(path: str, *, again: bool = False) -> None:
         recover(path, again=again)
 
 
-def staged_version(path: str, *, lend: bool = True) -> str | None:
-    """Where a file, a checkpoint's prefix or an export is, while it waits for its name."""
+def staged_version(path: str, *, pin: bool = True) -> str | None:
+    """Where a file, a checkpoint's prefix or an export is, while it waits for its name.
+
+    With `pin`, the path that is returned stays readable after the save is put in place.
+    """
     if not transaction.waiting():
         return None
     with session.backlog.lock:
@@ -155,7 +157,7 @@ def staged_version(path: str, *, lend: bool = True) -> str | None:
             names = {stage.subject, *stage.sizes, *(n.removesuffix(".index") for n in stage.sizes)}
             for name in names:
                 if destinations.identity(stage.target(name)) == wanted:
-                    job.lent |= lend
+                    job.is_pinned |= pin
                     return stage.staged(name)
     return None
 
@@ -168,9 +170,8 @@ def readable(path: Any) -> Any:
     whole = destinations.absolute(text)
     with as_path_error(whole, unless_refused=True):
         entry, folder = session.disk.find(whole), os.path.dirname(whole)
-        has_changed = folder in session.small_folders and session.small_folders[
-            folder
-        ] != _modified(folder)
+        is_small = folder in session.small_folders
+        has_changed = is_small and session.small_folders[folder] != _modified(folder)
         recover_around(whole, again=has_changed or not entry or entry.is_folder)
     return staged_version(whole) or path
 

@@ -29,7 +29,7 @@ def save(
     name = os.path.basename(path)
     with transaction.as_save_error(path):
         disk.require_mount(path)
-        in_place = file_tools.is_placeholder(path) and not recovery.staged_version(path, lend=False)
+        in_place = file_tools.is_placeholder(path) and not recovery.staged_version(path, pin=False)
         if disk.is_link(path):
             path = os.path.realpath(path)  # Savers write through a link.
         entry = disk.find(path)

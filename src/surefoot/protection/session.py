@@ -33,7 +33,7 @@ class Session:
         # Folders that are cheap to list again, with their time when they last had no stage.
         self.small_folders: dict[str, float | None] = {}
         # Folders where TensorFlow cannot rename even its own new files.
-        self.scanned_folders: set[str] = set()
+        self.unrenamable_folders: set[str] = set()
         # For each checkpoint that was read, its files' sizes and times then, and its damage.
         self.verified: dict[str, tuple[object, DamagedError | None]] = {}
 

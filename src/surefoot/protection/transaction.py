@@ -1,6 +1,7 @@
-"""The one way in which a script's save is put in place: it is staged, flushed, then published.
+"""Puts a script's save in place: it is staged, flushed, then published.
 
-A save that a holder keeps out waits in its stage.
+A save that a holder keeps out waits in its stage. Placeholders and files in read-only folders
+cannot be replaced, so the hooks write those in place instead.
 """
 
 import contextlib
@@ -31,7 +32,8 @@ class Waiting:
         self.stage, self.path, self.blocker = stage, stage.path, blocker
         self.subject = stage.target(stage.subject)
         self.identity = identity(self.subject)
-        self.lent = False  # The script has been given a staged path, and may read it at any time.
+        # A stage is pinned once the script has been given a path in it, which it may read later.
+        self.is_pinned = False
         # The state file is only a hint, and what an earlier process left is not this one's loss.
         self.is_work = ours and stage.subject not in STATE_FILES
 
@@ -39,7 +41,7 @@ class Waiting:
         stage = self.stage
         if stage.is_sealed():
             try:
-                outcome = staging.finish(stage, patient=False, keep=self.lent and not last)
+                outcome = staging.finish(stage, patient=False, keep=self.is_pinned and not last)
             except HeldError as held:
                 self.blocker = held.path
                 return False
@@ -50,7 +52,7 @@ class Waiting:
                 _exit.settle(self)
                 return True
         _exit.settle(self)
-        clean_up(stage, pinned_as=self.identity if self.lent and not last else None)
+        clean_up(stage, pinned_as=self.identity if self.is_pinned and not last else None)
         return True
 
     def withdraw(self) -> None:
@@ -86,7 +88,7 @@ def set_aside(stage: Stage) -> None:
     )
 
 
-def is_in_hand(path: str) -> bool:
+def is_tracked(path: str) -> bool:
     """Whether this process is already looking after a stage."""
     jobs = list(session.backlog.jobs)
     return any(isinstance(job, (Waiting, Garbage)) and job.path == path for job in jobs)
@@ -185,7 +187,7 @@ def staged(
         # The script may carry on and load this, or end and leave it to unprotected programs.
         if not stage.is_sealed():
             clean_up(stage)
-        elif not is_in_hand(stage.path):
+        elif not is_tracked(stage.path):
             session.backlog.add(Waiting(stage, path, ours=True))
             session.backlog.retry()
         raise

@@ -198,7 +198,7 @@ class RecordWriter:
             self._store.delete(count.name_for(name), flush=True)
 
     def _clear_older_set(self) -> None:
-        """What is left of one would be read as part of this one."""
+        """Removes the shards left from an earlier set, which a reader would add to this set."""
         pattern = re.compile(re.escape(self._name) + r"(-[0-9]{5,})?")
         written = {self._name_of(number) for number in range(len(self.paths))}
         for name in filter(pattern.fullmatch, self._counts.keys() - self._before.keys() - written):

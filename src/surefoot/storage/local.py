@@ -473,16 +473,16 @@ class LocalStore:
         return True
 
     def delete(
-        self, name: str, *, flush: bool = False, patient: bool = True, via: str | None = None
+        self, name: str, *, flush: bool = False, patient: bool = True, trash: str | None = None
     ) -> None:
-        """A file that is open may linger under another name, in `via` or else beside it."""
+        """A file that is open may linger under another name, in the `trash` folder or beside it."""
         folder = self.folder_of(name)
 
         def by_way_of_another_name(path: str) -> None:
             """On Windows and SMB, a deleted file can stay listed, unreadable, while it is open."""
             if not self._system.is_link(path) and self._system.stat(path).is_folder:
                 raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
-            aside = self.join(via or folder, leftover_name())
+            aside = self.join(trash or folder, leftover_name())
             try:
                 self._system.rename(path, self._native(aside))
             except OSError:
@@ -490,7 +490,7 @@ class LocalStore:
             else:
                 self._delete_or_report(aside)
 
-        must_free = (flush or via or self._system.windows) and not name.endswith(DELETED)
+        must_free = (flush or trash or self._system.windows) and not name.endswith(DELETED)
         with contextlib.suppress(FileNotFoundError):
             remove = by_way_of_another_name if must_free else self._system.remove
             self._change(name, remove, patient=patient)
@@ -527,16 +527,16 @@ class LocalStore:
         observer = Observer(leftover=self._observer.leftover)
         quietly = LocalStore(self._root, self._system, self._guard, observer)
         with contextlib.suppress(OSError):
-            via = self.way_out(folder)
+            trash = self.trash_folder(folder)
             for name, is_folder in [*self.walk(folder)]:
                 if is_folder:
                     self.remove_if_empty(self.join(folder, name))
                 else:
                     with contextlib.suppress(OSError):
-                        quietly.delete(self.join(folder, name), patient=False, via=via)
+                        quietly.delete(self.join(folder, name), patient=False, trash=trash)
         return self.remove_if_empty(folder)
 
-    def way_out(self, folder: str) -> str | None:
+    def trash_folder(self, folder: str) -> str | None:
         """The path where Windows may keep the names of open files, so that their folder can go."""
         if not self._system.windows:
             return None

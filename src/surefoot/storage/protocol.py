@@ -1,4 +1,7 @@
-"""What every store can do. A commit needs only `create`, `read_into`, `list` and `delete`."""
+"""What every store can do.
+
+A commit needs only `create`, `stat`, `read_into`, `list` and `delete`.
+"""
 
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias

@@ -30,7 +30,7 @@ GRACE_SECONDS = 3.0  # that a process of another host may stand still on what it
 _CLAIM, _READY, _COPYING, _DONE = (PRIVATE + n for n in ("claim-", "ready", "copying", "done"))
 _MAX_JOURNAL = 16 << 20
 # Readers open these first. They leave first and arrive last, so that no mixed set ever loads.
-_ENTRANCES = (".index", ".json", *reversed(SAVED_MODEL_FILES))
+_COMMIT_FILES = (".index", ".json", *reversed(SAVED_MODEL_FILES))
 
 
 class HeldError(Exception):
@@ -45,7 +45,7 @@ class JournalError(Exception):
 
 
 def _arrival(name: str) -> tuple[int, str]:
-    return max((n for n, end in enumerate(_ENTRANCES, 1) if name.endswith(end)), default=0), name
+    return max((n for n, end in enumerate(_COMMIT_FILES, 1) if name.endswith(end)), default=0), name
 
 
 class Stage:

@@ -198,7 +198,7 @@ def test_saving_through_memory_writes_the_same_files(tmp_path, monkeypatch):
 
     folders, real = [], tf_savers._write_through_memory
     monkeypatch.setattr(tf_savers, "_write_through_memory", spy)
-    protection.scanned_folders.add(str(tmp_path / "memory"))
+    protection.unrenamable_folders.add(str(tmp_path / "memory"))
     for folder in (tmp_path / "memory", tmp_path / "disk"):
         train(folder, 1)
         with tf.Graph().as_default(), v1.Session() as session:
@@ -233,14 +233,14 @@ def test_a_scanner_that_keeps_every_new_file_open(tmp_path, said):
         for saves in range(1, 50):
             weights.assign_add(tf.ones(2_000_000))
             manager.save()
-            if saves >= 3 and str(tmp_path) in protection.scanned_folders:
+            if saves >= 3 and str(tmp_path) in protection.unrenamable_folders:
                 break
     finally:
         stop.set()
         scanner.join()
         for file in opened.values():
             file.close()
-    assert str(tmp_path) in protection.scanned_folders
+    assert str(tmp_path) in protection.unrenamable_folders
     wait_until_tidy(tmp_path)
     assert len(names_in(tmp_path)) == 3
     assert np.all(surefoot.load(tmp_path)["w/.ATTRIBUTES/VARIABLE_VALUE"] == saves)

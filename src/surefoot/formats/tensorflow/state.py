@@ -49,7 +49,7 @@ class State:
 
     @property
     def suits_tensorflow(self) -> bool:
-        """Whether stock TensorFlow finds a latest checkpoint named in it."""
+        """Whether plain TensorFlow finds a latest checkpoint named in it."""
         try:
             return bool(self.data and state_file.parse_as_tensorflow(self.data))
         except MalformedError:
@@ -155,7 +155,7 @@ def is_needed(checkpoints: Collection[Reference]) -> bool:
 
 
 def fault(listing: Listing, checkpoints: Collection[Reference], latest: Reference) -> str | None:
-    """Why stock TensorFlow's `latest_checkpoint` would not give `latest`."""
+    """Why TensorFlow's own `latest_checkpoint` would not give `latest`."""
     state = of(listing)
     if state.error:
         raise state.error

@@ -33,7 +33,7 @@ def _rmtree(call: patching.Call) -> Any:
     if local.SYSTEM.windows:
         # It has to come first: a file that is deleted while open can no longer be moved.
         with contextlib.suppress(OSError):
-            _move_files_out(folder, disk.way_out(folder), patient=not call["ignore_errors"])
+            _move_files_out(folder, disk.trash_folder(folder), patient=not call["ignore_errors"])
         return call()
     try:
         return call()
@@ -59,13 +59,13 @@ def _whole(text: str) -> str:
         return text
 
 
-def _move_files_out(folder: str, via: str | None, *, patient: bool) -> None:
+def _move_files_out(folder: str, trash: str | None, *, patient: bool) -> None:
     disk = session.disk
-    before = set(disk.names(via)) if via else set()
+    before = set(disk.names(trash)) if trash else set()
     for name, is_folder in list(disk.walk(folder)):
         path = disk.join(folder, name)
         if not is_folder and not disk.is_link(path):
             with contextlib.suppress(OSError):
-                deleting.delete_now(disk, path, patient=patient, via=via)
-    if via and any(name.endswith(local.DELETED) for name in set(disk.names(via)) - before):
+                deleting.delete_now(disk, path, patient=patient, trash=trash)
+    if trash and any(name.endswith(local.DELETED) for name in set(disk.names(trash)) - before):
         session.report.averted(f"Deleted {quoted(folder)}, though files in it were still open.")

@@ -76,17 +76,19 @@ class Follower:
     ) -> Any:
         team, receipt, resend_until = self._team, None, 0.0
         while True:  # Each call starts a new wait, so that writing is not taken for silence.
-            for mail, lost in team.watch([0]):
+            for messages, lost in team.watch([0]):
                 # Resending ends, since the leader takes even a torn message for a sign of life.
                 if sent and not sent[-1] and time.monotonic() < resend_until:
                     sent[-1] = team.tell(str(max(calls)), receipt)
-                current = [found for found in mail if found.message.turn == team.turn]
+                current = [found for found in messages if found.message.turn == team.turn]
                 for found in current:
                     if found.message.subject == VERDICT and (verdict := team.read(found)):
                         return verdict
                 if lost:
                     return {"lost": lost[0]}
-                if any(f.message.turn > team.turn and f.message.subject.isdecimal() for f in mail):
+                if any(
+                    f.message.turn > team.turn and f.message.subject.isdecimal() for f in messages
+                ):
                     if any(found.message.subject == VERDICT for found in current):
                         continue  # It could not be read just now.
                     return {"lost": "went on to a later save"}

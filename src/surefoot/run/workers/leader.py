@@ -110,8 +110,8 @@ class Leader(Saver):
             if (answer := team.read(found)) is not None:
                 answers[found.message.rank] = answer
 
-        for mail, lost in team.watch(waiting):
-            new = [f for f in mail if f.message.rank in waiting and f.message[1::2] == subject]
+        for messages, lost in team.watch(waiting):
+            new = [f for f in messages if f.message.rank in waiting and f.message[1::2] == subject]
             _threads.for_each(read, new, _READERS)
             for rank in lost.keys() - answers.keys():
                 absent.setdefault(lost[rank], []).append(rank)

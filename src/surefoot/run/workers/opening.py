@@ -56,7 +56,9 @@ def _prove_shared(team: Team) -> None:
         unheard = {0} if team.group.rank else set(range(1, team.group.size))
         for _ in polls(SHOW_SECONDS):
             unheard -= {
-                f.message.rank for f in team.mail() if f.message.rank in unheard and team.read(f)
+                f.message.rank
+                for f in team.messages()
+                if f.message.rank in unheard and team.read(f)
             }
             if not unheard:
                 break

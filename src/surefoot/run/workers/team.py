@@ -92,7 +92,7 @@ class Team:
             ]
         return []
 
-    def mail(self) -> list[Found]:
+    def messages(self) -> list[Found]:
         return [found for found in self.look(self.inbox) if found.message.writer == self.writer]
 
     def read(self, found: Found) -> Any:
@@ -106,7 +106,7 @@ class Team:
                 self.store.delete(names.private(file))
 
     def watch(self, ranks: Collection[int]) -> Iterator[tuple[list[Found], dict[int, str]]]:
-        """Yields the mail again and again, with why any of `ranks` will write no more this turn.
+        """Yields the messages at each look, with why any of `ranks` will write no more this turn.
 
         The caller may take workers out of `ranks` meanwhile.
         """
@@ -116,13 +116,13 @@ class Team:
             # Before the listing, so that a worker's last message is in it.
             near = [rank for rank in ranks if rank in self._neighbours]
             dead = [rank for rank in near if processes.is_alive(self._neighbours[rank]) is False]
-            now, mail = time.monotonic(), self.mail()
-            heard.update((found.message.rank, now) for found in mail if found.file not in seen)
-            seen.update(found.file for found in mail)
+            now, messages = time.monotonic(), self.messages()
+            heard.update((found.message.rank, now) for found in messages if found.file not in seen)
+            seen.update(found.file for found in messages)
             silent = [rank for rank in ranks if now - heard[rank] > self.patience]
             lost = dict.fromkeys(silent, f"gave no sign for {self.patience:g} s")
             lost.update(dict.fromkeys(dead, "ended"))
-            for found in mail:
+            for found in messages:
                 _, turn, rank, subject = found.message
                 quits = (
                     turn <= self.turn
@@ -131,7 +131,7 @@ class Team:
                 )
                 if quits and rank in ranks and (reason := self.read(found)):
                     lost[rank] = f"gave up ({printable(reason)})"
-            yield mail, lost
+            yield messages, lost
 
     @contextlib.contextmanager
     def heartbeats(self) -> Iterator[None]:

@@ -90,7 +90,7 @@ def _entry(path: Any) -> FileInfo | None:
 
 def _exists(path: str) -> bool:
     disk = session.disk
-    if recovery.staged_version(path, lend=False):
+    if recovery.staged_version(path, pin=False):
         return True
     return bool(disk.find(path) or disk.is_link(path)) and not deleting.is_deleted(path)
 
@@ -110,12 +110,12 @@ class _FileSystem:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._original, name)
 
-    def _newest(self, path: Any, *, lend: bool = True) -> Any:
+    def _newest(self, path: Any, *, pin: bool = True) -> Any:
         if not (whole := _local(path)):
             return path
         if not session.disk.is_folder(whole):
             recovery.recover(os.path.dirname(whole))
-            staged = recovery.staged_version(whole, lend=lend)
+            staged = recovery.staged_version(whole, pin=pin)
             if staged and session.disk.find(staged):  # and not a checkpoint's prefix
                 return staged
         if deleting.is_deleted(whole):
@@ -148,7 +148,7 @@ class _FileSystem:
     @_raising_as_tensorflow
     def FileExists(self, path: Any) -> Any:
         with session.backlog.lock if session.backlog.jobs else contextlib.nullcontext():
-            newest = self._newest(path, lend=False)
+            newest = self._newest(path, pin=False)
             try:
                 return self._original.FileExists(newest)
             except errors().NotFoundError:
@@ -158,7 +158,7 @@ class _FileSystem:
     @_raising_as_tensorflow
     def Stat(self, path: Any) -> Any:
         with session.backlog.lock if session.backlog.jobs else contextlib.nullcontext():
-            return self._original.Stat(self._newest(path, lend=False))
+            return self._original.Stat(self._newest(path, pin=False))
 
     def IsDirectory(self, path: Any) -> Any:
         """Raises `PathError`, since `isdir` would turn TensorFlow's own errors into False."""
@@ -174,7 +174,7 @@ class _FileSystem:
 
         def open_newest() -> Any:
             with session.backlog.lock:
-                return self._original.BufferedInputStream(self._newest(path, lend=False), *rest)
+                return self._original.BufferedInputStream(self._newest(path, pin=False), *rest)
 
         try:
             return self._past_holders(whole, open_newest)
@@ -240,7 +240,7 @@ class _FileSystem:
         if not whole or disk.is_folder(whole) or disk.is_link(whole) or is_special(whole):
             return self._original.CopyFile(source, target, overwrite)
         refused = (not overwrite and _exists(whole)) or disk.is_read_only(whole)
-        in_place = is_placeholder(whole) and not recovery.staged_version(whole, lend=False)
+        in_place = is_placeholder(whole) and not recovery.staged_version(whole, pin=False)
         if refused or in_place or not disk.find(whole):
             return self._original.CopyFile(source, destinations.respelt(target), overwrite)
         with (

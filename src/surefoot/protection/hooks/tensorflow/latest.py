@@ -100,7 +100,7 @@ def _ask_tensorflow(call: patching.Call, given: Any) -> tuple[Any, ValueError | 
         state, failure = None, error
     if state is None:
         path = _path_of_state(given, call["latest_filename"])
-        newest = recovery.staged_version(path, lend=False) or path
+        newest = recovery.staged_version(path, pin=False) or path
         if not deleting.is_deleted(newest) and _state_at(newest).suits_tensorflow:
             raise OSError(errno.EIO, "TensorFlow failed to read it", path)
     return state, failure
@@ -241,7 +241,7 @@ def _is_beyond_checking(prefix: str) -> bool:
 
     if not destinations.local_text(prefix):
         return True
-    return bool(recovery.staged_version(_whole(prefix) + bundle.INDEX, lend=False))
+    return bool(recovery.staged_version(_whole(prefix) + bundle.INDEX, pin=False))
 
 
 def _listing(folder: str) -> "Listing":

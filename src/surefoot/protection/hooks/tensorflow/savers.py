@@ -39,7 +39,7 @@ def _write_bundle(prefix: str, write: Callable[[str], str], *, makes_folders: bo
     with transaction.as_save_error(path):
         recovery.recover(folder)
     failure = None
-    if folder not in session.scanned_folders:
+    if folder not in session.unrenamable_folders:
         kinds = ("FailedPrecondition", "Unknown", "PermissionDenied", "NotFound", "AlreadyExists")
         refusals: Any = (*(getattr(errors(), f"{kind}Error") for kind in kinds), UnicodeDecodeError)
         try:
@@ -55,11 +55,11 @@ def _write_bundle(prefix: str, write: Callable[[str], str], *, makes_folders: bo
             if not stage.written():
                 raise errors().NotFoundError(None, None, "The save did not arrive on this host.")
     except errors().OpError:
-        session.scanned_folders.discard(folder)
+        session.unrenamable_folders.discard(folder)
         if failure is None:
             raise
         raise failure from None  # No scanner was to blame, or another host does the writing.
-    session.scanned_folders.add(folder)
+    session.unrenamable_folders.add(folder)
     if failure and not transaction.is_staged(folder):
         session.report.averted(
             f"TensorFlow could not rename its own new files in {quoted(folder)}, as when a "
