@@ -15,6 +15,7 @@ from support import mounts
 from support.protected import files_in, held, names_in, wait_until_tidy
 
 import surefoot
+from surefoot.codec import state_file
 from surefoot.protection.hooks.tensorflow import savers as tf_savers
 from surefoot.protection.session import session as protection
 
@@ -278,6 +279,49 @@ def test_a_lost_state_file_is_rebuilt(tmp_path, content, said):
     assert train(tmp_path, 0) == 10
     assert state.read_text().startswith('model_checkpoint_path: "ckpt-10"')
     assert "the latest checkpoint is 'ckpt-10'" in said()
+
+
+def test_a_large_file_in_the_state_files_place_is_kept_whole(tmp_path):
+    train(tmp_path, 1)
+    (tmp_path / "checkpoint").write_bytes(content := b"\xff" * (17 << 20))
+    assert train(tmp_path, 0) == 1
+    [backup] = tmp_path.glob("checkpoint.broken-*")
+    assert backup.read_bytes() == content
+
+
+def test_a_rebuild_gives_way_to_a_writer(tmp_path, monkeypatch):
+    def render_as_a_writer_saves(prefixes):
+        (tmp_path / "checkpoint").write_bytes(theirs)
+        return render(prefixes)
+
+    train(tmp_path, 1)
+    theirs, render = (tmp_path / "checkpoint").read_bytes(), state_file.render
+    (tmp_path / "checkpoint").unlink()
+    monkeypatch.setattr(state_file, "render", render_as_a_writer_saves)
+    assert train(tmp_path, 0) == 1
+    assert (tmp_path / "checkpoint").read_bytes() == theirs
+
+
+def test_a_prefix_that_ends_in_a_slash_is_checked(tmp_path, said):
+    prefix = os.path.join(tmp_path, "")
+    write(prefix, 1)
+    v1.train.update_checkpoint_state(str(tmp_path), prefix)
+    assert (read(tf.train.latest_checkpoint(str(tmp_path))), said()) == (1, "")
+    (tmp_path / DATA).write_bytes(b"")
+    os.utime(tmp_path / ".index", (1, 1))
+    tf.train.get_checkpoint_state(str(tmp_path))
+    assert "cannot be used" in said()
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_the_latest_falls_back_past_a_damaged_v1_checkpoint(tmp_path, sharded, said):
+    with tf.Graph().as_default(), v1.Session() as session:
+        session.run(tf.Variable(1.0).initializer)
+        saver = v1.train.Saver(sharded=sharded, write_version=v1.train.SaverDef.V1)
+        older, newer = (saver.save(session, str(tmp_path / "m.ckpt"), step) for step in (1, 2))
+    assert (tf.train.latest_checkpoint(str(tmp_path)), said()) == (newer, "")
+    flip_a_byte(tmp_path / os.path.basename(newer).replace("?", "0"))
+    assert tf.train.latest_checkpoint(str(tmp_path)) == older
 
 
 @portable
