@@ -538,3 +538,22 @@ def test_each_worker_keeps_its_own_place_in_the_records(tmp_path):
 
     assert on_threads(2, work) == [[0, 1], [10, 11, 12]]
     assert on_threads(2, work) == [[2, 3], [13, 14, 15]]
+
+
+@pytest.mark.parametrize("verb", ["write", "read"])
+def test_an_error_has_the_same_path_and_remedy_on_every_worker(tmp_path, monkeypatch, verb):
+    def fail(rank, doing, name):
+        if rank == 1 and doing == verb and ".data-" in name:
+            raise OSError(errno.EACCES, "Permission denied")
+
+    def work(rank):
+        run = surefoot.Run(tmp_path, distributed=True)
+        with pytest.raises(surefoot.SurefootError) as caught, run:
+            run.resume(state_at(-1, rank))
+            run.save(2, state_at(2, rank))
+        return caught.value.path, caught.value.remedy
+
+    train(tmp_path, [1])
+    spy_on_stores(monkeypatch, fail)
+    first, *others = on_threads(SIZE, work)
+    assert all(first) and others == [first] * (SIZE - 1)
