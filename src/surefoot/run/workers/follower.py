@@ -23,6 +23,7 @@ class Follower:
 
     def __init__(self, team: Team) -> None:
         self._team = team
+        self.capture = team.capture
 
     def resume(self, state: Any, given: Any) -> tuple[Checkpoint, Any] | None:
         return resuming.follow(self._team, state, given)
@@ -35,9 +36,6 @@ class Follower:
         except BaseException as error:
             self._team.tell(WITHDRAWN, describe(error))
             raise
-
-    def capture(self, state: Any) -> Captured:
-        return self._team.capture(state)
 
     def close(self) -> None:
         pass

@@ -30,6 +30,7 @@ class Leader(Saver):
         super().__init__(scan, keep, team.writer)
         self._workers = team.worker.size
         self._team = team
+        self.capture = team.capture  # type: ignore[method-assign]
         self._attempts = 0  # in this turn
         self._calls: list[str] = []
         self._decided = False
@@ -44,9 +45,6 @@ class Leader(Saver):
         self._attempts, self._decided = 0, False
         with self._telling_of_failure():
             yield
-
-    def capture(self, state: Any) -> Captured:
-        return self._team.capture(state)
 
     def save(
         self, captured: Captured, about: Manifest, overtaken: Callable[[], bool]
