@@ -41,6 +41,7 @@ class Catalog:
         self._manifests: dict[tuple[str, int], Manifest] = {}  # by prefix and size of the index
         self._reports = sidecars.Reports(store)
         self._failed: set[str] = set()
+        self.last_scan = earlier
         seen = [e.prefix for e in earlier.checkpoints if not e.pending] if earlier else []
         self._known = seen[-1] if seen else None  # the newest checkpoint that is known to have been
 
@@ -72,6 +73,7 @@ class Catalog:
         scan.orphaned = set(self._orphaned(scan))
         present = {entry.prefix for entry in scan.checkpoints}
         self._manifests = {key: m for key, m in self._manifests.items() if key[0] in present}
+        self.last_scan = scan
         return scan
 
     def catch_up(self, folder: str = "") -> None:

@@ -74,17 +74,18 @@ class Saver:
         def open_and_use(reference: Reference) -> Resumed:
             return Checkpoint(reference), use(reference)
 
-        if isinstance(given, Checkpoint):
-            found = given, use(given._reference)
-        elif given is not None:
-            found = locating.use_path(given, open_and_use)
-        else:
+        if given is None:
             self._catalog.catch_up()
-            self.housekeeper.inherit(self._scan())
-            if not (newest := self._catalog.newest(open_and_use, resuming=True)):
-                return None
-            found = newest[1]
-        self._continue_from(found[0])
+            newest = self._catalog.newest(open_and_use, resuming=True)
+            found, scan = newest and newest[1], self._catalog.last_scan or self._scan()
+            self._commit = max(self._commit, scan.highest_commit)
+            self.housekeeper.inherit(scan)
+        elif isinstance(given, Checkpoint):
+            scan, found = self._scan(), (given, use(given._reference))
+        else:
+            scan, found = self._scan(), locating.use_path(given, open_and_use)
+        if found:
+            self._continue_from(found[0], scan)
         return found
 
     def _scan(self, *, indexes: bool = False) -> Scan:
@@ -92,13 +93,12 @@ class Saver:
         self._commit = max(self._commit, scan.highest_commit)
         return scan
 
-    def _continue_from(self, checkpoint: Checkpoint) -> None:
+    def _continue_from(self, checkpoint: Checkpoint, scan: Scan) -> None:
         """A checkpoint from elsewhere starts a history: many runs may start from that one."""
         reference, self._previous = checkpoint._reference, checkpoint
         if reference.store.locate() == self._store.locate():
             with contextlib.suppress(OSError):
                 self._catalog.mark_sound(reference.prefix)
-        scan = self._scan()
         entry = next((e for e in scan.entries if e.prefix == reference.prefix), None)
         if entry and entry.name:
             self._history = checkpoint._about.history or None
