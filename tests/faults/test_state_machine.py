@@ -10,6 +10,7 @@ import itertools
 import os
 import random
 import sys
+import types
 
 import pytest
 from hypothesis import Phase, settings
@@ -105,8 +106,7 @@ class Machine(RuleBasedStateMachine):
             (local, "LONGEST_LAG_SECONDS", 0),
             (retry, "PAUSES", (0, 0)),
             (retry, "PATIENCE_SECONDS", 0),
-            (watching, "_FIRST_PAUSE", 0),
-            (watching, "_PRUNING_SECONDS", 0),
+            (watching, "retry", types.SimpleNamespace(attempts=self.while_the_writers_go_on)),
             (log, "isEnabledFor", lambda _: False),
         ]:
             self.patch.setattr(target, name, value)
@@ -119,6 +119,14 @@ class Machine(RuleBasedStateMachine):
             write_bytes(open_store(self.folder), file, b"mine")
         self.disk.before = self.before_operation
         self.may_lag = self.disk.lagging = may_lag
+
+    def while_the_writers_go_on(self, seconds, **_):
+        """A watcher's waiting, which lasts as long as the saves that are under way."""
+        yield
+        if seconds:
+            for writer in self.programs[:2]:
+                writer.proceed()
+            yield
 
     def before_operation(self, operation, path):
         simulated_processes.before_operation(operation, path)
@@ -435,6 +443,19 @@ def test_nor_one_that_ends_while_it_looks(pause, state_file_is_held):
             first.proceed()
             newcomer.proceed()
             assert len(machine.acknowledged) == 3
+
+
+def test_a_watcher_that_starts_at_any_instant_of_a_save_keeps_what_it_yields():
+    for operations in itertools.count(1):
+        with two_hosts(last=1) as machine:
+            writer = machine.programs[0]
+            machine.save(0, ALL, resume=False)
+            machine.save(0, operations, resume=False)
+            if not writer.busy:
+                break
+            machine.watch(2, ALL, every=True)
+            assert machine.programs[2].held
+            writer.proceed()
 
 
 _EXAMPLES = os.environ.get("SUREFOOT_EXAMPLES")

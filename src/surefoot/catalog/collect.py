@@ -20,9 +20,7 @@ from surefoot.formats.bundle import PENDING
 from surefoot.formats.tensorflow import TENSORFLOW, state
 from surefoot.storage import Store, local
 from surefoot.storage.explaining import explain
-
-# A writer on another host cannot be proved dead. What it left half-written goes after this long.
-ABANDONED_SECONDS = 3600.0
+from surefoot.storage.processes import ABANDONED_SECONDS
 
 CHECKPOINT, UNFINISHED, LEFTOVER = "checkpoint", "unfinished save", "leftover"
 

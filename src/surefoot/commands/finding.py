@@ -137,6 +137,6 @@ def _starts_with_record(file: RecordFile) -> bool:
         stream, _ = streams.open_stream(RecordFile(file.store, file.name, file.size), 0, 4096)
         return framing.length_at(stream.peek(framing.HEADER)) is not None
     except (NotFoundError, PathError) as error:
-        if isinstance(error.__cause__, OSError) and retry.is_passing(error.__cause__):
+        if retry.is_passing(retry.origin(error)):
             raise
         return False  # It has gone, is growing, or is closed to this user.

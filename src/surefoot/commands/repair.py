@@ -127,7 +127,7 @@ def _mend_state_file(scan: Scan, recovered: list[str], result: Repair, progress:
 
 
 def _publish(stage: Stage, result: Repair) -> None:
-    disk, subject = local.LocalStore("", local.SYSTEM), quoted(stage.target(stage.subject))
+    disk, subject = local.by_path(), quoted(stage.target(stage.subject))
     kept, old = stage.target(f"replaced-{os.urandom(2).hex()}"), []
 
     def keep_old_files() -> None:

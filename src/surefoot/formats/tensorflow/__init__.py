@@ -11,8 +11,8 @@ from surefoot.formats import bundle, native, reading
 from surefoot.formats.base import Listing, Reader, Reference
 from surefoot.formats.tensorflow import state, v1
 from surefoot.storage import Store, find, read_bytes
+from surefoot.storage.staging import SAVED_MODEL_FILES
 
-_SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _STEP = re.compile(r"-(\d{1,18})(?:\.ckpt)?$", re.ASCII)
 # The last number in a name, unless it is a fraction, and so a score.
 _COUNTER = re.compile(r"(?<![0-9])(?<![0-9]\.)[0-9]+(?=[^0-9]*$)")
@@ -95,7 +95,7 @@ class _TensorFlow(bundle.BundleFormat):
         return self.reference(Listing(there), prefix) if exists else None
 
     def resolve(self, listing: Listing, name: str) -> Reference | Store | None:
-        is_export = any(map(listing.lists_file, _SAVED_MODEL_FILES))
+        is_export = any(map(listing.lists_file, SAVED_MODEL_FILES))
         folder = None
         if is_export and not native.NATIVE.discover(listing):
             folder = listing.store.child("variables")
@@ -103,7 +103,7 @@ class _TensorFlow(bundle.BundleFormat):
             return folder
         if found := super().resolve(listing, name):
             return found
-        if name in (state.NAME, *_SAVED_MODEL_FILES) and listing.has_file(name):
+        if name in (state.NAME, *SAVED_MODEL_FILES) and listing.has_file(name):
             return folder or listing.store
         prefix = bundle.split(name)[0]
         for file in listing.files:
