@@ -398,10 +398,10 @@ class Machine(RuleBasedStateMachine):
 
 
 @contextlib.contextmanager
-def two_hosts(last):
+def two_hosts(last, windows=True):
     machine = Machine()
     try:
-        machine.set_up(windows=True, one_host=False, last=last, best=False, seed=0)
+        machine.set_up(windows=windows, one_host=False, last=last, best=False, seed=0)
         yield machine
         machine.changed = True
         machine.what_must_be_kept_is_whole()
@@ -443,6 +443,16 @@ def test_nor_one_that_ends_while_it_looks(pause, state_file_is_held):
             first.proceed()
             newcomer.proceed()
             assert len(machine.acknowledged) == 3
+
+
+def test_a_probe_that_is_collected_while_a_scanner_holds_it_refuses_no_folder():
+    with two_hosts(last=1, windows=False) as machine:
+        save_until(machine, 0, "flush", "")
+        [probe] = {path for _, path in machine.disk.log if "probe" in path}
+        machine.disk.hold(probe, shares_delete=True)
+        machine.save(1, ALL, resume=False)
+        machine.programs[0].proceed()
+        assert len(machine.acknowledged) == 2
 
 
 def test_a_watcher_that_starts_at_any_instant_of_a_save_keeps_what_it_yields():

@@ -159,16 +159,19 @@ def _refuse_prefix(store: Store) -> None:
         )
 
 
-def _probe(store: Store) -> str:
+def _probe(store: Store, *, may_be_held: bool = True) -> str:
     """Writes a file, reads it back, and returns its name."""
-    name, content = names.probe_file(), os.urandom(32)
+    name, content, is_written = names.probe_file(), os.urandom(32), False
     try:
         write_bytes(store, name, content)
+        is_written = True
         if read_bytes(store, name, 0, 64) != content:
             raise OSError(errno.EIO, "A file that was just written reads back differently")
-    except OSError:
+    except OSError as error:
         with contextlib.suppress(OSError):
             store.delete(name)
+        if is_written and may_be_held and retry.may_be_held(error):
+            return _probe(store, may_be_held=False)  # A scanner may keep that one file closed.
         raise
     return name
 
