@@ -3,6 +3,7 @@ import os
 import time
 
 import pytest
+from support.commands import stock_run
 from support.runs import (
     assert_state_at,
     child,
@@ -204,3 +205,11 @@ def test_watching_ends_after_the_timeout_and_refuses_one_checkpoint(tmp_path):
     assert os.listdir(tmp_path) == []
     with pytest.raises(surefoot.PathError, match="Pass its folder"):
         surefoot.watch(train(tmp_path, [1])[0].path)
+
+
+def test_the_newest_of_tensorflows_is_the_one_that_load_takes(tmp_path):
+    stock_run(tmp_path, [900])  # An abandoned run's.
+    watcher = surefoot.watch(stock_run(tmp_path, [100]), timeout=0)
+    assert next(watcher).step == surefoot.load(tmp_path)["w"][0] == 100
+    stock_run(tmp_path, [200])
+    assert [checkpoint.step for checkpoint in watcher] == [200]

@@ -142,9 +142,14 @@ class _Watcher:
             self._cursor.prefix = None
             if self._every:
                 self._cover_what_is_to_come()
-        unseen = [entry for entry in scan.checkpoints if self._cursor.is_before(entry.prefix)]
-        if self._every:  # A listing that lacks the newest may lack those before it too.
-            unseen = [e for e in unseen if e.reference.index_file not in scan.listing.unlisted]
+        prefixes = [entry.prefix for entry in scan.by_age]
+        if not self._every and self._cursor.prefix in prefixes:
+            return scan.by_age[prefixes.index(self._cursor.prefix) + 1 :]
+        unseen = [entry for entry in scan.by_age if self._cursor.is_before(entry.prefix)]
+        if not self._every:
+            return unseen
+        # A listing that lacks the newest may lack those before it too.
+        unseen = [e for e in unseen if e.reference.index_file not in scan.listing.unlisted]
         return sorted(unseen, key=lambda entry: _position(entry.prefix))
 
     def _was_cleared(self, scan: Scan) -> bool:
@@ -206,7 +211,10 @@ class _Watcher:
 
 
 def _position(prefix: str) -> tuple[Any, ...]:
-    """Sorts as a folder is watched: other libraries' by step, then Surefoot's by commit."""
+    """A place in the folder that outlasts the checkpoint, and that no later save reorders.
+
+    Other libraries' go by step, and then Surefoot's by commit.
+    """
     name = native.parse(prefix)
     return (1, *name) if name else (0, TENSORFLOW.step_in(prefix), natural(prefix))
 
