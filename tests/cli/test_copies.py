@@ -267,3 +267,14 @@ def test_damage_is_never_exported(tmp_path, command):
     assert (
         command("export", tmp_path / "run", tmp_path / "w.npz", "--json").json["source"][-1] == "1"
     )
+
+
+def test_a_copy_never_names_a_damaged_checkpoint_as_the_latest(tmp_path, command):
+    good, _ = train(tmp_path / "run", [1, 2])
+    command("cp", tmp_path / "run", copy := tmp_path / "copy")
+    flip(data_of(surefoot.checkpoints(copy)[-1]), 3)
+    command("repair", copy)
+    mended = (copy / "checkpoint").read_text()
+    assert os.path.basename(good.path) in mended
+    command("cp", tmp_path / "run", copy, status=1)
+    assert (copy / "checkpoint").read_text() == mended

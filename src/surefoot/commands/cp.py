@@ -175,11 +175,18 @@ class _Job:
         entries = [
             e for e in there.checkpoints if there.is_here(e) and e.reference.format.uses_state_file
         ]
-        ours = {e.prefix for e in entries if e.name and not e.error} | set(
-            filter(native.parse, arrived)
-        )
-        if ours:
-            wanted = [max(ours, key=lambda prefix: native.parse(prefix) or ())]
+        unverified = {e.prefix: e for e in entries if e.name and not e.error}
+
+        def verify(prefix: str) -> None:
+            if prefix not in arrived:
+                self._progress.verify(unverified[prefix])
+
+        if ours := {*unverified, *filter(native.parse, arrived)}:
+            in_order = sorted(ours, key=lambda prefix: native.parse(prefix) or ())
+            newest, _ = Catalog.newest_among(in_order, verify)
+            if not newest:
+                return
+            wanted = [newest[0]]
         else:
             if self._scan.state.error:  # The order of the checkpoints is then a guess.
                 raise self._scan.state.error
