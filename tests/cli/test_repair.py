@@ -1,5 +1,6 @@
 """`repair`, with stock TensorFlow as the judge."""
 
+import errno
 import os
 import shutil
 
@@ -10,6 +11,7 @@ from support.runs import data_of, flip, python, train
 
 import surefoot
 from surefoot.codec import state_file
+from surefoot.storage import local
 
 pytestmark = pytest.mark.portable
 
@@ -170,22 +172,35 @@ def test_an_old_stranded_save_does_not_become_the_latest(tmp_path, command):
     assert surefoot.load(tmp_path)["w"][0] == 5
 
 
+LEAVES_A_STAGE = """
+    import pathlib, sys, numpy
+    from support.commands import write_stock
+    from surefoot.storage import open_store, staging
+    stage = staging.Stage(open_store(sys.argv[1]))
+    stage.begin("ckpt-1")
+    write_stock(pathlib.Path(stage.staged("ckpt-1")), {"w": numpy.array([float(sys.argv[2])])})
+    stage.flush()
+    stage.seal()
+"""
+
+
 def test_a_save_that_a_protected_script_left_is_finished(tmp_path, command):
-    leave_a_stage = """
-        import pathlib, sys, numpy
-        from support.commands import write_stock
-        from surefoot.storage import open_store, staging
-        stage = staging.Stage(open_store(sys.argv[1]))
-        stage.begin("ckpt-1")
-        write_stock(pathlib.Path(stage.staged("ckpt-1")), {"w": numpy.array([7.0])})
-        stage.flush()
-        stage.seal()
-    """
     old = contents(stock_run(tmp_path, [1]))
-    assert python(leave_a_stage, tmp_path).returncode == 0
+    assert python(LEAVES_A_STAGE, tmp_path, "7").returncode == 0
     assert "Finished the save" in command("repair", tmp_path).out
     assert surefoot.load(tmp_path)["w"][0] == 7
     assert set(old.values()) <= set(contents(tmp_path).values())
+
+
+def test_of_two_saves_left_for_one_name_the_later_is_finished(tmp_path, command, monkeypatch):
+    def no_rename(*_, **__):  # So files are copied into place, and get new times.
+        raise OSError(errno.ENOTSUP, "Operation not supported")
+
+    for value in "78":
+        assert python(LEAVES_A_STAGE, tmp_path, value).returncode == 0
+    monkeypatch.setattr(local.SYSTEM, "rename", no_rename)
+    command("repair", tmp_path)
+    assert surefoot.load(tmp_path)["w"][0] == 8
 
 
 @pytest.mark.parametrize("offset", [3, 5 * 26 + 14])

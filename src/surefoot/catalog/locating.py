@@ -1,6 +1,5 @@
 """From a path to a folder or a checkpoint, whatever form the path takes."""
 
-import errno
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -9,7 +8,7 @@ from surefoot.catalog.scan import Catalog
 from surefoot.errors import DamagedError, NotFoundError, PathError
 from surefoot.formats import FORMATS, reading
 from surefoot.formats.base import Listing, Reference
-from surefoot.storage import Store, open_store, read_bytes
+from surefoot.storage import Store, open_store, read_bytes, retry
 from surefoot.storage.paths import PathArgument
 
 T = TypeVar("T")
@@ -25,8 +24,7 @@ def resolve(path: PathArgument) -> Store | Reference:
         beside = Listing(parent)
     except PathError as error:
         # Access to a bucket is often given for one folder, and this one did list, as empty.
-        is_closed = getattr(error.__cause__, "errno", None) in (errno.EACCES, errno.EILSEQ)
-        if is_closed and store.is_remote:
+        if store.is_remote and retry.is_refusal(retry.origin(error)):
             return store
         raise
     if found := _ask_formats(beside, name):

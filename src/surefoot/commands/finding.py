@@ -14,7 +14,7 @@ from surefoot.codec import framing
 from surefoot.errors import DamagedError, NotFoundError, PathError, SurefootError
 from surefoot.formats import bundle, reading
 from surefoot.formats.base import Listing, Reference
-from surefoot.formats.tensorflow import state
+from surefoot.formats.tensorflow import TEMP_FOLDER, state
 from surefoot.records import streams
 from surefoot.records.counts import counts_in
 from surefoot.records.files import RecordFile
@@ -22,8 +22,6 @@ from surefoot.storage import Store, open_store, read_bytes, retry
 
 T = TypeVar("T")
 
-# Where TensorFlow writes a save before it merges the parts under the prefix.
-_TEMP_FOLDER = re.compile(r"(.+)_temp(?:_[0-9a-f]{32})?")
 _RECORD_NAME = re.compile(r"\.tfrecords?(-\d+(-of-\d+)?)?(\.gz|\.z)?$|tfevents\.\d")
 _LOOK = 1 << 20
 
@@ -77,7 +75,7 @@ def overlooked(scan: Scan) -> SurefootError | None:
 
 
 def is_temp_folder(store: Store, name: str) -> bool:
-    if not _TEMP_FOLDER.fullmatch(name):
+    if not TEMP_FOLDER.fullmatch(name):
         return False
     with reading.explained(store, name):
         return all(file.startswith("part") for file in store.list(name))

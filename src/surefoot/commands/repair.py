@@ -15,7 +15,7 @@ from surefoot.formats.tensorflow import TENSORFLOW, state
 from surefoot.records.files import RecordFile
 from surefoot.storage import Store, local
 from surefoot.storage.explaining import explaining
-from surefoot.storage.staging import HeldError, Stage, finish
+from surefoot.storage.staging import HeldError, Stage, finish, outranked
 
 _ADVICE = "Close what holds it, or check permissions and free space."
 
@@ -43,12 +43,14 @@ def repair(
 
 def _repair_folder(catalog: Catalog, result: Repair, progress: Progress) -> None:
     store = catalog.store
-    for stage in unmerged.waiting_stages(store):
-        _publish(stage, result)
+    stale = outranked(stages := unmerged.waiting_stages(store))
+    for stage in stages:
+        _publish(stage, result, is_outranked=stage in stale)
     scan = before = catalog.scan()
     recovered = []
     for folder in (temp_folders := unmerged.temp_folders(scan)):
         where = quoted(store.locate(folder))
+        catalog.catch_up(folder)
         try:
             prefix, is_new = unmerged.recover(scan, folder, progress)
         except DamagedError as error:
@@ -126,7 +128,7 @@ def _mend_state_file(scan: Scan, recovered: list[str], result: Repair, progress:
         )
 
 
-def _publish(stage: Stage, result: Repair) -> None:
+def _publish(stage: Stage, result: Repair, *, is_outranked: bool) -> None:
     disk, subject = local.by_path(), quoted(stage.target(stage.subject))
     kept, old = stage.target(f"replaced-{os.urandom(2).hex()}"), []
 
@@ -137,7 +139,7 @@ def _publish(stage: Stage, result: Repair) -> None:
                 old.append(name)
 
     try:
-        outcome = finish(stage, before_publishing=keep_old_files)
+        outcome = "outdated" if is_outranked else finish(stage, before_publishing=keep_old_files)
     except HeldError as held:
         disk.remove_scratch(kept)
         who = ", ".join(map(quoted, disk.holders(held.path))) or "another process"

@@ -1,7 +1,6 @@
 """Finds saves that never got their names, and merges those that TensorFlow left in `_temp`."""
 
 import contextlib
-import re
 from typing import NamedTuple
 
 from surefoot._logging import log
@@ -17,11 +16,9 @@ from surefoot.formats import bundle, reading
 from surefoot.formats.base import Reference
 from surefoot.formats.bundle import BundleReader
 from surefoot.formats.shards import ShardReader
-from surefoot.formats.tensorflow import TENSORFLOW, state
+from surefoot.formats.tensorflow import PART_INDEX, TENSORFLOW, state
 from surefoot.storage import Store, local, staging, write_bytes
 from surefoot.storage.staging import Stage
-
-_PART = re.compile(r"part(?:-\d{5}-of-(\d{5}))?\.index")
 
 
 class _Part(NamedTuple):
@@ -89,7 +86,7 @@ def recover(scan: Scan, folder: str, progress: Progress) -> tuple[str, bool]:
 def _parts(scan: Scan, folder: str, progress: Progress) -> list[_Part]:
     store = scan.listing.store
     listing = store.list(folder)
-    matches = list(filter(None, map(_PART.fullmatch, sorted(listing))))
+    matches = list(filter(None, map(PART_INDEX.fullmatch, sorted(listing))))
     if not matches or {int(match[1] or 1) for match in matches} != {len(matches)}:
         raise DamagedError(f"{quoted(store.locate(folder))} lacks part of its save.")
     sizes = {f"{folder}/{file}": entry.size for file, entry in listing.items()}

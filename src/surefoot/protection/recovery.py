@@ -66,8 +66,7 @@ def _recover_stages(store: local.LocalStore, names: list[str]) -> None:
                     stage.discard()
             except (staging.JournalError, OSError) as error:
                 _cannot_finish(stage, error)
-    newest = {stage.subject: n for n, stage in enumerate(sealed) if stage.is_whole()}
-    outranked = [stage for n, stage in enumerate(sealed) if n < newest.get(stage.subject, n)]
+    outranked = staging.outranked(sealed)
     # The outranked go first, or a crash here would leave them to be published later.
     for stage in sorted(sealed, key=lambda stage: stage not in outranked):
         try:
@@ -126,10 +125,7 @@ def _is_named_as_latest(path: str, state_files: Sequence[str] = transaction.STAT
 
     folder, name = os.path.split(path)
     states = (state.read(session.disk.child(folder), file) for file in state_files)
-    # A state file that is torn may have named the checkpoint, like one that cannot be read.
-    return any(
-        said.names(bundle.split(name)[0]) or (said.broken and not said.foreign) for said in states
-    )
+    return any(said.may_have_named(bundle.split(name)[0]) for said in states)
 
 
 def recover_around(path: str, *, again: bool = False) -> None:

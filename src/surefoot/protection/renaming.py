@@ -52,6 +52,7 @@ def rename_folder(source: str, target: str) -> None:
             # If the copy is held as well, its files are published one by one.
             with contextlib.suppress(OSError):
                 disk.rename(copy, target)
+        disk.flush_folder(disk.folder_of(target))  # The source goes next.
         deleting.revive_folder(target)
         transaction.withdraw(source)
         deleting.delete_tree(source)

@@ -208,7 +208,7 @@ def _is_full(error: BaseException, free: int | None) -> bool:
     if isinstance(error, SurefootError) or not isinstance(error, Exception):
         return False
     little = free is not None and free < _NEARLY_FULL and isinstance(error, (OSError, RuntimeError))
-    return little or any(words in str(error) for words in _FULL_WORDS)
+    return retry.is_full(error) or little or any(words in str(error) for words in _FULL_WORDS)
 
 
 def refusal(path: str, error: OSError, kept: Stage | None = None) -> SaveError:

@@ -13,7 +13,8 @@ PAUSES = (0.1, 0.5)  # seconds before the second and the third try of a whole op
 
 _PASSING = {
     *(errno.EIO, errno.EAGAIN, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN),
-    *(errno.ECONNABORTED, errno.ECONNRESET, errno.EHOSTDOWN, errno.EHOSTUNREACH),
+    *(errno.ECONNABORTED, errno.ECONNREFUSED, errno.ECONNRESET),
+    *(errno.EHOSTDOWN, errno.EHOSTUNREACH),
 }
 # Windows' codes for a drive or share that is lost. Python reports 15, 53 and 67 as ENOENT.
 _LOST_DRIVE = {15, 21, 53, 55, 59, 64, 67, 121, 1167, 1231}
@@ -37,6 +38,11 @@ def is_passing(error: OSError) -> bool:
 def may_be_held(error: OSError) -> bool:
     """Whether another process may be the cause. SMB mounts on Linux report holders too."""
     return error.errno in (errno.EACCES, errno.EBUSY, errno.ETXTBSY) and not is_passing(error)
+
+
+def may_hold_open_files(error: OSError) -> bool:
+    """Whether a folder would not go as on NFS and SMB, where a file in it is still open."""
+    return error.errno in (errno.EBUSY, errno.ENOTEMPTY)
 
 
 def is_absent(error: OSError) -> bool:

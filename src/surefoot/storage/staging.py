@@ -356,6 +356,12 @@ def sealed_stages(
     return sorted(sealed, key=lambda stage: stage.sealed_at)
 
 
+def outranked(sealed: list[Stage]) -> list[Stage]:
+    """Those of `sealed_stages` that a later, whole one replaces. They must never be published."""
+    newest = {stage.subject: n for n, stage in enumerate(sealed) if stage.is_whole()}
+    return [stage for n, stage in enumerate(sealed) if n < newest.get(stage.subject, n)]
+
+
 def finish(
     stage: Stage,
     *,

@@ -13,6 +13,10 @@ from surefoot.formats.tensorflow import state, v1
 from surefoot.storage import Store, find, read_bytes
 from surefoot.storage.staging import SAVED_MODEL_FILES
 
+# A saver writes the parts of a save to such a folder, and then merges them under the prefix.
+TEMP_FOLDER = re.compile(r"(.+)_temp(?:_[0-9a-f]{32})?")
+PART_INDEX = re.compile(r"part(?:-\d{5}-of-(\d{5}))?\.index")
+
 _STEP = re.compile(r"-(\d{1,18})(?:\.ckpt)?$", re.ASCII)
 # The last number in a name, unless it is a fraction, and so a score.
 _COUNTER = re.compile(r"(?<![0-9])(?<![0-9]\.)[0-9]+(?=[^0-9]*$)")

@@ -59,6 +59,10 @@ class State:
         """Whether that is the latest, or may be. Other programs then depend on the checkpoint."""
         return bool(self.error) or stem(self.latest or "") == stem(prefix)
 
+    def may_have_named(self, prefix: str) -> bool:
+        """Also true of a file that is torn, which its own saver is still to write again."""
+        return self.names(prefix) or bool(self.broken and not self.foreign)
+
     def listed(self, prefixes: Iterable[str]) -> list[str]:
         """Those that a new state file may list. A saver deletes what is listed, in its own time."""
         known = set(self.stems)

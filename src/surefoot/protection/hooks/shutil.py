@@ -1,7 +1,6 @@
 """`shutil`: deleting a folder whose files are open, and copying a save that is still waiting."""
 
 import contextlib
-import errno
 import os
 from types import ModuleType
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from surefoot._text import quoted
 from surefoot.protection import deleting, destinations, patching, recovery, transaction
 from surefoot.protection.session import session
-from surefoot.storage import local
+from surefoot.storage import local, retry
 
 
 @patching.on_import("shutil", protects="shutil.rmtree")
@@ -38,7 +37,7 @@ def _rmtree(call: patching.Call) -> Any:
     try:
         return call()
     except OSError as error:
-        if error.errno not in (errno.EBUSY, errno.ENOTEMPTY):  # as NFS and SMB report open files
+        if not retry.may_hold_open_files(error):
             raise
     with contextlib.suppress(OSError):
         _move_files_out(folder, os.path.dirname(folder), patient=True)
