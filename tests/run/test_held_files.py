@@ -161,3 +161,13 @@ def test_locks_on_the_last_save_are_no_obstacle(tmp_path):
             fcntl.flock(file, fcntl.LOCK_EX)
         train(tmp_path, [1, 2], keep=1)
     assert resumed_step(tmp_path) == 2
+
+
+def test_the_reports_of_a_half_pruned_checkpoint_go_with_its_data(disk):
+    with surefoot.Run(disk.folder, keep=1, background=False) as run:
+        first = run.save(1, state_at(1)).result()
+        first.report({"accuracy": 0.5})
+        disk.hold(first.path + ".data-00000-of-00001")
+        run.save(2, state_at(2))
+        disk.release_all()
+    assert litter(disk.folder) == []

@@ -119,7 +119,9 @@ def _unfinished_saves(
             is_over = is_alive is False or (is_alive is None and _is_old(entry.modified, by))
         if is_over and entry.condition == "unfinished":
             if not (entry.failed_before or scan.state.names(entry.prefix)):
-                yield removal(entry.reference, entry.size)
+                unfinished = removal(entry.reference, entry.size)
+                unfinished.files.extend(map(names.private, entry.reports))
+                yield unfinished
         elif is_over and entry.pending and entry.condition == "whole":
             yield leftover(entry.prefix + PENDING)
 
