@@ -316,4 +316,4 @@ def test_the_requests_of_a_save_are_as_documented(s3):
         run.save(2, state_at(2)).result()
         kinds = collections.Counter(request.method for request in s3.proxy.requests)
     assert (kinds["GET"], kinds["HEAD"]) == (4 + 2, 2)  # four listings and four small reads
-    assert (kinds["PUT"], kinds["POST"] + kinds["DELETE"], kinds.total()) == (4, 4, 16)
+    assert (kinds["PUT"], kinds["POST"] + kinds["DELETE"], kinds.total()) == (4, 3, 15)

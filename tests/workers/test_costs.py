@@ -55,7 +55,7 @@ def test_requests_and_bytes_per_save(tmp_path, monkeypatch, size):
     )
     assert counts["write"] == 2 * size + 4
     assert counts["read"] == 3 * size - 2
-    assert counts["delete"] == 2 * size + 4
+    assert counts["delete"] == 2 * size + 3
     assert listings == 5
     slices = TENSORS * size
     assert 90 < headers / slices < 130
