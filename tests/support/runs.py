@@ -70,9 +70,10 @@ def litter(path):
 
 
 def warnings_in(caplog):
-    """What was logged, less the warning that the tests' own folders are temporary."""
+    """What was logged, less what says only where the tests run, or how busy the machine is."""
+    ignored = ("in a temporary folder", "is slow compared to the batch time")  # The last is Keras'.
     messages = [r.getMessage() for r in caplog.records if r.levelno >= logging.WARNING]
-    return [message for message in messages if "in a temporary folder" not in message]
+    return [message for message in messages if not any(words in message for words in ignored)]
 
 
 def python(code, *arguments, **options):
