@@ -171,3 +171,19 @@ def test_the_reports_of_a_half_pruned_checkpoint_go_with_its_data(disk):
         run.save(2, state_at(2))
         disk.release_all()
     assert litter(disk.folder) == []
+
+
+def test_a_passing_error_leaves_no_held_index_half_deleted(disk):
+    (first,) = train(disk.folder, [1])
+    disk.hold(first.path + ".index", shares_delete=True)
+    errors = [os_error(errno.EIO)]
+
+    def stutter(operation, path):
+        if operation == "rename" and path.endswith(".surefoot-old") and errors:
+            raise errors.pop()
+
+    with surefoot.Run(disk.folder, keep=1, background=False) as run:
+        run.resume(state_at(0))
+        disk.before = stutter
+        run.save(2, state_at(2))
+    assert not errors and steps_in(disk.folder) == [2]

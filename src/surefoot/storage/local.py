@@ -485,7 +485,9 @@ class LocalStore:
             aside = self.join(trash or folder, leftover_name())
             try:
                 self._system.rename(path, self._native(aside))
-            except OSError:
+            except OSError as error:
+                if retry.is_passing(error):
+                    raise
                 self._system.remove(path)
             else:
                 self._delete_or_report(aside)
