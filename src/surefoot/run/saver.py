@@ -19,7 +19,7 @@ from surefoot.formats.base import Reference
 from surefoot.formats.native import Name
 from surefoot.run.checkpoint import Checkpoint, restore
 from surefoot.run.housekeeping import Housekeeper
-from surefoot.state import Captured, capture
+from surefoot.state import Captured
 from surefoot.state.workers import ALONE
 from surefoot.storage import retry
 from surefoot.storage.paths import PathArgument
@@ -65,9 +65,6 @@ class Saver:
         """Lets the other workers know if this one fails before its save begins."""
         return contextlib.nullcontext()
 
-    def capture(self, state: Any) -> Captured:
-        return capture(state)
-
     def _resume(
         self, given: "Checkpoint | PathArgument | None", use: Callable[[Reference], Any]
     ) -> Resumed | None:
@@ -106,9 +103,8 @@ class Saver:
             self._history = self._history or _new_history()  # It is one of TensorFlow's.
         has_later = any(e.name and e.about.step > checkpoint.step for e in scan.checkpoints)
         if entry and (has_later or checkpoint._about.nan):
-            with contextlib.suppress(
-                PathError
-            ):  # The state is loaded, and advice cannot undo that.
+            # The state is loaded, and advice cannot undo that.
+            with contextlib.suppress(PathError):
                 self._advise(checkpoint, self._scan(indexes=True))
 
     def _advise(self, resumed: Checkpoint, scan: Scan) -> None:

@@ -25,7 +25,7 @@ from surefoot.run.signals import StopSignals
 from surefoot.run.workers import opening
 from surefoot.run.workers.follower import Follower
 from surefoot.run.workers.team import Team
-from surefoot.state import Captured, Snapshotter
+from surefoot.state import Captured, Snapshotter, capture
 from surefoot.storage import open_store
 from surefoot.storage.paths import PathArgument
 
@@ -178,7 +178,7 @@ class Run:
         # The interrupted save may be using the snapshot's buffer, so a handler takes no snapshot.
         background = self._background and not (interrupting or _exit.shutting_down())
         with self._turn():
-            captured = self._saver.capture(state)
+            captured = self._team.capture(state) if self._team else capture(state)
             try:
                 captured = self._snapshotter.take(captured) if background else captured
             except MemoryError:

@@ -23,7 +23,6 @@ class Follower:
 
     def __init__(self, team: Team) -> None:
         self._team = team
-        self.capture = team.capture
 
     def resume(self, state: Any, given: Any) -> tuple[Checkpoint, Any] | None:
         return resuming.follow(self._team, state, given)

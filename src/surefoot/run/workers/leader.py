@@ -30,7 +30,6 @@ class Leader(Saver):
         super().__init__(scan, keep, team.writer)
         self._workers = team.worker.size
         self._team = team
-        self.capture = team.capture  # type: ignore[method-assign]
         self._attempts = 0  # in this turn
         self._calls: list[str] = []
         self._decided = False
