@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support import mounts
+from support.managers import train
 from support.protected import files_in, held, names_in, wait_until_tidy
 
 import surefoot
@@ -24,16 +25,6 @@ pytestmark = pytest.mark.usefixtures("no_pauses")
 portable = pytest.mark.portable
 DATA = ".data-00000-of-00001"
 TWO_HOSTS = {"chief": ["a.invalid:1"], "worker": ["b.invalid:1"]}
-
-
-def train(folder, steps, keep=2):
-    weights = tf.Variable(0.0)
-    manager = tf.train.CheckpointManager(tf.train.Checkpoint(w=weights), str(folder), keep)
-    manager.restore_or_initialize()
-    for _ in range(steps):
-        weights.assign_add(1)
-        manager.save()
-    return float(weights)
 
 
 def write(prefix, value):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
+from support.managers import train
 from support.protected import held, names_in, wait_until_tidy
 
 import surefoot
@@ -24,16 +25,6 @@ FAILURES = (OSError, RuntimeError, tf.errors.OpError)
 def nothing_left_for_the_next_test(drive):
     yield
     session.backlog.jobs.clear()
-
-
-def train(folder, steps, keep=2):
-    weights = tf.Variable(0.0)
-    manager = tf.train.CheckpointManager(tf.train.Checkpoint(w=weights), str(folder), keep)
-    manager.restore_or_initialize()
-    for _ in range(steps):
-        weights.assign_add(1)
-        manager.save()
-    return float(weights)
 
 
 def outages(drive, times, only=()):
