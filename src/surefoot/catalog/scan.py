@@ -55,7 +55,8 @@ class Catalog:
         listing = Listing(self.store)
         scan = Scan(listing, state.of(listing), [])
         self._look_up_newest(scan)
-        references = [each for format in FORMATS.values() for each in format.discover(listing)]
+        formats = [format for format in FORMATS.values() if not format.is_foreign]
+        references = [each for format in formats for each in format.discover(listing)]
         if activity:
             # This comes before any index is asked for, so that a writer that is found dead here
             # cannot commit after its save has been found unfinished.

@@ -37,7 +37,7 @@ class Stored(Protocol):
 
     @property
     def tree(self) -> Any:
-        """The JSON that was saved with the tensors; None in a checkpoint of TensorFlow's."""
+        """Our JSON, another library's `trees.Plain`, or None in a checkpoint of TensorFlow's."""
 
     @property
     def tensors(self) -> Mapping[str, TensorInfo]: ...

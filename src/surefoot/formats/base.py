@@ -102,6 +102,7 @@ class Reference(NamedTuple):
 
 class Format(ABC):
     name: str
+    is_foreign = False  # whether it is a `ForeignFormat`
     uses_state_file = False  # whether TensorFlow's `checkpoint` file is to name its newest
 
     @abstractmethod

@@ -1,6 +1,5 @@
 """Reads and checksums runs of bytes in data files, on several threads, straight into place."""
 
-import errno
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -14,7 +13,8 @@ from surefoot.codec.bundle import Piece
 from surefoot.codec.dtypes import Array
 from surefoot.codec.wire import MalformedError
 from surefoot.errors import SurefootError
-from surefoot.formats.reading import damage, explained
+from surefoot.formats import spans
+from surefoot.formats.reading import damage
 from surefoot.storage import Store
 
 # Neighbours share an allocation, which gets huge pages and so far fewer page faults. It is
@@ -83,12 +83,7 @@ class ShardReader:
         return failed
 
     def fill(self, shard: int, offset: int, view: memoryview) -> None:
-        name = self._files[shard]
-        with explained(self._store, name):
-            if view and self._store.read_into(name, offset, view) < len(view):
-                if self._store.stat(name).size < offset + len(view):
-                    raise MalformedError("it was cut short while being read")
-                raise OSError(errno.EIO, "A read ended before the file did")
+        spans.fill(self._store, self._files[shard], offset, view)
 
     def _checksums(self, segment: _Segment) -> list[int]:
         memory = segment.memory

@@ -3,12 +3,14 @@
 A node is a `Tensor`, `Branch`, `Object` or `WorkerItem`. Any other value stands for itself.
 """
 
+import functools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from surefoot._text import cause, quoted
+from surefoot.codec import trees
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.tensors import Stored
 from surefoot.errors import DamagedError, SurefootError
@@ -67,6 +69,8 @@ class WorkerItem:
 
 def parse(stored: Stored, rank: int | None = None) -> Any:
     """Without a `rank`, what each worker saved for itself becomes a list."""
+    if isinstance(stored.tree, trees.Plain):
+        return _from_plain(stored.tree.value, stored)
     try:
         root = _parse(stored.tree, stored, 0, rank, "")
         _check_repeats([node for node in descendants(root) if isinstance(node, Tensor)])
@@ -132,6 +136,19 @@ def _check_repeats(tensors: list[Tensor]) -> None:
             raise ValueError("it names the same bytes twice")
         if (first.info, first.as_bytes, first.strings) != (node.info, node.as_bytes, node.strings):
             raise ValueError(f"it names {node.name!r} in two forms")
+
+
+def _from_plain(value: Any, stored: Stored) -> Any:
+    if isinstance(value, trees.Slot):
+        return Tensor(value.name, stored.tensors[value.name], value.origin)
+    if not isinstance(value, (dict, list, tuple)):
+        return value
+    kind = containers.kind_of(value) or "dict"
+    entries = {k: _from_plain(v, stored) for k, v in containers.entries(value, kind).items()}
+    if isinstance(value, trees.StandIn):
+        return Branch(kind, entries, functools.partial(trees.StandIn, value.type))
+    metadata = _from_plain(getattr(value, "_metadata", None), stored)
+    return Branch(kind, entries, containers.maker({"kind": kind}, []), metadata)
 
 
 def _parse(node: Any, stored: Stored, depth: int, rank: int | None, scope: str) -> Any:

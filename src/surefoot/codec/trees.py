@@ -1,0 +1,64 @@
+"""The tree in another library's file: ordinary Python values, with a `Slot` for each tensor."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from surefoot._text import printable
+from surefoot.codec.wire import MalformedError
+
+MAX_DEPTH = 60  # A folder puts its files' trees one level down, and a state may be 64 deep.
+MAX_VALUES = 2_000_000
+
+
+class Slot:
+    """The place of a tensor. `origin` names the framework whose array it was, if that is known."""
+
+    __slots__ = ("name", "origin")
+
+    def __init__(self, name: str, origin: str | None = None) -> None:
+        self.name, self.origin = name, origin
+
+
+class StandIn(dict[Any, Any]):
+    """What a pickle held of an object whose class was never imported. `type` names that class."""
+
+    def __init__(self, type: str, entries: Any = ()) -> None:
+        super().__init__(entries)
+        self.type = type
+
+    def __repr__(self) -> str:
+        return f"<stand-in for {printable(self.type)} {super().__repr__()}>"
+
+
+class Plain(NamedTuple):
+    """A `Stored.tree` that is not JSON.
+
+    It holds scalars, `Slot`, `StandIn`, list, tuple, dict, Counter and OrderedDict, the last with
+    PyTorch's `_metadata`. It has no cycle, and keeps within `MAX_DEPTH` and `MAX_VALUES`.
+    """
+
+    value: Any
+
+
+def rebuild(value: Any, leaf: Callable[[Any, tuple[Any, ...]], Any]) -> Any:
+    """A copy of the containers in `value`, with `leaf(item, keys)` in place of everything else."""
+    count = 0
+
+    def visit(value: Any, keys: tuple[Any, ...]) -> Any:
+        nonlocal count
+        if not isinstance(value, (dict, list, tuple)):
+            return leaf(value, keys)
+        if len(keys) >= MAX_DEPTH:
+            raise MalformedError(f"it is nested more than {MAX_DEPTH} deep")
+        if (count := count + len(value)) > MAX_VALUES:
+            raise MalformedError(f"it holds more than {MAX_VALUES:,} values")
+        if not isinstance(value, dict):
+            return type(value)(visit(item, (*keys, n)) for n, item in enumerate(value))
+        copy = StandIn(value.type) if isinstance(value, StandIn) else type(value)()
+        for key, item in value.items():
+            copy[key] = visit(item, (*keys, key))
+        if (metadata := getattr(value, "_metadata", None)) is not None:
+            copy._metadata = visit(metadata, (*keys, "_metadata"))  # type: ignore[attr-defined]
+        return copy
+
+    return visit(value, ())
