@@ -7,6 +7,10 @@ class MalformedError(DamagedError):
     """Gives only the cause. The caller knows the file, and adds its path and the remedy."""
 
 
+class RefusedError(SurefootError):
+    """Past a limit, or of a kind that is not read. The file may be healthy, so it is not damage."""
+
+
 class NewerFormatError(SurefootError):
     """Written by a later release. It is not damage, so nothing falls back past it."""
 

@@ -11,7 +11,7 @@ from surefoot._text import quoted
 from surefoot.codec import slices
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.table import Table
-from surefoot.codec.wire import MalformedError, NewerFormatError
+from surefoot.codec.wire import MalformedError, NewerFormatError, RefusedError
 from surefoot.errors import DamagedError, NotFoundError, SurefootError
 from surefoot.storage import Store, read_bytes
 from surefoot.storage.explaining import unreadable
@@ -38,6 +38,11 @@ def explained(store: Store, name: str) -> Iterator[None]:
         path = store.locate(name)
         reason = f"Cannot read {quoted(path)}: {error}, which this release does not know."
         raise SurefootError(reason, path=path, remedy="Upgrade Surefoot.") from None
+    except RefusedError as error:
+        path = store.locate(name)
+        remedy = error.remedy or "If you trust it, open it with the library that wrote it."
+        reason = f"Cannot read {quoted(path)}: {error.reason}."
+        raise SurefootError(reason, path=path, remedy=remedy) from None
     except SurefootError:
         raise
     except FileNotFoundError:

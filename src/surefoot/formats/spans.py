@@ -14,6 +14,7 @@ from surefoot.formats.reading import damage, explained
 from surefoot.storage import Store
 
 _SEGMENT = 4 << 20  # one read, checksummed while it is still in the cache
+_SMALL = 128 << 10  # Copying or skipping so many bytes costs less than another read.
 
 
 class Span(NamedTuple):
@@ -61,21 +62,31 @@ def fill(store: Store, file: str, offset: int, view: memoryview) -> None:
 
 def _check(store: Store, file: str, spans: Sequence[Span], memory: Sequence[Array | None]) -> None:
     def failing(numbers: Sequence[int]) -> list[int]:
-        segments = [(n, start) for n in numbers for start in range(0, spans[n].size, _SEGMENT)]
-        sums: dict[tuple[int, int], tuple[int, int]] = {}
+        segments = sorted(
+            _Segment(spans[n].offset + start, min(_SEGMENT, spans[n].size - start), n, start)
+            for n in numbers
+            for start in range(0, spans[n].size, _SEGMENT)
+        )
+        sums: dict[_Segment, int] = {}
 
-        def read_segment(segment: tuple[int, int]) -> None:
-            number, start = segment
-            span, whole = spans[number], memory[number]
-            size = min(_SEGMENT, span.size - start)
-            view = (np.empty(size, np.uint8) if whole is None else whole[start : start + size]).data
-            fill(store, file, span.offset + start, view)
-            sums[segment] = 0 if span.crc is None else crc.crc32(view), size
+        def read_group(group: list[_Segment]) -> None:
+            first, size, number, start = group[0]
+            if len(group) == 1 and (whole := memory[number]) is not None:
+                view = whole.data[start : start + size]
+            else:
+                view = np.empty(group[-1].offset + group[-1].size - first, np.uint8).data
+            fill(store, file, first, view)
+            for segment in group:
+                offset, size, number, start = segment
+                part = view[offset - first : offset - first + size]
+                sums[segment] = 0 if spans[number].crc is None else crc.crc32(part)
+                if len(group) > 1 and (whole := memory[number]) is not None:
+                    whole.data[start : start + size] = part
 
-        _threads.for_each(read_segment, segments, store.read_threads)
+        _threads.for_each(read_group, _groups(segments), store.read_threads)
         found = dict.fromkeys(numbers, 0)
-        for segment in segments:
-            found[segment[0]] = crc.combine(found[segment[0]], *sums[segment], crc.ZIP)
+        for each in segments:
+            found[each.number] = crc.combine(found[each.number], sums[each], each.size, crc.ZIP)
         return [n for n in numbers if spans[n].crc not in (None, found[n])]
 
     # The fault may have been in the read and not on the disk, so it has to show twice.
@@ -83,3 +94,25 @@ def _check(store: Store, file: str, spans: Sequence[Span], memory: Sequence[Arra
         span = spans[failed[0]]
         more = f", as do {len(failed) - 1} more" if len(failed) > 1 else ""
         raise damage(store, file, f"{span.what}, at offset {span.offset}, fails its checksum{more}")
+
+
+class _Segment(NamedTuple):
+    offset: int
+    size: int
+    number: int  # of its span
+    start: int  # within its span
+
+
+def _groups(segments: list[_Segment]) -> list[list[_Segment]]:
+    """Small segments that lie close together share one read."""
+    groups: list[list[_Segment]] = []
+    first = end = -_SEGMENT
+    for segment in segments:
+        offset, size = segment.offset, segment.size
+        if size <= _SMALL and 0 <= offset - end <= _SMALL and offset + size - first <= _SEGMENT:
+            groups[-1].append(segment)
+        else:
+            groups.append([segment])
+            first = offset if size <= _SMALL else -_SEGMENT
+        end = offset + size
+    return groups
