@@ -12,6 +12,7 @@ from surefoot.codec.manifest import Manifest
 from surefoot.errors import DamagedError, SurefootError
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.bundle import PENDING
+from surefoot.formats.foreign import Summary
 from surefoot.formats.native import Name
 from surefoot.formats.tensorflow import state
 from surefoot.storage import FileInfo
@@ -42,6 +43,8 @@ class Entry:
     failed_before: bool = False  # A run has found it damaged, and resumed past it.
     reports: list[str] = dataclasses.field(default_factory=list)  # files in `.surefoot`
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)  # saved and reported
+    summary: Summary | None = None  # of one of a folder's `others`, once it has opened
+    has_step: bool = True  # One of those may have none, and then counts as step 0.
 
     @property
     def prefix(self) -> str:

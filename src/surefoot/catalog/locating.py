@@ -5,10 +5,10 @@ from typing import TypeVar
 
 from surefoot._text import quoted
 from surefoot.catalog.scan import Catalog
-from surefoot.errors import DamagedError, NotFoundError, PathError
-from surefoot.formats import FORMATS, reading
+from surefoot.errors import NotFoundError, PathError
+from surefoot.formats import FORMATS, foreign, impostors
 from surefoot.formats.base import Listing, Reference
-from surefoot.storage import Store, open_store, read_bytes, retry
+from surefoot.storage import Store, open_store, retry
 from surefoot.storage.paths import PathArgument
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ def resolve(path: PathArgument) -> Store | Reference:
     if found := _ask_formats(beside, name):
         return found
     if beside.has_file(name):
-        raise _not_a_checkpoint(parent, name)
+        raise impostors.refusal(foreign.sample_of(parent, name, beside.entries[name].size))
     return store
 
 
@@ -43,30 +43,11 @@ def use_path(path: PathArgument, use: Callable[[Reference], T]) -> T:
     target = resolve(path)
     if isinstance(target, Reference):
         return use(target)
-    if found := Catalog(target).newest(use):
+    if found := Catalog(target).newest_or_other(use):
         return found[1]
     raise NotFoundError(
         f"There is no checkpoint at {quoted(target.locate())}.",
         path=target.locate(),
-        remedy="Check the path: it may be a run's folder, a checkpoint's prefix or one of its "
-        "files, or a SavedModel's folder.",
-    )
-
-
-def _not_a_checkpoint(store: Store, file: str) -> DamagedError:
-    with reading.explained(store, file):
-        start = read_bytes(store, file, 0, 2)
-    path = store.locate(file)
-    if start == b"PK" or start[:1] == b"\x80":
-        return DamagedError(
-            f"{quoted(path)} is a pickle or a zip archive, not a checkpoint that Surefoot reads: "
-            "unpickling can run code.",
-            path=path,
-            remedy="If you trust it, load it with the library that wrote it.",
-        )
-    return DamagedError(
-        f"{quoted(path)} is not a checkpoint of Surefoot's or TensorFlow's, or is one that was cut "
-        "short.",
-        path=path,
-        remedy="Pass a run's folder or a checkpoint's prefix.",
+        remedy="Check the path: it may be a folder of checkpoints, one checkpoint's file, prefix "
+        "or folder, or a SavedModel's folder.",
     )

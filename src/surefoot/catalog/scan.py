@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from surefoot._logging import log
 from surefoot._text import quoted
-from surefoot.catalog import leases, names, sidecars
+from surefoot.catalog import leases, names, others, sidecars
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.codec.manifest import Manifest
 from surefoot.errors import DamagedError, NotFoundError, PathError, SurefootError
@@ -41,6 +41,7 @@ class Catalog:
         self._manifests: dict[tuple[str, int], Manifest] = {}  # by prefix and size of the index
         self._reports = sidecars.Reports(store)
         self._failed: set[str] = set()
+        self._others: others.Known = {}
         self.last_scan = earlier
         seen = [e.prefix for e in earlier.checkpoints if not e.pending] if earlier else []
         self._known = seen[-1] if seen else None  # the newest checkpoint that is known to have been
@@ -77,6 +78,22 @@ class Catalog:
         self.last_scan = scan
         return scan
 
+    def others(self, scan: Scan) -> list[Entry]:
+        """The checkpoints of libraries other than TensorFlow, with their headers read."""
+        entries = others.examine_all(scan, self._others)
+        for entry in entries:
+            if scan.sidecars and scan.is_here(entry):
+                entry.reports = self._reports.files(entry.prefix)
+                entry.metrics = self._reports.metrics(entry.prefix)
+        return entries
+
+    def other_series(self, scan: Scan) -> list[Entry]:
+        """The `others` that stand for the folder's checkpoints, if it has none of its own."""
+        if scan.entries or scan.lost:
+            return []
+        others.require_known(entries := self.others(scan))
+        return others.series(entries, self.store)
+
     def catch_up(self, folder: str = "") -> None:
         """Waits for a listing that lags, before a decision that needs all that is there."""
         with reading.explained(self.store, folder):
@@ -92,6 +109,8 @@ class Catalog:
 
     def entry(self, reference: Reference) -> Entry:
         """The entry of one checkpoint in this folder, with its index and its reports read."""
+        if reference.format.is_foreign:
+            return others.examine(reference)
         listing = Listing(self.store)
         scan = Scan(listing, state.of(listing), [])
         self._read_activity(scan)
@@ -224,6 +243,9 @@ class Catalog:
                 raise _OutdatedError
             return self._newest_in(scan, use, resuming)
 
+        return self._despite_races(search)
+
+    def _despite_races(self, search: Callable[[], T]) -> T:
         try:
             return retry.again(search, when=_OutdatedError, pauses=(0,) * _RACES)
         except _OutdatedError:
@@ -232,6 +254,49 @@ class Catalog:
                 path=self.store.locate(),
                 remedy="Check that the folder is still mounted, or have its writer keep more.",
             ) from None
+
+    def newest_or_other(self, use: Callable[[Reference], T]) -> tuple[Entry, T] | None:
+        """`newest`, or in a folder of another library's checkpoints, the newest of those."""
+        if (found := self.newest(use)) or not (scan := self.last_scan) or scan.entries:
+            return found
+        return self._despite_races(lambda: self._newest_other(use))
+
+    def _newest_other(self, use: Callable[[Reference], T]) -> tuple[Entry, T] | None:
+        def use_unless_broken(entry: Entry) -> T:
+            if entry.error:
+                raise entry.error
+            try:
+                return use(entry.reference)
+            except (DamagedError, NotFoundError) as error:
+                if entry not in self.others(self.scan(indexes=False, activity=False)):
+                    raise _OutdatedError from error  # Its library has pruned or rewritten it.
+                raise
+
+        scan = self.scan(indexes=False, activity=False)
+        if not (entries := self.others(scan)):
+            return None
+        others.require_known(entries)
+        if not (series := others.series(entries, self.store)):
+            raise others.none_has_a_step(entries, self.store)
+        found, damaged = self.newest_among(series, use_unless_broken)
+        if not found:
+            if len(series) == 1:
+                raise damaged[series[0]]
+            raise self._none_usable(DamagedError, [*map(str, damaged.values())])
+        # A damaged file may have held a higher step than its name tells.
+        suspects = {e: e.error for e in entries if e.error and e.modified >= found[0].modified}
+        for error in (suspects | damaged).values():
+            _warn_of_fallback(str(error), found[0])
+        return found
+
+    def _none_usable(self, kind: type[SurefootError], reasons: list[str]) -> SurefootError:
+        return kind(
+            f"No checkpoint in {quoted(self.store.locate())} can be used, though something was "
+            "saved there.",
+            path=self.store.locate(),
+            remedy="To start over, move its files away or use another folder.\n"
+            + "\n".join(reasons[:10]),
+        )
 
     @staticmethod
     def newest_among(
@@ -287,16 +352,11 @@ class Catalog:
             if resuming:
                 self.mark_damaged(prefix)
             if found:
-                step, path = found[0].about.step, quoted(found[0].path)
-                log.warning("%s Falling back to step %d, %s.", reason, step, path)
+                _warn_of_fallback(reason, found[0])
         if reasons and not found:
             is_empty = not (resuming or any(e.name or e.has_index for e in scan.entries))
-            raise (NotFoundError if is_empty else DamagedError)(
-                f"No checkpoint in {quoted(self.store.locate())} can be used, though something was "
-                "saved there.",
-                path=self.store.locate(),
-                remedy="To start over, move its files away or use another folder.\n"
-                + "\n".join([*reasons.values()][:10]),
+            raise self._none_usable(
+                NotFoundError if is_empty else DamagedError, [*reasons.values()]
             )
         return found
 
@@ -328,6 +388,10 @@ class Catalog:
         """Takes a mark of damage back: someone has mended the checkpoint, or the fault passed."""
         self._failed.discard(prefix)
         self.store.delete(names.private(names.DAMAGED + prefix))
+
+
+def _warn_of_fallback(reason: str, used: Entry) -> None:
+    log.warning("%s Falling back to step %d, %s.", reason, used.about.step, quoted(used.path))
 
 
 def _passed_over(scan: Scan, used: Entry | None) -> Iterator[str]:

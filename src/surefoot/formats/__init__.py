@@ -1,7 +1,10 @@
 """The checkpoint formats, a module each. A new one is a module and an entry in `FORMATS`."""
 
 from surefoot.formats.base import Format
+from surefoot.formats.files import IMPOSTOR
 from surefoot.formats.native import NATIVE
+from surefoot.formats.safetensors import SAFETENSORS
+from surefoot.formats.shard_index import SHARD_INDEX
 from surefoot.formats.tensorflow import TENSORFLOW
 
 # A folder's checkpoints are in this order, oldest first. A file belongs to the first that finds it.
@@ -12,6 +15,9 @@ FORMATS: dict[str, Format] = {
         NATIVE,
         # Other libraries' folders.
         # Other libraries' files.
+        SHARD_INDEX,
+        SAFETENSORS,
         # What is named like a checkpoint, and is none.
+        IMPOSTOR,
     )
 }

@@ -9,7 +9,7 @@ from surefoot._text import quoted
 from surefoot.codec.dtypes import Array, TensorInfo, byte_count
 from surefoot.codec.manifest import Manifest
 from surefoot.codec.trees import Plain
-from surefoot.errors import NotFoundError, SurefootError
+from surefoot.errors import NotFoundError, PathError, SurefootError
 from surefoot.formats import blocks, reading
 from surefoot.formats.base import Format, Listing, Reference
 from surefoot.storage import Store, read_bytes
@@ -24,7 +24,7 @@ _STEP_KEYS = ("global_step", "step")
 # The digits in `resnet50` are part of a model's name, and those in `loss=0.25` are a score.
 _STEP = re.compile(
     r"(?:^|[-_= ]|(?<![0-9])\.|steps?|epochs?|ep|iter|ckpt|checkpoint|model|weights|snapshot)"
-    r"([0-9]{1,18})(?:[-_]steps)?$",
+    r"(?<!-of-)([0-9]{1,18})(?:[-_]steps)?$",
     re.IGNORECASE,
 )
 
@@ -106,6 +106,7 @@ class Sample(NamedTuple):
     name: str
     size: int
     head: bytes
+    is_unreadable: bool = False
 
     def ends_with(self, *suffixes: str) -> bool:
         return self.name.lower().endswith(suffixes)
@@ -122,8 +123,14 @@ class FileFormat(ForeignFormat):
         """
 
     def discover(self, listing: Listing) -> list[Reference]:
-        found = (self.resolve(listing, file) for file in listing.derived(candidates))
-        return list(filter(None, found))
+        found: list[Reference] = []
+        for file in listing.derived(candidates):
+            try:
+                found += filter(None, [self.resolve(listing, file)])
+            except PathError:
+                # The last format takes it, so that it is reported and the rest are still found.
+                listing.derived(_samples)[file] = Sample(listing.store, file, 0, b"", True)
+        return found
 
     def resolve(self, listing: Listing, name: str) -> Reference | None:
         samples = listing.derived(_samples)

@@ -36,17 +36,17 @@ class Checkpoint:
 
     @property
     def step(self) -> int:
-        """For a checkpoint of TensorFlow's, the number that ends its name, or else 0."""
+        """For another library's, the one recorded inside, else the number ending its name, or 0."""
         return self._about.step
 
     @property
     def path(self) -> str:
-        """The prefix, as TensorFlow and `surefoot.load` take it."""
+        """What `surefoot.load` takes: a prefix, as in TensorFlow, or another library's path."""
         return self._reference.path
 
     @property
     def time(self) -> float:
-        """When it was saved, in Unix seconds; for one of TensorFlow's, its file's time."""
+        """When it was saved, in Unix seconds; for another library's, its file's time."""
         return self._about.time
 
     @property
@@ -106,7 +106,8 @@ class Checkpoint:
 def checkpoints(path: PathArgument) -> list[Checkpoint]:
     """The checkpoints in a folder, oldest first, TensorFlow's own before Surefoot's.
 
-    Their data is not verified. One whose index does not parse is left out, with a warning.
+    In a folder with neither, they are other libraries' checkpoints that have a step. Their data is
+    not verified. One whose index or header shows damage is left out, with a warning.
 
     Args:
         path: A folder, which may be absent, or one checkpoint.
@@ -123,9 +124,9 @@ def checkpoints(path: PathArgument) -> list[Checkpoint]:
     target = locating.resolve(path)
     if isinstance(target, Reference):
         return [Checkpoint(target)]
-    found, scan = [], Catalog(target).scan()
+    found, scan = [], (catalog := Catalog(target)).scan()
     scan.require_state()
-    for entry in scan.checkpoints:
+    for entry in scan.checkpoints or catalog.other_series(scan):
         if entry.condition == "unknown" and entry.error:
             raise entry.error
         if entry.is_described:

@@ -77,6 +77,8 @@ class Saver:
             found, scan = newest and newest[1], self._catalog.last_scan or self._scan()
             self._commit = max(self._commit, scan.highest_commit)
             self.housekeeper.inherit(scan)
+            if not found:
+                self._warn_of_others(scan)
         elif isinstance(given, Checkpoint):
             scan, found = self._scan(), (given, use(given._reference))
         else:
@@ -84,6 +86,20 @@ class Saver:
         if found:
             self._continue_from(found[0], scan)
         return found
+
+    def _warn_of_others(self, scan: Scan) -> None:
+        """Whoever has just moved over from another library may expect its files to be taken."""
+        with contextlib.suppress(PathError):
+            entries = [e for e in self._catalog.others(scan) if not e.prefix.endswith(".npy")]
+            if entries:
+                whole = [entry for entry in entries if entry.is_sound] or entries
+                log.warning(
+                    "Starting from step 0, though %s holds %s, which Surefoot did not save. To go "
+                    "on from there, call run.resume(state, %r).",
+                    quoted(self._store.locate()),
+                    some([entry.prefix for entry in reversed(entries)]),
+                    whole[-1].path,
+                )
 
     def _scan(self, *, indexes: bool = False) -> Scan:
         scan = self._catalog.scan(indexes=indexes, activity=indexes)
@@ -102,7 +118,7 @@ class Saver:
         elif entry and scan.is_here(entry) and not scan.highest_commit:
             self._history = self._history or _new_history()  # It is one of TensorFlow's.
         has_later = any(e.name and e.about.step > checkpoint.step for e in scan.checkpoints)
-        if entry and (has_later or checkpoint._about.nan):
+        if (entry or reference.format.is_foreign) and (has_later or checkpoint._about.nan):
             # The state is loaded, and advice cannot undo that.
             with contextlib.suppress(PathError):
                 self._advise(checkpoint, self._scan(indexes=True))

@@ -23,6 +23,7 @@ from surefoot.storage.paths import PathArgument
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 _PRUNING_SECONDS = 2.0
+_STEP_MARK = "/step-"  # No prefix starts with a slash.
 _BUCKET_SLOWNESS = 10  # Every look at a bucket is charged for, and its writer prunes more slowly.
 
 
@@ -92,7 +93,7 @@ class _Watcher:
             yield None
             while checkpoint := self._wait_for_next(timeout):
                 yield checkpoint
-                self._cursor.advance(checkpoint._reference.prefix)
+                self._cursor.advance(_mark(checkpoint._reference, checkpoint.step))
 
     def _cover_what_is_to_come(self) -> None:
         done = native.parse(self._cursor.prefix or "")
@@ -142,6 +143,8 @@ class _Watcher:
             self._cursor.prefix = None
             if self._every:
                 self._cover_what_is_to_come()
+        if not scan.checkpoints:
+            return self._unseen_others(scan)
         prefixes = [entry.prefix for entry in scan.by_age]
         if not self._every and self._cursor.prefix in prefixes:
             return scan.by_age[prefixes.index(self._cursor.prefix) + 1 :]
@@ -151,6 +154,18 @@ class _Watcher:
         # A listing that lacks the newest may lack those before it too.
         unseen = [e for e in unseen if e.reference.index_file not in scan.listing.unlisted]
         return sorted(unseen, key=lambda entry: _position(entry.prefix))
+
+    def _unseen_others(self, scan: Scan) -> list[Entry]:
+        """One for each step, though `last.ckpt` may repeat it. An incomplete one may yet finish."""
+        series = [entry for entry in self._catalog.other_series(scan) if entry.has_step]
+        unseen = [e for e in series if self._cursor.is_before(_mark(e.reference, e.about.step))]
+        # A name that has no number in it is soon written over, so it is the second choice.
+        unseen.sort(key=lambda e: (e.about.step, any(map(str.isdigit, e.prefix))))
+        whole = {entry.about.step: entry for entry in unseen if entry.is_sound}
+        for entry in unseen:
+            if entry.error and self._every and entry.about.step < max(whole, default=0):
+                self._say(f"{entry.error} Skipping it.")
+        return list(whole.values())
 
     def _was_cleared(self, scan: Scan) -> bool:
         """The newest is never pruned. But `rm folder/*` leaves cursors, and numbers start again."""
@@ -210,11 +225,18 @@ class _Watcher:
             log.warning("%s", warning)
 
 
+def _mark(reference: Reference, step: int) -> str:
+    """What a cursor holds: a prefix, or only a step where the name may be used again."""
+    return f"{_STEP_MARK}{step}" if reference.format.is_foreign else reference.prefix
+
+
 def _position(prefix: str) -> tuple[Any, ...]:
     """A place in the folder that outlasts the checkpoint, and that no later save reorders.
 
     Other libraries' go by step, and then Surefoot's by commit.
     """
+    if prefix.startswith(_STEP_MARK):
+        return (-1, natural(prefix))
     name = native.parse(prefix)
     return (1, *name) if name else (0, TENSORFLOW.step_in(prefix), natural(prefix))
 

@@ -1,0 +1,107 @@
+"""Other libraries' checkpoints in a folder. They are listed and read, and never deleted."""
+
+from collections.abc import Iterator
+
+from surefoot._text import natural, quoted, some
+from surefoot.catalog.entries import Entry, Scan
+from surefoot.codec.manifest import Manifest
+from surefoot.errors import DamagedError, NotFoundError, SurefootError
+from surefoot.formats import FORMATS, foreign, reading
+from surefoot.formats.base import Reference
+from surefoot.storage import FileInfo, Store, find, retry
+
+Known = dict[tuple[str, tuple[tuple[str, FileInfo], ...]], Entry]  # by path, and the files' state
+
+
+def examine_all(scan: Scan, known: Known) -> list[Entry]:
+    """Oldest first, after those with no step. `known` spares opening unchanged ones again."""
+    entries, earlier = [], dict(known)
+    known.clear()
+    for reference in _references(scan):
+        listed = scan.listing.entries if reference.store is scan.listing.store else {}
+        try:
+            infos = _infos(reference, listed)
+            key = reference.path, tuple(infos.items())
+            entries.append(entry := earlier.get(key) or _examine(reference, infos))
+        except NotFoundError:
+            continue  # Its library has pruned it since the listing.
+        if entry.condition == "whole":
+            known[key] = entry
+    return sorted(entries, key=_order)
+
+
+def examine(reference: Reference) -> Entry:
+    return _examine(reference, _infos(reference, {}))
+
+
+def series(entries: list[Entry], folder: Store) -> list[Entry]:
+    """Those that `checkpoints`, `load` and `watch` take for the folder's, oldest first.
+
+    A file with no step may be anything, such as the weights that a run started from. So may arrays
+    that lie beside real checkpoints.
+    """
+    own = [entry for entry in entries if entry.path == folder.locate()]
+    stepped = [entry for entry in entries if entry.has_step]
+    if own and (own[0].has_step or not stepped):
+        return own
+    return [e for e in stepped if not e.prefix.endswith((".npy", ".npz"))] or stepped
+
+
+def require_known(entries: list[Entry]) -> None:
+    """Raises if one that could not be read may belong to the series."""
+    for entry in entries:
+        if entry.condition == "unknown" and (error := entry.error):
+            is_passing = isinstance(error, OSError) and retry.is_passing(retry.origin(error))
+            if entry.has_step or is_passing:
+                raise error
+
+
+def none_has_a_step(entries: list[Entry], folder: Store) -> NotFoundError:
+    names = [entry.prefix for entry in reversed(entries)]
+    problems = "".join([f"\n{entry.error}" for entry in entries if entry.error][:10])
+    return NotFoundError(
+        f"There is no checkpoint with a step in {quoted(folder.locate())}, so none is its newest. "
+        f"It holds {some(names, 10)}.",
+        path=folder.locate(),
+        remedy=f"Pass the path of the one that you mean.{problems}",
+    )
+
+
+def _references(scan: Scan) -> Iterator[Reference]:
+    here = scan.listing.store
+    taken = {here.locate(f) for e in scan.entries if scan.is_here(e) for f in e.reference.files}
+    for format in FORMATS.values():
+        for reference in format.discover(scan.listing) if format.is_foreign else ():
+            paths = {reference.path, *map(reference.store.locate, reference.files)}
+            if taken.isdisjoint(paths):
+                taken |= paths
+                yield reference
+
+
+def _infos(reference: Reference, listed: dict[str, FileInfo]) -> dict[str, FileInfo]:
+    with reading.explained(reference.store, reference.prefix):
+        found = {file: listed.get(file) or find(reference.store, file) for file in reference.files}
+    return {file: info for file, info in found.items() if info}
+
+
+def _examine(reference: Reference, infos: dict[str, FileInfo]) -> Entry:
+    assert isinstance(reference.format, foreign.ForeignFormat)
+    modified = max((info.modified for info in infos.values()), default=0.0)
+    sizes = {file: info.size for file, info in infos.items()}
+    entry = Entry(reference, None, Manifest("", 0, modified, {}, ()), sizes, modified)
+    step = foreign.step_in_name(reference.prefix)
+    try:
+        entry.summary = reference.format.open(reference).summary
+        step = foreign.step_of(reference, entry.summary)
+        entry.condition, entry.is_described = "whole", True
+    except NotFoundError:
+        raise
+    except SurefootError as error:
+        entry.condition = "damaged" if isinstance(error, DamagedError) else "unknown"
+        entry.error = error
+    entry.about, entry.has_step = entry.about._replace(step=step or 0), step is not None
+    return entry
+
+
+def _order(entry: Entry) -> tuple[object, ...]:
+    return entry.has_step, entry.about.step, entry.modified, natural(entry.prefix)

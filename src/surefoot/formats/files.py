@@ -1,0 +1,38 @@
+"""Opens one file of another library's by its contents, whichever format it is in."""
+
+from surefoot import formats
+from surefoot.formats import impostors, reading
+from surefoot.formats.base import Reference
+from surefoot.formats.foreign import FileFormat, ForeignReader, Sample, sample_of
+from surefoot.storage import Store, find
+
+
+def open_file(store: Store, name: str) -> ForeignReader:
+    """Raises `DamagedError` if the file is missing, is incomplete, or is no checkpoint."""
+    with reading.explained(store, name):
+        info = find(store, name)
+    if not info or info.is_folder:
+        raise reading.damage(store, name, "it is missing")
+    sample = sample_of(store, name, info.size)
+    for format in formats.FORMATS.values():
+        if isinstance(format, FileFormat) and format is not IMPOSTOR and format.claims(sample):
+            return format.open(Reference(format, store, name, (name,)))
+    raise impostors.refusal(sample)
+
+
+class _Impostor(FileFormat):
+    """Takes the files that are named like checkpoints and that no other format has claimed."""
+
+    name = "unrecognised"
+
+    def claims(self, sample: Sample) -> bool:
+        return sample.is_unreadable or impostors.is_impostor(sample)
+
+    def open(self, reference: Reference) -> ForeignReader:
+        # The file may have been written, or have become readable, since it was claimed.
+        with reading.explained(reference.store, reference.index_file):
+            reference.store.stat(reference.index_file)
+        return open_file(reference.store, reference.index_file)
+
+
+IMPOSTOR = _Impostor()
