@@ -48,7 +48,7 @@ def main():
         import surefoot.run.writer
         import surefoot.state.frameworks.numpy  # noqa: F401
 
-    from .parsers import PARSERS
+    from .targets import PARSERS
 
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("parser", choices=PARSERS)

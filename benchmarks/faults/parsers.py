@@ -265,6 +265,3 @@ class Records(Parser):
         for batch_size in (None, 32):
             with refusing():
                 next(surefoot.read_examples(path, features, batch_size=batch_size))
-
-
-PARSERS = {"table": Table, "manifest": Manifest, "state-file": StateFile, "records": Records}

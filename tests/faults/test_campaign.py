@@ -120,7 +120,7 @@ def test_a_trainer_two_evaluators_and_a_scanner():
 def test_mutated_input_raises_only_surefoots_own_errors(tmp_path, parser):
     code = """
         import pathlib, random, sys
-        from benchmarks.faults.parsers import PARSERS
+        from benchmarks.faults.targets import PARSERS
 
         def mutate_bytes(data):
             start = draws.randrange(len(data) + 1)
