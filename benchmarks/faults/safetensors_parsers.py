@@ -7,7 +7,6 @@ import safetensors.numpy
 
 import surefoot
 from surefoot.catalog.locating import resolve
-from surefoot.formats.base import Reference
 
 from .parsers import SEPARATOR, Parser, refusing
 
@@ -33,8 +32,7 @@ class Safetensors(Parser):
         for name in (self.SHARD, "model.safetensors.index.json"):
             with refusing():
                 surefoot.load(self.folder / name)
-                assert isinstance(reference := resolve(self.folder / name), Reference)
-                (reader := reference.open()).verify()
+                (reader := resolve(self.folder / name).open()).verify()
                 for tensor in reader.tensors:
                     list(reader.blocks(tensor))
         with refusing():

@@ -116,7 +116,7 @@ def test_a_trainer_two_evaluators_and_a_scanner():
     assert done.stdout.endswith("problems: none\n"), done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("parser", ["table", "manifest", "state-file", "records"])
+@pytest.mark.parametrize("parser", ["table", "manifest", "state-file", "records", "safetensors"])
 def test_mutated_input_raises_only_surefoots_own_errors(tmp_path, parser):
     code = """
         import pathlib, random, sys
