@@ -2,6 +2,7 @@
 
 from surefoot.formats.base import Format
 from surefoot.formats.files import IMPOSTOR
+from surefoot.formats.huggingface import ACCELERATE, PRETRAINED, TRAINER
 from surefoot.formats.native import NATIVE
 from surefoot.formats.safetensors import SAFETENSORS
 from surefoot.formats.shard_index import SHARD_INDEX
@@ -14,6 +15,9 @@ FORMATS: dict[str, Format] = {
         TENSORFLOW,
         NATIVE,
         # Other libraries' folders.
+        TRAINER,
+        ACCELERATE,
+        PRETRAINED,
         # Other libraries' files.
         SHARD_INDEX,
         SAFETENSORS,

@@ -64,6 +64,10 @@ class _ShardIndex(FileFormat):
 SHARD_INDEX = _ShardIndex()
 
 
+def shards_of(store: Store, index: str) -> set[str]:
+    return set(_weight_map(store, index).values())
+
+
 def _weight_map(store: Store, index: str) -> dict[str, str]:
     """Each tensor's file, which lies beside the index."""
     with reading.explained(store, index):

@@ -1,0 +1,72 @@
+"""The files that lie beside a model's weights, and how each shows that it was cut short."""
+
+import json
+import re
+from typing import Any
+
+from surefoot.codec import protos
+from surefoot.codec.wire import MalformedError
+
+_SENTENCEPIECE = protos.define(Model="1 pieces bytes*; 2 trainer bytes; 3 normalizer bytes?")
+_TAG_START = re.compile(r"\{[{%#]")
+_IN_TAG = re.compile(r"""[%}]\}|"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|["']""", re.S)
+_BLOCK = re.compile(r"[-+]?\s*(end)?(if|for|macro|raw)\b")
+
+
+def parse_json(data: bytes) -> Any:
+    try:
+        return json.loads(data)
+    except json.JSONDecodeError as error:
+        reason = f"it is cut short, or is not JSON from line {error.lineno:,} on"
+    except (ValueError, RecursionError):
+        reason = "it is not JSON that can be read"
+    raise MalformedError(reason)
+
+
+def parse_object(data: bytes) -> dict[str, Any]:
+    if not isinstance(value := parse_json(data), dict):
+        raise MalformedError("it is not a JSON object")
+    return value
+
+
+def check_sentencepiece(data: bytes) -> None:
+    """The normalizer comes after the pieces. Other tokenizers' files go by the same names."""
+    is_sentencepiece = data.startswith(b"\n")
+    if is_sentencepiece and not protos.parse(_SENTENCEPIECE.Model, data).HasField("normalizer"):
+        raise MalformedError("it is cut short")
+
+
+def check_template(data: bytes) -> None:
+    """Finds a cut within a Jinja tag or block. One between two blocks leaves a valid template."""
+    text, position, depth = data.decode(errors="replace"), 0, 0
+    while start := _TAG_START.search(text, position):
+        if start[0] == "{%" and (block := _BLOCK.match(text, start.end())):
+            if block[2] == "raw":
+                return  # What follows need not be balanced.
+            depth += -1 if block[1] else 1
+        if (position := _end_of_tag(text, start)) < 0:
+            raise MalformedError("it is cut short within a tag")
+    if depth > 0:
+        raise MalformedError("it is cut short within a block")
+
+
+def _end_of_tag(text: str, start: re.Match[str]) -> int:
+    if start[0] == "{#":
+        return text.find("#}", start.end())
+    for token in _IN_TAG.finditer(text, start.end()):
+        if len(token[0]) == 1:  # A string is never closed.
+            break
+        if token[0] == ("%}" if start[0] == "{%" else "}}"):
+            return token.end()
+    return -1
+
+
+def check_lines(data: bytes, entries: list[Any] | None) -> None:
+    """A vocabulary or a list of merges. `entries` are the same ones, from `tokenizer.json`."""
+    lines = data.removesuffix(b"\n").split(b"\n")[b"#version" in data[:12] :]
+    if entries and len(lines) < len(entries):
+        raise MalformedError(f"it is cut short, with {len(lines):,} of {len(entries):,} lines")
+    if not data.endswith(b"\n"):
+        last = data.rpartition(b"\n")[2].decode(errors="replace").rstrip("\r")
+        if not entries or entries[-1] not in (last, last.split(" ")):
+            raise MalformedError("it is cut short within a line")

@@ -1,0 +1,179 @@
+"""Reads a folder of weights, states and settings as one checkpoint."""
+
+import functools
+import posixpath
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from surefoot._logging import log
+from surefoot._text import quoted
+from surefoot.codec import documents, trees
+from surefoot.codec.dtypes import Array, TensorInfo
+from surefoot.codec.wire import MalformedError
+from surefoot.errors import SurefootError
+from surefoot.formats import reading
+from surefoot.formats.base import Reference
+from surefoot.formats.files import open_file
+from surefoot.formats.folders import names_in, read_whole
+from surefoot.formats.foreign import TORCH_SUFFIXES, ForeignReader, Summary, recorded_step
+from surefoot.formats.huggingface import layout
+from surefoot.formats.shard_index import shards_of
+from surefoot.storage import Store, read_bytes
+
+_TENSOR_FILES = (".safetensors", ".bin", ".pkl", layout.INDEX, *TORCH_SUFFIXES)
+_TAIL = 64
+
+
+class FolderReader(ForeignReader):
+    """Its tree has an entry for each file's stem, and the weights under `model`."""
+
+    def __init__(self, reference: Reference, kind: str, resume: str) -> None:
+        super().__init__(reference)
+        self._names = names = names_in(reference)
+        self._readers: dict[str, ForeignReader] = {}
+        self._settings: dict[str, Any] = {}
+        self._opened: set[str] = set()
+        for name in sorted(names, key=lambda name: not name.endswith(layout.INDEX)):
+            self._open(name)
+        readers = self._readers.values()
+        step = recorded_step(self._settings.get(layout.TRAINER_STATE))
+        is_loadable = all(self._readers[name].summary.is_loadable for name in self._loaded) and (
+            any(posixpath.basename(name) in layout.WEIGHTS for name in names)
+            or not any(map(layout.is_distributed, names))
+        )
+        checksummed = all(reader.summary.checksummed for reader in readers)
+        self.summary = Summary(kind, checksummed, step, resume, is_loadable)
+
+    def _open(self, name: str) -> None:
+        store, file = self.reference.store, posixpath.join(self.reference.prefix, name)
+        base = posixpath.basename(name)
+        if file in self._opened:
+            return  # It is a shard, and the reader of its index has it.
+        if name.endswith(_TENSOR_FILES):
+            self._readers[name] = open_file(store, file)
+            self._opened.update(shards_of(store, file) if name.endswith(layout.INDEX) else ())
+        elif layout.VOCABULARY.fullmatch(base):
+            if not (name.endswith(".json") and _ends_like_indented_json(store, file)):
+                self._check_vocabulary(name)
+        elif name.endswith(".json"):
+            with reading.explained(store, file):
+                self._settings[name] = documents.parse_object(read_whole(store, file))
+
+    def _check_vocabulary(self, name: str, *, thoroughly: bool = False) -> None:
+        store, file = self.reference.store, posixpath.join(self.reference.prefix, name)
+        with reading.explained(store, file):
+            data = read_whole(store, file)
+            if name.endswith(".json"):
+                documents.parse_object(data)
+            elif name.endswith(".jinja"):
+                documents.check_template(data)
+            elif name.endswith(".model"):
+                documents.check_sentencepiece(data)
+            elif thoroughly or not data.endswith(b"\n"):
+                documents.check_lines(data, self._entries_like(name))
+
+    def _entries_like(self, name: str) -> list[Any] | None:
+        """What `tokenizer.json` holds of `vocab.txt` or of `merges.txt`."""
+        folder, base = posixpath.split(name)
+        if (whole := posixpath.join(folder, "tokenizer.json")) not in self._names:
+            return None
+        store, file = self.reference.store, posixpath.join(self.reference.prefix, whole)
+        with reading.explained(store, file):
+            model = documents.parse_object(read_whole(store, file)).get("model")
+        entries = model.get(base.removesuffix(".txt")) if isinstance(model, dict) else None
+        return list(entries) if isinstance(entries, (list, dict)) else None
+
+    @property
+    def _loaded(self) -> list[str]:
+        """The ranks' shares mean nothing until their own library has joined them."""
+        return [name for name in self._readers if not layout.is_distributed(name)]
+
+    @functools.cached_property
+    def _keys(self) -> dict[str, str]:
+        """Each file's place in the tree, with `/` between its levels."""
+        keys: dict[str, str] = {}
+        taken = {posixpath.dirname(name) for name in self._names}
+        weights = [n for w in layout.WEIGHTS for n in self._loaded if posixpath.basename(n) == w]
+        for name in dict.fromkeys([*weights, *self._loaded, *self._settings]):
+            stem = posixpath.splitext(name.removesuffix(layout.INDEX))[0]
+            model = posixpath.join(posixpath.dirname(name), "model")
+            choices = [model] * (name in weights) + [stem]
+            keys[name] = next((key for key in choices if key not in taken), name)
+            taken.add(keys[name])
+        return keys
+
+    @functools.cached_property
+    def _places(self) -> dict[str, tuple[ForeignReader, str]]:
+        """The reader that has each tensor, and the tensor's name there."""
+        if not self.summary.is_loadable:
+            raise SurefootError(
+                f"Surefoot checks {quoted(self.path)}, but only its own library can load it.",
+                path=self.path,
+                remedy=f"Use `{self.summary.resume.format(repr(self.path))}`.",
+            )
+        return {
+            f"{self._keys[name]}/{tensor}": (self._readers[name], tensor)
+            for name in self._loaded
+            for tensor in self._readers[name].tensors
+        }
+
+    @functools.cached_property
+    def tensors(self) -> Mapping[str, TensorInfo]:  # type: ignore[override]
+        return {name: reader.tensors[own] for name, (reader, own) in self._places.items()}
+
+    @functools.cached_property
+    def tree(self) -> trees.Plain:  # type: ignore[override]
+        self._places  # noqa: B018 (It refuses what cannot be loaded.)
+        tree: dict[str, Any] = {}
+        for name, key in self._keys.items():
+            value = (
+                self._settings[name] if name in self._settings else self._readers[name].tree.value
+            )
+            try:
+                value = trees.rebuild(value, functools.partial(_moved, key))
+            except MalformedError as error:  # A long run's log of losses is no damage.
+                log.warning("Leaving out %s of %s: %s.", quoted(name), quoted(self.path), error)
+                continue
+            folder, _, stem = key.rpartition("/")
+            (tree.setdefault(folder, {}) if folder else tree)[stem] = value
+        return trees.Plain(tree)
+
+    def read(self, names: Iterable[str]) -> dict[str, Array]:
+        wanted = reading.known_names(self.path, names, self.tensors)
+        by_reader: dict[ForeignReader, dict[str, str]] = {}
+        for name in wanted:
+            reader, own = self._places[name]
+            by_reader.setdefault(reader, {})[own] = name
+        arrays = {
+            renamed[own]: array
+            for reader, renamed in by_reader.items()
+            for own, array in reader.read(renamed).items()
+        }
+        return {name: arrays[name] for name in wanted}
+
+    def stored_size(self, name: str) -> int:
+        reader, own = self._places[name]
+        return reader.stored_size(own)
+
+    def blocks(self, name: str) -> Iterator[Array]:
+        reader, own = self._places[name]
+        return reader.blocks(own)
+
+    def verify(self, copy: Store | None = None) -> None:
+        for name in self._names:
+            if name in self._readers:
+                self._readers[name].verify(copy)
+            elif layout.VOCABULARY.fullmatch(posixpath.basename(name)):
+                self._check_vocabulary(name, thoroughly=True)
+
+
+def _moved(key: str, leaf: Any, keys: object) -> Any:
+    return trees.Slot(f"{key}/{leaf.name}", leaf.origin) if isinstance(leaf, trees.Slot) else leaf
+
+
+def _ends_like_indented_json(store: Store, file: str) -> bool:
+    """Only the last brace starts a line, so this spares parsing a vocabulary of many megabytes."""
+    with reading.explained(store, file):
+        size = store.stat(file).size
+        tail = read_bytes(store, file, max(0, size - _TAIL), min(size, _TAIL))
+    return tail.rstrip().endswith(b"\n}")
