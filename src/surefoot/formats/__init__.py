@@ -2,8 +2,11 @@
 
 from surefoot.formats.base import Format
 from surefoot.formats.files import IMPOSTOR
+from surefoot.formats.hdf5 import HDF5
 from surefoot.formats.huggingface import ACCELERATE, PRETRAINED, TRAINER
+from surefoot.formats.keras_zip import KERAS
 from surefoot.formats.native import NATIVE
+from surefoot.formats.orbax import ORBAX
 from surefoot.formats.safetensors import SAFETENSORS
 from surefoot.formats.shard_index import SHARD_INDEX
 from surefoot.formats.tensorflow import TENSORFLOW
@@ -18,8 +21,11 @@ FORMATS: dict[str, Format] = {
         TRAINER,
         ACCELERATE,
         PRETRAINED,
+        ORBAX,
         # Other libraries' files.
         SHARD_INDEX,
+        HDF5,
+        KERAS,
         SAFETENSORS,
         # What is named like a checkpoint, and is none.
         IMPOSTOR,
