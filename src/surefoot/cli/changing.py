@@ -7,6 +7,7 @@ import typer
 
 from surefoot._text import byte_size, counted, natural, quoted, some
 from surefoot.cli import output
+from surefoot.cli.inspecting import tally
 
 if TYPE_CHECKING:
     from surefoot.catalog.collect import Removal
@@ -150,12 +151,20 @@ def cp(
     if as_json:
         output.print_json(result)
     else:
-        others = f" and {counted(result.other_files, 'other file')}" * bool(result.other_files)
         present = f" Already there: {len(result.present):,}." * bool(result.present)
-        output.say(
-            f"Copied and verified {counted(len(result.copied), 'checkpoint')}{others}, "
-            f"{byte_size(result.bytes)}, to {result.destination}.{present}"
-        )
+        where = f"{byte_size(result.bytes)}, to {result.destination}.{present}"
+        if result.others and not (result.copied or result.present):
+            output.say(f"Copied {counted(result.other_files, 'file')}, {where}")
+        else:
+            others = f" and {counted(result.other_files, 'other file')}" * bool(result.other_files)
+            output.say(
+                f"Copied and verified {counted(len(result.copied), 'checkpoint')}{others}, {where}"
+            )
+        if result.others:
+            output.say(f"Other libraries' checkpoints in the copy: {tally(result.others)}")
+        for detail in (detail for verdict in result.others for detail in verdict.details):
+            if detail not in result.problems:
+                output.say(detail, "warning")
         if result.left_out:
             output.say(f"Left out: {some(result.left_out, 10)}.")
     output.finish(result.problems, as_json=as_json)
@@ -189,3 +198,5 @@ def export(
         output.say(f"Converted to {dtype} for the format, without loss: {some(names)}.")
     if result.skipped:
         output.say(f"Left out, as the format has no such type: {some(result.skipped)}.")
+    for note in result.notes:
+        output.say(note)

@@ -22,9 +22,10 @@ Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 _COLOURS = {
     "red": ("problem", "damaged", "unreadable", "missing", "unknown", "removed"),
     "yellow": ("warning", "unfinished", "changed", "reshaped", "retyped"),
-    "green": ("ok", "added"),
+    "green": ("ok", "complete", "newest", "added"),
 }
 _COLOUR_OF = {word: colour for colour, words in _COLOURS.items() for word in words}
+_LONGEST_CELL = 400  # One name from a file would otherwise widen every row without limit.
 _GAP = 2  # spaces between columns
 _LEVELS, _PLAIN_LEVELS = "▁▂▃▄▅▆▇█", "_.-~=+*#"
 
@@ -42,12 +43,12 @@ def escaped(text: str) -> str:
     return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
-def say(text: str = "", label: str = "", indent: int = 0) -> None:
+def say(text: str = "", label: str = "", indent: int = 0, *, wrap: bool = True) -> None:
     """A paragraph. `label` goes in its margin, which is `indent` wide."""
     text, columns = escaped(text), width()
     indent = max(indent, len(label) + 2 * bool(label))
     lines = [text]
-    if columns and indent + len(text) > columns:
+    if wrap and columns and indent + len(text) > columns:
         # A path stays in one piece, so that it can be copied.
         room = max(10, columns - indent)
         lines = textwrap.wrap(text, room, break_long_words=False, break_on_hyphens=False) or [""]
@@ -72,7 +73,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     from rich.cells import cell_len
 
     titles = [header[n].removeprefix(">") for n in used]
-    cells = [list(map(escaped, titles)), *([escaped(row[n]) for n in used] for row in rows)]
+    cells = [list(map(escaped, titles)), *([escaped(_cut(row[n])) for n in used] for row in rows)]
     first, *rest = (
         _Column(column, max(map(cell_len, column)), header[n].startswith(">"))
         for n, column in zip(used, zip(*cells, strict=True), strict=True)
@@ -90,6 +91,10 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
             tables.append([first])
         tables[-1].append(column)
     typer.echo("\n\n".join(map(_drawn, tables)))
+
+
+def _cut(cell: str) -> str:
+    return cell if len(cell) <= _LONGEST_CELL else f"{cell[:_LONGEST_CELL]}..."
 
 
 class _Column(NamedTuple):
@@ -153,7 +158,7 @@ def brief(value: Any, items: int = 6, characters: int = 48) -> str:
     if isinstance(value, list):
         more = [f"... {len(value):,} in all"] * (len(value) > items)
         return f"[{', '.join([*(brief(item, items) for item in value[:items]), *more])}]"
-    if isinstance(value, (str, bytes)) and len(value) > characters:
+    if type(value) in (str, bytes) and len(value) > characters:
         return f"{value[:characters]!r}... ({len(value):,} long)"
     if isinstance(value, int) and value.bit_length() > 4 * characters:
         return f"an integer of {value.bit_length():,} bits"

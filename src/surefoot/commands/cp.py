@@ -10,7 +10,7 @@ from surefoot.catalog.copy import Copier, require_nameable
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.leases import Lease
 from surefoot.catalog.scan import Catalog
-from surefoot.commands import finding
+from surefoot.commands import finding, others, verify
 from surefoot.commands.progress import Progress
 from surefoot.errors import PathError, SaveError, SurefootError
 from surefoot.formats import native
@@ -32,6 +32,8 @@ class Copied:
     bytes: int = 0
     left_out: list[str] = dataclasses.field(default_factory=list)  # on purpose, by their paths
     problems: list[str] = dataclasses.field(default_factory=list)
+    # These are other libraries' checkpoints, as they arrived. `other_files` counts their files.
+    others: list[verify.Verdict] = dataclasses.field(default_factory=list)
 
 
 def copy(source_path: str, target_path: str, progress: Progress) -> Copied:
@@ -49,6 +51,11 @@ def copy(source_path: str, target_path: str, progress: Progress) -> Copied:
         raise PathError(reason, path=target.locate(), remedy="Choose a folder outside it.")
     result = Copied(one.path if one else source.locate(), target.locate())
     with contextlib.ExitStack() as leases:
+        if one and one.format.is_foreign:
+            destination.check_store(target)
+            job = _Job(Catalog(source).scan(), [], target, result, progress)
+            job.copy_foreign(Catalog(source).entry(one))
+            return result
         if one:
             catalog = Catalog(source)
             jobs = [_Job(catalog.scan(), [catalog.entry(one)], target, result, progress)]
@@ -61,6 +68,9 @@ def copy(source_path: str, target_path: str, progress: Progress) -> Copied:
         destination.check_store(target)
         for job in jobs:
             job.run(whole_folder=not one)
+    survey, arrived = others.Survey(), {file for job in jobs for file in job.arrived}
+    for job in jobs:
+        job.verify_foreign(survey, arrived)
     return result
 
 
@@ -101,6 +111,8 @@ class _Job:
         self._copier = Copier(progress.watching(scan.listing.store), self._before.listing)
         self._result = result
         self._progress = progress
+        self._foreign: list[Entry] = []
+        self.arrived: list[str] = []  # the new paths of the files that were copied one by one
 
     def spare(self, entries: list[Entry]) -> None:
         """Keeps a Run, or `surefoot prune`, from deleting these checkpoints and all later ones."""
@@ -147,22 +159,53 @@ class _Job:
             self._result.problems += map(
                 str, filter(None, [*self._scan.losses(), self._scan.state.outage])
             )
+            self._foreign = Catalog(self._scan.listing.store).others(self._scan)
             for file in self._other_files():
-                with self._noting_problems(file):
-                    self._progress.begin(file, 2 * (size := files[file].size))
-                    self._result.other_files += self._copier.file(file, size, may_have_grown=True)
+                self._copy_file(file, files[file].size, may_have_grown=True)
         self._result.bytes += self._copier.bytes
         named = self._scan.under_state_file
         if arrived and (self._scan.state.paths or state.is_needed(named)):
             with self._noting_problems(state.NAME):
                 self._write_state_file(arrived, whole_folder)
 
+    def copy_foreign(self, entry: Entry) -> None:
+        """Copies one of another library's checkpoints, even if it is damaged."""
+        collect.apply(self._target, collect.interrupted_copies(self._before.listing, entry.sizes))
+        for file, size in entry.sizes.items():  # One clash would leave a mixture of two.
+            if self._before.listing.find(file) and not self._copier.has(file, size):
+                raise self._copier.conflict(file)
+        for file, size in entry.sizes.items():
+            self._copy_file(file, size, may_have_grown=False)
+        self._result.bytes += self._copier.bytes
+        if not self._result.problems:
+            arrived = Catalog(self._target).entry(entry.reference._replace(store=self._target))
+            self._result.others += verify.checkpoint(arrived, self._progress)
+            self._result.problems += [line for v in self._result.others for line in v.details]
+
+    def verify_foreign(self, survey: others.Survey, arrived: set[str]) -> None:
+        """It is the copy that is verified, since a run may have rewritten the source meanwhile."""
+        if self._foreign:
+            (catalog := Catalog(self._target)).catch_up()
+            for entry in survey.others(catalog.scan()):
+                if not arrived.isdisjoint(others.files_of(entry)):
+                    self._result.others += verify.checkpoint(entry, self._progress)
+
+    def _copy_file(self, file: str, size: int, *, may_have_grown: bool) -> None:
+        with self._noting_problems(file):
+            self._progress.begin(file, 2 * size)
+            self._result.other_files += self._copier.file(file, size, may_have_grown=may_have_grown)
+            self.arrived.append(self._target.locate(file))
+
     def _other_files(self) -> list[str]:
-        """A record file's count comes last, so that it never stands beside half of its file."""
+        """A count or an index comes last, so that it never stands beside half of its data."""
+        locate = self._scan.listing.store.locate
+        last = {e.reference.store.locate(e.reference.index_file) for e in self._foreign}
         is_rewritten = self._scan.under_state_file and self.entries and not self._scan.state.foreign
         return [
             file
-            for file in sorted(self._scan.other_files, key=lambda file: bool(counts_in([file])))
+            for file in sorted(
+                self._scan.other_files, key=lambda f: bool(counts_in([f])) or locate(f) in last
+            )
             if not (collect.is_temporary(file) or file.endswith(local.STAGED))
             and not (file == state.NAME and is_rewritten)
         ]

@@ -13,7 +13,8 @@ from surefoot._text import byte_size, cause, counted, quoted, remedy, some
 from surefoot.catalog import collect, locating, names
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.scan import Catalog
-from surefoot.commands import finding, unmerged
+from surefoot.commands import finding, resuming, unmerged
+from surefoot.commands.others import Unchecked
 from surefoot.commands.progress import Progress
 from surefoot.errors import PathError, SurefootError
 from surefoot.formats import bundle
@@ -26,6 +27,7 @@ from surefoot.storage.local import LocalStore
 SPEED_TEST_BYTES = 64 << 20
 MOST_FILES = 20_000  # whose holders are asked for, since the path may be a whole disk
 _DRIVE_RELATIVE = re.compile(r"[A-Za-z]:(?![/\\])")
+MOST_DAMAGE = 20  # findings about other libraries' checkpoints
 _REPAIR = "Run `surefoot repair` on the folder."
 
 
@@ -46,6 +48,10 @@ class Diagnosis:
     latest: str | None = None
     latest_bytes: int | None = None
     findings: list[Finding] = dataclasses.field(default_factory=list)
+    others: int = 0  # other libraries' checkpoints, here and below
+    headers_only: int = 0  # those of them whose data was not read
+    newest: list[resuming.Newest] = dataclasses.field(default_factory=list)
+    unchecked: Unchecked = dataclasses.field(default_factory=Unchecked)
 
 
 def diagnose(path: str, progress: Progress) -> Diagnosis:
@@ -57,6 +63,9 @@ def diagnose(path: str, progress: Progress) -> Diagnosis:
         return result
     result.path = store.locate()
     result.findings += _drive_relative(path)
+    examined = resuming.examine(store, progress)
+    # Much of the advice is about TensorFlow, and means nothing to a folder of PyTorch's.
+    is_foreign = bool(examined.checkpoints) and not examined.has_ours
     with _leaving_no_folder(store):
         try:
             checked = destination.check_store(store)
@@ -65,12 +74,18 @@ def diagnose(path: str, progress: Progress) -> Diagnosis:
             result.free_bytes = store.free_space()
         else:
             result.writable, result.free_bytes = True, checked.free_bytes
-            result.findings += map(_from_check, checked.concerns)
+            if is_foreign:
+                concerns = (each for each in checked.concerns if each.topic != "state file")
+                result.findings += (Finding("warning", *concern) for concern in concerns)
+            else:
+                result.findings += map(_from_check, checked.concerns)
             result.findings += _measure_speed(store, result)
     try:
         scan = Catalog(store).scan()
-        result.findings += _holders(scan)
-        result.findings += _checkpoints(scan, result, progress)
+        result.findings += _holders(scan, is_foreign=is_foreign)
+        if not is_foreign:
+            result.findings += _checkpoints(scan, result, progress)
+        result.findings += _others(examined, result)
         result.findings += _leftovers(scan)
     except SurefootError as error:
         if result.writable:  # Otherwise this is the same fault again.
@@ -163,7 +178,7 @@ def _measure_speed(store: Store, result: Diagnosis) -> Iterator[Finding]:
             store.delete(name)
 
 
-def _holders(scan: Scan) -> Iterator[Finding]:
+def _holders(scan: Scan, *, is_foreign: bool) -> Iterator[Finding]:
     if not isinstance(store := scan.listing.store, LocalStore):
         return
     below = {store.locate(n): n for n in itertools.islice(_files_below(store), MOST_FILES)}
@@ -181,7 +196,10 @@ def _holders(scan: Scan) -> Iterator[Finding]:
     for (holder, role), held in groups.items():
         start = f"{quoted(holder)} has {some(held)} open. {where}"
         protect = "Close that program, or start training with `surefoot run`, which saves past it."
-        if role == "state":
+        if is_foreign:
+            effect = "such a file cannot be replaced or deleted meanwhile."
+            yield Finding("note", "held file", f"{start}, {effect}", "Close that program first.")
+        elif role == "state":
             effect = "TensorFlow's next save then ends in 'Failed to rename: Access is denied'."
             yield Finding(level, "held file", f"{start}, {effect}", protect)
         elif role == "checkpoint":
@@ -233,12 +251,8 @@ def _checkpoints(scan: Scan, result: Diagnosis, progress: Progress) -> Iterator[
     for error in filter(None, [*errors, *scan.losses()]):
         yield _finding("problem", "damage", error)
     yield from _state_file(scan, latest)
-    if latest and result.free_bytes is not None and result.free_bytes < latest.size:
-        message = (
-            f"A checkpoint takes {byte_size(latest.size)}, and only "
-            f"{byte_size(result.free_bytes)} is free."
-        )
-        yield Finding("problem", "space", message, "Free some space; `surefoot prune` can help.")
+    if latest:
+        yield from _room(latest.size, result, "Free some space; `surefoot prune` can help.")
     if not local.SYSTEM.windows and re.search(r"\[.+\]", result.path):
         yield Finding(
             "warning",
@@ -247,6 +261,29 @@ def _checkpoints(scan: Scan, result: Diagnosis, progress: Progress) -> Iterator[
             "here, and may delete those of a folder with a similar name.",
             "Rename the folder.",
         )
+
+
+def _room(size: int, result: Diagnosis, advice: str) -> Iterator[Finding]:
+    if (free := result.free_bytes) is not None and free < size:
+        message = f"A checkpoint takes {byte_size(size)}, and only {byte_size(free)} is free."
+        yield Finding("problem", "space", message, advice)
+
+
+def _others(examined: resuming.Examination, result: Diagnosis) -> Iterator[Finding]:
+    result.others, result.headers_only = examined.checkpoints, examined.headers_only
+    result.newest, result.unchecked = examined.newest, examined.unchecked
+    yield from (_finding("problem", "damage", error) for error in examined.errors[:MOST_DAMAGE])
+    if rest := examined.errors[MOST_DAMAGE:]:
+        message = f"{len(rest):,} more cannot be used."
+        yield Finding("problem", "damage", message, "`surefoot verify` lists them all.")
+    if examined.hopeless:
+        message = f"No checkpoint in {some(examined.hopeless)} is whole."
+        yield Finding("note", "damage", message, "Restore one from a copy, or start over.")
+    if examined.newest and not examined.has_ours:
+        yield from _room(examined.newest[0].bytes, result, "Free some space.")
+    if not examined.is_complete:
+        message = f"Only the first {resuming.MOST_NAMES:,} names below this folder were looked at."
+        yield Finding("note", "unchecked", message, "To check others, pass their folder.")
 
 
 def _state_file(scan: Scan, latest: Entry | None) -> Iterator[Finding]:

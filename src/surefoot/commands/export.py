@@ -1,16 +1,17 @@
 """`export`: a checkpoint's tensors as one safetensors or NumPy file."""
 
 import zipfile
-from collections.abc import Collection
+from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from surefoot._text import printable, quoted, some
+from surefoot._text import counted, natural, printable, quoted, some
 from surefoot.catalog import collect, copy, leases
 from surefoot.catalog.entries import Entry
 from surefoot.codec import bundle, dtypes
 from surefoot.codec.tensors import Stored
+from surefoot.commands.contents import WEIGHTS, TypeName, plain_values, tensor_keys
 from surefoot.commands.finding import use_entry
 from surefoot.commands.progress import Progress
 from surefoot.errors import NotFoundError, SaveError
@@ -19,7 +20,6 @@ from surefoot.state import graphs
 from surefoot.storage import Sink, Store, open_store
 from surefoot.storage.explaining import explaining
 
-_VALUE = graphs.ATTRIBUTES + graphs.VALUE
 SUFFIXES = (".safetensors", ".npz")
 _ANOTHER_NAME = "Delete it, or choose another name."
 
@@ -30,6 +30,7 @@ class Export(NamedTuple):
     tensors: int
     converted: dict[str, str]  # the new type by name
     skipped: list[str]
+    notes: list[str]  # what else another library's checkpoint holds
 
 
 def export(source: str, output: str, subtree: str | None, progress: Progress) -> Export:
@@ -46,21 +47,19 @@ def _export(
     reader, is_npz = progress.open(entry), file.lower().endswith(".npz")
     keys = _keys(reader, subtree)
     types = {
-        name: dtype
-        for name in keys
+        key: dtype
+        for key, name in keys.items()
         if (dtype := _exported_type(reader.tensors[name].dtype, is_npz=is_npz))
     }
     if not types:
         reason = f"{quoted(entry.path)} has no tensor of numbers to export there."
         raise NotFoundError(reason, path=entry.path)
-    progress.begin(file, sum(map(reader.stored_size, types)))
+    progress.begin(file, sum(reader.stored_size(keys[key]) for key in types))
     header, size = b"", None
     if not is_npz:
         types = dict(sorted(types.items(), key=lambda pair: -bundle.alignment(pair[1])))
-        shapes = {name: reader.tensors[name].shape for name in types}
-        layout = [
-            (keys[n], t, shapes[n], dtypes.byte_count(t, shapes[n])) for n, t in types.items()
-        ]
+        shapes = {key: reader.tensors[keys[key]].shape for key in types}
+        layout = [(k, t, shapes[k], dtypes.byte_count(t, shapes[k])) for k, t in types.items()]
         header = bundle.safetensors_header(layout)
         size = len(header) + sum(each[-1] for each in layout)
     advice = "Check the path, its permissions and the free space."
@@ -73,16 +72,31 @@ def _export(
             _write_npz(sink, reader, keys, types)
         else:
             sink.write(header)
-            for name, dtype in types.items():
-                _write_values(sink, reader, name, dtype)
+            for key, dtype in types.items():
+                _write_values(sink, reader, keys[key], dtype)
         copy.require_absent(store, file, _ANOTHER_NAME)  # A trainer may have saved under it since.
     converted = {
-        name: types[name]
-        for name in keys
-        if types.get(name, "") not in ("", reader.tensors[name].dtype)
+        name: types[key]
+        for key, name in keys.items()
+        if types.get(key, "") not in ("", reader.tensors[name].dtype)
     }
-    skipped = [name for name in keys if name not in types]
-    return Export(entry.path, store.locate(file), len(types), converted, skipped)
+    skipped = [name for key, name in keys.items() if key not in types]
+    notes = list(_notes(reader, keys, subtree)) if entry.reference.format.is_foreign else []
+    return Export(entry.path, store.locate(file), len(types), converted, skipped, notes)
+
+
+def _notes(stored: Stored, keys: dict[str, str], subtree: str | None) -> Iterator[str]:
+    if outside := sorted(stored.tensors.keys() - keys.values(), key=natural):
+        yield f"Left out {counted(len(outside), 'other tensor')}: {some(outside)}."
+    values = sorted(plain_values(stored).items(), key=lambda pair: pair[0].count("/"))
+    if plain := [name for name, value in values if not isinstance(value, TypeName)]:
+        yield f"Left out {counted(len(plain), 'plain value')}: {some(plain)}."
+    if types := [value[1:-1] for _, value in values if isinstance(value, TypeName)]:
+        classes = some(list(dict.fromkeys(types)))
+        yield f"Left out {counted(len(types), 'object')}, but for any tensors inside: {classes}."
+    tops = {key.partition("/")[0] for key in keys if "/" in key}
+    if not subtree and (top := next((top for top in WEIGHTS if top in tops), None)):
+        yield f"For a file that `load_state_dict` takes, pass --only {top}."
 
 
 def _exported_type(dtype: str, *, is_npz: bool) -> str | None:
@@ -103,9 +117,10 @@ def _write_values(sink: Any, reader: Reader, name: str, dtype: str) -> None:
 
 def _write_npz(sink: Sink, reader: Reader, keys: dict[str, str], types: dict[str, str]) -> None:
     with zipfile.ZipFile(cast(Any, _Stream(sink)), "w") as archive:
-        for name, dtype in types.items():
+        for key, dtype in types.items():
+            name = keys[key]
             shape, descr = reader.tensors[name].shape, dtypes.numpy_dtype(dtype).str
-            with archive.open(f"{keys[name]}.npy", "w", force_zip64=True) as member:
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
                 header = {"descr": descr, "fortran_order": False, "shape": shape}
                 np.lib.format.write_array_header_1_0(member, header)
                 _write_values(member, reader, name, dtype)
@@ -125,41 +140,37 @@ class _Stream:
         pass
 
 
-def short_names(names: Collection[str]) -> dict[str, str]:
-    """Without the ending that TensorFlow gives every variable, unless that name is taken."""
-    taken = set(names)
-    return {n: n if (short := n.removesuffix(_VALUE)) in taken else short for n in names}
-
-
 def _keys(stored: Stored, subtree: str | None) -> dict[str, str]:
-    """The key that each tensor is exported under, by its name. Any format can hold them."""
-    everything = short_names([name for name in stored.tensors if name != graphs.KEY])
+    """The name of the tensor to export under each key. Any format can hold the keys."""
+    everything = tensor_keys(stored)
     root = (subtree or "").strip("/")
-    chosen = _below(stored, everything, root) if root else everything
+    chosen = _below(stored, everything, root) if root else list(everything.items())
     if root and not chosen:
-        tops = sorted({name.partition("/")[0] for name in everything})
+        tops = sorted({key.partition("/")[0] for key in everything})
         raise NotFoundError(
             f"{quoted(stored.path)} has no tensors under {quoted(root)}.",
             path=stored.path,
             remedy=f"It has {some(tops, 10) or 'none'}.",
         )
-    found, taken = {}, {"__metadata__"}  # Safetensors reserves it.
-    for name, key in chosen.items():
-        found[name] = printable(key)
-        while found[name] in taken:
-            found[name] += "~"
-        taken.add(found[name])
+    found: dict[str, str] = {}
+    for key, name in chosen:
+        key = printable(key)
+        while key in found or key == "__metadata__":  # Safetensors reserves it.
+            key += "~"
+        found[key] = name
     return found
 
 
-def _below(stored: Stored, everything: dict[str, str], root: str) -> dict[str, str]:
-    if found := _below_in_graph(stored, root):
-        everything = {name: name for name in everything if graphs.ATTRIBUTES not in name}
+def _below(stored: Stored, everything: dict[str, str], root: str) -> list[tuple[str, str]]:
+    """Pairs of a key and a name."""
+    if in_graph := _below_in_graph(stored, root):
+        everything = {name: name for name in everything.values() if graphs.ATTRIBUTES not in name}
+    found = [(key, name) for name, key in in_graph.items()]
     # A module's own keys are joined by dots: `model/encoder` has `model/encoder.fc.weight`.
     for start in (f"{root}/", f"{root}."):
-        if inside := {n: k[len(start) :] for n, k in everything.items() if k.startswith(start)}:
-            return found | inside
-    return found or {n: root.rpartition("/")[2] for n, key in everything.items() if key == root}
+        if inside := [(k[len(start) :], n) for k, n in everything.items() if k.startswith(start)]:
+            return found + inside
+    return found or [(root.rpartition("/")[2], n) for key, n in everything.items() if key == root]
 
 
 def _below_in_graph(stored: Stored, root: str) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from surefoot._logging import log
@@ -108,13 +108,16 @@ def folders(
             yield below, scan
 
 
-def record_files(listing: Listing, only: str | None = None) -> Iterator[RecordFile]:
+def record_files(
+    listing: Listing, only: str | None = None, among: Iterable[str] | None = None
+) -> Iterator[RecordFile]:
     """The files that start with a record, or are named like a record file.
 
     One that is asked for by name also counts if its start is damaged and a record follows.
     """
     counts = counts_in(listing.entries)
-    for name in sorted(listing.files) if only is None else filter(listing.has_file, [only]):
+    among = listing.files if among is None else among
+    for name in sorted(among) if only is None else filter(listing.has_file, [only]):
         if bundle.split(name)[1] or (name[0] == "." and only is None):
             continue
         size, count = listing.entries[name].size, min(counts.get(name, []), default=None)

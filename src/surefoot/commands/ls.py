@@ -6,8 +6,9 @@ from typing import NamedTuple
 from surefoot._text import quoted
 from surefoot.catalog import leases, retention
 from surefoot.catalog.entries import Entry, Scan
+from surefoot.catalog.others import series
 from surefoot.catalog.scan import Catalog
-from surefoot.commands import finding, unmerged
+from surefoot.commands import finding, others, unmerged
 from surefoot.formats.base import Reference
 from surefoot.records.files import RecordFile
 from surefoot.storage import Store, find
@@ -16,13 +17,14 @@ from surefoot.storage import Store, find
 class Row(NamedTuple):
     name: str
     path: str
-    step: int
+    step: int | None
     time: float
     bytes: int
     metrics: dict[str, float]
     history: str | None
     kept: list[str]
     problem: str | None
+    format: str | None = None  # what wrote it, if that is another library
 
 
 class Overview(NamedTuple):
@@ -32,15 +34,20 @@ class Overview(NamedTuple):
     folders: list[str]
     notes: list[str]
     problems: list[str]
+    others: list[Row]  # other libraries' that `surefoot.checkpoints` does not give
 
 
 def list_path(path: str) -> Overview:
     target = finding.resolve(path)
     if isinstance(target, RecordFile):
-        return Overview(target.store.locate(), [], {target.name: target.size}, [], [], [])
+        return Overview(target.store.locate(), [], {target.name: target.size}, [], [], [], [])
     if isinstance(target, Reference):
-        rows = [row for row in _rows(Catalog(target.store).scan()) if row.name == target.prefix]
-        return Overview(target.store.locate(), rows, {}, [], [], _problems(rows))
+        catalog = Catalog(target.store)
+        if target.format.is_foreign:
+            rows = [_row(catalog.entry(target))]
+        else:
+            rows = [row for row in _rows(catalog.scan()) if row.name == target.prefix]
+        return Overview(target.store.locate(), rows, {}, [], [], _problems(rows), [])
     return _list_folder(target)
 
 
@@ -49,14 +56,23 @@ def _list_folder(store: Store) -> Overview:
     rows, entries = _rows(scan), scan.listing.entries
     if name and not (entries or find(above, name)):
         raise finding.nothing_at(store, "folder or checkpoint")
+    survey = others.Survey()
+    foreign = survey.others(scan)
     # Telling a record file takes a read, which a run's thousand other files are not worth.
-    records = {} if rows else {f.name: f.size for f in finding.record_files(scan.listing)}
+    rest = [] if rows else survey.unclaimed(scan)
+    records = {file.name: file.size for file in finding.record_files(scan.listing, among=rest)}
+    steps = {} if rows else {entry: _row(entry) for entry in series(foreign, store)}
+    for latest in [entry for entry in steps if entry.is_sound][-1:]:
+        steps[latest].kept.append("latest")
+    rows += steps.values()
+    strays = [_row(entry) for entry in foreign if entry not in steps]
     folders = sorted(name for name in entries if entries[name].is_folder and name[0] != ".")
     waiting = [*unmerged.temp_folders(scan), *(s.path for s in unmerged.waiting_stages(store))]
     notes = [f"`surefoot repair` may recover the save in {quoted(place)}." for place in waiting]
     notes += map(str, filter(None, [finding.overlooked(scan)]))
-    problems = [*_problems(rows), *map(str, filter(None, [*scan.losses(), scan.state.outage]))]
-    return Overview(store.locate(), rows, records, folders, notes, problems)
+    problems = _problems(rows + strays)
+    problems += map(str, filter(None, [*scan.losses(), scan.state.outage]))
+    return Overview(store.locate(), rows, records, folders, notes, problems, strays)
 
 
 def _problems(rows: list[Row]) -> list[str]:
@@ -66,20 +82,22 @@ def _problems(rows: list[Row]) -> list[str]:
 def _rows(scan: Scan) -> list[Row]:
     entries = [e for e in scan.entries if e.has_index or e.condition == "unfinished"]
     kept = _reasons(scan, entries)
-    return [
-        Row(
-            entry.prefix,
-            entry.path,
-            entry.about.step,
-            entry.about.time,
-            entry.size,
-            entry.metrics,
-            entry.about.history or None,
-            kept.get(entry, []),
-            _problem(entry),
-        )
-        for entry in entries
-    ]
+    return [_row(entry)._replace(kept=kept.get(entry, [])) for entry in entries]
+
+
+def _row(entry: Entry) -> Row:
+    return Row(
+        entry.prefix or ".",
+        entry.path,
+        others.step_of(entry),
+        entry.about.time,
+        entry.size,
+        entry.metrics,
+        entry.about.history or None,
+        [] if entry.is_sound else [entry.trouble],
+        _problem(entry),
+        others.kind_of(entry),
+    )
 
 
 def _problem(entry: Entry) -> str | None:

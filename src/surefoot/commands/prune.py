@@ -11,6 +11,7 @@ from surefoot.catalog.collect import Removal
 from surefoot.catalog.entries import Entry, History, Scan
 from surefoot.catalog.retention import Keep
 from surefoot.catalog.scan import Catalog
+from surefoot.commands import others
 from surefoot.commands.finding import nothing_at
 from surefoot.commands.progress import Progress
 from surefoot.errors import DamagedError, PathError, SurefootError
@@ -27,6 +28,8 @@ class Pruning:
     ) -> None:
         store = locating.resolve(path)
         if isinstance(store, Reference):
+            if store.format.is_foreign:
+                raise others.refusal(store.path, "prune")
             reason = f"{quoted(path)} is one checkpoint."
             raise PathError(reason, path=store.path, remedy="Pass the folder that it is in.")
         self.path = store.locate()
@@ -59,7 +62,10 @@ class Pruning:
         unread = [entry.error for entry in scan.checkpoints[-1:] if entry.condition == "unknown"]
         for error in filter(None, [scan.state.outage, *unread]):
             raise error
-        self._require_metric(scan)
+        if scan.checkpoints or not others.any_below(self._catalog.store):
+            self._require_metric(scan)
+        else:
+            self.notes[f"{others.NEVER_CHANGED}, and only those are here."] = None
         by = collect.Collector(self._now(), tensorflow=self._tensorflow)
         rules, exempt = self._rules(scan)
         while not self._verify_kept(scan, plan := collect.plan(scan, rules, by), progress):

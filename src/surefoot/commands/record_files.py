@@ -82,8 +82,10 @@ def file_meant(path: str) -> RecordFile | None:
     target = finding.resolve(path)
     if isinstance(target, (RecordFile, Reference)):
         return target if isinstance(target, RecordFile) else None
-    scan = Catalog(target).scan(indexes=False, activity=False)
+    scan = (catalog := Catalog(target)).scan(indexes=False, activity=False)
     files = [] if scan.checkpoints or scan.lost else list(finding.record_files(scan.listing))
+    if files and catalog.other_series(scan):
+        return None  # The records are a run's logs.
     if len(files) > 1:
         raise PathError(
             f"{quoted(target.locate())} holds {len(files):,} record files.",

@@ -7,7 +7,7 @@ import os
 from surefoot._text import quoted
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.scan import Catalog
-from surefoot.commands import finding, record_files, unmerged
+from surefoot.commands import finding, others, record_files, unmerged
 from surefoot.commands.progress import Progress
 from surefoot.errors import DamagedError, PathError, SaveError
 from surefoot.formats.base import Reference
@@ -34,6 +34,8 @@ def repair(
     """`output` is for a record file."""
     if isinstance(target, RecordFile):
         return Repair(target.path, record_files.salvage(target, output, progress))
+    if isinstance(target, Reference) and target.format.is_foreign:
+        raise others.refusal(target.path, "repair")
     store = target.store if isinstance(target, Reference) else target
     result = Repair(store.locate())
     with explaining(SaveError, "Cannot repair", store, "", _ADVICE):
@@ -83,9 +85,13 @@ def _repair_folder(catalog: Catalog, result: Repair, progress: Progress) -> None
                 result.done += record_files.salvage(file, None, progress)
             except PathError as error:
                 result.problems.append(str(error))
+        if others.any_below(store):
+            result.notes.append(f"{others.NEVER_CHANGED}; `surefoot doctor` checks them.")
     elif temp_folders:
         result.problems.append("No other checkpoint is there.")
     elif not (result.done or result.problems):
+        if others.any_below(store):
+            raise others.refusal(store.locate(), "repair")
         raise finding.nothing_at(store, "checkpoint or record file")
 
 

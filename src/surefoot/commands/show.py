@@ -1,7 +1,7 @@
 """`show`: what is inside one checkpoint."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,11 +9,11 @@ import numpy as np
 from surefoot.catalog import leases
 from surefoot.codec import dtypes
 from surefoot.codec.dtypes import Array
+from surefoot.commands import others
+from surefoot.commands.contents import plain_values
 from surefoot.commands.finding import use_entry
 from surefoot.commands.progress import Progress
-from surefoot.formats.base import Reader
-from surefoot.state import nodes
-from surefoot.state.places import Place
+from surefoot.formats.foreign import CheckedOnly
 
 
 class Statistics(NamedTuple):
@@ -36,13 +36,16 @@ class Tensor(NamedTuple):
 
 class Contents(NamedTuple):
     path: str
-    step: int
+    step: int | None
     time: float
     bytes: int
     metrics: dict[str, float]
     tensors: dict[str, Tensor]
     values: dict[str, Any]  # the plain values of the tree, by path
     problems: list[str]
+    format: str | None  # what wrote it, if that is another library
+    nan: list[str]  # the tensors that are known to hold NaN
+    notes: list[str]
 
 
 def show_checkpoint(path: str, progress: Progress, *, statistics: bool) -> Contents:
@@ -51,36 +54,33 @@ def show_checkpoint(path: str, progress: Progress, *, statistics: bool) -> Conte
         progress.begin(entry.prefix, entry.size)
     with leases.while_reading(entry.reference):
         reader, described = progress.open(entry), {}
-        for name, (dtype, shape) in reader.tensors.items():
+        is_loadable = not entry.summary or entry.summary.is_loadable
+        for name, (dtype, shape) in reader.tensors.items() if is_loadable else ():
             wanted = statistics and dtypes.BY_NAME[dtype].width
             summary = _statistics(reader.blocks(name)) if wanted else None
             described[name] = Tensor(dtype, shape, reader.stored_size(name), summary)
-    about = entry.path, entry.about.step, entry.about.time, entry.size, entry.metrics
-    problems = [str(entry.error)] if entry.error else []
-    return Contents(*about, described, plain_values(reader), problems)
-
-
-def plain_values(reader: Reader) -> dict[str, Any]:
-    return {} if reader.tree is None else dict(_plain(nodes.parse(reader), Place()))
+    counted = [name for name, each in described.items() if each.statistics and each.statistics.nan]
+    notes = [] if is_loadable else ["`surefoot verify` checks it, but Surefoot does not load it."]
+    if isinstance(reader, CheckedOnly):
+        notes = [f"{notes[0]} {reader.remedy}"]
+    return Contents(
+        entry.path,
+        others.step_of(entry),
+        entry.about.time,
+        entry.size,
+        entry.metrics,
+        described,
+        plain_values(reader) if is_loadable else {},
+        [str(entry.error)] if entry.error else [],
+        others.kind_of(entry),
+        counted if statistics else list(entry.about.nan),
+        notes,
+    )
 
 
 def as_numbers(block: Array) -> Array:
     with np.errstate(invalid="ignore"):
         return block.astype(np.complex128 if block.dtype.kind == "c" else np.float64)
-
-
-def _plain(node: Any, place: Place) -> Iterator[tuple[str, Any]]:
-    if isinstance(node, nodes.Object):
-        yield from _plain(node.state, place)
-    elif isinstance(node, nodes.Branch):
-        items = list(node.entries.values())
-        if node.kind in ("list", "tuple") and all(type(item) in (int, float) for item in items):
-            yield place.tensor_name, items  # One line for a generator's 625 numbers.
-        else:
-            for key, child in node.entries.items():
-                yield from _plain(child, place.child(key))
-    elif not isinstance(node, nodes.Tensor):
-        yield place.tensor_name, node
 
 
 def _statistics(blocks: Iterable[Array]) -> Statistics:

@@ -6,12 +6,14 @@ from typing import NamedTuple
 from surefoot._text import counted, quoted
 from surefoot.catalog.entries import Entry
 from surefoot.catalog.scan import Catalog
-from surefoot.commands import finding
+from surefoot.commands import finding, others
+from surefoot.commands.others import Unchecked
 from surefoot.commands.progress import Progress
 from surefoot.commands.record_files import Tally
 from surefoot.errors import DamagedError, NotFoundError, SurefootError
 from surefoot.formats import bundle
 from surefoot.formats.base import Reference
+from surefoot.formats.tensorflow import state
 from surefoot.records.counts import counts_in, lost_shards
 from surefoot.records.files import RecordFile, search
 from surefoot.storage import Store, open_store
@@ -22,25 +24,29 @@ class Verdict(NamedTuple):
     kind: str  # checkpoint, records or path
     status: str  # ok, damaged, unreadable, missing, unknown, or unfinished, which is no fault
     details: list[str]
+    format: str | None = None  # what wrote it, if that is another library
+    checksummed: bool = True  # False where `ok` means only that it is complete
 
     @property
     def is_fault(self) -> bool:
         return self.status not in ("ok", "unfinished")
 
 
-def verify(paths: Iterable[str], progress: Progress) -> Iterator[Verdict]:
+def verify(paths: Iterable[str], progress: Progress, unchecked: Unchecked) -> Iterator[Verdict]:
     """Each thing once: a shell's `run/*` names a checkpoint by every one of its files."""
     seen = set()
-    for thing in (thing for path in paths for thing in _things_matching(path)):
+    for thing in (
+        thing for path in dict.fromkeys(paths) for thing in _things_matching(path, unchecked)
+    ):
         if thing.path not in seen:
             seen.add(thing.path)
             if isinstance(thing, Entry):
-                yield from _checkpoint(thing, progress)
+                yield from checkpoint(thing, progress)
             else:
                 yield _records(thing, progress) if isinstance(thing, RecordFile) else thing
 
 
-def _things_matching(path: str) -> Iterator[Entry | RecordFile | Verdict]:
+def _things_matching(path: str, unchecked: Unchecked) -> Iterator[Entry | RecordFile | Verdict]:
     """No shell expands a pattern for a bucket, and Windows' expand none at all."""
     paths = [path]
     lost: dict[str, str] = {}
@@ -54,11 +60,11 @@ def _things_matching(path: str) -> Iterator[Entry | RecordFile | Verdict]:
             yield _failure(path, "path", error)
             return
     for each in paths:
-        yield from _things(each)
+        yield from _things(each, unchecked)
     yield from (Verdict(each, "records", "missing", [text]) for each, text in lost.items())
 
 
-def _things(path: str) -> Iterator[Entry | RecordFile | Verdict]:
+def _things(path: str, unchecked: Unchecked) -> Iterator[Entry | RecordFile | Verdict]:
     try:
         target = finding.resolve(path)
         if isinstance(target, (Reference, RecordFile)):
@@ -66,19 +72,20 @@ def _things(path: str) -> Iterator[Entry | RecordFile | Verdict]:
             return
         whole = open_store(path)  # For a SavedModel, `target` is only its variables.
         thing = None
-        for thing in _things_below(whole if whole.list() else target):
+        for thing in _things_below(whole if whole.list() else target, unchecked):
             yield thing
         if thing is None:
             raise finding.nothing_at(target, "checkpoint or record file")
     except SurefootError as error:
         verdict = _failure(path, "path", error)
-        is_foreign = verdict.status == "damaged" and not bundle.split(path)[1]
-        yield verdict._replace(status="unknown") if is_foreign else verdict
+        is_unknown = verdict.status == "damaged" and not bundle.split(path)[1]
+        yield verdict._replace(status="unknown") if is_unknown else verdict
 
 
-def _things_below(store: Store) -> Iterator[Entry | RecordFile | Verdict]:
+def _things_below(store: Store, unchecked: Unchecked) -> Iterator[Entry | RecordFile | Verdict]:
     failures: list[tuple[str, SurefootError]] = []
-    for _, scan in finding.folders(store, lambda *failure: failures.append(failure)):
+    survey = others.Survey()
+    for _, scan, foreign in survey.walk(store, lambda *failure: failures.append(failure)):
         here, names = scan.listing.store, scan.listing.entries
         yield from filter(scan.is_here, scan.checkpoints)
         yield from (e for e in scan.entries if e.condition == "unfinished" and not e.has_index)
@@ -86,26 +93,32 @@ def _things_below(store: Store) -> Iterator[Entry | RecordFile | Verdict]:
             yield Verdict(here.locate(), "path", "damaged", list(map(str, errors)))
         if outage := scan.state.outage:
             failures.append((outage.path or here.locate(), outage))
-        yield from finding.record_files(scan.listing)
+        yield from foreign
+        rest = survey.unclaimed(scan)
+        yield from (records := list(finding.record_files(scan.listing, among=rest)))
+        read = {file.name for file in records} | ({state.NAME} if scan.entries else set())
+        unchecked.add(scan, (file for file in rest if not (file in read or counts_in([file]))))
         for name, text in lost_shards(here, names, counts_in(names)).items():
             yield Verdict(here.locate(name), "records", "missing", [text])
     for path, error in failures:
         yield _failure(path, "path", error)
 
 
-def _checkpoint(entry: Entry, progress: Progress) -> Iterator[Verdict]:
+def checkpoint(entry: Entry, progress: Progress) -> Iterator[Verdict]:
     if entry.condition == "unfinished":
         details = [f"The save {quoted(entry.prefix)} is under way, or was cut off."]
         yield Verdict(entry.path, "checkpoint", "unfinished", details)
         return
     try:
+        if entry.error and entry.reference.format.is_foreign:
+            raise entry.error
         progress.verify(entry)
+        verdict = Verdict(entry.path, "checkpoint", "ok", [])
     except NotFoundError:
         return  # It was pruned meanwhile.
     except SurefootError as error:
-        yield _failure(entry.path, "checkpoint", error)
-    else:
-        yield Verdict(entry.path, "checkpoint", "ok", [])
+        verdict = _failure(entry.path, "checkpoint", error)
+    yield verdict._replace(format=others.kind_of(entry), checksummed=others.is_checksummed(entry))
 
 
 def _records(file: RecordFile, progress: Progress) -> Verdict:

@@ -1,0 +1,104 @@
+"""`doctor`'s look at other libraries' checkpoints: what is broken, and where to go on from."""
+
+import dataclasses
+from typing import NamedTuple
+
+from surefoot.catalog.entries import Entry, Scan
+from surefoot.catalog.others import series
+from surefoot.commands import others
+from surefoot.commands.progress import Progress
+from surefoot.errors import NotFoundError, SurefootError
+from surefoot.formats.tensorflow import state
+from surefoot.storage import Store
+
+MOST_NAMES = 20_000  # that are looked at below a folder, since it may be a whole disk
+
+
+class Newest(NamedTuple):
+    """A folder's newest checkpoint that was read to its end without a fault."""
+
+    path: str
+    format: str | None
+    step: int | None
+    time: float
+    bytes: int
+    checksummed: bool
+    resume: str  # the code by which its library goes on from it, if that is known
+
+
+@dataclasses.dataclass
+class Examination:
+    checkpoints: int = 0
+    headers_only: int = 0
+    newest: list[Newest] = dataclasses.field(default_factory=list)  # the last written first
+    errors: list[SurefootError] = dataclasses.field(default_factory=list)
+    hopeless: list[str] = dataclasses.field(default_factory=list)  # folders with no whole one
+    unchecked: others.Unchecked = dataclasses.field(default_factory=others.Unchecked)
+    has_ours: bool = False  # whether there are any of Surefoot's or TensorFlow's
+    is_complete: bool = True  # whether it got through all the folders
+
+
+def examine(top: Store, progress: Progress) -> Examination:
+    """Verifies all that are in `top`, and in each folder below it the newest that is whole."""
+    found, survey, names = Examination(), others.Survey(), 0
+    for below, scan, entries in survey.walk(top, lambda at, _: found.unchecked.folders.append(at)):
+        if below and (names := names + 1 + len(scan.listing.entries)) > MOST_NAMES:
+            found.is_complete = False
+            break
+        found.has_ours |= bool(scan.entries)
+        if entries:
+            _examine_folder(scan, entries, found, progress, is_top=not below)
+        files = survey.unclaimed(scan)
+        if below:
+            files += [file for entry in scan.entries for file in entry.sizes]
+        elif scan.entries:
+            files = [file for file in files if file != state.NAME]
+        found.unchecked.add(scan, files)
+    found.newest.sort(key=lambda newest: newest.time, reverse=True)
+    return found
+
+
+def _examine_folder(
+    scan: Scan, entries: list[Entry], found: Examination, progress: Progress, *, is_top: bool
+) -> None:
+    errors = {entry: entry.error for entry in entries if entry.error}
+    read: set[Entry] = set()
+
+    def verify(entry: Entry) -> None:
+        if entry not in read and entry not in errors:
+            read.add(entry)
+            try:
+                progress.verify(entry)
+            except SurefootError as error:
+                errors[entry] = error
+
+    for entry in entries if is_top else ():
+        verify(entry)
+    candidates = [] if scan.checkpoints else _candidates(scan, entries, is_top=is_top)
+    for entry in reversed(candidates):
+        verify(entry)
+        if entry not in errors:
+            found.newest.append(_described(entry))
+            break
+    else:
+        found.hopeless += [scan.listing.store.locate()] * bool(candidates)
+    found.checkpoints += len(entries)
+    found.headers_only += len({*entries} - read - errors.keys())
+    faults = (errors[entry] for entry in reversed(entries) if entry in errors)
+    # One that is not found has been deleted meanwhile, by the run that is saving here.
+    found.errors += [error for error in faults if not isinstance(error, NotFoundError)]
+
+
+def _candidates(scan: Scan, entries: list[Entry], *, is_top: bool) -> list[Entry]:
+    """Those that a run might go on from, oldest first. Numbered arrays are mostly data."""
+    entries = [entry for entry in entries if not entry.prefix.lower().endswith(".npy")]
+    stepless = [e for e in entries if is_top or (e.summary and e.summary.resume)]
+    return series(entries, scan.listing.store) or sorted(stepless, key=lambda e: e.modified)
+
+
+def _described(entry: Entry) -> Newest:
+    resume = entry.summary.resume.replace("{}", repr(entry.path)) if entry.summary else ""
+    kind, step = others.kind_of(entry), others.step_of(entry)
+    return Newest(
+        entry.path, kind, step, entry.modified, entry.size, others.is_checksummed(entry), resume
+    )
