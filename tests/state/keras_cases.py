@@ -245,3 +245,22 @@ def test_a_wrapped_module_keeps_its_buffers():
 def test_a_fit_for_a_new_process_to_resume():
     fitting.stop_early(keras, Path(os.environ["FIT_FOLDER"]))
     assert fitting.numbers(Path(os.environ["FIT_FOLDER"], "stopped"))[0] == 3
+
+
+def test_fine_tuning_takes_the_layers_that_fit_and_none_of_the_optimizer(caplog):
+    def model(outputs):
+        layers = [keras.Input((3,)), keras.layers.Dense(4), keras.layers.Dense(outputs)]
+        made = keras.Sequential(layers)
+        made.compile(keras.optimizers.Adam(0.05), "mse", jit_compile=False)
+        return made
+
+    old, new, same = model(1), model(2), model(1)
+    old.optimizer.apply([keras.ops.ones(v.shape) for v in old.weights], old.weights)
+    head, checkpoint = numpy(new.layers[1].kernel).copy(), checkpoint_of({"net": old})
+    checkpoint.load({"model": new}, strict=False, rename={"net": "model"})
+    assert (numpy(new.layers[0].kernel) == numpy(old.layers[0].kernel)).all()
+    assert (numpy(new.layers[1].kernel) == head).all()
+    assert not any(numpy(v).any() for v in (new.optimizer.iterations, *new.optimizer._momentums))
+    assert "'model/optimizer': none of it was loaded" in caplog.text
+    checkpoint.load(same, strict=False, rename={"net/": ""})
+    assert (numpy(same.optimizer._momentums[0]) == numpy(old.optimizer._momentums[0])).all()

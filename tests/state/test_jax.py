@@ -163,3 +163,35 @@ assert (loaded[2] == saved[2]).all()
 def test_arrays_take_the_targets_sharding():
     environment = {**os.environ, "JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
     subprocess.run([sys.executable, "-c", SHARDED], env=environment, check=True)
+
+
+def test_fine_tuning_leaves_the_head_and_all_of_optax_state(caplog):
+    def state(value, outputs, dtype, body="body"):
+        params = {body: jnp.full(2, value, dtype), "head": jnp.full(outputs, value, dtype)}
+        made = TrainState.create(apply_fn=None, params=params, tx=optax.adam(lambda _: 0.1))
+        return made.apply_gradients(grads=params) if value else made
+
+    old = state(1, 3, "float32", "trunk")
+    checkpoint, rename = checkpoint_of(old), {"trunk": "body"}
+    new = checkpoint.load(state(0, 5, "bfloat16"), strict=False, rename=rename)
+    assert new.params["body"].dtype == "bfloat16" and not new.params["head"].any()
+    assert (new.params["body"] == old.params["trunk"].astype("bfloat16")).all()
+    assert not any(leaf.any() for leaf in jax.tree.leaves(new.opt_state))
+    assert "'opt_state': none of it was loaded" in caplog.text
+    same = checkpoint.load(state(0, 3, "float32"), rename=rename)
+    assert (same.opt_state[0].mu["body"] == old.opt_state[0].mu["trunk"]).all()
+
+
+def test_an_nnx_model_takes_what_fits():
+    def state(seed, outputs):
+        rngs = nnx.Rngs(seed)
+        model = nnx.Sequential(nnx.Linear(2, 2, rngs=rngs), nnx.Linear(2, outputs, rngs=rngs))
+        return {"model": model, "optimizer": nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)}
+
+    old, new = state(1, 3), state(2, 5)
+    old["optimizer"].update(old["model"], nnx.state(old["model"], nnx.Param))
+    head = contents(new["model"].layers[1])
+    checkpoint_of(old).load(new, strict=False)
+    assert contents(new["model"].layers[0]) == contents(old["model"].layers[0])
+    assert contents(new["model"].layers[1]) == head
+    assert not any(leaf.any() for leaf in jax.tree.leaves(nnx.state(new["optimizer"])))

@@ -293,3 +293,57 @@ def test_a_malformed_graph_is_damage(data):
     arrays = {**stored.arrays, graphs.KEY: np.array(data, object)}
     with pytest.raises(surefoot.DamagedError, match="malformed"):
         restore(InMemory(stored.tree, arrays), Net(1))
+
+
+def two_parts(value, outputs=3, dtype="f4", body="body"):
+    module = tf.Module()
+    setattr(module, body, tf.Variable(np.full(2, value, dtype)))
+    module.head = tf.Variable(np.full(outputs, value, dtype))
+    return module
+
+
+@pytest.mark.parametrize("writer", ["surefoot", "tensorflow"])
+def test_fine_tuning_leaves_the_head_and_the_whole_optimizer(adam, writer, tmp_path, caplog):
+    def descend(model, optimizer):
+        optimizer.apply_gradients([(tf.ones_like(v), v) for v in model.trainable_variables])
+        return model.body.numpy().tolist(), model.head.numpy().tolist()
+
+    old = {"net": two_parts(1), "optimizer": adam(), "gone": tf.Variable(1)}
+    old["optimizer"].apply_gradients([(v * -9, v) for v in old["net"].trainable_variables])
+    stock = tf.train.Checkpoint(**old)
+    path = checkpoint_of(old).path if writer == "surefoot" else stock.save(str(tmp_path / "c"))
+    new = {"model": two_parts(0, 5), "optimizer": adam(), "ema": tf.Variable(4)}
+    surefoot.load(path, new, strict=False, rename={"net": "model"})
+    assert new["model"].body.numpy().tolist() == old["net"].body.numpy().tolist()
+    assert all(name in caplog.text for name in ("model/head", "'optimizer': none", "ema", "gone"))
+    twin = two_parts(0, 5)
+    twin.body.assign(old["net"].body)
+    assert descend(new["model"], new["optimizer"]) == descend(twin, adam())
+
+
+@pytest.mark.parametrize("writer", ["surefoot", "tensorflow"])
+def test_a_graph_is_renamed_and_cast(writer, tmp_path):
+    old = {"net": two_parts(1, body="trunk")}
+    stock = tf.train.Checkpoint(**old)
+    path = checkpoint_of(old).path if writer == "surefoot" else stock.save(str(tmp_path / "c"))
+    new = two_parts(0, dtype="f2")
+    surefoot.load(path, {"net": new}, strict=False, rename={"trunk": "body"})
+    assert new.body.numpy().tolist() == [1, 1] and new.head.numpy().tolist() == [1, 1, 1]
+    bare = surefoot.load(path, two_parts(0, body="trunk"), rename={"net/": ""})
+    assert bare.trunk.numpy().tolist() == [1, 1]
+    with pytest.raises(surefoot.MismatchError, match=r"rename=\{'net': 'model'\}"):
+        surefoot.load(path, {"model": two_parts(0, body="trunk")})
+    with pytest.raises(surefoot.MismatchError, match="puts both"):
+        surefoot.load(path, {"net": new}, rename={"trunk": "head"})
+    with pytest.raises(surefoot.MismatchError):
+        surefoot.load(path, {"net": two_parts(0, 5)}, strict=False)
+
+
+def test_a_checkpoint_of_bare_names_is_renamed_and_taken_in_part(tmp_path, caplog):
+    path, names = str(tmp_path / "c"), ["tower/w", "tower/head", "unused"]
+    tf.raw_ops.SaveV2(prefix=path, tensor_names=names, shape_and_slices=[""] * 3, tensors=[X] * 3)
+    assert sorted(surefoot.load(path, rename={"tower/": ""})) == ["head", "unused", "w"]
+    into = {"net": {"w": tf.Variable(np.zeros(X.shape)), "head": np.zeros(1)}}
+    surefoot.load(path, into, strict=False, rename={"tower": "net"})
+    assert (into["net"]["w"].numpy() == X).all()
+    assert "'net/head'" in caplog.text and "'unused'" in caplog.text

@@ -12,6 +12,7 @@ from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.manifest import Manifest
 from surefoot.formats import reading
 from surefoot.formats.base import Reader, Reference
+from surefoot.state import Options, Rename
 from surefoot.state.workers import Worker
 from surefoot.storage.paths import PathArgument
 
@@ -62,9 +63,9 @@ class Checkpoint:
         """Each tensor's `(dtype, shape)` by name."""
         return dict(self._reader().tensors)
 
-    def load(self, into: Any = None) -> Any:
-        """Returns the state. Nothing in `into` is assigned until all has verified and matched."""
-        return restore(self._reference, into)
+    def load(self, into: Any = None, *, strict: bool = True, rename: Rename | None = None) -> Any:
+        """Returns the state. The arguments are those of `surefoot.load`."""
+        return restore(self._reference, into, Options(strict, rename))
 
     def read(self, name: str) -> Array:
         """One tensor, as NumPy. Strings and variants are object arrays of `bytes`."""
@@ -136,17 +137,22 @@ def checkpoints(path: PathArgument) -> list[Checkpoint]:
     return found
 
 
-def load(path: PathArgument, into: Any = None) -> Any:
+def load(
+    path: PathArgument, into: Any = None, *, strict: bool = True, rename: Rename | None = None
+) -> Any:
     """Loads one checkpoint, or a folder's newest that verifies.
 
     Args:
         path: A folder, a prefix, any one file of a checkpoint, or a SavedModel's folder.
         into: Objects to fill. Nothing in them is assigned until all has verified and matched.
+        strict: If false, takes what fits, casts between float types, and logs what it left.
+        rename: Maps the start of a saved name to another, as `{"module.": ""}` does, or is a
+            function from a whole name, such as `model/fc.weight`, to a new one.
 
     Raises:
         NotFoundError: Nothing was saved there.
         DamagedError: Something was, and none of it verifies.
-        MismatchError: What was saved does not fit `into`.
+        MismatchError: What was saved does not fit `into`, or none of it does if not `strict`.
         PathError: The storage cannot be read just now.
 
     Example:
@@ -154,13 +160,16 @@ def load(path: PathArgument, into: Any = None) -> Any:
         ...     _ = run.save(500, {"lr": 0.1})
         >>> surefoot.load("runs/a")
         {'lr': 0.1}
+        >>> surefoot.load("runs/a", {"rate": 0, "decay": 2}, strict=False, rename={"lr": "rate"})
+        {'rate': 0.1, 'decay': 2}
     """
-    return locating.use_path(path, lambda reference: restore(reference, into))
+    options = Options(strict, rename)
+    return locating.use_path(path, lambda reference: restore(reference, into, options))
 
 
-def restore(reference: Reference, into: Any, worker: Worker | None = None) -> Any:
+def restore(reference: Reference, into: Any, options: Options, worker: Worker | None = None) -> Any:
     with leases.while_reading(reference):
-        return state.restore(reference.open(), into, worker)
+        return state.restore(reference.open(), into, worker, options)
 
 
 def plain_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:

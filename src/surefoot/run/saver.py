@@ -19,7 +19,7 @@ from surefoot.formats.base import Reference
 from surefoot.formats.native import Name
 from surefoot.run.checkpoint import Checkpoint, restore
 from surefoot.run.housekeeping import Housekeeper
-from surefoot.state import Captured
+from surefoot.state import Captured, Options
 from surefoot.state.workers import ALONE
 from surefoot.storage import retry
 from surefoot.storage.paths import PathArgument
@@ -58,8 +58,10 @@ class Saver:
         # A notebook drops its Run unclosed, and the next must not take it for a second writer.
         self._withdraw = weakref.finalize(self, self.housekeeper.withdraw)
 
-    def resume(self, state: Any, given: "Checkpoint | PathArgument | None") -> Resumed | None:
-        return self._resume(given, lambda reference: restore(reference, state, ALONE))
+    def resume(
+        self, state: Any, given: "Checkpoint | PathArgument | None", options: Options
+    ) -> Resumed | None:
+        return self._resume(given, lambda reference: restore(reference, state, options, ALONE))
 
     def turn(self) -> AbstractContextManager[None]:
         """Lets the other workers know if this one fails before its save begins."""

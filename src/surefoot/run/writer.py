@@ -25,7 +25,7 @@ from surefoot.run.signals import StopSignals
 from surefoot.run.workers import opening
 from surefoot.run.workers.follower import Follower
 from surefoot.run.workers.team import Team
-from surefoot.state import Captured, Snapshotter, capture
+from surefoot.state import Captured, Options, Rename, Snapshotter, capture
 from surefoot.storage import open_store
 from surefoot.storage.paths import PathArgument
 
@@ -118,17 +118,22 @@ class Run:
         return self._team.any(question, answer) if self._team else answer
 
     def resume(
-        self, state: State, checkpoint: "Checkpoint | PathArgument | None" = None
+        self,
+        state: State,
+        checkpoint: "Checkpoint | PathArgument | None" = None,
+        *,
+        strict: bool = True,
+        rename: Rename | None = None,
     ) -> tuple[State, int]:
         """Restores the newest checkpoint that verifies, or the one given, to continue its history.
 
         Returns the state and its step: 0, with the state untouched, if nothing was ever saved.
         Raises `DamagedError` if something was and none verifies, and `PathError` if the storage
-        could not tell.
+        could not tell. `strict` and `rename` are those of `surefoot.load`.
         """
         with self._lock:
             self._settle_last()
-            found = self._saver.resume(state, checkpoint)
+            found = self._saver.resume(state, checkpoint, Options(strict, rename))
             if found is None:
                 return state, 0
             self._resumed, restored = found

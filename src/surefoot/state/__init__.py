@@ -1,7 +1,8 @@
 """Objects to named tensors and a tree of JSON, and back. docs/state.md has the rules."""
 
 from surefoot.state.capturing import Captured, capture
+from surefoot.state.options import Options, Rename
 from surefoot.state.restoring import prepare, restore
 from surefoot.state.snapshots import Snapshotter
 
-__all__ = ["Captured", "Snapshotter", "capture", "prepare", "restore"]
+__all__ = ["Captured", "Options", "Rename", "Snapshotter", "capture", "prepare", "restore"]

@@ -5,7 +5,7 @@ None for a value that is not the framework's, and add its name to `frameworks._F
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from surefoot._text import printable
@@ -72,12 +72,31 @@ class Stateful:
     once = False  # Whether its tensors are stored once, however many paths lead to it.
     per_worker = False  # Whether every worker saves its own, as if it were in a `PerWorker`.
     transparent = False  # Whether it is stored as its state alone, with no node of its own.
+    fills_gaps = False  # Whether `load` takes a state that lacks entries, and keeps its own there.
+    casts = False  # This is set before matching, if another float type will do.
 
     def __init__(self, value: Any) -> None:
         self.value = value
 
     def state(self) -> Any:
         return self.value.state_dict()
+
+    @property
+    def divisible(self) -> bool:
+        """Whether a part of its state is worth loading without the rest."""
+        return self.type is None and not self.per_worker and not hasattr(self.value, "param_groups")
+
+    def variables(self) -> dict[Any, Any]:
+        """A model's live variables, by their keys in its state."""
+        return {}
+
+    def trained(self) -> list[Any]:
+        """The live variables that an optimizer keeps moments for."""
+        return []
+
+    def tied(self, keys: Collection[Any]) -> Collection[Any]:
+        """The keys whose variables get their values through one of `keys`."""
+        return ()
 
     def parameters(self, name_of: Callable[[Any], str]) -> list[str] | None:
         """What an optimizer was made for. `name_of` gives a saved variable's tensor name, or ''."""

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from surefoot._logging import log
 from surefoot._text import cause, printable
 from surefoot.codec.dtypes import Array
 from surefoot.codec.tensors import Stored, Window
@@ -35,22 +34,24 @@ class Plan:
         stored: Stored,
         graph: Callable[[], graphs.Graph],
         worker: Worker,
+        adapters: dict[int, Stateful],
     ) -> None:
         self.problems: list[str] = []
+        self.warnings: list[str] = []
         self.needed: list[Tensor] = []
         self.windows: dict[Window, Tensor] = {}
         # These entries were saved by another number of workers than is loading them.
         self.other_counts: list[tuple[Place, int]] = []
-        self._path, self._worker = stored.path, worker
+        self._path, self._worker, self._adapters = stored.path, worker, adapters
         self._scope = ""  # The scope is set while the match is inside one worker's own entry.
         self._arrays: dict[Any, Array] = {}
         self._variables: dict[str, Any] = {}
         self._leaves: list[tuple[Leaf, Place]] = []
         self._waiting: list[Callable[[], None]] = []
-        self._tracked: dict[str, list[tuple[int, Any, Place]]] = {}  # by scope
+        self._tracked: list[tuple[str, tuple[int, Any, Place]]] = []  # Each has its scope.
         self._first: list[Callable[[dict[str, Array]], None]] = []
         self._root = self._match(root, target, Place(), None)
-        for scope in self._tracked:
+        for scope in dict.fromkeys(scope for scope, _ in self._tracked):
             view = Scoped(stored, scope)
             self._match_graph(view, graphs.read(view) if scope else graph(), scope)
         for match in self._waiting:
@@ -75,9 +76,13 @@ class Plan:
             return self._per_worker(node, target, place, owner)
         if scalars.is_scalar(target):
             return self._scalar(node, target, place, owner)
-        adapter = _adapt(target, place)
+        adapter = self._adapters.get(id(target)) or adapted(target, place)
+        if isinstance(adapter, Stateful) and adapter.value is target:
+            self._adapters[id(target)] = adapter
         if isinstance(adapter, Stateful) and adapter.per_worker:
             self._note_count(1, place)
+        if isinstance(node, Branch) and node.stand_in and (owner or not isinstance(adapter, str)):
+            return self._pickled(node, place)
         in_graph = isinstance(node, Tensor | Object) and node.number is not None
         if in_graph and frameworks.is_trackable(target):
             return self._trackable(node, target, place)
@@ -85,11 +90,23 @@ class Plan:
             return self._leaf(node, adapter, place, owner)
         if isinstance(adapter, str):
             return self._container(node, target, adapter, place.inside(target), owner)
-        place = place.inside(adapter.value)
-        if not adapter.waits:
-            return self._object(node, adapter, place)
+        return self._stateful(node, adapter, place.inside(adapter.value))
+
+    def _stateful(self, node: Any, adapter: Stateful, place: Place) -> Step:
+        adapter.casts = False
+        match = functools.partial(self._object, node, adapter, place)
+        return self._later(match) if adapter.waits else match()
+
+    def _later(self, match: Callable[[], Step]) -> Step:
+        """Matches once the rest of the target has been."""
         steps: list[Step] = []
-        self._waiting.append(lambda: steps.append(self._object(node, adapter, place)))
+        scope = self._scope
+
+        def run() -> None:
+            self._scope = scope
+            steps.append(match())
+
+        self._waiting.append(run)
         return lambda: steps[0]()
 
     def _per_worker(self, node: Any, target: Any, place: Place, owner: Stateful | None) -> Step:
@@ -120,25 +137,32 @@ class Plan:
 
         if isinstance(node, Object) and node.type not in (None, type_of(target)):
             return self._differ(place, node, f"a {type_of(target)}")
-        self._tracked.setdefault(self._scope, []).append((node.number, target, place))
+        self._tracked.append((self._scope, (node.number, target, place)))
         return lambda: target
 
     def _match_graph(self, stored: Scoped, graph: graphs.Graph, scope: str) -> None:
         """TensorFlow's objects share variables, and so are matched together."""
-        from surefoot.state.frameworks.tensorflow_loading import Loading
-
-        if not all(0 <= number < len(graph) for number, _, _ in self._tracked[scope]):
+        entries = [entry for own, entry in self._tracked if own == scope]
+        if not all(0 <= number < len(graph) for number, _, _ in entries):
             raise nodes.malformed(stored, ValueError("it names a node that its graph lacks"))
-        loading = Loading(stored, graph)
-        loading.match(self._tracked[scope])
+        loading = self._loading(stored, graph, entries)
         for place, text in loading.problems:
             self._problem(place, text)
         self.needed += [Tensor(scope + n, stored.tensors[n]) for n in sorted(loading.needed)]
         self._variables.update(loading.variables)
         self._first.append(lambda arrays: loading.assign(dict(stored.inside(arrays))))
 
+    def _loading(self, stored: Scoped, graph: graphs.Graph, entries: Any) -> Any:
+        from surefoot.state.frameworks.tensorflow_loading import Loading
+
+        loading = Loading(stored, graph)
+        loading.match(entries)
+        return loading
+
     def _scalar(self, node: Any, target: Any, place: Place, owner: Stateful | None) -> Step:
-        if target is None or owner or _is_plain_node(node):
+        if target is None and not owner:
+            return self._new(node, place, stand_ins=True)
+        if owner or _is_plain_node(node):
             return self._new(node, place)
         if not isinstance(node, Tensor) or node.info.shape:
             return self._differ(place, node, f"a value of type {type(target).__name__}")
@@ -155,17 +179,22 @@ class Plan:
         load = leaf.like if owner else leaf.fill
         if isinstance(node, Tensor):
             self._variables[node.name.removeprefix(self._scope)] = leaf.value
-            if node.info == (leaf.dtype, leaf.shape) and isinstance(leaf, ShardedLeaf):
+            convert = node.info.shape == leaf.shape and self._conversion(node, leaf, place)
+            if convert and isinstance(leaf, ShardedLeaf):
                 windows = [(node.name, region) for region in leaf.regions]
                 self.windows.update(dict.fromkeys(windows, node))
                 load_parts = leaf.like_parts if owner else leaf.fill_parts
-                return lambda: load_parts([self._arrays[window] for window in windows])
-            if node.info == (leaf.dtype, leaf.shape):
+                return lambda: load_parts([convert(self._arrays[window]) for window in windows])
+            if convert:
                 self.needed.append(node)
-                return lambda: load(self._arrays[node.name])
+                return lambda: load(convert(self._arrays[node.name]))
         elif not leaf.shape and (array := elements.from_scalar(node, leaf.dtype)) is not None:
             return functools.partial(load, array)
         return self._differ(place, node, describe(leaf.dtype, leaf.shape))
+
+    def _conversion(self, node: Tensor, leaf: Leaf, place: Place) -> Any:
+        """A function from the saved array to one of the leaf's type, or None."""
+        return (lambda array: array) if node.info.dtype == leaf.dtype else None
 
     def _object(self, node: Any, adapter: Stateful, place: Place) -> Step:
         # What was saved as `x.state_dict()` loads into `x`.
@@ -222,10 +251,9 @@ class Plan:
             return self._differ(place, node, f"a {kind}")
 
         if owner is None and wanted.keys() == {"state", "param_groups"}:
-            log.warning(
-                "%s is an optimizer's state_dict(), and loading into that does not reach the "
-                "optimizer. Pass the optimizer itself, or call its load_state_dict afterwards.",
-                place,
+            self.warnings.append(
+                f"{place} is an optimizer's state_dict(), and loading into that does not reach the "
+                "optimizer. Pass the optimizer itself, or call its load_state_dict afterwards."
             )
         saved = node.entries
         # Some containers take the saved entries, whichever keys they have now.
@@ -237,23 +265,32 @@ class Plan:
         else:
             resizable = _are_plain(wanted, place)
 
-        for key, item in wanted.items():
-            if key not in saved and not (resizable and (sequence or _is_plain(item, place))):
-                self._problem(place.child(key), "not in the checkpoint")
-        steps = {}
+        absent = [key for key in wanted if key not in saved]
+        if resizable and not (whole and self._keeps_own_entries()):
+            absent = [key for key in absent if not (sequence or is_plain(wanted[key], place))]
+        tied = owner.tied(saved.keys()) if whole and owner and absent else ()
+        for key in absent:
+            if key not in tied:
+                self._entry(ABSENT, wanted[key], place.child(key), owner)
+        steps: dict[Any, Step | None] = {}  # An entry with no step stays as it is.
         for key, child in saved.items():
             if key in wanted:
-                steps[key] = self._match(child, wanted[key], place.child(key), owner)
+                steps[key] = self._entry(child, wanted[key], place.child(key), owner)
             elif resizable:
                 steps[key] = self._new(child, place.child(key))
-            elif sequence or not (top or _is_optimizer(child)):
-                self._problem(place.child(key), f"saved {_describe(child)}, not in the target")
+            else:
+                is_excused = not sequence and (top or _is_optimizer(child))
+                self._unwanted(child, place.child(key), is_excused)
+        steps.update(dict.fromkeys(absent))
+        if whole and owner and owner.fills_gaps:
+            steps = {key: step for key, step in steps.items() if step}
         has_metadata = node.metadata is not None and kind == "OrderedDict"
         metadata = self._new(node.metadata, place) if has_metadata else None
 
         def fill() -> Any:
             # Entries load in the target's order, since one object's loading may affect another's.
-            loaded = {key: steps[key]() for key in {**wanted, **steps} if key in steps}
+            order = [key for key in {**wanted, **steps} if key in steps]
+            loaded = {key: step() if (step := steps[key]) else wanted[key] for key in order}
             items = {key: loaded[key] for key in (wanted if top and not resizable else steps)}
             value = containers.refill(target, kind, items, in_place=owner is None)
             if metadata:
@@ -262,13 +299,29 @@ class Plan:
 
         return fill
 
-    def _new(self, node: Any, place: Place) -> Step:
+    def _entry(self, node: Any, target: Any, place: Place, owner: Stateful | None) -> Step | None:
+        return self._match(node, target, place, owner)
+
+    def _unwanted(self, node: Any, place: Place, is_excused: bool) -> None:
+        if not is_excused:
+            self._problem(place, f"saved {nodes.describe(node)}, not in the target")
+
+    def _keeps_own_entries(self) -> bool:
+        """Whether an object is handed its own plain value for a key that was not saved."""
+        return False
+
+    def _pickled(self, node: Branch, place: Place) -> Step:
+        return self._problem(place, f"saved {nodes.describe(node)}, which is never rebuilt")
+
+    def _new(self, node: Any, place: Place, stand_ins: bool = False) -> Step:
         """For what has no counterpart in the target, and so comes back as it was saved."""
+        if not stand_ins and (stand_in := nodes.stand_in_within(node)):
+            return self._pickled(stand_in, place)
         for part in nodes.descendants(node):
             if isinstance(part, Tensor):
                 self.needed.append(part)
             elif not frameworks.is_value(part.type):
-                return self._problem(place, f"saved {_describe(part)}, which the target lacks")
+                return self._problem(place, f"saved {nodes.describe(part)}, which the target lacks")
         return lambda: nodes.build(
             node,
             lambda part: frameworks.revive_array(part.origin, part.info, self._arrays[part.name]),
@@ -276,32 +329,32 @@ class Plan:
         )
 
     def _differ(self, place: Place, node: Any, wanted: str) -> Step:
-        return self._problem(place, f"saved {_describe(node)}, but the target is {wanted}")
+        return self._problem(place, f"saved {nodes.describe(node)}, but the target is {wanted}")
 
     def _problem(self, place: Place, text: str) -> Step:
         self.problems.append(f"{place}: {printable(text)}")
         return lambda: None
 
 
-def _adapt(target: Any, place: Place) -> Leaf | Stateful | str:
+def adapted(target: Any, place: Place) -> Leaf | Stateful | str:
     try:
         return frameworks.adapt(target)
     except Refusal as refusal:
         raise place.unsupported(refusal) from None
 
 
-def _is_plain(target: Any, place: Place) -> bool:
+def is_plain(target: Any, place: Place) -> bool:
     """Whether it holds no array and no object, so that replacing it loses nothing."""
     if scalars.is_scalar(target):
         return True
-    kind = _adapt(target, place)
+    kind = adapted(target, place)
     if not isinstance(kind, str):
         return False
     return _are_plain(containers.entries(target, kind), place.inside(target))
 
 
 def _are_plain(entries: dict[Any, Any], place: Place) -> bool:
-    return all(_is_plain(item, place.child(key)) for key, item in entries.items())
+    return all(is_plain(item, place.child(key)) for key, item in entries.items())
 
 
 def _is_plain_node(node: Any) -> bool:
@@ -310,15 +363,3 @@ def _is_plain_node(node: Any) -> bool:
 
 def _is_optimizer(node: Any) -> bool:
     return isinstance(node, Object) and ".optimizer." in (node.type or "")
-
-
-def _describe(node: Any) -> str:
-    if isinstance(node, WorkerItem):
-        return _describe(node.state)
-    if isinstance(node, Tensor):
-        return describe(*node.info)
-    if isinstance(node, Object):
-        return f"a {node.type}" if node.type else "an object's state"
-    if isinstance(node, Branch):
-        return f"a {node.kind} of {len(node.entries)}"
-    return f"a value of type {type(node).__name__}"

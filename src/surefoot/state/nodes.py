@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from surefoot._text import cause, quoted
+from surefoot._text import cause, printable, quoted
 from surefoot.codec import trees
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.tensors import Stored
 from surefoot.errors import DamagedError, SurefootError
-from surefoot.state import containers, elements, scalars
+from surefoot.state import adapters, containers, elements, scalars
 from surefoot.state.places import MAX_DEPTH
 from surefoot.state.workers import scope_of
 
@@ -47,6 +47,7 @@ class Branch:
     entries: dict[Any, Any]
     make: Callable[[dict[Any, Any]], Any] = dict
     metadata: Any = None
+    stand_in: str | None = None  # the class of a pickled object, which was never imported
 
 
 @dataclass
@@ -124,6 +125,28 @@ def build(
     return value
 
 
+def describe(node: Any) -> str:
+    if isinstance(node, WorkerItem):
+        return describe(node.state)
+    if isinstance(node, Tensor):
+        return adapters.describe(*node.info)
+    if isinstance(node, Object):
+        return f"a {printable(node.type)}" if node.type else "an object's state"
+    if isinstance(node, Branch) and node.stand_in:
+        return f"a pickled {printable(node.stand_in)}"
+    if isinstance(node, Branch):
+        return f"a {node.kind} of {len(node.entries)}"
+    return f"a value of type {type(node).__name__}"
+
+
+def stand_in_within(node: Any) -> Branch | None:
+    if not isinstance(node, Branch):
+        return None  # Only another library's tree has stand-ins, and it has no objects.
+    if node.stand_in:
+        return node
+    return next(filter(None, map(stand_in_within, node.entries.values())), None)
+
+
 def _check_repeats(tensors: list[Tensor]) -> None:
     """A tensor may be named again, but is read and decoded only once."""
     seen: dict[str, Tensor] = {}
@@ -146,7 +169,7 @@ def _from_plain(value: Any, stored: Stored) -> Any:
     kind = containers.kind_of(value) or "dict"
     entries = {k: _from_plain(v, stored) for k, v in containers.entries(value, kind).items()}
     if isinstance(value, trees.StandIn):
-        return Branch(kind, entries, functools.partial(trees.StandIn, value.type))
+        return Branch(kind, entries, functools.partial(trees.StandIn, value.type), None, value.type)
     metadata = _from_plain(getattr(value, "_metadata", None), stored)
     return Branch(kind, entries, containers.maker({"kind": kind}, []), metadata)
 

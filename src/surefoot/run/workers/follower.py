@@ -15,7 +15,7 @@ from surefoot.run.checkpoint import Checkpoint
 from surefoot.run.workers import receipts, resuming
 from surefoot.run.workers.collectives import from_json
 from surefoot.run.workers.team import IN_STEP, VERDICT, WITHDRAWN, Team, describe
-from surefoot.state import Captured
+from surefoot.state import Captured, Options
 
 
 class Follower:
@@ -24,8 +24,8 @@ class Follower:
     def __init__(self, team: Team) -> None:
         self._team = team
 
-    def resume(self, state: Any, given: Any) -> tuple[Checkpoint, Any] | None:
-        return resuming.follow(self._team, state, given)
+    def resume(self, state: Any, given: Any, options: Options) -> tuple[Checkpoint, Any] | None:
+        return resuming.follow(self._team, state, given, options)
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:

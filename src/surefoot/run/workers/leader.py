@@ -20,7 +20,7 @@ from surefoot.run.saver import HopelessError, Saver
 from surefoot.run.workers import receipts, resuming
 from surefoot.run.workers.collectives import to_json
 from surefoot.run.workers.team import IN_STEP, VERDICT, Found, Team, describe
-from surefoot.state import Captured
+from surefoot.state import Captured, Options
 
 _READERS = 8  # threads for receipts, each of which is a round trip to a bucket
 
@@ -35,8 +35,10 @@ class Leader(Saver):
         self._decided = False
         self._warned_of_differences = False
 
-    def resume(self, state: Any, given: Any) -> tuple[Checkpoint, Any] | None:
-        return resuming.lead(self._team, state, given, lambda use: self._resume(given, use))
+    def resume(self, state: Any, given: Any, options: Options) -> tuple[Checkpoint, Any] | None:
+        return resuming.lead(
+            self._team, state, given, options, lambda use: self._resume(given, use)
+        )
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:

@@ -20,7 +20,9 @@ Search = Callable[[Callable[[Reference], Any]], Resumed | None]
 _TOPIC = "resume()"
 
 
-def lead(team: Team, target: Any, given: Any, search: Search) -> Resumed | None:
+def lead(
+    team: Team, target: Any, given: Any, options: state.Options, search: Search
+) -> Resumed | None:
     """`search` goes through the candidates as a single writer would."""
     home = _home(team, given)
 
@@ -30,20 +32,22 @@ def lead(team: Team, target: Any, given: Any, search: Search) -> Resumed | None:
         proposal = [reference.format.name, folder, reference.prefix, reference.files]
         with leases.while_reading(reference):  # It is held until the last worker has read.
             together(team.group, _TOPIC, lambda: proposal, lambda said: said)
-            return _verify(team, reference, target)[1]
+            return _verify(team, reference, target, options)[1]
 
     found, _ = together(team.group, _TOPIC, lambda: search(propose), bool)
     return found and _assign(team, found)
 
 
-def follow(team: Team, target: Any, given: Any) -> Resumed | None:
+def follow(team: Team, target: Any, given: Any, options: state.Options) -> Resumed | None:
     home, found = _home(team, given), None
     while isinstance(word := together(team.group, _TOPIC, lambda: None)[1][0], list):
         kind, folder, prefix, files = word
         found = None  # First, so that two checkpoints are never in memory at once.
         with contextlib.suppress(Exception):  # The leader has it too, and says what comes next.
             store = home if folder is None else open_store(folder)
-            found = _verify(team, Reference(FORMATS[kind], store, prefix, tuple(files)), target)
+            found = _verify(
+                team, Reference(FORMATS[kind], store, prefix, tuple(files)), target, options
+            )
     if word and found is None:
         raise SurefootError(
             "The workers are out of step in resume().", remedy="Start them all again."
@@ -61,9 +65,9 @@ def _home(team: Team, given: Any) -> Store:
     return together(team.group, _TOPIC if given is None else "resume(checkpoint)", find)[0]
 
 
-def _verify(team: Team, reference: Reference, target: Any) -> Resumed:
+def _verify(team: Team, reference: Reference, target: Any, options: state.Options) -> Resumed:
     def prepare() -> Resumed:
-        return Checkpoint(reference), state.prepare(reference.open(), target, team.worker)
+        return Checkpoint(reference), state.prepare(reference.open(), target, team.worker, options)
 
     return together(team.group, "the reading in resume()", prepare)[0]
 

@@ -5,6 +5,7 @@ change when a model is built twice in one process.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -94,6 +95,7 @@ class _Variables(Stateful):
 
 class _Layer(_Variables):
     type = "keras.Layer"
+    divisible = True
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)
@@ -104,6 +106,13 @@ class _Layer(_Variables):
 
     def state(self) -> Any:
         return dict(_contents(self.value, "", set()))
+
+    def variables(self) -> dict[Any, Any]:
+        return self._variables
+
+    @functools.cached_property
+    def _variables(self) -> dict[Any, Any]:
+        return {key: part for key, part in self.state().items() if isinstance(part, keras.Variable)}
 
     def differences(self, peek: Callable[[], Any], parameters: list[str] | None) -> Iterator[str]:
         if not self.value.built and peek().keys() - self.state().keys():
@@ -146,6 +155,9 @@ class _Optimizer(_Variables):
         if inner := getattr(self.value, "inner_optimizer", None):
             state["inner_optimizer"] = _Optimizer(inner)
         return state
+
+    def trained(self) -> list[Any]:
+        return list(self.value._trainable_variables)
 
     def parameters(self, name_of: Callable[[Any], str]) -> list[str]:
         return [name_of(variable) for variable in self.value._trainable_variables]

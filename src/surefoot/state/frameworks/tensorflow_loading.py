@@ -37,8 +37,14 @@ class _Pair(NamedTuple):
 class Loading:
     """`match`; then, if there are no `problems`, read the `needed` tensors and `assign` them."""
 
-    def __init__(self, stored: Stored, graph: graphs.Graph) -> None:
+    def __init__(
+        self, stored: Stored, graph: graphs.Graph, lenient: bool = False, optimizers: bool = True
+    ) -> None:
+        """If `lenient`, floats are cast, and `assign` loads whatever had no problem."""
         self.graph = graph
+        self.cast: list[Place] = []
+        self.optimizers_left: list[Place] = []
+        self._lenient, self._takes_optimizers = lenient, optimizers
         self.problems: list[tuple[Place, str]] = []
         self.needed: set[str] = set()
         self.variables: dict[str, Any] = {}  # the target's variables, by tensor name
@@ -135,6 +141,10 @@ class Loading:
                 if number not in self._bound and self.graph[number].tensors:
                     self.problems.append((place, "shared in the target, but was saved apart"))
                 continue
+            if is_optimizer(item) and not self._takes_optimizers:
+                self._seen[id(item)] = item
+                self.optimizers_left.append(place)
+                continue
             is_lazy = is_lazy or is_optimizer(item) or _is_unbuilt(item)
             in_keras_3 = (in_keras_3 or objects.is_keras_3(item)) and not is_optimizer(item)
             pair = pair._replace(is_lazy=is_lazy, in_keras_3=in_keras_3)
@@ -162,14 +172,20 @@ class Loading:
             return
         variable = objects.variable_in(pair.item)
         shape = tf.TensorShape(None) if variable is None else variable.shape
+        count = len(self.problems)
         for ending, dtype in dtypes.items():
             info = self._infos[saved[ending]]
-            if info.dtype != dtype.name or not shape.is_compatible_with(info.shape):
+            casts = self._lenient and dtype.is_floating and "float" in info.dtype
+            if (info.dtype != dtype.name and not casts) or not shape.is_compatible_with(info.shape):
                 own = dtype.name if shape.rank is None else describe(dtype.name, shape)
                 self.problems.append(
                     (pair.place, f"saved {describe(*info)}, but the target is {own}")
                 )
+            elif info.dtype != dtype.name:
+                self.cast.append(pair.place)
             self.variables[saved[ending]] = pair.item
+        if len(self.problems) > count:
+            return
         self.needed.update(saved.values())
         self._loads += [(pair, value) for value in values]
 
@@ -224,7 +240,7 @@ class Loading:
         for pair, value in sorted(loads, key=lambda load: graphs.VALUE in load[1].dtypes):
             try:
                 tensors = self.tensors(pair.number)
-                value.load([tensors[ending] for ending in value.dtypes])
+                value.load([_as_type(tensors[end], dtype) for end, dtype in value.dtypes.items()])
             except tf.errors.OpError as error:
                 raise SurefootError(
                     f"The {type(pair.item).__name__} at {pair.place} refused its saved state: "
@@ -301,6 +317,10 @@ def waiting_in(item: Any) -> dict[str, Waiting]:
         for position in positions
         if isinstance(position, Waiting) and position.loading.has_more_below(position.number)
     }
+
+
+def _as_type(tensor: Any, dtype: Any) -> Any:
+    return tensor if tensor.dtype == dtype else tf.cast(tensor, dtype)
 
 
 def _is_unbuilt(item: Any) -> bool:

@@ -1,8 +1,10 @@
 """PyTorch's objects, and the values other than dense tensors that their states hold."""
 
+import functools
+import re
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -23,7 +25,13 @@ _MOMENTS = (
     "sum",
     "ax",
     "prev",
+    "max_exp_avg_sq",
+    "acc_delta",
+    "grad_avg",
+    "variance",
 )
+# Each kind of optimizer has some of these settings, in every release of PyTorch.
+_SETTINGS = ("betas", "momentum", "dampening", "alpha", "rho", "lambd", "etas", "lr_decay")
 
 
 def adapt(value: Any) -> Leaf | Stateful | None:
@@ -88,6 +96,7 @@ class _Module(Stateful):
 
     type = "torch.Module"
     grows = False
+    divisible = fills_gaps = True
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)
@@ -103,6 +112,20 @@ class _Module(Stateful):
         if hasattr(self._own, "_metadata"):
             state._metadata = {_uncompiled(key): item for key, item in self._own._metadata.items()}
         return state
+
+    def variables(self) -> dict[Any, Any]:
+        return self._variables
+
+    @functools.cached_property
+    def _variables(self) -> dict[Any, Any]:
+        live = dict(self._module.named_parameters(remove_duplicate=False))
+        live.update(self._module.named_buffers(remove_duplicate=False))
+        return {_uncompiled(key): live[key] for key in self._own if key in live}
+
+    def tied(self, keys: Collection[Any]) -> Collection[Any]:
+        # Safetensors stores a tensor once, under one of its names.
+        loaded = {id(item) for key, item in self._variables.items() if key in keys}
+        return {key for key, item in self._variables.items() if id(item) in loaded}
 
     def template(self, parameters: list[str] | None, find: Callable[[str], Any]) -> Any:
         # Observers of quantization resize their buffers as they load.
@@ -121,11 +144,15 @@ class _Module(Stateful):
         return state
 
     def load(self, state: Any) -> Any:
-        own: Any = OrderedDict((key, state[_uncompiled(key)]) for key in self._own)
+        # Where nothing was loaded the module is handed its own tensor, unless that has no values.
+        items = ((key, state.get(_uncompiled(key), item)) for key, item in self._own.items())
+        own: Any = OrderedDict((key, item) for key, item in items if not is_lazy(item))
         saved = getattr(state, "_metadata", {})
         metadata = getattr(self._own, "_metadata", {})
         own._metadata = {key: saved.get(_uncompiled(key), item) for key, item in metadata.items()}
-        self._module.load_state_dict(own)
+        self._module.load_state_dict(
+            own, **({"strict": False} if len(own) < len(self._own) else {})
+        )
         return self.value
 
 
@@ -143,20 +170,30 @@ class _Optimizer(Stateful):
         self.type = f"torch.optimizer.{library_class(value, 'torch.optim')}"
         self._parameters = [p for group in value.param_groups for p in group["params"]]
         self._sharded_moments: dict[Any, dict[str, Leaf]] = {}
+        self._keeps_precision = True
         # Under FSDP 1, moments are one worker's part of a tensor, with nothing to say which part.
         marks = ("_is_flat_param", "_fsdp_flattened")
         self.per_worker = any(getattr(p, mark, False) for p in self._parameters for mark in marks)
+
+    def trained(self) -> list[Any]:
+        return self._parameters
 
     def parameters(self, name_of: Callable[[Any], str]) -> list[str]:
         return [_signature(parameter) for parameter in self._parameters]
 
     def differences(self, peek: Callable[[], Any], parameters: list[str] | None) -> Iterator[str]:
         state = peek()
+        self._sharded_moments, self._keeps_precision = {}, bool(parameters) or not self.casts
         sizes = [len(group["params"]) for group in state["param_groups"]]
         own_sizes = [len(group["params"]) for group in self.value.param_groups]
         if sizes != own_sizes:
             yield f"saved groups of {sizes} parameters, but the target's have {own_sizes}"
             return
+        own_settings = getattr(self.value, "defaults", {}).keys() & _SETTINGS
+        for group in state["param_groups"] if parameters is None else ():
+            if lacking := sorted(own_settings - group.keys()):
+                yield f"saved another kind of optimizer, which has no {lacking[0]}"
+                return
         for i, (key, parameter) in enumerate(self._keyed(state)):
             own = _signature(parameter)
             if _is_sharded(parameter) and key in state["state"]:
@@ -168,11 +205,13 @@ class _Optimizer(Stateful):
             if not own:
                 continue
             if parameters and parameters[i] not in ("", own):
-                yield f"parameter {i} was {parameters[i]}, but the target's is {own}"
+                self._keeps_precision = False
+                if not (self.casts and _any_float(parameters[i]) == _any_float(own)):
+                    yield f"parameter {i} was {parameters[i]}, but the target's is {own}"
             elif not parameters:  # A bare `state_dict()` has only its moments to go by.
                 for name, info in state["state"].get(key, {}).items():
-                    moment = name in _MOMENTS and isinstance(info, TensorInfo)
-                    if moment and info.shape != parameter.shape:
+                    shape = _moment_shape(name, tuple(parameter.shape))
+                    if isinstance(info, TensorInfo) and shape not in (None, info.shape):
                         yield f"saved {name} {describe(*info)}, but parameter {i} is {own}"
 
     def template(self, parameters: list[str] | None, find: Callable[[str], Any]) -> Any:
@@ -185,7 +224,7 @@ class _Optimizer(Stateful):
     def load(self, state: Any) -> Any:
         self.value.load_state_dict(state)
         # PyTorch casts each moment to its parameter's type, which would round a more precise one.
-        for key, parameter in self._keyed(state):
+        for key, parameter in self._keyed(state) if self._keeps_precision else ():
             for name, saved in state["state"].get(key, {}).items():
                 loaded = self.value.state.get(parameter, {}).get(name)
                 both = torch.is_tensor(saved) and torch.is_tensor(loaded)
@@ -196,6 +235,20 @@ class _Optimizer(Stateful):
     def _keyed(self, state: Any) -> Iterator[tuple[Any, Any]]:
         keys = [key for group in state["param_groups"] for key in group["params"]]
         return zip(keys, self._parameters, strict=True)
+
+
+def _moment_shape(name: str, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    factored = {
+        "row_var": (*shape[:-1], 1),
+        "col_var": (*shape[:-2], 1, *shape[-1:]),
+        "exp_avg_sq_row": shape[:-1],
+        "exp_avg_sq_col": (*shape[:-2], *shape[-1:]),
+    }
+    return shape if name in _MOMENTS else factored.get(name)
+
+
+def _any_float(signature: str) -> str:
+    return re.sub(r"^b?float\w+", "float", signature)
 
 
 def _signature(parameter: Any) -> str:
