@@ -4,19 +4,27 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from surefoot._text import printable
-from surefoot.codec.wire import MalformedError
+from surefoot.codec.wire import RefusedError
 
 MAX_DEPTH = 60  # A folder puts its files' trees one level down, and a state may be 64 deep.
 MAX_VALUES = 2_000_000
 
 
 class Slot:
-    """The place of a tensor. `origin` names the framework whose array it was, if that is known."""
+    """The place of a tensor. `origin` names the framework whose array it was, if that is known.
 
-    __slots__ = ("name", "origin")
+    `dtype` is its real type if it is read as bytes, and `strings` is how its array held text.
+    """
 
-    def __init__(self, name: str, origin: str | None = None) -> None:
-        self.name, self.origin = name, origin
+    __slots__ = ("dtype", "name", "origin", "strings")
+
+    def __init__(
+        self, name: str, origin: str | None = None, dtype: str | None = None, strings: str = "bytes"
+    ) -> None:
+        self.name, self.origin, self.dtype, self.strings = name, origin, dtype, strings
+
+    def renamed(self, name: str) -> "Slot":
+        return Slot(name, self.origin, self.dtype, self.strings)
 
 
 class StandIn(dict[Any, Any]):
@@ -40,6 +48,14 @@ class Plain(NamedTuple):
     value: Any
 
 
+def too_deep() -> RefusedError:
+    return RefusedError(f"it is nested past the limit of {MAX_DEPTH} levels")
+
+
+def too_many() -> RefusedError:
+    return RefusedError(f"it is over the limit of {MAX_VALUES:,} values")
+
+
 def rebuild(value: Any, leaf: Callable[[Any, tuple[Any, ...]], Any]) -> Any:
     """A copy of the containers in `value`, with `leaf(item, keys)` in place of everything else."""
     count = 0
@@ -49,9 +65,9 @@ def rebuild(value: Any, leaf: Callable[[Any, tuple[Any, ...]], Any]) -> Any:
         if not isinstance(value, (dict, list, tuple)):
             return leaf(value, keys)
         if len(keys) >= MAX_DEPTH:
-            raise MalformedError(f"it is nested more than {MAX_DEPTH} deep")
+            raise too_deep()
         if (count := count + len(value)) > MAX_VALUES:
-            raise MalformedError(f"it holds more than {MAX_VALUES:,} values")
+            raise too_many()
         if not isinstance(value, dict):
             return type(value)(visit(item, (*keys, n)) for n, item in enumerate(value))
         copy = StandIn(value.type) if isinstance(value, StandIn) else type(value)()

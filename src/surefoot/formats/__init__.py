@@ -6,7 +6,9 @@ from surefoot.formats.hdf5 import HDF5
 from surefoot.formats.huggingface import ACCELERATE, PRETRAINED, TRAINER
 from surefoot.formats.keras_zip import KERAS
 from surefoot.formats.native import NATIVE
+from surefoot.formats.npy import NPY, NPZ
 from surefoot.formats.orbax import ORBAX
+from surefoot.formats.pytorch import TORCH
 from surefoot.formats.safetensors import SAFETENSORS
 from surefoot.formats.shard_index import SHARD_INDEX
 from surefoot.formats.tensorflow import TENSORFLOW
@@ -23,6 +25,9 @@ FORMATS: dict[str, Format] = {
         PRETRAINED,
         ORBAX,
         # Other libraries' files.
+        TORCH,
+        NPZ,
+        NPY,
         SHARD_INDEX,
         HDF5,
         KERAS,

@@ -15,9 +15,10 @@ from surefoot._text import byte_size, cause, quoted
 from surefoot.codec import crc
 from surefoot.codec.dtypes import Array
 from surefoot.codec.wire import MalformedError, RefusedError
-from surefoot.errors import DamagedError, SurefootError
+from surefoot.errors import SurefootError
 from surefoot.formats import spans
-from surefoot.formats.reading import explained
+from surefoot.formats.reading import explained, twice
+from surefoot.formats.spans import Span
 from surefoot.storage import Store
 
 MAGIC = b"PK\x03\x04"
@@ -51,6 +52,12 @@ def first_name(head: bytes) -> str | None:
     return head[_HEADER.size :][: _HEADER.unpack_from(head)[1]].decode(errors="replace")
 
 
+def check_expansion(size: int, file_size: int) -> None:
+    if size > FREE_EXPANSION + MAX_RATIO * file_size:
+        limit = f"{byte_size(FREE_EXPANSION)} plus {MAX_RATIO} times its size"
+        raise RefusedError(f"it would expand past the limit of {limit}")
+
+
 class Archive:
     """Making one reads only the directory. Every error names the file, and no file is held open."""
 
@@ -59,10 +66,8 @@ class Archive:
         self._offsets: dict[str, int] = {}
         with explained(store, file):
             self.size = store.stat(file).size
-            try:
-                self.members = self._directory()
-            except MalformedError:  # A fault may lie in one read, so it has to show twice.
-                self.members = self._directory()
+            self.members = twice(self._directory)
+        self.sizes = {name: member.size for name, member in self.members.items()}
         # PyTorch writes a zero for every checksum when it is told not to compute them.
         self.checksummed = any(member.crc for member in self.members.values())
 
@@ -111,7 +116,11 @@ class Archive:
             if member.is_deflated:
                 self._inflate(name, keep=False)
 
-    def spans(self, names: Sequence[str]) -> list[spans.Span]:
+    def span(self, name: str) -> Span | None:
+        """None for a member that is deflated."""
+        return None if self.members[name].is_deflated else self.spans([name])[0]
+
+    def spans(self, names: Sequence[str]) -> list[Span]:
         """Where each member's bytes lie. Those of a deflated one have no checksum as they are."""
         self._locate(names)
         found = []
@@ -141,9 +150,7 @@ class Archive:
             entry.filename: _member(entry, end)
             for entry, end in zip(entries, starts[1:], strict=True)
         }
-        if sum(entry.file_size for entry in entries) > FREE_EXPANSION + MAX_RATIO * self.size:
-            limit = f"{byte_size(FREE_EXPANSION)} plus {MAX_RATIO} times its size"
-            raise RefusedError(f"it would expand past the limit of {limit}")
+        check_expansion(sum(entry.file_size for entry in entries), self.size)
         return members
 
     def _locate(self, names: Iterable[str]) -> None:
@@ -174,9 +181,7 @@ class Archive:
                     whole[filled : (filled := filled + len(piece))] = piece
             return whole
 
-        with contextlib.suppress(DamagedError):  # A fault has to show twice.
-            return attempt()
-        return attempt()
+        return twice(attempt)
 
     def _inflated(self, name: str, packed: Iterator[Array]) -> Iterator[Array]:
         member, inflater = self.members[name], zlib.decompressobj(-15)

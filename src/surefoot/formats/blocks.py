@@ -19,6 +19,11 @@ def of_array(whole: Array) -> Iterator[Array]:
     return ((whole[box] if box else whole).reshape(-1) for box in _boxes(whole.shape))
 
 
+def sizes(shape: tuple[int, ...]) -> Iterator[int]:
+    """How many elements each block has."""
+    return (math.prod(slices.shape_of(box)) for box in _boxes(shape))
+
+
 def of_parts(parts: "list[Part]", shape: tuple[int, ...]) -> Iterator[Array]:
     return (_gather(box, parts) for box in _boxes(shape))
 

@@ -53,6 +53,13 @@ def explained(store: Store, name: str) -> Iterator[None]:
         raise unreadable(store, name, error) from error
 
 
+def twice(attempt: Callable[[], T]) -> T:
+    """A fault may lie in one read and not on the disk, so damage has to show twice."""
+    with contextlib.suppress(DamagedError):
+        return attempt()
+    return attempt()
+
+
 def from_table(store: Store, name: str, use: Callable[[Table], T]) -> T:
     """Calls `use` on the table in a file. A fault may lie in one read, so it has to show twice."""
     with explained(store, name):

@@ -163,7 +163,9 @@ def _check_repeats(tensors: list[Tensor]) -> None:
 
 def _from_plain(value: Any, stored: Stored) -> Any:
     if isinstance(value, trees.Slot):
-        return Tensor(value.name, stored.tensors[value.name], value.origin)
+        info = stored.tensors[value.name]
+        info = TensorInfo(value.dtype, info.shape[:-1]) if value.dtype else info
+        return Tensor(value.name, info, value.origin, bool(value.dtype), value.strings)
     if not isinstance(value, (dict, list, tuple)):
         return value
     kind = containers.kind_of(value) or "dict"

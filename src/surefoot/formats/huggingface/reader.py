@@ -168,7 +168,7 @@ class FolderReader(ForeignReader):
 
 
 def _moved(key: str, leaf: Any, keys: object) -> Any:
-    return trees.Slot(f"{key}/{leaf.name}", leaf.origin) if isinstance(leaf, trees.Slot) else leaf
+    return leaf.renamed(f"{key}/{leaf.name}") if isinstance(leaf, trees.Slot) else leaf
 
 
 def _ends_like_indented_json(store: Store, file: str) -> bool:
