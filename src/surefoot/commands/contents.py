@@ -1,5 +1,7 @@
 """The names that the commands give to a checkpoint's tensors and plain values."""
 
+import functools
+import operator
 import re
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -35,12 +37,21 @@ def tensor_keys(stored: Stored) -> dict[str, str]:
         return {key: name for name, key in short.items()}
     keys: dict[str, str] = {}
     for place, value in _leaves(stored.tree.value, Place()):
-        if isinstance(value, Slot):
+        if isinstance(value, Slot) and not _is_transient(stored.tree.value, place.keys):
             key = _MODULE_PART.sub(_dotted, place.tensor_name) if place.keys else value.name
             while key in keys:
                 key += "~"
             keys[key] = value.name
     return keys
+
+
+def _is_transient(tree: Any, keys: tuple[Any, ...]) -> bool:
+    """Whether it is a buffer that a pickled module keeps out of its `state_dict`."""
+    if keys[-2:-1] != ("_buffers",):
+        return False
+    module = functools.reduce(operator.getitem, keys[:-2], tree)
+    transient = _leaves(module.get("_non_persistent_buffers_set"), Place())
+    return any(name == keys[-1] for _, name in transient)
 
 
 def _dotted(match: re.Match[str]) -> str:

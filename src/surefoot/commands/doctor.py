@@ -282,7 +282,9 @@ def _others(examined: resuming.Examination, result: Diagnosis) -> Iterator[Findi
     if examined.newest and not examined.has_ours:
         yield from _room(examined.newest[0].bytes, result, "Free some space.")
     if not examined.is_complete:
-        message = f"Only the first {resuming.MOST_NAMES:,} names below this folder were looked at."
+        message = (
+            f"Only the {resuming.MOST_FOLDERS:,} nearest folders were searched for checkpoints."
+        )
         yield Finding("note", "unchecked", message, "To check others, pass their folder.")
 
 

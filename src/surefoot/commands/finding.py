@@ -82,25 +82,26 @@ def is_temp_folder(store: Store, name: str) -> bool:
 
 
 def folders(
-    top: Store, on_error: Callable[[str, SurefootError], None]
+    top: Store, on_error: Callable[[str, SurefootError], None], *, nearest_first: bool = False
 ) -> Iterator[tuple[str, Scan]]:
     """`top` and all below it, once each and by relative path, but for hidden and `_temp` folders.
 
     Links come last, so that a folder goes by its own name. One that leads above `top` is left.
     """
-    waiting, above = collections.deque([""]), top.identity()
+    waiting, links, above = collections.deque([""]), collections.deque[str](), top.identity()
+    add_folder = waiting.appendleft if nearest_first else waiting.append
     seen: set[str] = set()
-    while waiting:
-        store = top.child(below) if (below := waiting.pop()) else top
+    while waiting or links:
+        store = top.child(below) if (below := (waiting or links).pop()) else top
         if (real := store.identity()) in seen or (seen and above.startswith(real)):
             continue
         seen.add(real)
         try:
             scan = Catalog(store).scan()
-            for name, info in sorted(scan.listing.entries.items(), reverse=True):
+            for name, info in sorted(scan.listing.entries.items(), reverse=not nearest_first):
                 if info.is_folder and name[0] != "." and not is_temp_folder(store, name):
                     with reading.explained(store, name):
-                        add = waiting.appendleft if store.is_link(name) else waiting.append
+                        add = links.appendleft if store.is_link(name) else add_folder
                     add(f"{below}/{name}".lstrip("/"))
         except SurefootError as error:
             on_error(store.locate(), error)

@@ -2,14 +2,14 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 
 from surefoot._text import counted, quoted, some
 from surefoot.catalog import names
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.scan import Catalog
 from surefoot.commands import finding
-from surefoot.errors import PathError, SurefootError
+from surefoot.errors import PathError
 from surefoot.formats import foreign
 from surefoot.storage import Store
 
@@ -28,18 +28,6 @@ class Survey:
     def __init__(self) -> None:
         self._given: set[str] = set()
         self._claimed: set[str] = set()
-
-    def walk(
-        self, top: Store, on_error: Callable[[str, SurefootError], None]
-    ) -> Iterator[tuple[str, Scan, list[Entry]]]:
-        """`finding.folders`, with the `others` of each."""
-        for below, scan in finding.folders(top, on_error):
-            try:
-                entries = self.others(scan)
-            except SurefootError as error:
-                entries = []
-                on_error(scan.listing.store.locate(), error)
-            yield below, scan, entries
 
     def others(self, scan: Scan) -> list[Entry]:
         """Without those that are part of a checkpoint which was given before."""
@@ -88,8 +76,8 @@ class Unchecked:
 
 def any_below(top: Store) -> bool:
     """Whether `top` or a folder near it has one. Lightning's are three levels down."""
-    near = itertools.islice(Survey().walk(top, lambda *_: None), 50)
-    return any(entries for _, _, entries in near)
+    near = itertools.islice(finding.folders(top, lambda *_: None, nearest_first=True), 200)
+    return any(Survey().others(scan) for _, scan in near)
 
 
 def files_of(entry: Entry) -> list[str]:

@@ -5,13 +5,15 @@ from typing import NamedTuple
 
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.others import series
-from surefoot.commands import others
+from surefoot.commands import finding, others
 from surefoot.commands.progress import Progress
 from surefoot.errors import NotFoundError, SurefootError
+from surefoot.formats import foreign
 from surefoot.formats.tensorflow import state
 from surefoot.storage import Store
 
-MOST_NAMES = 20_000  # that are looked at below a folder, since it may be a whole disk
+# These bound the look below a folder, which may be a whole disk, or hold a data set of arrays.
+MOST_FOLDERS, MOST_IN_A_FOLDER = 2000, 1000
 
 
 class Newest(NamedTuple):
@@ -40,13 +42,20 @@ class Examination:
 
 def examine(top: Store, progress: Progress) -> Examination:
     """Verifies all that are in `top`, and in each folder below it the newest that is whole."""
-    found, survey, names = Examination(), others.Survey(), 0
-    for below, scan, entries in survey.walk(top, lambda at, _: found.unchecked.folders.append(at)):
-        if below and (names := names + 1 + len(scan.listing.entries)) > MOST_NAMES:
+    found, survey = Examination(), others.Survey()
+    passed_over = found.unchecked.folders.append
+    walk = finding.folders(top, lambda path, _: passed_over(path), nearest_first=True)
+    for number, (below, scan) in enumerate(walk):
+        if number == MOST_FOLDERS:
             found.is_complete = False
             break
         found.has_ours |= bool(scan.entries)
-        if entries:
+        is_data = below and len(foreign.candidates(scan.listing)) > MOST_IN_A_FOLDER
+        try:
+            entries = [] if is_data else survey.others(scan)
+        except SurefootError as error:
+            found.errors.append(error)
+        else:
             _examine_folder(scan, entries, found, progress, is_top=not below)
         files = survey.unclaimed(scan)
         if below:

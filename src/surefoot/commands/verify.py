@@ -85,7 +85,7 @@ def _things(path: str, unchecked: Unchecked) -> Iterator[Entry | RecordFile | Ve
 def _things_below(store: Store, unchecked: Unchecked) -> Iterator[Entry | RecordFile | Verdict]:
     failures: list[tuple[str, SurefootError]] = []
     survey = others.Survey()
-    for _, scan, foreign in survey.walk(store, lambda *failure: failures.append(failure)):
+    for _, scan in finding.folders(store, lambda *failure: failures.append(failure)):
         here, names = scan.listing.store, scan.listing.entries
         yield from filter(scan.is_here, scan.checkpoints)
         yield from (e for e in scan.entries if e.condition == "unfinished" and not e.has_index)
@@ -93,7 +93,10 @@ def _things_below(store: Store, unchecked: Unchecked) -> Iterator[Entry | Record
             yield Verdict(here.locate(), "path", "damaged", list(map(str, errors)))
         if outage := scan.state.outage:
             failures.append((outage.path or here.locate(), outage))
-        yield from foreign
+        try:
+            yield from survey.others(scan)
+        except SurefootError as error:
+            failures.append((here.locate(), error))
         rest = survey.unclaimed(scan)
         yield from (records := list(finding.record_files(scan.listing, among=rest)))
         read = {file.name for file in records} | ({state.NAME} if scan.entries else set())
