@@ -6,6 +6,8 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
+import numpy as np
+
 from surefoot.codec.tensors import Stored
 from surefoot.codec.trees import Plain, Slot, StandIn
 from surefoot.state import graphs, nodes
@@ -50,8 +52,8 @@ def _is_transient(tree: Any, keys: tuple[Any, ...]) -> bool:
     if keys[-2:-1] != ("_buffers",):
         return False
     module = functools.reduce(operator.getitem, keys[:-2], tree)
-    transient = _leaves(module.get("_non_persistent_buffers_set"), Place())
-    return any(name == keys[-1] for _, name in transient)
+    transient = module.get("_non_persistent_buffers_set")
+    return isinstance(transient, set) and keys[-1] in transient
 
 
 def _dotted(match: re.Match[str]) -> str:
@@ -73,7 +75,7 @@ def _leaves(value: Any, place: Place) -> Iterator[tuple[Place, Any]]:
         for key, item in value.items():
             yield from _leaves(item, place.child(key))
     elif not isinstance(value, (list, tuple)):
-        yield place, value
+        yield place, value.item() if isinstance(value, np.generic) else value
     elif _are_numbers(value):
         yield place, list(value)
     else:

@@ -1,6 +1,7 @@
 """`doctor`'s look at other libraries' checkpoints: what is broken, and where to go on from."""
 
 import dataclasses
+import re
 from typing import NamedTuple
 
 from surefoot.catalog.entries import Entry, Scan
@@ -14,6 +15,7 @@ from surefoot.storage import Store
 
 # These bound the look below a folder, which may be a whole disk, or hold a data set of arrays.
 MOST_FOLDERS, MOST_IN_A_FOLDER = 2000, 1000
+_LAST = re.compile(r"(?<![a-z])(last|latest)(?![a-z])", re.IGNORECASE)
 
 
 class Newest(NamedTuple):
@@ -101,8 +103,12 @@ def _examine_folder(
 def _candidates(scan: Scan, entries: list[Entry], *, is_top: bool) -> list[Entry]:
     """Those that a run might go on from, oldest first. Numbered arrays are mostly data."""
     entries = [entry for entry in entries if not entry.prefix.lower().endswith(".npy")]
-    stepless = [e for e in entries if is_top or (e.summary and e.summary.resume)]
-    return series(entries, scan.listing.store) or sorted(stepless, key=lambda e: e.modified)
+    by_time = sorted(entries, key=lambda entry: entry.modified)
+    if not (steps := series(entries, scan.listing.store)):
+        return [entry for entry in by_time if is_top or (entry.summary and entry.summary.resume)]
+    # Many scripts keep a `last.pt` beside the numbered ones, and record only an epoch in it.
+    later = [entry for entry in by_time if entry.modified >= steps[-1].modified]
+    return steps + [e for e in later if not e.has_step and _LAST.search(e.prefix)]
 
 
 def _described(entry: Entry) -> Newest:
