@@ -1,6 +1,6 @@
 """Every parser that the fuzzer can feed, by the name that its command takes."""
 
-from . import parsers, safetensors_parsers
+from . import folder_parsers, parsers, safetensors_parsers
 
 PARSERS = {
     "table": parsers.Table,
@@ -8,4 +8,9 @@ PARSERS = {
     "state-file": parsers.StateFile,
     "records": parsers.Records,
     "safetensors": safetensors_parsers.Safetensors,
+    "trainer-folder": folder_parsers.TrainerFolder,
+    "hdf5": folder_parsers.Hdf5,
+    "keras": folder_parsers.Keras,
+    "orbax": folder_parsers.Orbax,
+    "dcp": folder_parsers.Dcp,
 }
