@@ -8,6 +8,10 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from surefoot import DamagedError
+from surefoot.catalog.scan import Catalog
+from surefoot.storage import open_store
+
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghijk"]
 TEMPLATE = "{% for message in messages %}{{ message['content'] + '}}' }}{% endfor %}"
 
@@ -63,7 +67,7 @@ def sharded_model(folder):
     return folder
 
 
-def _trained():
+def trained():
     import torch
 
     torch.manual_seed(0)
@@ -82,12 +86,12 @@ def accelerate_run(folder):
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     project = accelerate.utils.ProjectConfiguration(str(folder), automatic_checkpoint_naming=True)
     accelerator = accelerate.Accelerator(cpu=True, project_config=project)
-    model, optimizer = _trained()
+    model, optimizer = trained()
     accelerator.prepare(model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1))
     accelerator.register_for_checkpointing(torch.nn.Linear(2, 2))
     accelerator.save_state()
     accelerator.save_state(safe_serialization=False)
-    return folder / "checkpoints"
+    return folder
 
 
 def lightning_run(folder):
@@ -118,7 +122,7 @@ def dcp_run(folder):
     """`step-2` and `step-4`, with two shards each."""
     import torch.distributed.checkpoint as dcp
 
-    model, optimizer = _trained()
+    model, optimizer = trained()
     for step in (2, 4):
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
         writer = dcp.FileSystemWriter(folder / f"step-{step}", thread_count=2)
@@ -164,3 +168,30 @@ def _made(maker):
 def made_by(maker, folder):
     """Copies what `maker` wrote into `folder`. It runs only once in a process."""
     return shutil.copytree(_made(maker)[1], folder, dirs_exist_ok=True)
+
+
+def checked(folder):
+    """Other libraries' checkpoints in a folder, by name, with their headers read."""
+    catalog = Catalog(open_store(folder))
+    return {entry.prefix: entry for entry in catalog.others(catalog.scan())}
+
+
+def problem(folder):
+    """The first damage that verifying those finds, or nothing."""
+    try:
+        for entry in checked(folder).values():
+            entry.reference.open().verify()
+    except DamagedError as error:
+        return str(error)
+    return ""
+
+
+def assert_cuts_are_caught(folder, but=None):
+    assert checked(folder) and not problem(folder)
+    for path in folder.rglob("*"):
+        if path.is_file() and path.name != but:
+            data = path.read_bytes()
+            for size in (0, len(data) // 2, len(data) - 2):
+                path.write_bytes(data[:size])
+                assert path.name in problem(folder), (path, size)
+            path.write_bytes(data)
