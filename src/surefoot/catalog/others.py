@@ -89,7 +89,7 @@ def _examine(reference: Reference, infos: dict[str, FileInfo]) -> Entry:
     modified = max((info.modified for info in infos.values()), default=0.0)
     sizes = {file: info.size for file, info in infos.items()}
     entry = Entry(reference, None, Manifest("", 0, modified, {}, ()), sizes, modified)
-    step = foreign.step_in_name(reference.prefix)
+    step = reference.format.named_step(reference.prefix)
     try:
         entry.summary = reference.format.open(reference).summary
         step = foreign.step_of(reference, entry.summary)

@@ -3,7 +3,7 @@
 from surefoot.formats.base import Format
 from surefoot.formats.files import IMPOSTOR
 from surefoot.formats.hdf5 import HDF5
-from surefoot.formats.huggingface import ACCELERATE, PRETRAINED, TRAINER
+from surefoot.formats.huggingface import ACCELERATE, OUTPUT, PRETRAINED, TRAINER
 from surefoot.formats.keras_zip import KERAS
 from surefoot.formats.native import NATIVE
 from surefoot.formats.npy import NPY, NPZ
@@ -22,6 +22,7 @@ FORMATS: dict[str, Format] = {
         # Other libraries' folders.
         TRAINER,
         ACCELERATE,
+        OUTPUT,
         PRETRAINED,
         ORBAX,
         # Other libraries' files.

@@ -89,8 +89,11 @@ class ForeignFormat(Format):
     @abstractmethod
     def open(self, reference: Reference) -> ForeignReader: ...
 
+    def named_step(self, prefix: str) -> int | None:
+        return step_in_name(prefix)
+
     def step_in(self, prefix: str) -> int:
-        return step_in_name(prefix) or 0
+        return self.named_step(prefix) or 0
 
     def describe(self, reference: Reference) -> Manifest:
         with reading.explained(reference.store, reference.index_file):
@@ -173,7 +176,8 @@ def step_in_name(name: str) -> int | None:
 
 
 def step_of(reference: Reference, summary: Summary) -> int | None:
-    return step_in_name(reference.prefix) if summary.step is None else summary.step
+    assert isinstance(reference.format, ForeignFormat)
+    return reference.format.named_step(reference.prefix) if summary.step is None else summary.step
 
 
 def recorded_step(value: Any) -> int | None:

@@ -39,6 +39,9 @@ class _Orbax(FolderFormat):
                     return folders.with_last(_walk(folder), f"{item}/{_TREE}")
         return None
 
+    def named_step(self, prefix: str) -> int | None:
+        return super().named_step(prefix.partition(_TEMPORARY)[0])
+
     def open(self, reference: Reference) -> CheckedOnly:
         return _Reader(reference)
 

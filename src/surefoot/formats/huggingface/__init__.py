@@ -24,6 +24,7 @@ _TRAINER_FILE = re.compile(
     rf"(rank[0-9]+-of-[0-9]+-)?optimizer\.pt|(scheduler|scaler)\.pt"
     rf"|rng_state(_[0-9]+)?\.pth|{_FSDP_FILE}"
 )
+_SAVES = re.compile(r"checkpoints|(checkpoint|step|epoch)[-_][0-9]+")
 _RANDOM_STATES = re.compile(r"random_states_[0-9]+\.pkl")
 _ACCELERATE_FILE = re.compile(
     r"(pytorch_model|scheduler|sampler|dl_state_dict)(_[0-9]+)?\.bin|model(_[0-9]+)?\.safetensors"
@@ -147,4 +148,17 @@ class Pretrained(FolderFormat):
         return FolderReader(reference, kind, resume)
 
 
-TRAINER, ACCELERATE, PRETRAINED = Trainer(), Accelerate(), Pretrained()
+class Output(Pretrained):
+    """The folder of a whole run, with its final model. A number in its name is the run's."""
+
+    name = "a run's final model"
+
+    def recognise(self, folder: Listing, name: str) -> list[str] | None:
+        is_output = TRAINER_STATE in folder.entries or matching(_SAVES, folder.entries)
+        return super().recognise(folder, name) if is_output else None
+
+    def named_step(self, prefix: str) -> None:
+        return None
+
+
+TRAINER, ACCELERATE, OUTPUT, PRETRAINED = Trainer(), Accelerate(), Output(), Pretrained()
