@@ -123,7 +123,8 @@ def test_dcps_metadata_calls_nothing_and_names_no_file_elsewhere(tmp_path):
 def test_a_missing_file_is_caught(tmp_path, maker, patterns):
     made_by(maker, tmp_path)
     for pattern in patterns.split():
-        assert (paths := list(tmp_path.glob(pattern)))
+        paths = list(tmp_path.glob(pattern))
+        assert paths
         for path in paths:
             path.rename(tmp_path / "aside")
             assert "incomplete" in problem(tmp_path), path

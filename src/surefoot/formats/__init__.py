@@ -1,6 +1,7 @@
 """The checkpoint formats, a module each. A new one is a module and an entry in `FORMATS`."""
 
 from surefoot.formats.base import Format
+from surefoot.formats.dcp import DCP
 from surefoot.formats.files import IMPOSTOR
 from surefoot.formats.hdf5 import HDF5
 from surefoot.formats.huggingface import ACCELERATE, OUTPUT, PRETRAINED, TRAINER
@@ -24,6 +25,7 @@ FORMATS: dict[str, Format] = {
         ACCELERATE,
         OUTPUT,
         PRETRAINED,
+        DCP,
         ORBAX,
         # Other libraries' files.
         TORCH,

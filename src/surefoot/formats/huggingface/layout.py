@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 
+from surefoot.formats import dcp
 from surefoot.formats.base import Listing
 from surefoot.formats.folders import subfolder, subfolders, under
 from surefoot.formats.shard_index import SHARD_INDEX, index_of
@@ -82,8 +83,8 @@ def distributed_files(folder: Listing) -> list[str]:
         if _DEEPSPEED_TAG.fullmatch(name) and (inner := subfolder(folder, name)):
             found += under(name, (file for file in inner.files if file.endswith("_states.pt")))
         elif _FSDP_FOLDER.fullmatch(name) and (inner := subfolder(folder, name)):
-            shards = [file for file in inner.files if file.endswith(".distcp")]
-            found += under(name, [*shards, ".metadata"])
+            shards = [file for file in inner.files if file.endswith(dcp.SHARD)]
+            found += under(name, [*shards, dcp.METADATA])
     return found
 
 

@@ -11,7 +11,7 @@ from surefoot.codec import documents, trees
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.wire import MalformedError
 from surefoot.errors import SurefootError
-from surefoot.formats import reading
+from surefoot.formats import dcp, reading
 from surefoot.formats.base import Reference
 from surefoot.formats.files import open_file
 from surefoot.formats.folders import names_in, read_whole
@@ -52,6 +52,9 @@ class FolderReader(ForeignReader):
         if name.endswith(_TENSOR_FILES):
             self._readers[name] = open_file(store, file)
             self._opened.update(shards_of(store, file) if name.endswith(layout.INDEX) else ())
+        elif base == dcp.METADATA:
+            shards = Reference(dcp.DCP, store, posixpath.dirname(file), (file,))
+            self._readers[name] = dcp.DCP.open(shards)
         elif layout.VOCABULARY.fullmatch(base):
             if not (name.endswith(".json") and _ends_like_indented_json(store, file)):
                 self._check_vocabulary(name)
