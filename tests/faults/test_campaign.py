@@ -116,7 +116,19 @@ def test_a_trainer_two_evaluators_and_a_scanner():
     assert done.stdout.endswith("problems: none\n"), done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("parser", ["table", "manifest", "state-file", "records", "safetensors"])
+@pytest.mark.parametrize(
+    "parser",
+    [
+        "table",
+        "manifest",
+        "state-file",
+        "records",
+        "safetensors",
+        "trainer-folder",
+        "hdf5",
+        "orbax",
+    ],
+)
 def test_mutated_input_raises_only_surefoots_own_errors(tmp_path, parser):
     code = """
         import pathlib, random, sys

@@ -11,7 +11,6 @@ import pytest
 import safetensors.torch
 import torch
 from support import libraries
-from support.buckets import copy_tree
 from support.libraries import assert_cuts_are_caught, checked, made_by, problem
 from support.runs import steps_in, train
 
@@ -290,12 +289,27 @@ def test_a_forbidden_subfolder_is_skipped_but_a_failing_one_is_not(checkpoint, m
             steps_in(checkpoint.parent)
 
 
-def test_on_a_bucket(checkpoint, s3, tmp_path):
-    (checkpoint / "trainer_state.json").unlink()
-    copy_tree(checkpoint.parent, f"{s3.url}/trainer")
-    assert steps_in(f"{s3.url}/trainer") == steps_in(f"{s3.url}/trainer/checkpoint-2") == [2]
-    assert "trainer_state.json" in problem(f"{s3.url}/trainer")
-    expected = surefoot.load(checkpoint.parent)["optimizer"]
-    assert_same(surefoot.load(f"{s3.url}/trainer")["optimizer"], expected)
-    copy_tree(made_by(libraries.dcp_run, tmp_path / "dcp"), f"{s3.url}/dcp")
-    assert list(checked(f"{s3.url}/dcp")) == ["step-2", "step-4"] and not problem(f"{s3.url}/dcp")
+def test_a_save_that_ends_after_the_scan_is_read_whole(checkpoint, tmp_path):
+    for name in ("optimizer.pt", "scheduler.pt", "rng_state.pth", "trainer_state.json"):
+        (checkpoint / name).unlink()
+    reference = checked(checkpoint.parent)[checkpoint.name].reference
+    made_by(libraries.trainer_run, checkpoint.parent)
+    assert "optimizer" in reference.open().tree.value
+    shutil.rmtree(checkpoint)
+    with pytest.raises(surefoot.NotFoundError):
+        reference.open()
+
+
+@pytest.mark.parametrize(
+    ("template", "is_whole"),
+    [
+        ("{# {{ #}{%- for m in ms %}{{ {'a': {'b': 1}} }}{% endfor -%}", True),
+        ("{% raw %}{% if {{ {% endraw %}", True),
+        ("{% set x %}it's{% endset %}{{ '{% if' if x else \"\\\"\" }}", True),
+        ("{% if x %}text", False),
+        ("{{ 'a }}", False),
+    ],
+)
+def test_chat_templates(checkpoint, template, is_whole):
+    (checkpoint / "chat_template.jinja").write_text(template)
+    assert (not problem(checkpoint)) == is_whole

@@ -42,7 +42,7 @@ class _Dcp(FolderFormat):
             return [*sorted(shards), *own]
         return folders.with_last(shards, METADATA) if shards or _is_metadata(folder) else None
 
-    def open(self, reference: Reference) -> CheckedOnly:
+    def reader(self, reference: Reference) -> CheckedOnly:
         return _Reader(reference)
 
 

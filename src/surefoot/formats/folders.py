@@ -9,7 +9,7 @@ from surefoot.codec.wire import MalformedError, RefusedError
 from surefoot.errors import DamagedError, PathError
 from surefoot.formats import reading
 from surefoot.formats.base import Listing, Reference
-from surefoot.formats.foreign import ForeignFormat
+from surefoot.formats.foreign import ForeignFormat, ForeignReader
 from surefoot.storage import Store, find, read_bytes, retry
 
 _MAX_DOCUMENT = 256 << 20
@@ -24,6 +24,23 @@ class FolderFormat(ForeignFormat):
 
         The file that commits is the last, whether or not it exists.
         """
+
+    @abstractmethod
+    def reader(self, reference: Reference) -> ForeignReader:
+        """Raises `DamagedError` if the folder is incomplete."""
+
+    def open(self, reference: Reference) -> ForeignReader:
+        """Lists the folder anew, since its save may have gone on, or its library pruned it."""
+        store, name = reference.store, reference.prefix
+        folder = Listing(store.child(name))
+        with reading.explained(store, name):
+            if not _exists(reference, folder):
+                raise FileNotFoundError
+        reference = self._reference(store, name, folder) or reference
+        reader = self.reader(reference)
+        if names_in(reference)[-1].partition("/")[0] not in folder.entries:
+            raise incomplete(reference, reader.summary.kind, "its last file is not listed yet")
+        return reader
 
     def discover(self, listing: Listing) -> list[Reference]:
         """The listed folder comes first, so that it keeps the parts that it has in subfolders."""
@@ -81,16 +98,18 @@ def with_last(names: Iterable[str], last: str) -> list[str]:
     return [*sorted(set(names) - {last}), last]
 
 
-def is_present(reference: Reference, name: str) -> bool:
+def _is_present(reference: Reference, name: str) -> bool:
     file = posixpath.join(reference.prefix, name)
     with reading.explained(reference.store, file):
         return bool((info := find(reference.store, file)) and not info.is_folder)
 
 
-def require(reference: Reference, kind: str, names: Iterable[str]) -> None:
-    """Raises unless these files are there. A listing may lag, so each is asked for by name."""
-    if missing := [name for name in dict.fromkeys(names) if not is_present(reference, name)]:
+def require(reference: Reference, kind: str, names: Sequence[str]) -> Reference:
+    """The reference with these files too. A listing may lag, so each is asked for by name."""
+    if missing := [name for name in dict.fromkeys(names) if not _is_present(reference, name)]:
         raise incomplete(reference, kind, f"it has no {some(missing)}")
+    files = with_last([*reference.files, *under(reference.prefix, names)], reference.index_file)
+    return reference._replace(files=tuple(files))
 
 
 def incomplete(reference: Reference, kind: str, reason: str) -> DamagedError:

@@ -42,7 +42,7 @@ class _Orbax(FolderFormat):
     def named_step(self, prefix: str) -> int | None:
         return super().named_step(prefix.partition(_TEMPORARY)[0])
 
-    def open(self, reference: Reference) -> CheckedOnly:
+    def reader(self, reference: Reference) -> CheckedOnly:
         return _Reader(reference)
 
 

@@ -53,7 +53,7 @@ class Trainer(FolderFormat):
         parts = layout.component_files(folder) + layout.distributed_files(folder)
         return with_last([*layout.pretrained_files(folder), *training, *parts], TRAINER_STATE)
 
-    def open(self, reference: Reference) -> FolderReader:
+    def reader(self, reference: Reference) -> FolderReader:
         names = names_in(reference)
         needed = [*_weights_unless_among(names), *layout.implied_by(names), TRAINER_STATE]
         has_optimizer = any(re.search("optimizer|_states.pt", name) for name in names)
@@ -63,7 +63,7 @@ class Trainer(FolderFormat):
             needed.append("optimizer.pt")
         if "optimizer.pt" in names and TRAINING_ARGS in names:
             needed += ["scheduler.pt"] + ["rng_state.pth"] * (not has_random_state)
-        folders.require(reference, "Trainer", needed)
+        reference = folders.require(reference, "Trainer", needed)
         return FolderReader(reference, "Trainer", "trainer.train(resume_from_checkpoint={})")
 
 
@@ -93,7 +93,8 @@ class Accelerate(FolderFormat):
         files = folder.files
         own, last = matching(_ACCELERATE_FILE, files), matching(_RANDOM_STATES, files)
         has_only_own = all(n in own or _TEMPORARY.fullmatch(n) for n in folder.entries)
-        is_numbered = re.fullmatch(r"checkpoint_[0-9]+", name)
+        place = f"{folder.store.parent()[0].parent()[1]}/{name}"
+        is_numbered = re.fullmatch(r"checkpoints/checkpoint_[0-9]+", place)
         is_begun = "optimizer.bin" in own and (
             "model.safetensors" in own or re.fullmatch(r"checkpoint[-_][0-9]+", name)
         )
@@ -106,7 +107,7 @@ class Accelerate(FolderFormat):
             own += [file for file in files if file.endswith((".safetensors", *TORCH_SUFFIXES))]
         return with_last(own, min(last, default="random_states_0.pkl"))
 
-    def open(self, reference: Reference) -> FolderReader:
+    def reader(self, reference: Reference) -> FolderReader:
         names = names_in(reference)
         needed = [*layout.implied_by(names), names[-1]]
         if not any(name.endswith(TORCH_SUFFIXES) and name != "scaler.pt" for name in names):
@@ -115,7 +116,7 @@ class Accelerate(FolderFormat):
             re.search("optimizer|_states.pt", n) for n in names
         ):
             needed.append("optimizer.bin")
-        folders.require(reference, "Accelerate", needed)
+        reference = folders.require(reference, "Accelerate", needed)
         return FolderReader(reference, "Accelerate", "accelerator.load_state({})")
 
 
@@ -139,12 +140,12 @@ class Pretrained(FolderFormat):
             return with_last(layout.pretrained_files(folder), "model.safetensors")
         return None
 
-    def open(self, reference: Reference) -> FolderReader:
+    def reader(self, reference: Reference) -> FolderReader:
         names = names_in(reference)
         kind, resume = "save_pretrained", "from_pretrained({})"
         if names[-1] == ADAPTER_CONFIG:
             kind, resume = "PEFT", "PeftModel.from_pretrained(model, {})"
-        folders.require(reference, kind, [*layout.implied_by(names), names[-1]])
+        reference = folders.require(reference, kind, [*layout.implied_by(names), names[-1]])
         return FolderReader(reference, kind, resume)
 
 

@@ -36,6 +36,7 @@ SETTINGS = re.compile(
     r"((adapter|generation|tokenizer|(video_)?preprocessor|processor)_)?config\.json"
     r"|(special_tokens_map|added_tokens|chat_template)\.json|training_args\.bin"
 )
+_OWN_CODE = re.compile(r"(configuration|modeling|tokenization|(image_)?processing)_\w+\.py")
 _DEEPSPEED_TAG = re.compile(r"global_step[0-9]+|pytorch_model(_[0-9]+)?")
 _FSDP_FOLDER = re.compile(r"(pytorch_model_fsdp|optimizer)_[0-9]+")
 _RANK = re.compile(r"(rng_state_|random_states_|.*_rank|.*zero_pp_rank_)([0-9]{1,5})([._].*)")
@@ -54,7 +55,7 @@ def weights_among(names: Collection[str]) -> str | None:
 def pretrained_files(folder: Listing) -> list[str]:
     """What `save_pretrained` wrote here, of a model and of its tokenizer."""
     files = folder.files
-    found = matching(SETTINGS, files) + matching(VOCABULARY, files)
+    found = matching(SETTINGS, files) + matching(VOCABULARY, files) + matching(_OWN_CODE, files)
     weights = weights_among(files)
     if weights:
         # An index may give its shards any names.

@@ -54,7 +54,7 @@ class FolderReader(ForeignReader):
             self._opened.update(shards_of(store, file) if name.endswith(layout.INDEX) else ())
         elif base == dcp.METADATA:
             shards = Reference(dcp.DCP, store, posixpath.dirname(file), (file,))
-            self._readers[name] = dcp.DCP.open(shards)
+            self._readers[name] = dcp.DCP.reader(shards)
         elif layout.VOCABULARY.fullmatch(base):
             if not (name.endswith(".json") and _ends_like_indented_json(store, file)):
                 self._check_vocabulary(name)
