@@ -176,6 +176,8 @@ def test_doctor_finds_lightnings_newest_from_any_level(tmp_path, command):
 def test_doctor_says_when_none_is_whole_or_it_stopped_early(tmp_path, command, monkeypatch):
     os.truncate(lightning_save(tmp_path, 0, 1), 100)
     assert "No checkpoint in" in command("doctor", tmp_path, status=1).out
+    broken = trainer_run(tmp_path / "lightning_logs/version_0/run") / "checkpoint-1500"
+    assert "start over" not in command("doctor", broken, status=1).out
     monkeypatch.setattr(resuming, "MOST_FOLDERS", 2)
     assert "Only the 2 nearest folders" in command("doctor", tmp_path).out
 
@@ -379,10 +381,10 @@ def test_long_reports_stay_readable(tmp_path, command):
     for verb in ("ls", "verify"):
         assert len(command(verb, tmp_path, "--all", status=1).out.splitlines()) > 200
     history = [{"loss": float(step)} for step in range(1000)]
-    path = save(tmp_path / "x.pt", log=history, epoch=3, name="n" * 100_000)
+    path = save(tmp_path / "x.pt", log=history, epoch=3, name="n" * 100_000, z={"a": {"lr": 1}})
     out = command("show", path).out
     assert len(out) < 5000
-    assert "epoch" in out
+    assert all(name in out for name in ("epoch", "z/a/lr"))
     assert "999" in command("show", path, "--all").out
     assert len(command("diff", path, save(tmp_path / "y.pt"), status=1).out.splitlines()) < 50
 

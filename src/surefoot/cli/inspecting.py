@@ -3,6 +3,7 @@
 import collections
 import math
 import os
+import re
 import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 # Other libraries' files and folders may hold thousands of each. `--all` lifts these limits.
 MOST_FILES, MOST_TENSORS, MOST_VALUES = 30, 300, 40
+_SETTINGS = re.compile(r"\{[^{}]{30,}\}")  # Lightning spells a callback's settings in its key.
 All = Annotated[bool, typer.Option("--all", help="Print every row of a long report.")]
 
 
@@ -163,8 +165,12 @@ def _say_hidden(count: int) -> None:
 
 
 def _outermost(names: Iterable[str], most: int | None) -> list[str]:
-    """The first `most`, where those that are least deeply nested come first."""
-    return sorted(names, key=lambda name: name.count("/"))[:most]
+    """`most` of them: from each top branch in turn, its least deeply nested."""
+    turns, taken = {}, collections.Counter[str]()
+    for name in sorted(names, key=lambda name: name.count("/")):
+        taken[top := name.partition("/")[0]] += 1
+        turns[name] = taken[top]
+    return sorted(turns, key=turns.__getitem__)[:most]
 
 
 def _age(seconds: float) -> str:
@@ -228,13 +234,13 @@ def _print_checkpoint(contents: "Contents", *, is_whole: bool) -> None:
         figures = [output.number(figure) for figure in statistics or [None] * 6]
         cells[short[name]] = [dtype, output.shape(shape), byte_size(size), *figures]
     header = ["name", "type", "shape", ">size", ">min", ">max", ">mean", ">std", ">NaN", ">inf"]
-    output.table(header, _as_tree(cells))
+    output.table(header, _as_tree(cells, is_whole=is_whole))
     _say_hidden(len(contents.tensors) - len(shown))
     if cells and contents.values:
         output.say()
     shown = _outermost(contents.values, None if is_whole else MOST_VALUES)
     values = {name: [output.brief(contents.values[name])] for name in shown}
-    output.table(["name", "value"], _as_tree(values))
+    output.table(["name", "value"], _as_tree(values, is_whole=is_whole))
     _say_hidden(len(contents.values) - len(shown))
     for note in contents.notes:
         output.say(note, "note")
@@ -249,7 +255,7 @@ def _say_nan(names: list[str], where: str = "") -> None:
         output.say(f"NaN in {counted(len(names), 'tensor')}{where}: {listed}.", "warning")
 
 
-def _as_tree(cells: dict[str, list[str]]) -> list[list[str]]:
+def _as_tree(cells: dict[str, list[str]], *, is_whole: bool) -> list[list[str]]:
     """A branch gets a line of its own only where names part ways."""
     paths = {name: tuple(name.split("/", 32)) for name in cells}
     children: dict[tuple[str, ...], set[str]] = {}
@@ -268,7 +274,7 @@ def _as_tree(cells: dict[str, list[str]]) -> list[list[str]]:
                     )
                 start, indent = depth, indent + "  "
         rows.append([indent + "/".join(path[start:]), *cells[name]])
-    return rows
+    return rows if is_whole else [[_SETTINGS.sub("{...}", name), *rest] for name, *rest in rows]
 
 
 def _print_records(found: "Records") -> None:

@@ -159,7 +159,8 @@ class _Job:
             self._result.problems += map(
                 str, filter(None, [*self._scan.losses(), self._scan.state.outage])
             )
-            self._foreign = Catalog(self._scan.listing.store).others(self._scan)
+            with self._noting_problems(""):
+                self._foreign = Catalog(self._scan.listing.store).others(self._scan)
             for file in self._other_files():
                 self._copy_file(file, files[file].size, may_have_grown=True)
         self._result.bytes += self._copier.bytes
@@ -184,7 +185,9 @@ class _Job:
 
     def verify_foreign(self, survey: others.Survey, arrived: set[str]) -> None:
         """It is the copy that is verified, since a run may have rewritten the source meanwhile."""
-        if self._foreign:
+        if not self._foreign:
+            return
+        with self._noting_problems(""):
             (catalog := Catalog(self._target)).catch_up()
             for entry in survey.others(catalog.scan()):
                 if not arrived.isdisjoint(others.files_of(entry)):

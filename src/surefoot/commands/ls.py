@@ -66,6 +66,7 @@ def _list_folder(store: Store) -> Overview:
         steps[latest].kept.append("latest")
     rows += steps.values()
     strays = [_row(entry) for entry in foreign if entry not in steps]
+    strays = [row._replace(name=".") if row.path == store.locate() else row for row in strays]
     folders = sorted(name for name in entries if entries[name].is_folder and name[0] != ".")
     waiting = [*unmerged.temp_folders(scan), *(s.path for s in unmerged.waiting_stages(store))]
     notes = [f"`surefoot repair` may recover the save in {quoted(place)}." for place in waiting]
@@ -87,7 +88,7 @@ def _rows(scan: Scan) -> list[Row]:
 
 def _row(entry: Entry) -> Row:
     return Row(
-        entry.prefix or ".",
+        entry.prefix,
         entry.path,
         others.step_of(entry),
         entry.about.time,

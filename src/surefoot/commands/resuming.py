@@ -92,7 +92,8 @@ def _examine_folder(
             found.newest.append(_described(entry))
             break
     else:
-        found.hopeless += [scan.listing.store.locate()] * bool(candidates)
+        here = scan.listing.store.locate()
+        found.hopeless += [here] * any(e.has_step and e.path != here for e in candidates)
     found.checkpoints += len(entries)
     found.headers_only += len({*entries} - read - errors.keys())
     faults = (errors[entry] for entry in reversed(entries) if entry in errors)

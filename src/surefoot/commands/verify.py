@@ -103,8 +103,8 @@ def _things_below(store: Store, unchecked: Unchecked) -> Iterator[Entry | Record
         unchecked.add(scan, (file for file in rest if not (file in read or counts_in([file]))))
         for name, text in lost_shards(here, names, counts_in(names)).items():
             yield Verdict(here.locate(name), "records", "missing", [text])
-    for path, error in failures:
-        yield _failure(path, "path", error)
+    for path, failure in failures:
+        yield _failure(path, "path", failure)
 
 
 def checkpoint(entry: Entry, progress: Progress) -> Iterator[Verdict]:
