@@ -147,6 +147,11 @@ def test_renaming_moves_entries_out_of_lists_and_keeps_types():
     assert checkpoint_of({"w": ones(1)}).load(rename={"": "net/"})["net"]["w"] == 1
 
 
+def test_an_inner_entry_is_renamed_with_its_plain_values():
+    checkpoint = checkpoint_of({"all": {"net": {"w": ones(1), "about": {"net": 1}}}})
+    assert names(checkpoint.load(rename={"net": "m"})) == ["all/m/w", "all/m/about/net"]
+
+
 def test_names_can_swap():
     got = checkpoint_of({"a": 1, "b": 2}).load({"a": 0, "b": 0}, rename={"a": "b", "b": "a"})
     assert got == {"a": 2, "b": 1}

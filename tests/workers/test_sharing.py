@@ -218,3 +218,20 @@ def test_nan_on_one_worker_spares_the_checkpoint_before_it(tmp_path, caplog):
     on_threads(2, work)
     assert [each.step for each in surefoot.checkpoints(tmp_path)] == [1, 3]
     assert "Step 2 has NaN in 'w'" in caplog.text
+
+
+def test_every_worker_renames_casts_and_takes_what_fits(tmp_path):
+    def make(rank):
+        return {"old": Cut(WHOLE, rank, 2, 0), "head": np.ones(2), "seen": PerWorker(rank + 1)}
+
+    def work(rank):
+        part = Cut(np.zeros(WHOLE.shape), rank, 2, 1)
+        state = {"w": part, "head": np.zeros(3), "count": PerWorker(0), "new": PerWorker(rank)}
+        with surefoot.Run(tmp_path, distributed=True) as run:
+            return run.resume(state, strict=False, rename={"old": "w", "seen": "count"})[0]
+
+    save(tmp_path, 2, make)
+    states = on_threads(2, work)
+    np.testing.assert_array_equal(np.concatenate([s["w"].value for s in states], 1), WHOLE)
+    assert [(s["count"].value, s["new"].value) for s in states] == [(1, 0), (2, 1)]
+    assert not any(s["head"].any() for s in states)

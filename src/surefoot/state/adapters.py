@@ -92,7 +92,8 @@ class Stateful:
 
     def trained(self) -> list[Any]:
         """The live variables that an optimizer keeps moments for."""
-        return []
+        groups = getattr(self.value, "param_groups", ())
+        return [parameter for group in groups for parameter in group["params"]]
 
     def tied(self, keys: Collection[Any]) -> Collection[Any]:
         """The keys whose variables get their values through one of `keys`."""

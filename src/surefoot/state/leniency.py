@@ -42,6 +42,7 @@ class LenientPlan(Plan):
         self._tally = _Tally()
         self._is_whole = False
         self._lacks_arrays = False  # Whether the target has arrays or objects that were left.
+        self._changed_models = False  # Whether any of those is below the top level.
         self._unloaded: set[int] = set()  # the variables for which saved moments would be wrong
         self._optimizers_left: list[str] = []
         super().__init__(root, target, stored, *rest)
@@ -70,6 +71,19 @@ class LenientPlan(Plan):
     def _entry(self, node: Any, target: Any, place: Place, owner: Stateful | None) -> Step | None:
         if self._is_whole:
             return super()._entry(node, target, place, owner)
+        if not (isinstance(target, dict) and "param_groups" in target):
+            return self._try(node, target, place, owner)
+
+        # A bare `state_dict()` does not say whose moments it holds, so any model's may be in it.
+        def match() -> Step:
+            if not self._changed_models:
+                return self._try(node, target, place, owner) or (lambda: target)
+            self._leave_optimizer(place, "a model was loaded only in part")
+            return lambda: target
+
+        return self._later(match)
+
+    def _try(self, node: Any, target: Any, place: Place, owner: Stateful | None) -> Step | None:
         with self._attempt() as problems, self._as_whole(_is_optimizer_state(target)):
             step = self._match(node, target, place, owner)
         if problems:
@@ -85,7 +99,7 @@ class LenientPlan(Plan):
         else:
             self._tally.unused.append(f"{place}: {nodes.describe(node)}")
 
-    def _keeps_own_entries(self) -> bool:
+    def _is_lenient_here(self) -> bool:
         return not self._is_whole
 
     def _stateful(self, node: Any, adapter: Stateful, place: Place) -> Step:
@@ -174,7 +188,9 @@ class LenientPlan(Plan):
             self._leave_optimizer(place, why[0].removeprefix(f"{place}: "))
         else:
             self._tally.left += why
-        self._lacks_arrays |= not is_plain(target, place)
+        has_arrays = not is_plain(target, place)
+        self._lacks_arrays |= has_arrays
+        self._changed_models |= has_arrays and len(place.keys) > 1
         if owner and place.keys[-1] in owner.variables():
             self._unloaded.add(id(owner.variables()[place.keys[-1]]))
         else:

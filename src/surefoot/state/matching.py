@@ -261,12 +261,14 @@ class Plan:
         if fixed or wanted.keys() == saved.keys():
             resizable = False
         elif owner:
-            resizable = owner.grows
+            # A PyTorch module, which marks its state so, would refuse entries that it lacks.
+            is_module = self._is_lenient_here() and hasattr(target, "_metadata")
+            resizable = owner.grows and not is_module
         else:
             resizable = _are_plain(wanted, place)
 
         absent = [key for key in wanted if key not in saved]
-        if resizable and not (whole and self._keeps_own_entries()):
+        if resizable and not (whole and self._is_lenient_here()):
             absent = [key for key in absent if not (sequence or is_plain(wanted[key], place))]
         tied = owner.tied(saved.keys()) if whole and owner and absent else ()
         for key in absent:
@@ -306,8 +308,8 @@ class Plan:
         if not is_excused:
             self._problem(place, f"saved {nodes.describe(node)}, not in the target")
 
-    def _keeps_own_entries(self) -> bool:
-        """Whether an object is handed its own plain value for a key that was not saved."""
+    def _is_lenient_here(self) -> bool:
+        """Whether entries may be left in the container that is being matched."""
         return False
 
     def _pickled(self, node: Branch, place: Place) -> Step:

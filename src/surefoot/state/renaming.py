@@ -71,7 +71,8 @@ class Renaming:
             is_outer = any(name.startswith(old) for name in names)
             (self._outer if is_outer else self._inner).append((old, rules[old]))
 
-    def name(self, name: str, has_tensors: bool = True, is_weight: bool = False) -> str:
+    def name(self, name: str, plain: str = "", is_weight: bool = False) -> str:
+        """`plain` is the end of the name that lies inside a container with no tensors."""
         if self._function:
             new = self._function(name)
             if not isinstance(new, str):
@@ -83,7 +84,7 @@ class Renaming:
                 done, rest = new, rest[len(old) :]
                 break
         starts = [0, *(n + 1 for n, character in enumerate(rest) if character == "/")]
-        for start in starts if has_tensors else ():
+        for start in (start for start in starts if start < len(rest) - len(plain) - 1):
             if rule := next((r for r in self._inner if rest.startswith(r[0], start)), None):
                 rest = rest[:start] + rule[1] + rest[start + len(rule[0]) :]
                 break
@@ -92,9 +93,9 @@ class Renaming:
             if self._added and is_weight and len(rest) > len(name.rpartition("/")[2]):
                 folder, slash, key = (done + rest)[:-1].rpartition("/")
                 done, rest = folder + slash + self._added, key
-        return (
-            "/".join(filter(None, (done + rest).split("/"))) if done + rest != name + "/" else name
-        )
+        if done + rest == name + "/":
+            return name
+        return "/".join(filter(None, (done + rest).split("/")))
 
     def flat(self, names: Iterable[str]) -> dict[str, str]:
         """The stored name for each new one, in a checkpoint that has no tree."""
@@ -107,13 +108,16 @@ class Renaming:
 
     def tree(self, root: Any) -> Any:
         top = _Folder(root, "")
-        kinds: dict[int, tuple[bool, bool]] = {}
+        has_tensors: dict[int, bool] = {}
+        holds_weights: dict[int, bool] = {}
         for entry in entries(root):
-            parent = entry.parents[-1] if entry.parents else None
-            if id(parent) not in kinds:
-                kinds[id(parent)] = any(nodes.descendants(parent)), _holds_weights(parent)
-            has_tensors, is_weight = kinds[id(parent)]
-            name = self.name(entry.name, has_tensors, is_weight)
+            for parent in entry.parents:
+                if id(parent) not in has_tensors:
+                    has_tensors[id(parent)] = any(nodes.descendants(parent))
+                    holds_weights[id(parent)] = _holds_weights(parent)
+            depth = sum(has_tensors[id(parent)] for parent in entry.parents)
+            is_weight = bool(entry.parents) and holds_weights[id(entry.parents[-1])]
+            name = self.name(entry.name, Place(entry.keys[depth:]).path, is_weight)
             keys = entry.keys if name == entry.name else _split(name, entry)
             if len(keys) > MAX_DEPTH:
                 raise ValueError(f"rename nests {entry.name!r} more than {MAX_DEPTH} deep.")

@@ -11,7 +11,7 @@ from surefoot.state import containers, frameworks, graphs, nodes, renaming, scal
 from surefoot.state.adapters import Leaf, Stateful
 from surefoot.state.fitting import Fitting
 from surefoot.state.leniency import LenientPlan
-from surefoot.state.nodes import Branch, Object, Tensor
+from surefoot.state.nodes import Branch, Tensor
 from surefoot.state.options import Options
 from surefoot.state.places import Place, Refusal
 
@@ -139,29 +139,37 @@ def _moves(fitting: Fitting, rules: dict[str, str]) -> dict[str, str]:
     if not isinstance(target, dict):
         return {}
     unused = {}
+    renamed = {
+        key: new + str(key)[len(old) :]
+        for key in saved
+        for old, new in rules.items()
+        if str(key).startswith(old)
+    }
+    present = {*saved, *renamed.values()}
     for key, node in saved.items():
-        if key not in target and not any(old.startswith(f"{key}/") for old in rules):
+        if key in target or key in renamed:
+            continue
+        if not any(old.startswith(f"{key}/") for old in rules):
             unused[str(key)] = node
             if isinstance(node, Branch) and node.kind == "list" and len(node.entries) == 1:
                 unused[f"{key}/0"] = node.entries[0]  # Lightning keeps its optimizers in a list.
     moves = {}
     trials = itertools.count()
-    for key, item in target.items():
-        if key in saved or any(new.startswith(f"{key}/") for new in rules.values()):
+    for key, item in itertools.islice(target.items(), _MOST_TRIALS):
+        if key in present or any(new.startswith(f"{key}/") for new in rules.values()):
             continue
-        fitting_names = [
-            name
-            for name, node in unused.items()
-            if _may_be(name, node, str(key), item)
-            and next(trials) < _MOST_TRIALS
-            and fitting.fits(node, item)
-        ]
-        if len(fitting_names) == 1:
-            moves[fitting_names[0]] = str(key)
+        # Any number fits any other, so without arrays to compare the names must agree.
+        alike = [name for name in unused if str(key) in name or name in str(key)]
+        others = [] if scalars.is_scalar(item) else [n for n in unused if _has_arrays(unused[n])]
+        for names in (alike, others):
+            tried = (name for name in names if next(trials) < _MOST_TRIALS)
+            if found := [name for name in tried if fitting.fits(unused[name], item)]:
+                break
+        if len(found) == 1:
+            moves[found[0]] = str(key)
+            del unused[found[0]]
     return moves
 
 
-def _may_be(name: str, node: Any, key: str, target: Any) -> bool:
-    """Any number fits any other, so without arrays to compare it is the names that must agree."""
-    has_arrays = any(isinstance(part, Tensor | Object) for part in nodes.descendants(node))
-    return key in name or name in key or (has_arrays and not scalars.is_scalar(target))
+def _has_arrays(node: Any) -> bool:
+    return any(nodes.descendants(node))

@@ -1,10 +1,9 @@
 """PyTorch's objects, and the values other than dense tensors that their states hold."""
 
-import functools
 import re
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -102,35 +101,50 @@ class _Module(Stateful):
         super().__init__(value)
         parallel = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
         compiled = getattr(sys.modules.get("torch._dynamo"), "OptimizedModule", ())
+        self._wrappers: list[str] = []
         while isinstance(value, (parallel, compiled)):
-            value = value.module if isinstance(value, parallel) else value._orig_mod
+            self._wrappers.append("module" if isinstance(value, parallel) else "_orig_mod")
+            value = getattr(value, self._wrappers[-1])
         self._module = value
         self._own = value.state_dict()
+        self._name: Callable[[str], str] = _uncompiled
+        self._variables: dict[Any, Any] = {}
+
+    def differences(self, peek: Callable[[], Any], parameters: list[str] | None) -> Iterable[str]:
+        """A `state_dict()` that was taken from the same wrappers has their names, and fits too."""
+        self._name, self._variables = _uncompiled, {}
+        if self._wrappers or any("_orig_mod" in key for key in self._own):
+            saved = peek().keys()
+            self._name = max(
+                (_uncompiled, self._wrapped), key=lambda name: len(saved & map(name, self._own))
+            )
+        return ()
+
+    def _wrapped(self, key: str) -> str:
+        return ".".join(filter(None, (*self._wrappers, key)))
 
     def state(self) -> Any:
-        state: Any = OrderedDict((_uncompiled(key), item) for key, item in self._own.items())
+        state: Any = OrderedDict((self._name(key), item) for key, item in self._own.items())
         if hasattr(self._own, "_metadata"):
-            state._metadata = {_uncompiled(key): item for key, item in self._own._metadata.items()}
+            state._metadata = {self._name(key): item for key, item in self._own._metadata.items()}
         return state
 
     def variables(self) -> dict[Any, Any]:
+        if not self._variables:
+            live = dict(self._module.named_parameters(remove_duplicate=False))
+            live.update(self._module.named_buffers(remove_duplicate=False))
+            self._variables = {self._name(key): live[key] for key in self._own if key in live}
         return self._variables
-
-    @functools.cached_property
-    def _variables(self) -> dict[Any, Any]:
-        live = dict(self._module.named_parameters(remove_duplicate=False))
-        live.update(self._module.named_buffers(remove_duplicate=False))
-        return {_uncompiled(key): live[key] for key in self._own if key in live}
 
     def tied(self, keys: Collection[Any]) -> Collection[Any]:
         # Safetensors stores a tensor once, under one of its names.
-        loaded = {id(item) for key, item in self._variables.items() if key in keys}
-        return {key for key, item in self._variables.items() if id(item) in loaded}
+        loaded = {id(item) for key, item in self.variables().items() if key in keys}
+        return {key for key, item in self.variables().items() if id(item) in loaded}
 
     def template(self, parameters: list[str] | None, find: Callable[[str], Any]) -> Any:
         # Observers of quantization resize their buffers as they load.
         resizing = {
-            _uncompiled(name)
+            self._name(name)
             for name, module in self._module.named_modules(remove_duplicate=False)
             if type(module).__module__.startswith("torch.ao.quantization")
         }
@@ -145,11 +159,11 @@ class _Module(Stateful):
 
     def load(self, state: Any) -> Any:
         # Where nothing was loaded the module is handed its own tensor, unless that has no values.
-        items = ((key, state.get(_uncompiled(key), item)) for key, item in self._own.items())
+        items = ((key, state.get(self._name(key), item)) for key, item in self._own.items())
         own: Any = OrderedDict((key, item) for key, item in items if not is_lazy(item))
         saved = getattr(state, "_metadata", {})
         metadata = getattr(self._own, "_metadata", {})
-        own._metadata = {key: saved.get(_uncompiled(key), item) for key, item in metadata.items()}
+        own._metadata = {key: saved.get(self._name(key), item) for key, item in metadata.items()}
         self._module.load_state_dict(
             own, **({"strict": False} if len(own) < len(self._own) else {})
         )
@@ -174,9 +188,6 @@ class _Optimizer(Stateful):
         # Under FSDP 1, moments are one worker's part of a tensor, with nothing to say which part.
         marks = ("_is_flat_param", "_fsdp_flattened")
         self.per_worker = any(getattr(p, mark, False) for p in self._parameters for mark in marks)
-
-    def trained(self) -> list[Any]:
-        return self._parameters
 
     def parameters(self, name_of: Callable[[Any], str]) -> list[str]:
         return [_signature(parameter) for parameter in self._parameters]
@@ -259,6 +270,14 @@ class _Scheduler(Stateful):
     def __init__(self, value: Any) -> None:
         super().__init__(value)
         self.type = f"torch.scheduler.{library_class(value, 'torch.optim')}"
+
+    def differences(self, peek: Callable[[], Any], parameters: list[str] | None) -> Iterator[str]:
+        """A bare `state_dict()` names no class. Releases add settings, so one in common will do."""
+        settings = {key for key in self.state() if not key.startswith("_")}
+        settings -= {"last_epoch", "base_lrs", "verbose"}
+        is_stock = type(self.value).__module__ == "torch.optim.lr_scheduler"
+        if is_stock and settings and settings.isdisjoint(peek()):
+            yield f"saved another kind of scheduler, which has no {min(settings)}"
 
 
 class _GradScaler(Stateful):
