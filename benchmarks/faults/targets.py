@@ -1,6 +1,6 @@
 """Every parser that the fuzzer can feed, by the name that its command takes."""
 
-from . import folder_parsers, parsers, safetensors_parsers
+from . import folder_parsers, parsers, pickle_parsers, safetensors_parsers
 
 PARSERS = {
     "table": parsers.Table,
@@ -13,4 +13,9 @@ PARSERS = {
     "keras": folder_parsers.Keras,
     "orbax": folder_parsers.Orbax,
     "dcp": folder_parsers.Dcp,
+    "torch-zip": pickle_parsers.TorchZip,
+    "torch-pickle": pickle_parsers.TorchPickle,
+    "torch-older": pickle_parsers.TorchOlder,
+    "npz": pickle_parsers.Npz,
+    "npy": pickle_parsers.Npy,
 }

@@ -276,7 +276,8 @@ def _record(converter: Converter, pairs: list[Any], size: int, depth: int) -> np
         formats.append(_dtype(converter, field, depth))
         offsets.append(offset)
     spec: Any = {"names": names, "formats": formats, "offsets": _integers(offsets, len(offsets))}
-    dtype: np.dtype[Any] = np.dtype({**spec, "itemsize": size})
+    spec["itemsize"] = size
+    dtype: np.dtype[Any] = np.dtype(spec)
     dtype.descr  # noqa: B018  # This raises for fields that overlap or are out of order.
     return dtype
 
@@ -333,7 +334,7 @@ def _scalar(converter: Converter, call: Call) -> Any:
     raw = np.frombuffer(view.source, np.uint8)
     if view.type != "string":
         return raw.view(view.stored)[0]
-    text = view.array(raw, False)[()]
+    text = view.array(raw, False).item()
     return text.decode("utf-8", "surrogatepass") if view.stored.kind == "U" else text
 
 

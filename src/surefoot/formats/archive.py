@@ -15,7 +15,7 @@ from surefoot._text import byte_size, cause, quoted
 from surefoot.codec import crc
 from surefoot.codec.dtypes import Array
 from surefoot.codec.wire import MalformedError, RefusedError
-from surefoot.errors import SurefootError
+from surefoot.errors import DamagedError, SurefootError
 from surefoot.formats import spans
 from surefoot.formats.reading import explained, twice
 from surefoot.formats.spans import Span
@@ -29,6 +29,7 @@ FREE_EXPANSION, MAX_RATIO = 256 << 20, 200
 
 _TAIL = 128 << 10  # One read serves the end record, the longest comment and a small directory.
 _PIECE = 1 << 20
+_BATCH = 128  # small deflated members that `verify` holds at once
 _BEST_DEFLATE = 1040  # No deflated byte stands for more than this many.
 _OTHER_METHODS = {9: "Deflate64", 12: "bzip2", 14: "LZMA", 93: "Zstandard", 95: "xz", 99: "AES"}
 _ENCRYPTED, _UTF8 = 0x1, 0x800
@@ -73,12 +74,14 @@ class Archive:
 
     def read(self, names: Sequence[str]) -> list[Array]:
         """Each member's bytes, checked."""
-        stored = [name for name in names if not self.members[name].is_deflated]
-        found = dict(
-            zip(stored, spans.read(self.store, self.file, self.spans(stored)), strict=True)
-        )
-        self._locate(names)
-        return [found[name] if name in found else self._inflate(name) for name in names]
+        whole = [name for name in names if not self._is_streamed(name)]
+        found = dict(zip(whole, spans.read(self.store, self.file, self.spans(whole)), strict=True))
+        return [
+            self._inflate(name, found.pop(name, None))
+            if self.members[name].is_deflated
+            else found[name]
+            for name in names
+        ]
 
     def read_bytes(self, name: str, limit: int) -> bytes:
         """A member that is parsed in memory, and so may not be larger than `limit`."""
@@ -112,9 +115,14 @@ class Archive:
         self._locate(self.members)
         stored = [name for name, member in self.members.items() if not member.is_deflated]
         spans.verify(self.store, self.file, self.spans(stored))
-        for name, member in self.members.items():
-            if member.is_deflated:
-                self._inflate(name, keep=False)
+        deflated = [name for name, member in self.members.items() if member.is_deflated]
+        for start in range(0, len(deflated), _BATCH):
+            batch = deflated[start : start + _BATCH]
+            small = [name for name in batch if not self._is_streamed(name)]
+            packed = spans.read(self.store, self.file, self.spans(small))
+            found = dict(zip(small, packed, strict=True))
+            for name in batch:
+                self._inflate(name, found.get(name), keep=False)
 
     def span(self, name: str) -> Span | None:
         """None for a member that is deflated."""
@@ -171,17 +179,24 @@ class Archive:
             for name in itertools.filterfalse(self._offsets.__contains__, names):
                 raise MalformedError(f"the header of member {quoted(name)} is malformed")
 
-    def _inflate(self, name: str, keep: bool = True) -> Array:
+    def _is_streamed(self, name: str) -> bool:
+        """Small deflated members are fetched together, and a large one a piece at a time."""
+        return self.members[name].is_deflated and self.members[name].packed_size > _TAIL
+
+    def _inflate(self, name: str, packed: Array | None, keep: bool = True) -> Array:
         whole = np.empty(self.members[name].size * keep, np.uint8)
 
-        def attempt() -> Array:
+        def drain(pieces: Iterator[Array]) -> Array:
             filled = 0
-            for piece in self.chunks(name):
+            for piece in pieces:
                 if keep:
                     whole[filled : (filled := filled + len(piece))] = piece
             return whole
 
-        return twice(attempt)
+        with contextlib.suppress(DamagedError):  # A fault has to show twice.
+            first = self.chunks(name) if packed is None else self._inflated(name, iter([packed]))
+            return drain(first)
+        return drain(self.chunks(name))
 
     def _inflated(self, name: str, packed: Iterator[Array]) -> Iterator[Array]:
         member, inflater = self.members[name], zlib.decompressobj(-15)

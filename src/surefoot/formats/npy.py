@@ -25,7 +25,7 @@ _USUAL_HEADER = 256
 _MAX_NESTING = 8  # of records in records
 _PYTHON_2_LONG = re.compile(r"(?<=[( ][0-9])L(?=[,)])|(?<=[0-9]{2})L(?=[,)])")
 _LITERAL = re.compile(
-    r"""(?:[\s\d,:{}\[\]]|(?<![)\w])\(|\)(?!\s*[(\[])|True|False"""
+    r"""(?:[\s\d,:{(\[]|[})\]](?!\s*[(\[])|True|False"""
     r"""|'(?:[^'\\]|\\[\\'nrtxuU])*'|"(?:[^"\\]|\\[\\nrtxuU])*")*"""
 )
 

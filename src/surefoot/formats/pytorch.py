@@ -54,8 +54,9 @@ class TorchFormat(FileFormat):
         if not head.startswith(archive.MAGIC):
             is_cut = archive.MAGIC.startswith(head) or _OLDER_START.startswith(head)
             return is_named_so and is_cut and bool(head)
-        if _FIRST_MEMBER.fullmatch(first := archive.first_name(head) or ""):
-            if is_named_so or first.endswith("/data.pkl"):
+        if _FIRST_MEMBER.fullmatch(archive.first_name(head) or ""):
+            # PyTorch pads each header with a field of its own, which starts with these letters.
+            if is_named_so or b"data.pklFB" in head:
                 return True
         elif sample.ends_with(".npz", ".keras"):
             return False
