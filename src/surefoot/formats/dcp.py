@@ -15,7 +15,7 @@ from surefoot.formats import archive, folders, reading, spans
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.folders import FolderFormat
 from surefoot.formats.foreign import CheckedOnly, Summary
-from surefoot.storage import FileInfo, Store, find, read_bytes
+from surefoot.storage import FileInfo, Store, find, read_bytes, retry
 
 METADATA, SHARD = ".metadata", ".distcp"
 
@@ -47,11 +47,16 @@ class _Dcp(FolderFormat):
 
 
 def _is_metadata(folder: Listing) -> bool:
-    """Other programs use the name too."""
+    """Other programs use the name too, so one that is gone or forbidden fails no scan."""
     if not folder.lists_file(METADATA):
         return False
     with reading.explained(folder.store, METADATA):
-        return b"torch.distributed.checkpoint" in read_bytes(folder.store, METADATA, 0, 64)
+        try:
+            return b"torch.distributed.checkpoint" in read_bytes(folder.store, METADATA, 0, 64)
+        except OSError as error:
+            if retry.is_absent(error) or retry.is_refusal(error):
+                return False
+            raise
 
 
 class _Reader(CheckedOnly):
