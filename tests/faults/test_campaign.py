@@ -124,6 +124,8 @@ def test_a_trainer_two_evaluators_and_a_scanner():
         "state-file",
         "records",
         "safetensors",
+        "torch-pickle",
+        "npy",
         "trainer-folder",
         "hdf5",
         "orbax",

@@ -257,3 +257,12 @@ def test_torchscript_is_checked_and_not_loaded(corpus):
     assert reader.summary.kind == "TorchScript"
     with pytest.raises(surefoot.SurefootError, match=r"torch\.jit\.load"):
         surefoot.load(corpus / "others/foo.pt")
+
+
+def test_an_exported_program_is_checked_and_not_loaded(tmp_path):
+    members = {"x/data/weights/weight_0": "0", "x/archive_format": "pt2", "x/.data/version": "6"}
+    with zipfile.ZipFile(tmp_path / "x.pt2", "w") as file:
+        for name, content in members.items():
+            file.writestr(name, content)
+    with pytest.raises(surefoot.SurefootError, match=r"torch\.export\.load"):
+        surefoot.load(tmp_path / "x.pt2")

@@ -180,7 +180,7 @@ def _stand_in(converter: Converter, call: Call) -> StandIn:
     if args and (len(args) > 1 or args[0] is not None):
         made["args"] = converter.convert(args)
     if call.items:
-        made["items"] = converter.convert(call.items)
+        made["items"] = converter.each(call.items)
     # An object with slots has two dicts of attributes.
     halves = state if type(state) is tuple and len(state) == 2 else (state,)
     if all(half is None or _is_dict(half) for half in halves):

@@ -39,8 +39,9 @@ class Call:
 
     def __init__(self, name: str, args: tuple[Any, ...] = ()) -> None:
         self.name, self.args = name, args
-        self.items: list[Any] = []
-        self.pairs: list[Any] = []  # a key, its value, the next key, and so on
+        # These become lists once they hold something, which spares the garbage collector.
+        self.items: Any = ()
+        self.pairs: Any = ()  # a key, its value, the next key, and so on
         self.state: Any = None
 
 
@@ -52,6 +53,8 @@ class Unpickled(NamedTuple):
 
 
 PERSISTENT = "persistent id"
+
+_index_in = struct.Struct("<I").unpack
 
 
 def unpickle(data: bytes, start: int = 0, limit: int = MAX_INSTRUCTIONS) -> Unpickled:
@@ -83,11 +86,19 @@ class _Unpickler(pickle._Unpickler):
 
     def run(self, limit: int) -> int:
         """Leaves the value on the stack, and returns how many instructions that took."""
-        read, dispatch, stop = self.read, self.dispatch, pickle.STOP[0]
+        read, dispatch, memo = self.read, self.dispatch, self.memo
+        stop, put, get = pickle.STOP + pickle.LONG_BINPUT + pickle.BINGET
         for count in range(limit):
-            if (code := read(1)[0]) == stop:
+            code = read(1)[0]
+            # Half of a model's instructions are these two, and calls would double what they cost.
+            if code == put:
+                memo[_index_in(read(4))[0]] = self.stack[-1]
+            elif code == get:
+                self.append(memo[read(1)[0]])
+            elif code == stop:
                 return count
-            dispatch[code](self)
+            else:
+                dispatch[code](self)
         raise RefusedError(
             f"its pickle is over the limit of {max(limit, MAX_INSTRUCTIONS):,} instructions"
         )
@@ -131,12 +142,18 @@ class _Unpickler(pickle._Unpickler):
 
     def _extend(self, items: list[Any]) -> None:
         target = self.stack[-1]
-        (target if type(target) is list else target.items).extend(items)
+        if type(target) is list:
+            target.extend(items)
+        else:
+            target.items = target.items or []
+            target.items.extend(items)
 
     def _set_items(self, pairs: list[Any]) -> None:
         if len(pairs) % 2:
             raise ValueError
-        self.stack[-1].pairs.extend(pairs)
+        target = self.stack[-1]
+        target.pairs = target.pairs or []
+        target.pairs.extend(pairs)
 
     def _dict(self) -> None:
         pairs = self.pop_mark()

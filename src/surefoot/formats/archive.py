@@ -98,11 +98,11 @@ class Archive:
             for span in self.spans(names)
         ]
         heads = []
-        for name, raw in zip(names, spans.read(self.store, self.file, starts), strict=True):
+        for name, raw in zip(names, spans.peek(self.store, self.file, starts), strict=True):
             with self._inflating(name):
                 is_deflated = self.members[name].is_deflated
-                head = zlib.decompressobj(-15).decompress(raw.data, size) if is_deflated else raw
-            heads.append(bytes(head[:size]))
+                head = zlib.decompressobj(-15).decompress(raw, size) if is_deflated else raw
+            heads.append(head[:size])
         return heads
 
     def chunks(self, name: str) -> Iterator[Array]:
@@ -167,9 +167,9 @@ class Archive:
             if not (names := [name for name in names if name not in self._offsets]):
                 return
             members = [self.members[name] for name in names]
-            places = [spans.Span(each.start, _HEADER.size + len(each.raw_name)) for each in members]
-            headers = spans.read(self.store, self.file, places)
-            for name, member, header in zip(names, members, map(bytes, headers), strict=True):
+            places = [Span(each.start, _HEADER.size + len(each.raw_name)) for each in members]
+            headers = spans.peek(self.store, self.file, places)
+            for name, member, header in zip(names, members, headers, strict=True):
                 magic, name_size, extras_size = _HEADER.unpack_from(header)
                 offset = member.start + _HEADER.size + name_size + extras_size
                 is_own = magic == MAGIC and header[_HEADER.size :] == member.raw_name

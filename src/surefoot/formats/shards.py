@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from surefoot import _engines, _threads
+from surefoot import _threads
 from surefoot._text import quoted
 from surefoot.codec import bundle, crc, dtypes, strings
 from surefoot.codec.bundle import Piece
@@ -21,8 +21,6 @@ from surefoot.storage import Store
 # bounded because an array that the caller keeps also keeps its neighbours' memory.
 _SPAN = 64 << 20
 _SEGMENT = 4 << 20  # one read, checksummed while it is still in the cache
-_PAGE = 4096
-_WIDEST = 16  # bytes in an element
 
 
 class _Segment(NamedTuple):
@@ -88,7 +86,7 @@ class ShardReader:
     def _checksums(self, segment: _Segment) -> list[int]:
         memory = segment.memory
         if memory is None:
-            memory = _room(sum(size for _, size in segment.parts), segment.offset)
+            memory = spans.room(sum(size for _, size in segment.parts), segment.offset)
         view, start, sums = memory.data, 0, []
         self.fill(segment.shard, segment.offset, view)
         for _, size in segment.parts:
@@ -119,18 +117,6 @@ class ShardReader:
         return np.array(items, object).reshape(piece.shape) if found == piece.crc else None
 
 
-def _room(size: int, offset: int) -> Array:
-    """Memory for the bytes at `offset`, placed so that a disk can fill it directly.
-
-    Workers that read much the same are better off with the page cache.
-    """
-    if size < _SEGMENT or offset % _WIDEST or _engines.detect():
-        return np.empty(size, np.uint8)
-    memory = np.empty(size + _PAGE, np.uint8)
-    start = (offset - memory.ctypes.data) % _PAGE
-    return memory[start : start + size]
-
-
 def _spans(pieces: list[Piece]) -> Iterator[range]:
     """Groups sorted pieces that lie back to back and would be aligned in one allocation."""
     first = size = 0
@@ -151,7 +137,7 @@ def _segments(
     """Cuts a span into reads. If `keep`, allocates it and gives each piece its `memory`."""
     shard, offset = pieces[span[0]][:2]
     total = sum(pieces[number].size for number in span)
-    whole = _room(total, offset) if keep else None
+    whole = spans.room(total, offset) if keep else None
     parts: list[tuple[int, int]] = []
     start = end = 0
     for number in span:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from surefoot import _threads
+from surefoot import _engines, _threads
 from surefoot.codec import crc
 from surefoot.codec.dtypes import Array
 from surefoot.codec.wire import MalformedError
@@ -15,6 +15,8 @@ from surefoot.storage import Store
 
 _SEGMENT = 4 << 20  # one read, checksummed while it is still in the cache
 _SMALL = 128 << 10  # Copying or skipping so many bytes costs less than another read.
+_PAGE = 4096
+WIDEST = 16  # bytes in an element
 
 
 class Span(NamedTuple):
@@ -28,9 +30,25 @@ class Span(NamedTuple):
 
 def read(store: Store, file: str, spans: Sequence[Span]) -> list[Array]:
     """Each span's bytes, checked."""
-    memory = [np.empty(span.size, np.uint8) for span in spans]
+    memory = [room(span.size, span.offset) for span in spans]
     _check(store, file, spans, memory)
     return memory
+
+
+def peek(store: Store, file: str, spans: Sequence[Span]) -> list[bytes]:
+    """The bytes of many small headers, unchecked."""
+    found = [b""] * len(spans)
+
+    def read_group(group: list[_Segment]) -> None:
+        first = group[0].offset
+        view = memoryview(bytearray(group[-1].offset + group[-1].size - first))
+        fill(store, file, first, view)
+        for offset, size, number, _ in group:
+            found[number] = view[offset - first : offset - first + size].tobytes()
+
+    segments = sorted(_Segment(span.offset, span.size, n, 0) for n, span in enumerate(spans))
+    _threads.for_each(read_group, _groups(segments), store.read_threads)
+    return found
 
 
 def verify(store: Store, file: str, spans: Sequence[Span]) -> None:
@@ -50,6 +68,18 @@ def chunks(store: Store, file: str, span: Span, size: int = _SEGMENT) -> Iterato
         verify(store, file, [span])  # This raises if the fault is on the disk.
         with explained(store, file):
             raise OSError(errno.EIO, "It gave different bytes when it was read again")
+
+
+def room(size: int, offset: int) -> Array:
+    """Memory for the bytes at `offset`, placed so that a disk can fill it directly.
+
+    Workers that read much the same are better off with the page cache.
+    """
+    if size < _SEGMENT or offset % WIDEST or _engines.detect():
+        return np.empty(size, np.uint8)
+    memory = np.empty(size + _PAGE, np.uint8)
+    start = (offset - memory.ctypes.data) % _PAGE
+    return memory[start : start + size]
 
 
 def fill(store: Store, file: str, offset: int, view: memoryview) -> None:
@@ -74,7 +104,7 @@ def _check(store: Store, file: str, spans: Sequence[Span], memory: Sequence[Arra
             if len(group) == 1 and (whole := memory[number]) is not None:
                 view = whole.data[start : start + size]
             else:
-                view = np.empty(group[-1].offset + group[-1].size - first, np.uint8).data
+                view = room(group[-1].offset + group[-1].size - first, first).data
             fill(store, file, first, view)
             for segment in group:
                 offset, size, number, start = segment
