@@ -67,3 +67,10 @@ def test_a_header_that_cannot_be_true_is_refused(tmp_path, description, shape):
     (tmp_path / "x.npy").write_bytes(start + header + bytes(64))
     with pytest.raises(surefoot.SurefootError, match=r"x\.npy"):
         surefoot.load(tmp_path / "x.npy")
+
+
+@pytest.mark.parametrize("dtype", ["<U2", "<i4,<U1"])
+def test_text_that_is_not_unicode_is_damage(tmp_path, dtype):
+    np.save(tmp_path / "x.npy", np.frombuffer(b"\x7f" * 16, dtype))
+    with pytest.raises(surefoot.DamagedError, match="not Unicode"):
+        surefoot.load(tmp_path / "x.npy")

@@ -81,6 +81,7 @@ class View:
             array = np.ndarray(self.shape, self.stored, raw, 0, strides)
         if not (may_keep and self.strides is None and array.flags.aligned and self.stored.isnative):
             array = array.astype(array.dtype.newbyteorder("="), order="C")
+        _check_text(array)
         if self.type == "string":
             return _strings(array)
         if self.type not in BY_NAME:
@@ -131,11 +132,18 @@ def _is_c_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     return True
 
 
+def _check_text(array: Array) -> None:
+    """NumPy raises `SystemError` on meeting a code point that is too large."""
+    for name in array.dtype.names or ():
+        _check_text(array[name])
+    is_text = array.dtype.kind == "U" and array.nbytes
+    if is_text and array.ravel().view(np.uint32).max() > 0x10FFFF:
+        raise MalformedError("an array of text holds what is not Unicode")
+
+
 def _strings(array: Array) -> Array:
     flat = array.reshape(-1)
     if array.dtype.kind == "S":
         return flat.astype(object).reshape(array.shape)
-    if flat.view(np.uint32).max(initial=0) > 0x10FFFF:
-        raise MalformedError("an array of text holds what is not Unicode")
     encoded = [item.encode("utf-8", "surrogatepass") for item in flat.tolist()]
     return np.array(encoded, object).reshape(array.shape)
