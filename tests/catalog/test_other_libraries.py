@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from support.commands import contents
+from support.libraries import checked
 from support.runs import resumed_step, state_at, steps_in, train, warnings_in
 
 import surefoot
@@ -78,6 +79,29 @@ def test_files_with_no_step_are_named_and_not_taken(tmp_path):
     assert steps_in(tmp_path) == watched(tmp_path, every=True) == []
     with pytest.raises(surefoot.NotFoundError, match=r"pretrained\.safetensors"):
         surefoot.load(tmp_path)
+
+
+@portable
+def test_a_watcher_that_waits_for_the_first_save_is_handed_no_stray(tmp_path):
+    save(tmp_path / "pretrained.safetensors", 1, step="5000")
+    save(tmp_path / "teacher.safetensors", 1, step="7000")
+    np.save(tmp_path / "stats_1.npy", np.ones(3))
+    assert watched(tmp_path, every=True) == []
+    save(tmp_path / "epoch=1-loss=0.25.safetensors", 9, step="9")
+    assert watched(tmp_path, every=True) == [9]
+    (arrays := tmp_path / "arrays").mkdir()
+    for name in ("predictions-100.npz", "step-5.npz"):
+        np.savez(arrays / name, w=np.ones(3))
+    assert watched(arrays, every=True) == [5]
+
+
+@portable
+@pytest.mark.parametrize("name", ["model.bin", "ggml-model.bin", "model.tar", "model.pkl"])
+def test_a_model_in_an_unknown_format_is_not_called_damaged(tmp_path, name):
+    (tmp_path / name).write_bytes(b"lmgg" + bytes(range(256)))
+    assert not checked(tmp_path)
+    (tmp_path / name).rename(tmp_path / "pytorch_model.bin")
+    assert checked(tmp_path)["pytorch_model.bin"].condition == "damaged"
 
 
 @portable

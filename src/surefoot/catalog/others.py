@@ -1,5 +1,6 @@
 """Other libraries' checkpoints in a folder. They are listed and read, and never deleted."""
 
+import re
 from collections.abc import Iterator
 
 from surefoot._text import natural, quoted, some
@@ -11,6 +12,9 @@ from surefoot.formats.base import Reference
 from surefoot.storage import FileInfo, Store, find, retry
 
 Known = dict[tuple[str, tuple[tuple[str, FileInfo], ...]], Entry]  # by path, and the files' state
+
+_ARRAYS = (".npy", ".npz")
+_SAVED = re.compile(r"last|latest|best|checkpoint|ckpt|snapshot|epoch|step|iter")
 
 
 def examine_all(scan: Scan, known: Known) -> list[Entry]:
@@ -44,7 +48,20 @@ def series(entries: list[Entry], folder: Store) -> list[Entry]:
     stepped = [entry for entry in entries if entry.has_step]
     if own and (own[0].has_step or not stepped):
         return own
-    return [e for e in stepped if not e.prefix.endswith((".npy", ".npz"))] or stepped
+    return [e for e in stepped if not e.prefix.endswith(_ARRAYS)] or stepped
+
+
+def is_named_as_a_save(entry: Entry) -> bool:
+    """Whether a watcher takes it. Before a run's first save, its folder may hold only strays.
+
+    The weights that it starts from may record a step, and an array's number may count anything.
+    """
+    if not isinstance(entry.reference.format, foreign.FileFormat):
+        return True
+    stem = foreign.stem(entry.prefix).lower()
+    is_numbered = entry.reference.format.named_step(entry.prefix) is not None
+    is_numbered &= not entry.prefix.endswith(_ARRAYS)
+    return "pretrained" not in stem and (is_numbered or bool(_SAVED.search(stem)))
 
 
 def require_known(entries: list[Entry]) -> None:

@@ -40,7 +40,8 @@ def is_impostor(sample: Sample) -> bool:
         return False
     if sample.ends_with(".pth", ".pt", ".ckpt") and _is_text(sample):
         return False  # Python's path files and page templates share these suffixes.
-    return sample.ends_with(*foreign.SUFFIXES) or _is_named_for_weights(sample)
+    # CTranslate2, OpenVINO and others have a `model.bin` in a format of their own.
+    return sample.ends_with(*foreign.SUFFIXES) or "pytorch_model" in foreign.stem(sample.name)
 
 
 def refusal(sample: Sample) -> DamagedError:

@@ -7,7 +7,7 @@ from typing import Any
 
 from surefoot._logging import log
 from surefoot._text import cause, natural, quoted
-from surefoot.catalog import locating, names, sidecars
+from surefoot.catalog import locating, names, others, sidecars
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.leases import Lease
 from surefoot.catalog.names import Claim
@@ -157,7 +157,8 @@ class _Watcher:
 
     def _unseen_others(self, scan: Scan) -> list[Entry]:
         """One for each step, though `last.ckpt` may repeat it. An incomplete one may yet finish."""
-        series = [entry for entry in self._catalog.other_series(scan) if entry.has_step]
+        series = self._catalog.other_series(scan)
+        series = [e for e in series if e.has_step and others.is_named_as_a_save(e)]
         unseen = [e for e in series if self._cursor.is_before(_mark(e.reference, e.about.step))]
         # A name that has no number in it is soon written over, so it is the second choice.
         unseen.sort(key=lambda e: (e.about.step, any(map(str.isdigit, e.prefix))))
