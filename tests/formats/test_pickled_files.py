@@ -182,6 +182,9 @@ BOMBS = {
     "long pickle": lambda: text(bytes(60 << 20)),
     "expanded tensor": lambda: tensor((1 << 40,), (0,)),
     "tied tensors": lambda: tensor((1 << 20,), (0,)) + b"2\x86" * 12,
+    "many dicts": lambda: b"(" + b"}" * 1_990_000 + b"l",
+    "many names": lambda: b"ca\nb\n" * 1_990_000,
+    "many lists": lambda: b"(" + b"]" * 1_990_000 + b"l",
     "many axes": lambda: tensor((1,) * 100, (1,) * 100),
     "copied bytes": lambda: (
         b"(c_codecs\nencode\nq\0%b%b\x86q\1R" % (text(bytes(1 << 20)), text(b"latin1"))

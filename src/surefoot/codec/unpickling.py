@@ -14,6 +14,8 @@ from typing import Any, ClassVar, NamedTuple
 from surefoot.codec.wire import MalformedError, RefusedError
 
 MAX_INSTRUCTIONS = 2_000_000  # A tensor takes about 30.
+# An object costs far more time and memory than other instructions do. A tensor takes three.
+INSTRUCTIONS_PER_OBJECT = 8
 
 # Python raises one of these when data has the wrong form.
 WRONG_FORM = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error)
@@ -54,6 +56,12 @@ class Unpickled(NamedTuple):
 
 PERSISTENT = "persistent id"
 
+_MAKE_OBJECTS = frozenset(
+    (pickle.EMPTY_DICT + pickle.DICT + pickle.EMPTY_SET + pickle.FROZENSET)
+    + (pickle.REDUCE + pickle.NEWOBJ + pickle.NEWOBJ_EX + pickle.OBJ + pickle.INST)
+    + (pickle.GLOBAL + pickle.STACK_GLOBAL + pickle.EXT1 + pickle.EXT2 + pickle.EXT4)
+    + (pickle.PERSID + pickle.BINPERSID + pickle.EMPTY_LIST + pickle.LIST)
+)
 _index_in = struct.Struct("<I").unpack
 
 
@@ -88,6 +96,7 @@ class _Unpickler(pickle._Unpickler):
         """Leaves the value on the stack, and returns how many instructions that took."""
         read, dispatch, memo = self.read, self.dispatch, self.memo
         stop, put, get = pickle.STOP + pickle.LONG_BINPUT + pickle.BINGET
+        objects, most = 0, max(limit, MAX_INSTRUCTIONS) // INSTRUCTIONS_PER_OBJECT
         for count in range(limit):
             code = read(1)[0]
             # Half of a model's instructions are these two, and calls would double what they cost.
@@ -97,6 +106,8 @@ class _Unpickler(pickle._Unpickler):
                 self.append(memo[read(1)[0]])
             elif code == stop:
                 return count
+            elif code in _MAKE_OBJECTS and (objects := objects + 1) > most:
+                raise RefusedError(f"its pickle is over the limit of {most:,} objects")
             else:
                 dispatch[code](self)
         raise RefusedError(
