@@ -171,10 +171,11 @@ def test_an_evaluator_can_report_on_them(tmp_path):
         (POINTER, "git lfs pull"),
         (POINTER.replace(b"\n", b"\r\n"), "git lfs pull"),
         (b"\xef\xbb\xbf\n<!DOCTYPE html><html>Sign in", "HTML page.*Download it again"),
+        (b"Entry not found", "server's error.*Download it again"),
         (b"", "zero bytes"),
         (bytes(5000), "zeros"),
     ],
-    ids=["pointer", "pointer from Windows", "page", "empty", "zeros"],
+    ids=["pointer", "pointer from Windows", "page", "error", "empty", "zeros"],
 )
 def test_what_poses_as_a_checkpoint_is_named_with_its_remedy(tmp_path, name, data, words):
     (tmp_path / name).write_bytes(data)

@@ -16,6 +16,7 @@ from surefoot.codec.wire import MalformedError, RefusedError
 MAX_INSTRUCTIONS = 2_000_000  # A tensor takes about 30.
 # An object costs far more time and memory than other instructions do. A tensor takes three.
 INSTRUCTIONS_PER_OBJECT = 8
+TUPLES_PER_OBJECT = 2  # A tensor takes seven, counting the marks that start the longer ones.
 
 # Python raises one of these when data has the wrong form.
 WRONG_FORM = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error)
@@ -62,6 +63,7 @@ _MAKE_OBJECTS = frozenset(
     + (pickle.GLOBAL + pickle.STACK_GLOBAL + pickle.EXT1 + pickle.EXT2 + pickle.EXT4)
     + (pickle.PERSID + pickle.BINPERSID + pickle.EMPTY_LIST + pickle.LIST)
 )
+_MAKE_TUPLES = frozenset(pickle.MARK + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3)
 _index_in = struct.Struct("<I").unpack
 
 
@@ -96,7 +98,7 @@ class _Unpickler(pickle._Unpickler):
         """Leaves the value on the stack, and returns how many instructions that took."""
         read, dispatch, memo = self.read, self.dispatch, self.memo
         stop, put, get = pickle.STOP + pickle.LONG_BINPUT + pickle.BINGET
-        objects, most = 0, max(limit, MAX_INSTRUCTIONS) // INSTRUCTIONS_PER_OBJECT
+        objects, tuples, most = 0, 0, max(limit, MAX_INSTRUCTIONS) // INSTRUCTIONS_PER_OBJECT
         for count in range(limit):
             code = read(1)[0]
             # Half of a model's instructions are these two, and calls would double what they cost.
@@ -108,6 +110,8 @@ class _Unpickler(pickle._Unpickler):
                 return count
             elif code in _MAKE_OBJECTS and (objects := objects + 1) > most:
                 raise RefusedError(f"its pickle is over the limit of {most:,} objects")
+            elif code in _MAKE_TUPLES and (tuples := tuples + 1) > TUPLES_PER_OBJECT * most:
+                raise RefusedError(f"its pickle is over the limit of {tuples - 1:,} tuples")
             else:
                 dispatch[code](self)
         raise RefusedError(

@@ -6,7 +6,8 @@ from surefoot.formats import foreign
 from surefoot.formats.foreign import Sample
 
 _LFS = b"version https://git-lfs."
-_PAGES = (b"<!doctype html", b"<html", b"<head", b"<?xml")
+_PAGES = (b"<!doctype html", b"<html", b"<head", b"<?xml", b'{"error"')
+_ERRORS = (b"entry not found", b"repository not found", b"not found", b"404", b"invalid username")
 _OTHER_CONTENTS = (b"\x80", b"PK", b"\x1f\x8b")  # a pickle, a zip, gzip
 _EARLIER = "Use an earlier checkpoint, or restore this one from a copy."
 
@@ -17,7 +18,7 @@ def diagnose(sample: Sample) -> tuple[str, str] | None:
     if text.startswith(_LFS):
         remedy = "Run `git lfs install` and `git lfs pull` in its repository."
         return "is a Git LFS pointer, which stands in for a file that was not downloaded", remedy
-    if text.startswith(_PAGES):
+    if text.startswith(_PAGES) or (text.startswith(_ERRORS) and _is_text(sample)):
         remedy = "Download it again, by a link to the file itself, and sign in if the site asks."
         return "is an HTML page or a server's error, which a failed download saved", remedy
     # A file of samples may well be empty, or start with zeros.
@@ -36,7 +37,12 @@ def is_impostor(sample: Sample) -> bool:
         return False
     if diagnose(sample):
         return sample.size > 0 or not _is_beside_python(sample)
-    if sample.head.startswith(_OTHER_CONTENTS) and sample.size > len(b"PK\x03\x04"):
+    may_be_pickled = sample.ends_with(*foreign.TORCH_SUFFIXES, *foreign.VAGUE_SUFFIXES)
+    if (
+        may_be_pickled
+        and sample.head.startswith(_OTHER_CONTENTS)
+        and sample.size > len(b"PK\x03\x04")
+    ):
         return False
     if sample.ends_with(".pth", ".pt", ".ckpt") and _is_text(sample):
         return False  # Python's path files and page templates share these suffixes.

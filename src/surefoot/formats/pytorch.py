@@ -1,5 +1,7 @@
 """Files from `torch.save`, which Lightning's are too, and PyTorch's other zip files."""
 
+import contextlib
+import gc
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
@@ -70,8 +72,20 @@ class TorchFormat(FileFormat):
 
     def open(self, reference: Reference) -> ForeignReader:
         store, file = reference.store, reference.index_file
-        with explained(store, file):
+        with explained(store, file), _without_cycle_collection():
             return twice(lambda: _open(reference, sample_of(store, file, store.stat(file).size)))
+
+
+@contextlib.contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """Looking for garbage among a pickle's many small objects would add a third to the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _is_older(head: bytes) -> bool:
