@@ -14,6 +14,7 @@ _SHOWN = 5  # Also the number of files whose holders are looked up, which is slo
 class Report:
     def __init__(self) -> None:
         self.said: set[str] = set()
+        self._saves: dict[str, int] = {}
         self._averted: dict[str, None] = {}
         self._held: dict[str, tuple[str, ...]] = {}
 
@@ -32,6 +33,10 @@ class Report:
             remedy = f"{problem.remedy} (`surefoot run --warn-only` carries on regardless.)"
             raise type(problem)(problem.reason, path=problem.path, remedy=remedy) from None
         self.warn(str(problem))
+
+    def saved(self, saver: str) -> None:
+        """Counts a save that was protected. `saver` is a name such as "torch.save"."""
+        self._saves[saver] = self._saves.get(saver, 0) + 1
 
     def averted(self, what: str) -> None:
         self._averted[what] = None
