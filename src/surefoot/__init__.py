@@ -1,8 +1,5 @@
 """A training run never dies, and never loses work, over a file."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
 from surefoot.errors import (
     DamagedError,
     MismatchError,
@@ -12,6 +9,7 @@ from surefoot.errors import (
     SurefootError,
 )
 
+TYPE_CHECKING = False  # Importing `typing` would slow the start of every protected process.
 if TYPE_CHECKING:
     from surefoot import keras as keras
     from surefoot.catalog.retention import Keep
@@ -66,7 +64,9 @@ _HOMES = {
 
 if not TYPE_CHECKING:  # A type checker would take every misspelt name for one of these.
 
-    def __getattr__(name: str) -> Any:
+    def __getattr__(name: str) -> object:
+        import importlib
+
         if name == "keras":
             return importlib.import_module("surefoot.keras")
         if name not in _HOMES:

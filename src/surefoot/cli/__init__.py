@@ -1,58 +1,23 @@
-"""The command line, which is the only code that prints.
+"""The command line, which is the only code that prints."""
 
-Every command is defined at start-up, so each imports what is slow inside its function.
-A command raises `typer.BadParameter` for wrong usage (status 2) and `SurefootError` for anything
-else that the user can put right (status 1). Neither shows a traceback.
-"""
-
-import io
+import os
 import sys
-
-import typer
-
-from surefoot._text import cause, printable, quoted, remedy
-from surefoot.cli import changing, inspecting, run
-from surefoot.errors import SurefootError
-
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,  # Plain help appears in half the time.
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-
-
-@app.callback()
-def _surefoot() -> None:
-    """A training run never dies, and never loses work, over a file."""
-
-
-app.command(cls=run.Command, options_metavar="[--warn-only]")(run.run)
-app.command()(inspecting.doctor)
-app.command()(inspecting.ls)
-app.command()(inspecting.show)
-app.command()(inspecting.verify)
-app.command()(inspecting.diff)
-app.command()(changing.repair)
-app.command()(changing.prune)
-app.command()(changing.cp)
-app.command()(changing.export)
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A legacy code page lacks most characters.
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        # On Windows, Click would expand wildcards and variables, even in a script's arguments.
-        app(sys.argv[1:], prog_name="surefoot")
-    except SurefootError as error:
-        _fail(str(error))
-    except OSError as error:
-        where = f"{quoted(error.filename)}: " if error.filename else ""
-        _fail(f"{where}{cause(error)}. {remedy(error, 'Check the disk or connection.')}")
+    words = sys.argv[1:]
+    if words[:1] == ["run"] and _is_for_python(words[1:]):
+        # Importing the parser would delay the script by several times what protection does.
+        from surefoot.protection import launcher
+
+        sys.exit(launcher.run_python(words[1:], warn_only=False))
+    from surefoot.cli import app
+
+    app.main()
 
 
-def _fail(message: str) -> None:
-    typer.echo("Error: " + "\n".join(map(printable, message.split("\n"))), err=True)
-    sys.exit(1)
+def _is_for_python(words: list[str]) -> bool:
+    """Whether they start with a script or a module, and so hold no option of `surefoot run`."""
+    if words[:1] == ["-m"]:
+        return len(words) > 1
+    return bool(words) and not words[0].startswith("-") and os.path.exists(words[0])

@@ -4,13 +4,28 @@
 remembers is in `session`.
 """
 
+import atexit
+import sys
+
+_is_protected = False
+
 
 def protect() -> None:
     """Does what `surefoot run` does, for this process and the Python processes that it starts.
 
     Libraries may be imported before or after. Calling it again changes nothing.
     """
+    global _is_protected
     from surefoot.protection import hooks, launcher
 
-    hooks.install()
+    if not _is_protected:
+        _is_protected = True
+        atexit.register(_finish)
+        hooks.install()
     launcher.protect_children(warn_only=launcher.warn_only())
+
+
+def _finish() -> None:
+    """This is registered early, so that it runs after the script's own handlers, which may save."""
+    if module := sys.modules.get("surefoot.protection.session"):
+        module.session.finish()

@@ -5,7 +5,6 @@ Python process that the script starts as well.
 """
 
 import os
-import signal
 import sys
 
 VARIABLE = "SUREFOOT_PROTECT"  # boot/sitecustomize.py reads it
@@ -30,6 +29,7 @@ def run_python(arguments: list[str], *, warn_only: bool) -> int:
     if sys.platform != "win32":
         os.execv(sys.executable, command)
     else:
+        import signal
         import subprocess
 
         # The console sends these to the script too, which decides what they mean.

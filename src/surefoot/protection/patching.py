@@ -9,9 +9,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-import wrapt
-
 from surefoot._text import cause
+from surefoot.protection import importing
 from surefoot.protection.session import Hook, session
 
 
@@ -25,30 +24,22 @@ def on_import(*modules: str, protects: str) -> Callable[[Hook], Hook]:
 
 
 def start() -> None:
-    if session.is_hooking:
-        return
-    session.is_hooking = True
-    for name in session.hooks:
-        # wrapt calls the hook as the module's code ends, before another can copy a name from it.
-        wrapt.register_post_import_hook(functools.partial(_apply, name), name)
-    # A library that was imported before has handed out copies of what has just been replaced.
-    for module in list(sys.modules.values()):
-        if isinstance(module, ModuleType):
-            namespace = object.__getattribute__(module, "__dict__")  # `vars` wakes lazy modules.
-            for name, value in list(namespace.items()):
-                if id(value) in session.replacements:
-                    setattr(module, name, session.replacements[id(value)])
+    """Puts to work the hooks that have been registered since the last call."""
+    for name, hooks in list(session.hooks.items()):
+        for protects, hook in hooks:
+            if (name, hook) not in session.started_hooks:
+                session.started_hooks.add((name, hook))
+                importing.after(name, functools.partial(_apply, name, protects, hook))
 
 
-def _apply(name: str, module: ModuleType) -> None:
-    for protects, hook in session.hooks[name]:
-        try:
-            hook(module)
-        except (AttributeError, ImportError, LookupError, TypeError, ValueError) as error:
-            session.report.warn(
-                f"This version of {name.partition('.')[0]} is not one that Surefoot knows "
-                f"({cause(error)}). Unprotected: {protects}."
-            )
+def _apply(name: str, protects: str, hook: Hook, module: ModuleType) -> None:
+    try:
+        hook(module)
+    except (AttributeError, ImportError, LookupError, TypeError, ValueError) as error:
+        library = name.partition(".")[0]
+        session.report.unhooked(
+            library, f"is not one that Surefoot knows ({cause(error)})", protects
+        )
 
 
 def replace(owner: Any, name: str, around: Callable[..., Any]) -> None:
@@ -65,7 +56,7 @@ def _install(owner: Any, name: str, hooked: Callable[..., Any]) -> None:
     original = getattr(owner, name)
     setattr(owner, name, functools.update_wrapper(hooked, original))
     if isinstance(owner, ModuleType):
-        session.replacements[id(original)] = hooked
+        importing.replacements[id(original)] = hooked
 
 
 class Call:
@@ -84,19 +75,28 @@ class Call:
         return self._function(*bound.args, **bound.kwargs)
 
 
+_signature = functools.cache(inspect.signature)
+
+
+def call_through(
+    around: Callable[[Call], Any], original: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    """Arguments that do not fit go to `original`, for it to refuse in its own words."""
+    try:
+        bound = _signature(original).bind(*args, **kwargs)
+    except TypeError:
+        bound = None
+    return around(Call(original, bound)) if bound else original(*args, **kwargs)
+
+
 def intercept(owner: Any, name: str, around: Callable[[Call], Any], *needs: str) -> None:
     """Like `replace`, for a function that has the parameters `needs`."""
     original = getattr(owner, name)
-    signature = inspect.signature(original)
-    if missing := set(needs) - set(signature.parameters):
+    if missing := set(needs) - set(_signature(original).parameters):
         raise LookupError(f"{name} has no parameter {min(missing)}")
 
     def hooked(*args: Any, **kwargs: Any) -> Any:
-        try:
-            bound = signature.bind(*args, **kwargs)
-        except TypeError:
-            bound = None
-        return around(Call(original, bound)) if bound else original(*args, **kwargs)
+        return call_through(around, original, args, kwargs)
 
     _install(owner, name, hooked)
 
@@ -119,4 +119,4 @@ def require_modules(package: ModuleType) -> None:
             places = [os.path.join(root, *folders) for root in package.__path__]
             if not importlib.machinery.PathFinder.find_spec(last, places):
                 what = "; ".join(protects for protects, _ in hooks)
-                session.report.warn(f"This version of {first} has no {name}. Unprotected: {what}.")
+                session.report.unhooked(first, f"has no {name}", what)

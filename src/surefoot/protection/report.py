@@ -3,7 +3,7 @@
 import os
 
 from surefoot._logging import log
-from surefoot._text import quoted
+from surefoot._text import counted, quoted
 from surefoot.errors import SurefootError
 from surefoot.protection import launcher
 from surefoot.storage import local, staging
@@ -15,6 +15,7 @@ class Report:
     def __init__(self) -> None:
         self.said: set[str] = set()
         self._saves: dict[str, int] = {}
+        self._unhooked: dict[str, None] = {}
         self._averted: dict[str, None] = {}
         self._held: dict[str, tuple[str, ...]] = {}
 
@@ -33,6 +34,11 @@ class Report:
             remedy = f"{problem.remedy} (`surefoot run --warn-only` carries on regardless.)"
             raise type(problem)(problem.reason, path=problem.path, remedy=remedy) from None
         self.warn(str(problem))
+
+    def unhooked(self, library: str, problem: str, what: str) -> None:
+        """Says now, and again at the end, what this version of a library leaves unprotected."""
+        self.warn(f"This version of {library} {problem}. Unprotected: {what}.")
+        self._unhooked[f"{what} in this version of {library}"] = None
 
     def saved(self, saver: str) -> None:
         """Counts a save that was protected. `saver` is a name such as "torch.save"."""
@@ -55,9 +61,17 @@ class Report:
             lines[_SHOWN:] = [f"And {len(lines) - _SHOWN} more."]
         if lines:
             log.warning("surefoot: %s", "\n  ".join(["what was averted in this run:", *lines]))
+        if self._saves:
+            counts = ", ".join(f"{count:,} by {saver}" for saver, count in self._saves.items())
+            total = counted(sum(self._saves.values()), "save")
+            log.warning("surefoot: protected %s (%s).", total, counts)
+        if self._unhooked:
+            log.warning("surefoot: could not protect %s.", "; ".join(self._unhooked))
         self.forget()
 
     def forget(self) -> None:
+        self._saves.clear()
+        self._unhooked.clear()
         self._averted.clear()
         self._held.clear()
 

@@ -1,11 +1,11 @@
 """All that this process remembers about what it protects."""
 
 import atexit
+import logging
 import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 from surefoot import _exit
 from surefoot.errors import DamagedError
@@ -25,9 +25,7 @@ class Session:
 
         # The hooks for each module's name, with what each protects.
         self.hooks: dict[str, list[tuple[str, Hook]]] = {}
-        self.is_hooking = False
-        # Each replacement keeps its original alive, so the original's id stays a valid key.
-        self.replacements: dict[int, Callable[..., Any]] = {}
+        self.started_hooks: set[tuple[str, Hook]] = set()
 
         self.recovered_folders: set[str] = set()
         # Folders that are cheap to list again, with their time when they last had no stage.
@@ -37,8 +35,7 @@ class Session:
         # For each checkpoint that was read, its files' sizes and times then, and its damage.
         self.verified: dict[str, tuple[object, DamagedError | None]] = {}
 
-        # A script may have several parsers, each of which ignores the others' flags.
-        self.understood_flags: set[str] = set()
+        # The flags that the script's parsers know, and that it was not given.
         self.unset_flags: list[str] = []
 
     @property
@@ -54,6 +51,11 @@ class Session:
     def _on_leftover(self, path: str) -> None:
         self.backlog.add(Garbage(path, lambda: self.disk.delete_leftover(path)))
 
+    def finish(self) -> None:
+        """The process is ending."""
+        self.backlog.finish()
+        logging.shutdown()
+
     def after_fork(self) -> None:
         """The parent goes on with its own jobs, and reports what it averted."""
         self.report.forget()
@@ -61,6 +63,6 @@ class Session:
 
 
 session = Session()
-atexit.register(lambda: session.backlog.finish())
+atexit.unregister(logging.shutdown)  # `finish` calls it, once it has said its last words.
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=session.after_fork)

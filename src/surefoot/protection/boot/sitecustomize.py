@@ -11,10 +11,10 @@ def _start():  # type: ignore[no-untyped-def]
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [path for path in sys.path if os.path.abspath(path) != here]
     if os.environ.get("SUREFOOT_PROTECT") and sys.version_info[:2] >= (3, 10):
-        from importlib.util import find_spec
+        from importlib.machinery import PathFinder
 
         # Another environment's Python is protected only if it has what Surefoot needs.
-        if find_spec("fastcrc") and find_spec("psutil") and find_spec("wrapt"):
+        if PathFinder.find_spec("fastcrc") and PathFinder.find_spec("psutil"):
             sys.path.append(os.path.normpath(os.path.join(here, "..", "..", "..")))
             try:
                 import surefoot

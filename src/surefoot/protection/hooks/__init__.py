@@ -1,20 +1,28 @@
-"""The hooks, one module per library. None imports its library."""
+"""The hooks, one module per library. Each is loaded when the script imports its library."""
 
-import importlib
+from surefoot.protection import importing
+from surefoot.protection.hooks import standard
 
-from surefoot.protection import patching
-
-LIBRARIES = (
-    "flags",
-    "keras",
-    "shutil",
-    "tensorflow",
-    "tensorflow_hub",
-    "torch",
-)
+# Each module here, with the top-level packages that it hooks.
+LIBRARIES = {
+    "flags": ("absl",),
+    "keras": ("keras", "tf_keras"),
+    "tensorflow": ("tensorflow", "tensorflow_estimator"),
+    "tensorflow_hub": ("tensorflow_hub",),
+    "torch": ("torch",),
+}
 
 
 def install() -> None:
-    for library in LIBRARIES:
-        importlib.import_module(f"{__name__}.{library}")
+    standard.install()
+    for hooks, packages in LIBRARIES.items():
+        for package in packages:
+            importing.before(package, lambda name=hooks: _load(name))  # type: ignore[misc]
+    importing.replace_copies()
+
+
+def _load(name: str) -> None:
+    from surefoot.protection import patching
+
+    __import__(f"{__name__}.{name}")
     patching.start()

@@ -5,13 +5,14 @@ import linecache
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from types import FrameType, ModuleType
 from typing import Any
 
 from surefoot._text import printable, quoted
 from surefoot.errors import SurefootError
 from surefoot.protection import patching
+from surefoot.protection.hooks import standard
 from surefoot.protection.session import session
 
 _DESTINATION = re.compile(
@@ -44,32 +45,24 @@ def _run_main(call: patching.Call) -> Any:
     return call()
 
 
-@patching.on_import("argparse", protects="flags that parse_known_args ignores")
-def _argparse(module: ModuleType) -> None:
-    patching.replace(module.ArgumentParser, "parse_known_args", _parse_known_args)
-
-
-def _parse_known_args(original: Callable[..., Any], parser: Any, *args: Any, **kwargs: Any) -> Any:
-    values, ignored = original(parser, *args, **kwargs)
-    session.understood_flags.update(parser._option_string_actions)
-    caller = sys._getframe(2)
-    if _is_the_scripts(caller) and "ipykernel" not in sys.modules:  # A kernel has flags of its own.
-        given = args[0] if args else kwargs.get("args")
-        typed = {word.partition("=")[0] for word in (sys.argv if given is None else given)}
-        unset = [
-            max(action.option_strings, key=len)
-            for action in parser._actions
-            if action.option_strings
-            and typed.isdisjoint(action.option_strings)
-            and _is_default(getattr(values, action.dest, None), action.default)
-        ]
-        session.unset_flags.extend(unset)
-        # A parser without --help only takes a first look, for a full one that is yet to be made.
-        if parser.add_help:
-            # Nor need it stop a caller that goes on to `parse_args`, which refuses for itself.
-            is_last = "parse_args" not in caller.f_code.co_names
-            _check(ignored, unset, caller.f_code.co_filename, may_stop=is_last)
-    return values, ignored
+def check_parser(parser: Any, given: Any, values: Any, ignored: Any, caller: FrameType) -> None:
+    """Looks at what `parse_known_args` left over, which `caller` is free to ignore."""
+    if "ipykernel" in sys.modules or not _is_the_scripts(caller):  # A kernel has flags of its own.
+        return
+    typed = {word.partition("=")[0] for word in (sys.argv if given is None else given)}
+    unset = [
+        max(action.option_strings, key=len)
+        for action in parser._actions
+        if action.option_strings
+        and typed.isdisjoint(action.option_strings)
+        and _is_default(getattr(values, action.dest, None), action.default)
+    ]
+    session.unset_flags.extend(unset)
+    # A parser without --help only takes a first look, for a full one that is yet to be made.
+    if parser.add_help:
+        # Nor need it stop a caller that goes on to `parse_args`, which refuses for itself.
+        is_last = "parse_args" not in caller.f_code.co_names
+        _check(ignored, unset, caller.f_code.co_filename, may_stop=is_last)
 
 
 def _is_default(value: object, default: object) -> bool:
@@ -101,7 +94,7 @@ def _flags_in(words: Sequence[object]) -> Iterator[tuple[str, str]]:
 def _is_understood(flag: str, source: str) -> bool:
     absl = getattr(sys.modules.get("absl.flags"), "FLAGS", ())
     name = flag.lstrip("-")
-    if flag in session.understood_flags or name in absl or name.removeprefix("no") in absl:
+    if flag in standard.understood_flags or name in absl or name.removeprefix("no") in absl:
         return True
     # The script may give it to a parser that it has not made yet.
     defined = rf"""add_argument\([^)]*["']{re.escape(flag)}["']"""

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from types import ModuleType
 from typing import Any
 
 from surefoot._text import quoted
@@ -11,18 +10,13 @@ from surefoot.protection.session import session
 from surefoot.storage import local, retry
 
 
-@patching.on_import("shutil", protects="shutil.rmtree")
-def _shutil(module: ModuleType) -> None:
-    patching.intercept(module, "rmtree", _rmtree, "path")
-    patching.map_argument(module, "copyfile", "src", _newest)
+def copyfile(call: patching.Call) -> Any:
+    text = destinations.local_text(call["src"]) if transaction.waiting() else None
+    waiting = text and recovery.staged_version(destinations.absolute(text))
+    return call(src=waiting) if waiting else call()
 
 
-def _newest(source: Any) -> Any:
-    text = destinations.local_text(source) if transaction.waiting() else None
-    return (text and recovery.staged_version(destinations.absolute(text))) or source
-
-
-def _rmtree(call: patching.Call) -> Any:
+def rmtree(call: patching.Call) -> Any:
     """The real `rmtree` has the last word, so whatever remains is reported as it always was."""
     disk, text = session.disk, destinations.local_text(call["path"])
     if text is None or call["dir_fd"] is not None or not _is_real_folder(folder := _whole(text)):

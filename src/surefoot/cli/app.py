@@ -1,0 +1,58 @@
+"""The commands and their parser.
+
+Every command is defined at start-up, so each imports what is slow inside its function.
+A command raises `typer.BadParameter` for wrong usage (status 2) and `SurefootError` for anything
+else that the user can put right (status 1). Neither shows a traceback.
+"""
+
+import io
+import sys
+
+import typer
+
+from surefoot._text import cause, printable, quoted, remedy
+from surefoot.cli import changing, inspecting, run
+from surefoot.errors import SurefootError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Plain help appears in half the time.
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@app.callback()
+def _surefoot() -> None:
+    """A training run never dies, and never loses work, over a file."""
+
+
+app.command(cls=run.Command, options_metavar="[--warn-only]")(run.run)
+app.command()(inspecting.doctor)
+app.command()(inspecting.ls)
+app.command()(inspecting.show)
+app.command()(inspecting.verify)
+app.command()(inspecting.diff)
+app.command()(changing.repair)
+app.command()(changing.prune)
+app.command()(changing.cp)
+app.command()(changing.export)
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A legacy code page lacks most characters.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        # On Windows, Click would expand wildcards and variables, even in a script's arguments.
+        app(sys.argv[1:], prog_name="surefoot")
+    except SurefootError as error:
+        _fail(str(error))
+    except OSError as error:
+        where = f"{quoted(error.filename)}: " if error.filename else ""
+        _fail(f"{where}{cause(error)}. {remedy(error, 'Check the disk or connection.')}")
+
+
+def _fail(message: str) -> None:
+    typer.echo("Error: " + "\n".join(map(printable, message.split("\n"))), err=True)
+    sys.exit(1)

@@ -1,0 +1,72 @@
+"""The standard library. Nearly every script imports it, so its hooks load only when called."""
+
+from __future__ import annotations
+
+import sys
+
+from surefoot.protection import importing
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import ModuleType
+    from typing import Any
+
+# A script may have several parsers, each of which ignores the others' flags.
+understood_flags: set[str] = set()
+
+
+def install() -> None:
+    importing.after("shutil", _shutil)
+    importing.after("argparse", _argparse)
+
+
+def _shutil(module: ModuleType) -> None:
+    _replace(module, "rmtree", _rmtree)
+    _replace(module, "copyfile", _copyfile)
+
+
+def _argparse(module: ModuleType) -> None:
+    _replace(module.ArgumentParser, "parse_known_args", _parse_known_args)
+
+
+def _replace(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    import functools  # Both modules have imported it.
+
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    setattr(owner, name, hooked)
+    importing.replacements[id(original)] = hooked
+
+
+def _rmtree(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        from surefoot.protection import patching
+        from surefoot.protection.hooks import shutil
+    except ImportError:  # Nothing can be imported once Python is finalizing.
+        return original(*args, **kwargs)
+    return patching.call_through(shutil.rmtree, original, args, kwargs)
+
+
+def _copyfile(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if "surefoot.protection.transaction" not in sys.modules:  # No save can be waiting.
+        return original(*args, **kwargs)
+    from surefoot.protection import patching
+    from surefoot.protection.hooks import shutil
+
+    return patching.call_through(shutil.copyfile, original, args, kwargs)
+
+
+def _parse_known_args(original: Callable[..., Any], parser: Any, *args: Any, **kwargs: Any) -> Any:
+    values, ignored = original(parser, *args, **kwargs)
+    understood_flags.update(parser._option_string_actions)
+    caller = sys._getframe(2)
+    if caller.f_globals.get("__name__") != "argparse":  # `parse_args` refuses for itself.
+        from surefoot.protection.hooks import flags
+
+        flags.check_parser(parser, args[0] if args else kwargs.get("args"), values, ignored, caller)
+    return values, ignored

@@ -1,0 +1,105 @@
+"""Calls back as a module is imported.
+
+Every protected process loads this at start-up, so it imports nothing that Python has not. `wrapt`
+does the same job, but importing it takes longer than starting Python five times.
+"""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+# Each replacement keeps its original alive, so the original's id stays a valid key.
+replacements: dict[int, Callable[..., Any]] = {}
+
+
+def before(name: str, callback: Callable[[], None]) -> None:
+    """Calls back before the module's code runs, or at once if it has."""
+    if sys.modules.get(name):
+        callback()
+    else:
+        _FINDER.watch(name).before.append(callback)
+
+
+def after(name: str, callback: Callable[[ModuleType], None]) -> None:
+    """Calls back as the module's code ends, before another can copy a name from it, or at once."""
+    if (module := sys.modules.get(name)) and name not in _FINDER.running:
+        callback(module)
+    else:
+        _FINDER.watch(name).after.append(callback)
+
+
+def replace_copies() -> None:
+    """A library that was imported before its hook has handed out copies of what that replaced."""
+    for module in list(sys.modules.values()) if replacements else ():
+        if isinstance(module, type(sys)):
+            namespace = object.__getattribute__(module, "__dict__")  # `vars` wakes lazy modules.
+            for name, value in list(namespace.items()):
+                if id(value) in replacements:
+                    setattr(module, name, replacements[id(value)])
+
+
+class _Callbacks:
+    def __init__(self) -> None:
+        self.before: list[Callable[[], None]] = []
+        self.after: list[Callable[[ModuleType], None]] = []
+
+
+class _Finder:
+    """It finds nothing itself, and wraps the loader that the other finders give."""
+
+    def __init__(self) -> None:
+        self.watched: dict[str, _Callbacks] = {}
+        self.running: set[str] = set()
+        self._asking: set[str] = set()  # Python's import lock keeps other threads out meanwhile.
+
+    def watch(self, name: str) -> _Callbacks:
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+        return self.watched.setdefault(name, _Callbacks())
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in self.watched or name in self._asking:
+            return None
+        self._asking.add(name)  # Another library's finder may ask this one in turn.
+        try:
+            finders = [each for each in sys.meta_path if hasattr(each, "find_spec")]
+            spec = next(
+                filter(None, (each.find_spec(name, path, target) for each in finders)), None
+            )
+        finally:
+            self._asking.discard(name)
+        if spec and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(spec.loader, name)  # type: ignore[assignment]
+        return spec
+
+
+class _Loader:
+    def __init__(self, loader: Any, name: str) -> None:
+        self._loader, self._name = loader, name
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        if module.__spec__ and getattr(module, "__loader__", None) is self:
+            module.__loader__ = module.__spec__.loader = self._loader
+        callbacks = _FINDER.watched[self._name]
+        _FINDER.running.add(self._name)
+        try:
+            while callbacks.before:
+                callbacks.before.pop(0)()
+            self._loader.exec_module(module)
+        finally:
+            _FINDER.running.discard(self._name)
+        while callbacks.after:
+            callbacks.after.pop(0)(module)
+
+
+_FINDER = _Finder()
