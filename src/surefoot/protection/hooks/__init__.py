@@ -7,6 +7,7 @@ from surefoot.protection.hooks import standard
 LIBRARIES = {
     "flags": ("absl",),
     "keras": ("keras", "tf_keras"),
+    "lightning": ("lightning", "lightning_fabric", "pytorch_lightning"),
     "tensorflow": ("tensorflow", "tensorflow_estimator"),
     "tensorflow_hub": ("tensorflow_hub",),
     "torch": ("torch",),
