@@ -5,9 +5,10 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 
 from surefoot._text import byte_size, quoted, some
+from surefoot.codec.seal import SEAL, UNSEALED
 from surefoot.codec.wire import MalformedError, RefusedError
 from surefoot.errors import DamagedError, PathError
-from surefoot.formats import reading
+from surefoot.formats import reading, seals
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.foreign import ForeignFormat, ForeignReader
 from surefoot.storage import Store, find, read_bytes, retry
@@ -36,22 +37,24 @@ class FolderFormat(ForeignFormat):
         with reading.explained(store, name):
             if not _exists(reference, folder):
                 raise FileNotFoundError
-        reference = self._reference(store, name, folder) or reference
+        reference = self.reference(store, name, folder) or reference
+        is_marked = SEAL in folder.entries or UNSEALED in folder.entries
+        seal = seals.in_force(folder.store, names_in(reference)[-1]) if is_marked else None
         reader = self.reader(reference)
         if names_in(reference)[-1].partition("/")[0] not in folder.entries:
             raise incomplete(reference, reader.summary.kind, "its last file is not listed yet")
-        return reader
+        return seals.SealedReader(reader, seal, names_in(reader.reference)) if seal else reader
 
     def discover(self, listing: Listing) -> list[Reference]:
         """The listed folder comes first, so that it keeps the parts that it has in subfolders."""
-        own = self._reference(*listing.store.parent(), listing)
-        inner = [self._reference(listing.store, *each) for each in subfolders(listing).items()]
+        own = self.reference(*listing.store.parent(), listing)
+        inner = [self.reference(listing.store, *each) for each in subfolders(listing).items()]
         return list(filter(None, [own if own and _exists(own, listing) else None, *inner]))
 
     def resolve(self, listing: Listing, name: str) -> None:
         """A folder that a user names is listed, and `discover` finds it then."""
 
-    def _reference(self, store: Store, name: str, folder: Listing) -> Reference | None:
+    def reference(self, store: Store, name: str, folder: Listing) -> Reference | None:
         files = self.recognise(folder, name)
         return Reference(self, store, name, tuple(under(name, files))) if files else None
 

@@ -62,3 +62,18 @@ def alias(source: str, target: str) -> None:
             if os.path.exists(target):
                 return
     shutil.copyfile(source, target)
+
+
+def hard_link(source: str, target: str) -> bool:
+    """False where the file system has no links."""
+    try:
+        os.link(source, target)
+    except OSError:
+        return False
+    return True
+
+
+def set_modified(path: str, moment: float | None = None) -> None:
+    """Without a `moment`, the storage's own clock gives the time."""
+    with contextlib.suppress(OSError):  # Many mounts keep their own times.
+        os.utime(path, None if moment is None else (moment, moment))
