@@ -185,7 +185,8 @@ def test_a_full_disk_raises(disk):
 
 
 @pytest.mark.parametrize("name", ["../outside", "/outside", "C:outside", "..\\outside"])
-def test_a_journal_cannot_reach_outside_its_folder(disk, name):
+def test_a_journal_cannot_reach_outside_its_folder(mount, name):
+    disk = mount(SimulatedDisk(windows="/" not in name))
     files, journal = session.disk, json.dumps([1, "", {name: 0}, 0, 0]).encode()
     files.write(path(disk, ".surefoot-0123abcd/.surefoot-ready"), journal, flush=True)
     with pytest.raises(staging.JournalError, match="outside the folder"):

@@ -1,6 +1,8 @@
 """The path rules, for paths that belong to someone else's script."""
 
+import contextlib
 import json
+import ntpath
 import os
 import re
 from typing import Any
@@ -10,6 +12,7 @@ from surefoot.errors import PathError
 from surefoot.protection.session import session
 from surefoot.storage import local, paths
 
+_FORBIDDEN = re.compile(r'[<>:"|?*\x00-\x1f]')
 _LOOPBACK = re.compile(r"localhost|127\.[\d.]+|\[?::1\]?|0\.0\.0\.0")
 
 
@@ -18,7 +21,13 @@ def local_text(path: object) -> str | None:
     if not isinstance(path, (str, bytes, os.PathLike)):
         return None
     text = os.fsdecode(path)
-    return text if text and "\0" not in text and not paths.url_scheme(text) else None
+    if not text or "\0" in text or paths.url_scheme(text):
+        return None
+    try:
+        os.path.abspath(text)
+    except FileNotFoundError:  # The working directory is gone, and everything in it.
+        return None
+    return text
 
 
 def absolute(text: str) -> str:
@@ -29,37 +38,77 @@ def absolute(text: str) -> str:
     return os.path.abspath(text)
 
 
+def absolute_prefix(text: str) -> str:
+    """Like `absolute`, for the start of some files' names. It may end in a slash or a dot."""
+    folder, name = os.path.split(text)
+    return os.path.join(absolute(os.path.join(folder, ".")), name)
+
+
 def identity(path: str) -> str:
     """Equal for every spelling of one name."""
     folder, name = os.path.split(path)
     return os.path.normcase(os.path.join(os.path.realpath(folder), name))
 
 
-def respelt(path: Any) -> Any:
-    """The path itself, unless it is relative to a drive, which TensorFlow cannot follow."""
-    text = local_text(path)
-    if not (text and local.SYSTEM.windows and paths.is_drive_relative(text)):
+def respelt(path: Any, *, is_pattern: bool = False) -> Any:
+    """The path itself, unless Windows forbids it, or it is relative to a drive.
+
+    A forbidden name always gets the same legal one, so that later reads and runs find it.
+    """
+    if not (local.SYSTEM.windows and (given := local_text(path))):
         return path
-    whole = paths.resolve(text, windows=True, writing=False)
-    return os.path.join(whole, "") if text.endswith(("/", "\\")) else whole
+    text = _legal(given, is_pattern)
+    # Unprotected, `a:b` is saved as a hidden stream of the file `a`, which can still be read.
+    if text != given and not os.path.lexists(text) and os.path.isfile(given):
+        return path
+    if paths.is_drive_relative(text):  # TensorFlow cannot follow such a path.
+        with contextlib.suppress(PathError):
+            whole = paths.resolve(text, windows=True, writing=False)
+            return os.path.join(whole, "") if text.endswith(("/", "\\")) else whole
+    return path if text == given else text
+
+
+def _legal(text: str, is_pattern: bool = False) -> str:
+    """Characters are escaped as in a URL, so that two names do not become one."""
+
+    def escape(character: str) -> str:
+        return character if is_pattern and character in "*?" else f"%{ord(character):02X}"
+
+    def legal_name(match: re.Match[str]) -> str:
+        # `-?????-of-` is how TensorFlow names a V1 checkpoint in several files.
+        pieces = (_FORBIDDEN.sub(lambda m: escape(m[0]), p) for p in match[0].split("-?????-of-"))
+        name = "-?????-of-".join(pieces)
+        is_reserved = "." in name.rstrip(".") and paths.windows_name_problem(name.split(".")[0])
+        is_device = is_reserved and name.split(".")[0].isalnum()  # as in `aux.pt`
+        return escape(name[0]) + name[1:] if is_device else name
+
+    drive, rest = ntpath.splitdrive(text)
+    return drive + re.sub(r"[^/\\]+", legal_name, rest)
 
 
 def checked(path: Any) -> Any:
-    """`respelt`, once the path has passed the rules for somewhere to write."""
+    """`respelt`, for somewhere to write. A name that can hardly be meant draws a warning."""
+    usable = respelt(path)
     if (text := local_text(path)) and text.strip():
         try:
             paths.resolve(text, windows=local.SYSTEM.windows, writing=True)
         except PathError as error:
-            session.report.stop(error)
-            return path
-    return respelt(path)
+            problem = error.reason.removeprefix(f"Cannot use {quoted(text)}: ")
+            outcome = f"Using {quoted(text)} as it is, though"
+            if usable is not path:
+                outcome = f"Saving and loading {quoted(text)} as {quoted(usable)}, since"
+            session.report.warn(f"{outcome} {problem} {error.remedy}")
+    return usable
 
 
 def run_folder(path: Any) -> Any:
     """`checked`, for the folder that a run is to resume from."""
     path = checked(path)
     if problem := unshared(path):
-        session.report.stop(problem)
+        # Parameter servers write their own shards, so the first save would fail without protection.
+        if '"ps"' in os.environ.get("TF_CONFIG", ""):
+            session.report.stop(problem)
+        session.report.warn(str(problem))
     if text := local_text(path):
         try:
             session.disk.require_mount(absolute(text))

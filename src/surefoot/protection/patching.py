@@ -69,6 +69,9 @@ class Call:
         """None if it was not given."""
         return self._bound.arguments.get(name, self._bound.kwargs.get(name))
 
+    def is_given(self, name: str) -> bool:
+        return name in self._bound.arguments or name in self._bound.kwargs
+
     def __call__(self, **changes: Any) -> Any:
         bound = self._bound.signature.bind(*self._bound.args, **self._bound.kwargs)
         bound.arguments.update(changes)

@@ -8,12 +8,13 @@ from surefoot.protection import deleting, transaction
 from surefoot.protection.destinations import identity
 from surefoot.protection.session import session
 from surefoot.storage import staging
+from surefoot.storage.files import is_special
 
 
 def rename(source: str, target: str) -> None:
     """Gives a file a name that may be taken. Unlike TensorFlow's own, it never loses both."""
     disk = session.disk
-    flushed = disk.is_link(source) or disk.flush(source)
+    flushed = disk.is_link(source) or is_special(source) or disk.flush(source)
     with session.backlog.lock:
         session.backlog.retry()
         if flushed and not any(job.identity == identity(target) for job in transaction.waiting()):

@@ -1,67 +1,123 @@
 """Protects any saver that takes a path and writes files at or beside it."""
 
 import errno
+import io
 import os
+from collections.abc import Callable
 from typing import Any
 
-from surefoot._text import quoted
+from surefoot.errors import SaveError
 from surefoot.protection import destinations, patching, recovery, transaction
 from surefoot.protection.session import session
 from surefoot.storage import files as file_tools
+from surefoot.storage.staging import Stage
 
 
 def save(
-    call: patching.Call, parameter: str, *, lone_file: bool = False, makes_folders: bool = True
+    call: patching.Call,
+    parameter: str,
+    *,
+    saver: str,
+    lone_file: bool = False,
+    makes_folders: bool = True,
+    accepts_file: bool = False,
+    fails_as: Callable[[SaveError], Exception] | None = None,
 ) -> Any:
-    disk = session.disk
-    if (text := destinations.local_text(call[parameter])) is None:
+    """Makes the call with a staged path, which has the same name as the one that it was given.
+
+    `saver` is the name that the save is counted under. `accepts_file` says that an open file will
+    do for the path. `fails_as` makes the library's own error, if that is not an `OSError`.
+    """
+    if (given := destinations.local_text(call[parameter])) is None:
         return call()
-    with transaction.as_save_error(text):
-        is_special = file_tools.is_special(text)
-    if is_special:
-        return call()
-    path = destinations.absolute(os.fsdecode(destinations.checked(text)))
+    disk, text = session.disk, os.fsdecode(destinations.respelt(given))
+
+    def plainly() -> Any:
+        return call() if text == given else call(**{parameter: text})
+
+    path = destinations.absolute(text)
     if transaction.is_staged(path):
-        return call()  # An outer saver is already being protected.
+        return plainly()  # An outer saver is already being protected.
+    name = os.path.basename(path)
+    ending = os.sep if os.path.basename(text) in ("", ".") else ""
+
+    def write(stage: Stage) -> Any:
+        new = stage.staged(stage.subject)
+        # A saver may go by the name's suffix or its final slash, or record the name.
+        written = stage.staged(name) if stage.subject else new
+        result = call(**{parameter: written + ending})
+        if written != new:
+            disk.rename(written, new)
+        return result
+
+    def measure() -> int:
+        call(**{parameter: (counter := _Counter())})
+        return counter.most(name)
+
+    with transaction.failing_as(fails_as):
+        try:
+            with transaction.as_save_error(path):
+                is_special = file_tools.is_special(text)
+                if not is_special:
+                    destinations.checked(given)
+                    path, is_folder, in_place = _prepare(path)
+        except SaveError as error:
+            if not transaction.is_forbidden(error):
+                raise
+            return transaction.unprotected(error, plainly)
+        if is_special or (is_folder and lone_file):
+            return plainly()
+        if in_place:
+            result = plainly()
+            disk.flush(path)
+            return result
+        return transaction.save(
+            path,
+            write,
+            plainly,
+            saver=saver,
+            measure=measure if accepts_file else None,
+            inside=is_folder,
+            lone_file=lone_file,
+            makes_folders=makes_folders,
+        )
+
+
+def _prepare(path: str) -> tuple[str, bool, bool]:
+    """Where the saver's bytes go, whether that is a folder, and whether it is a placeholder."""
+    disk = session.disk
     if problem := destinations.unshared(os.path.dirname(path)):
         # This is only a warning, since one file may be on its way to somewhere else.
         session.report.warn(str(problem))
-    name = os.path.basename(path)
-    with transaction.as_save_error(path):
-        disk.require_mount(path)
-        in_place = file_tools.is_placeholder(path) and not recovery.staged_version(path, pin=False)
-        if disk.is_link(path):
-            path = os.path.realpath(path)  # Savers write through a link.
-        entry = disk.find(path)
-        is_folder = bool(entry and entry.is_folder)
-        if disk.is_read_only(path):  # A rename would get past that, and must not.
-            raise PermissionError(errno.EACCES, "It is read-only")
-        if entry and not (in_place or is_folder) and disk.is_read_only(disk.folder_of(path)):
-            session.report.warn(
-                f"The folder of {quoted(path)} is read-only, so it is saved unprotected."
-            )
-            in_place = True
-        if not in_place:
-            recovery.recover_around(path)
-    if in_place:
-        result = call()
-        disk.flush(path)
-        return result
-    with transaction.staged(
-        path, inside=is_folder, lone_file=lone_file, makes_folders=makes_folders
-    ) as stage:
-        new = stage.staged(stage.subject)
-        # The name that was asked for, since a saver may go by its suffix or record it.
-        written = new if is_folder else stage.staged(name)
-        result = call(**{parameter: written})
-        if written != new:
-            disk.rename(written, new)
-        if not is_folder:
-            file_tools.copy_permissions(path, new)
-    return result
+    disk.require_mount(path)
+    in_place = file_tools.is_placeholder(path) and not recovery.staged_version(path, pin=False)
+    if disk.is_link(path):
+        path = os.path.realpath(path)  # Savers write through a link.
+    if disk.is_read_only(path):  # A rename would get past that, and must not.
+        raise PermissionError(errno.EACCES, "It is read-only")
+    if not in_place:
+        recovery.recover_around(path)
+    return path, disk.is_folder(path), in_place
 
 
-def protect_saver(owner: Any, name: str, parameter: str, **traits: bool) -> None:
+class _Counter(io.RawIOBase):
+    """A file that keeps only its size."""
+
+    size = writes = 0
+
+    def write(self, data: Any) -> int:
+        count = memoryview(data).nbytes
+        self.size, self.writes = self.size + count, self.writes + 1
+        return count
+
+    def most(self, name: str) -> int:
+        """The size if every piece named the file, as the entries of PyTorch's archive do."""
+        return self.size + self.writes * len(os.fsencode(name))
+
+
+def protect_saver(owner: Any, name: str, parameter: str, **traits: Any) -> None:
+    """`traits` are for `save`. The saver's name is by default its package's and its own."""
+    traits.setdefault("saver", f"{getattr(owner, name).__module__.partition('.')[0]}.{name}")
     patching.intercept(owner, name, lambda call: save(call, parameter, **traits), parameter)
 
 

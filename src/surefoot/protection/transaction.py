@@ -1,23 +1,27 @@
 """Puts a script's save in place: it is staged, flushed, then published.
 
-A save that a holder keeps out waits in its stage. Placeholders and files in read-only folders
-cannot be replaced, so the hooks write those in place instead.
+A save that a holder keeps out waits in its stage. `staged` is for a block that writes once, `begin`
+for a write that ends in a later call, and `save` for a saver that can be called again.
 """
 
 import contextlib
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from surefoot import _exit
 from surefoot._text import byte_size, cause, quoted, remedy
 from surefoot.errors import SaveError, SurefootError
+from surefoot.protection import failures, room
 from surefoot.protection.backlog import Garbage
 from surefoot.protection.destinations import identity
 from surefoot.protection.report import holder
 from surefoot.protection.session import session
-from surefoot.storage import retry, staging
+from surefoot.storage import files, local, retry, staging
 from surefoot.storage.staging import HeldError, Stage
+
+T = TypeVar("T")
 
 STATE_FILES = ("checkpoint", "checkpoint.state")
 
@@ -64,7 +68,7 @@ class Waiting:
     def give_up(self) -> None:
         say = session.report.error if self.is_work else session.report.warn
         if not self.blocker:
-            where = quoted(self.stage.path)
+            where = quoted(self.stage.files)
             return say(f"The next protected run puts {quoted(self.subject)} in place from {where}.")
         say(
             f"{quoted(self.subject)} is still the OLD version, because "
@@ -81,9 +85,10 @@ def clean_up(stage: Stage, *, pinned_as: str | None = None) -> None:
 
 def set_aside(stage: Stage) -> None:
     """Neither publishes nor deletes a set that may be older, or newer, than what is in place."""
+    folders = f"it and {quoted(stage.path)}" if stage.is_elsewhere else "the folder"
     session.report.warn(
         f"{quoted(stage.target(stage.subject))} or its staged copy has changed since a save was "
-        f"staged at {quoted(stage.path)}, so that save stays there. Delete the folder if you do "
+        f"staged at {quoted(stage.files)}, so that save stays there. Delete {folders} if you do "
         "not need it."
     )
 
@@ -142,21 +147,96 @@ def wait(stage: Stage, blocker: str, *, ours: bool) -> None:
     )
 
 
-@contextlib.contextmanager
-def staged(
-    path: str, *, inside: bool = False, lone_file: bool = False, makes_folders: bool = True
-) -> Iterator[Stage]:
-    """Publishes whatever the block writes at or beside `stage.staged(stage.subject)`.
+class Transaction:
+    """A save that has begun. It ends with `commit` or `abort`, or with its `with` block."""
+
+    def __init__(self, path: str, stage: Stage, *, lone_file: bool) -> None:
+        self.path, self.stage, self._lone_file = path, stage, lone_file
+        self.is_kept = False  # whether the save failed, and is whole in its stage
+
+    def __enter__(self) -> Stage:
+        return self.stage
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.commit()
+            return
+        if is_full := _is_full(error, session.disk.child(self.stage.files).free_space()):
+            self.stage.release_space()
+        self.abort()
+        if is_full:
+            code = getattr(error, "errno", None) if retry.is_full(error) else errno.ENOSPC
+            full = refusal(self.path, OSError(code, "The disk is full"))
+            raise failures.also(full, error) from error
+        if not isinstance(error, OSError) or isinstance(error, SurefootError):
+            return
+        if retry.is_passing(error) or str(error.filename).startswith(self.stage.files):
+            raise refusal(self.path, error) from error
+
+    def abort(self) -> None:
+        """Leaves the old files as they are."""
+        clean_up(self.stage)
+
+    def commit(self) -> None:
+        """Call once the new files are closed. Raises `SaveError`."""
+        stage = self.stage
+        try:
+            if stage.subject and not stage.overwrites and not self._can_replace():
+                stage.choose_overwriting()
+            stage.flush(lone_file=self._lone_file)
+            if stage.is_elsewhere and not stage.fits():
+                raise OSError(errno.ENOSPC, "The disk is full")
+            _publish(stage)
+        except OSError as error:
+            self.is_kept = _must_stay(stage, error)
+            if self.is_kept:  # In the backlog, a later save of the same name withdraws it.
+                session.backlog.add(Waiting(stage, "", ours=False))
+            else:
+                clean_up(stage)
+            raise refusal(self.path, error, stage if self.is_kept else None) from error
+        except (KeyboardInterrupt, SystemExit):
+            # The script may carry on and load this, or end and leave it to unprotected programs.
+            if not stage.is_sealed():
+                clean_up(stage)
+            elif not is_tracked(stage.path):
+                session.backlog.add(Waiting(stage, self.path, ours=True))
+                session.backlog.retry()
+            raise
+        if stage.is_elsewhere:
+            session.report.warn(
+                f"The disk of {quoted(stage.folder)} has no room for a second copy, so saves there "
+                f"are staged in {quoted(os.path.dirname(stage.files))}."
+            )
+
+    def _can_replace(self) -> bool:
+        """Gives the new file the old one's permissions. A container may have mounted the old."""
+        if not files.copy_permissions(self.path, self.stage.staged(self.stage.subject)):
+            return False
+        return not (
+            files.size_of(self.path) and local.SYSTEM.mount_of(self.path).point == self.path
+        )
+
+
+def begin(
+    path: str,
+    *,
+    inside: bool = False,
+    lone_file: bool = False,
+    makes_folders: bool = True,
+    place: str | None = None,
+) -> Transaction:
+    """What is written at or beside `stage.staged(stage.subject)` is published by `commit`.
 
     `inside` is for a folder that exists, which may be a mount or have a parent that is read-only.
-    `lone_file` says that the block writes only the subject, so that no listing is needed.
+    `lone_file` says that only the subject is written, so that no listing is needed.
     `makes_folders` says whether the saver would have made a missing folder by itself.
+    `place` is a folder on another disk to stage in, from `room.place_for`.
     """
     folder, subject = (path, "") if inside else os.path.split(path)
     stage = Stage(session.disk.child(folder))
     try:
         is_unexpected = not (makes_folders or session.disk.find(folder))
-        stage.begin(subject)
+        stage.begin(subject, place)
     except OSError as error:
         clean_up(stage)
         raise refusal(path, error) from error
@@ -165,32 +245,95 @@ def staged(
             f"Made the folder {quoted(folder)}, which did not exist. If it belongs on a drive or "
             "a share, check that this is mounted."
         )
-    try:
+    return Transaction(path, stage, lone_file=lone_file)
+
+
+@contextlib.contextmanager
+def staged(
+    path: str, *, inside: bool = False, lone_file: bool = False, makes_folders: bool = True
+) -> Iterator[Stage]:
+    """`begin`, and `commit` if the block ends well."""
+    with begin(path, inside=inside, lone_file=lone_file, makes_folders=makes_folders) as stage:
         yield stage
-    except BaseException as error:
-        free = session.disk.child(folder).free_space()
-        clean_up(stage)
-        if _is_full(error, free):
-            raise refusal(path, OSError(errno.ENOSPC, "The disk is full")) from error
-        raise
-    try:
-        stage.flush(lone_file=lone_file)
-        _publish(stage)
-    except OSError as error:
-        kept = stage if _must_stay(stage, error) else None
-        if kept:  # In the backlog, a later save of the same name withdraws it.
-            session.backlog.add(Waiting(stage, "", ours=False))
+
+
+def save(
+    path: str,
+    write: Callable[[Stage], T],
+    plainly: Callable[[], T],
+    *,
+    saver: str | None,
+    size: int | None = None,
+    measure: Callable[[], int] | None = None,
+    **traits: bool,
+) -> T:
+    """Has `write` fill a stage, on another disk if need be, and counts that as a save by `saver`.
+
+    `plainly` is the script's own call, for where no stage can be made. `size` is a guess at the
+    new files' size, and `measure` finds it out without writing. `traits` are for `begin`.
+    """
+    is_inner = is_staged(path)  # The outer save chooses the place, and is the one that counts.
+    for place in [None] if is_inner else room.places(path, size):
+        try:
+            transaction = begin(path, place=place, **traits)
+        except SaveError as error:
+            if is_forbidden(error) and not place:
+                return unprotected(error, plainly)
+            if not (place or retry.is_full(error)):
+                raise
+            full = error
+            continue
+        try:
+            with transaction as stage:
+                result = write(stage)
+        except SaveError as error:
+            if transaction.is_kept or not retry.is_full(error):
+                raise
+            full = error
+            if place and stage.sizes:  # It is the destination that lacks room.
+                break
         else:
-            clean_up(stage)
-        raise refusal(path, error, kept) from error
-    except (KeyboardInterrupt, SystemExit):
-        # The script may carry on and load this, or end and leave it to unprotected programs.
-        if not stage.is_sealed():
-            clean_up(stage)
-        elif not is_tracked(stage.path):
-            session.backlog.add(Waiting(stage, path, ours=True))
-            session.backlog.retry()
+            if saver and not is_inner:
+                session.report.saved(saver)
+            return result
+    if not (measure and files.size_of(path) and room.fits_in_place(path, measure())):
+        raise full
+    room.warn_in_place(path)
+    with as_save_error(path):
+        result = plainly()
+        session.disk.flush(path)
+    return result
+
+
+def is_forbidden(error: OSError) -> bool:
+    """Whether the storage has answered, and the saver would do no harm by trying for itself."""
+    return retry.is_refusal(error) or retry.is_absent(error) or error.errno == errno.EROFS
+
+
+def unprotected(refused: SaveError, plainly: Callable[[], T]) -> T:
+    """Lets the library try where no stage can be made. It may succeed, or has its own error."""
+    try:
+        result = plainly()
+    except SaveError:
         raise
+    except Exception as error:
+        raise failures.also(refused, error) from error
+    session.report.warn(
+        f"{quoted(refused.path)} is saved unprotected, since nothing can be staged beside it: "
+        f"{cause(refused)}."
+    )
+    return result
+
+
+@contextlib.contextmanager
+def failing_as(own: Callable[[SaveError], Exception] | None) -> Iterator[None]:
+    """For a library that reports a storage's errors as something other than `OSError`."""
+    try:
+        yield
+    except SaveError as error:
+        if own is None or isinstance(error, type(usual := own(error))):
+            raise
+        raise failures.also(error, usual).with_traceback(error.__traceback__) from error.__cause__
 
 
 def _must_stay(stage: Stage, error: OSError) -> bool:
@@ -219,17 +362,19 @@ def refusal(path: str, error: OSError, kept: Stage | None = None) -> SaveError:
         advice = f"A save needs room beside the one it replaces{room}; free some space."
     outcome = "Earlier saves are untouched."
     if kept:
-        outcome = f"It is whole in {quoted(kept.path)}, and will be tried again; leave that there."
+        outcome = f"It is whole in {quoted(kept.files)}, and will be tried again; leave that there."
     reason = f"Cannot save {quoted(path)}: {cause(error)}. {outcome}"
     refused = SaveError(reason, path=path, remedy=advice)
     refused.errno = error.errno
-    return refused
+    return failures.also(refused, error)
 
 
 @contextlib.contextmanager
 def as_save_error(path: str) -> Iterator[None]:
     try:
         yield
+    except SaveError:
+        raise
     except OSError as error:
         raise refusal(path, error) from error
 

@@ -7,6 +7,8 @@ A stage is a hidden folder beside the files that it will replace. Besides the ne
     .surefoot-copying   a target may be our own half-made copy
     .surefoot-done      stands for deleting the journal, when that is held
     .surefoot-old-*     the files that were moved aside
+    .surefoot-overwrite the old files are written into. If the new ones are on another disk, it
+                        holds the path of their folder, which has the same name as the stage
 """
 
 import contextlib
@@ -19,7 +21,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Literal
 
-from surefoot.storage import processes, retry
+from surefoot.storage import files, processes, retry
 from surefoot.storage.local import LocalStore, cannot_rename
 
 PRIVATE = ".surefoot-"
@@ -28,7 +30,9 @@ SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 GRACE_SECONDS = 3.0  # that a process of another host may stand still on what it has claimed
 
 _CLAIM, _READY, _COPYING, _DONE = (PRIVATE + n for n in ("claim-", "ready", "copying", "done"))
+_OVERWRITE = PRIVATE + "overwrite"
 _MAX_JOURNAL = 16 << 20
+_BLOCK = 4096
 # Readers open these first. They leave first and arrive last, so that no mixed set ever loads.
 _COMMIT_FILES = (".index", ".json", *reversed(SAVED_MODEL_FILES))
 
@@ -54,6 +58,8 @@ class Stage:
         self._disk = store.by_path()
         self.folder = store.locate()
         self.path = store.locate(name or PRIVATE + os.urandom(4).hex())
+        self.files = self.path  # the folder of the new files, which may be on another disk
+        self.overwrites = False
         self.subject = ""  # what the saver was asked to write, relative to `folder`
         self.sizes: dict[str, int] = {}  # of the new files, in order of arrival
         self.sealed_at = 0.0
@@ -64,13 +70,38 @@ class Stage:
         self._unflushed: list[str] = []
         self._made: list[str] = []  # private files, which a listing may not show yet
 
-    def begin(self, subject: str) -> None:
+    def begin(self, subject: str, elsewhere: str | None = None) -> None:
+        """With `elsewhere`, the new files go beneath that folder, and only the journal here."""
         self.subject = subject
         self._disk.make_folders(self.path)
         self._write_claim(0)
+        if elsewhere:
+            self.files = os.path.join(elsewhere, os.path.basename(self.path))
+            self.choose_overwriting()
+            files.make_private_folder(self.files)
+            self._disk.flush_folder(elsewhere)
+
+    @property
+    def is_elsewhere(self) -> bool:
+        return self.files != self.path
+
+    def choose_overwriting(self) -> None:
+        """Publishing will write into the old files, which takes no room and keeps their owner."""
+        where = os.fsencode(self.files) if self.is_elsewhere else b""
+        self._disk.write(self.staged(_OVERWRITE), where, flush=True)
+        self.overwrites = True
+
+    def _read_overwriting(self) -> None:
+        if self._claim == 0 or not self._has(_OVERWRITE):  # The stage's first writer knows.
+            return
+        self.overwrites = True
+        where = os.fsdecode(self._disk.read(self.staged(_OVERWRITE), _BLOCK))
+        # A folder may come from anywhere, and must not have other files copied or deleted.
+        if os.path.basename(where) == os.path.basename(self.path) and not self._disk.is_link(where):
+            self.files = where
 
     def staged(self, name: str) -> str:
-        return self._disk.join(self.path, name)
+        return self._disk.join(self.path if name.startswith(PRIVATE) else self.files, name)
 
     def target(self, name: str) -> str:
         return self._disk.join(self.folder, name)
@@ -80,13 +111,13 @@ class Stage:
         return self._disk.find(self.staged(name)) is not None
 
     def written(self) -> list[str]:
-        walk = self._disk.walk(self.path, complete=True)
+        walk = self._disk.walk(self.files, complete=True)
         return [name for name, is_folder in walk if not (is_folder or is_private(name))]
 
     def flush(self, *, lone_file: bool = False) -> None:
         """Call once the saver has closed its files. `lone_file` says it wrote only the subject."""
         disk = self._disk
-        found = {self.subject: False} if lone_file else dict(disk.walk(self.path, complete=True))
+        found = {self.subject: False} if lone_file else dict(disk.walk(self.files, complete=True))
         for name in sorted((name for name in found if not is_private(name)), key=_arrival):
             if found[name]:
                 disk.make_folders(self.target(name))  # An export has empty ones too.
@@ -97,9 +128,15 @@ class Stage:
         if not self._has(f"{_CLAIM}{self._claim}"):  # `discard` removes the claims first.
             raise OSError(errno.ESTALE, "Another process removed the unfinished save", self.path)
 
+    def fits(self) -> bool:
+        """Whether the flushed files have room once the old ones are gone, as far as is known."""
+        free = self._disk.child(self.folder).free_space()
+        growth = sum(size - files.size_of(self.target(name)) for name, size in self.sizes.items())
+        return free is None or growth <= 0 or growth + _BLOCK * (len(self.sizes) + 1) <= free
+
     def replace_at_once(self, *, patient: bool) -> bool:
         """A lone file needs no journal, if a rename can put it in place."""
-        if len(self.sizes) != 1 or self._unflushed:
+        if len(self.sizes) != 1 or self._unflushed or self.overwrites:
             return False
         [name] = self.sizes
         try:
@@ -129,15 +166,34 @@ class Stage:
         """
         disk = self._disk
         waiting = [name for name in self.sizes if self._has(name)]
-        self._move_aside(waiting, patient)
+        if self.overwrites:
+            self._empty_targets(waiting)
+        else:
+            self._move_aside(waiting, patient)
         for name in waiting:
             disk.make_folders(disk.folder_of(self.target(name)))
-            self._place(self.staged(name), self.target(name), copy=keep)
-            if name in self._unflushed:
+            if self.overwrites:
+                files.overwrite(self.staged(name), self.target(name))
+            else:
+                self._place(self.staged(name), self.target(name), copy=keep)
+            if name in self._unflushed or self.overwrites:
                 disk.flush(self.target(name))
         for folder in {disk.folder_of(self.target(name)) for name in self.sizes}:
             disk.flush_folder(folder)
         self.unseal()
+
+    def _empty_targets(self, names: list[str]) -> None:
+        """The names stay. A script that found no file after a crash would start from scratch."""
+        disk, targets = self._disk, [self.target(name) for name in reversed(names)]
+        for target in targets:
+            disk.require_mount(target)
+            if disk.is_folder(target):
+                raise IsADirectoryError(errno.EISDIR, "A folder has that name", target)
+            if disk.find(target) and not disk.flush(target):
+                raise HeldError(target)
+        self._note_copying()
+        for target in targets:
+            files.empty(target)
 
     def _move_aside(self, names: list[str], patient: bool) -> None:
         disk, moved = self._disk, []
@@ -193,6 +249,12 @@ class Stage:
         except OSError:
             self._disk.write(self.staged(_DONE), b"", flush=True)
 
+    def release_space(self) -> None:
+        with contextlib.suppress(OSError):
+            for name, _ in self._disk.walk(self.files):
+                if not is_private(name):
+                    files.release_space(self.staged(name))
+
     def discard(self) -> bool:
         """True once nothing is left. Holders can delay that."""
         disk = self._disk
@@ -200,6 +262,9 @@ class Stage:
             self.unseal()
         try:
             disk.delete(self.staged(_READY), patient=False)
+            self._read_overwriting()
+            if self.is_elsewhere and not disk.remove_scratch(self.files):
+                return False
             claims = (f"{_CLAIM}{number}" for number in range(self._last_claim() + 1))
             for path in [*map(self.staged, claims), *self._made]:
                 disk.delete_leftover(path)
@@ -234,6 +299,7 @@ class Stage:
         # A folder may come from anywhere, and its journal must not reach outside it.
         if not all(map(self._is_inside, self.sizes)):
             raise JournalError("it would write outside the folder, or through a link")
+        self._read_overwriting()
         return True
 
     def _is_inside(self, name: str) -> bool:
@@ -241,13 +307,14 @@ class Stage:
         above = ["/".join(parts[:count]) for count in range(1, len(parts))]
         return (
             {"", ".", ".."}.isdisjoint(parts)
-            and not re.search(r"\\|^.:", name)
+            and self._disk.allows(name)
             and not any(self._disk.is_link(self.target(folder)) for folder in above)
         )
 
     def is_whole(self) -> bool:
+        moved = self.staged if self.overwrites else self.target
         found = {
-            name: self._disk.find(self.staged(name)) or self._disk.find(self.target(name))
+            name: self._disk.find(self.staged(name)) or self._disk.find(moved(name))
             for name in self.sizes
         }
         return all(entry and entry.size == self.sizes[name] for name, entry in found.items())
@@ -255,11 +322,16 @@ class Stage:
     def is_overtaken(self) -> bool:
         """Whether something else has since written the names that this set is waiting for."""
         journal = self._disk.find(self.staged(_READY))
-        if journal is None or self._has(_COPYING):
+        is_copying = self._has(_COPYING)
+        if journal is None or (is_copying and not self.overwrites):
             return False
         since = max(journal.modified, self._newest_replaced)
-        targets = (self._disk.find(self.target(name)) for name in self.sizes)
-        return any(entry and entry.modified > since for entry in targets)
+        targets = {name: self._disk.find(self.target(name)) for name in self.sizes}
+        newer = (name for name, entry in targets.items() if entry and entry.modified > since)
+        return any(not (is_copying and self._is_own_copy(name)) for name in newer)
+
+    def _is_own_copy(self, name: str) -> bool:
+        return self._has(name) and files.is_start_of(self.target(name), self.staged(name))
 
     def is_half_published(self) -> bool:
         return not all(self._disk.find(self.target(name)) for name in self.sizes)

@@ -24,7 +24,7 @@ v1 = tf.compat.v1
 pytestmark = pytest.mark.usefixtures("no_pauses")
 portable = pytest.mark.portable
 DATA = ".data-00000-of-00001"
-TWO_HOSTS = {"chief": ["a.invalid:1"], "worker": ["b.invalid:1"]}
+TWO_HOSTS = {"chief": ["a.invalid:1"], "worker": ["b.invalid:1"], "ps": ["b.invalid:2"]}
 
 
 def write(prefix, value):
@@ -262,11 +262,20 @@ def test_a_folder_named_checkpoint(tmp_path, said):
 
 
 @portable
-@pytest.mark.parametrize("content", [None, b"", b"\0" * 40, b"model_checkpoint_pa", b"\xff\xfem\0"])
-def test_a_lost_state_file_is_rebuilt(tmp_path, content, said):
+def test_without_a_state_file_the_latest_never_goes_stale(tmp_path, said):
+    for step in (9, 10):
+        prefix = write(tmp_path / f"ckpt-{step}", step)
+        assert tf.train.latest_checkpoint(str(tmp_path)) == prefix
+    assert not (tmp_path / "checkpoint").exists()
+    assert said().count("checkpoint' is missing") == 1
+
+
+@portable
+@pytest.mark.parametrize("content", [b"", b"\0" * 40, b"model_checkpoint_pa", b"\xff\xfem\0"])
+def test_a_broken_state_file_is_rebuilt(tmp_path, content, said):
     train(tmp_path, 10)
     state = tmp_path / "checkpoint"
-    state.unlink() if content is None else state.write_bytes(content)
+    state.write_bytes(content)
     assert train(tmp_path, 0) == 10
     assert state.read_text().startswith('model_checkpoint_path: "ckpt-10"')
     assert "the latest checkpoint is 'ckpt-10'" in said()
@@ -287,7 +296,7 @@ def test_a_rebuild_gives_way_to_a_writer(tmp_path, monkeypatch):
 
     train(tmp_path, 1)
     theirs, render = (tmp_path / "checkpoint").read_bytes(), state_file.render
-    (tmp_path / "checkpoint").unlink()
+    (tmp_path / "checkpoint").write_bytes(b"")
     monkeypatch.setattr(state_file, "render", render_as_a_writer_saves)
     assert train(tmp_path, 0) == 1
     assert (tmp_path / "checkpoint").read_bytes() == theirs
@@ -371,12 +380,29 @@ def test_a_drive_relative_path(tmp_path, monkeypatch, said):
 
 
 @portable
-def test_a_bad_path_stops_before_the_first_step(tmp_path, monkeypatch):
+def test_a_run_in_an_oddly_named_folder_saves_and_resumes(tmp_path, monkeypatch, said):
     monkeypatch.chdir(tmp_path)
     for path in ["runs\temp", "10:52:46" if os.name == "nt" else "e:./run"]:
-        with pytest.raises(surefoot.PathError, match="Cannot use"):
-            train(path, 0)
-    assert names_in(tmp_path) == []
+        assert (train(path, 3), train(path, 1)) == (3, 4)
+    folders = ["10%3A52%3A46", "runs%09emp"] if os.name == "nt" else ["e:.", "runs\temp"]
+    assert sorted(os.listdir()) == folders
+    assert "it contains a tab. If a backslash was meant" in said()
+
+
+@portable
+@pytest.mark.parametrize("suffix", [DATA, ".index"])
+def test_restoring_from_one_of_the_files_takes_the_prefix(tmp_path, suffix, said):
+    name = write(tmp_path / "c", 3) + suffix
+    restored = tf.train.Checkpoint(w=tf.Variable(0.0))
+    restored.restore(name).expect_partial()
+    key = "w/.ATTRIBUTES/VARIABLE_VALUE"
+    assert float(restored.w) == read(name) == tf.train.load_variable(name, key) == 3
+    with tf.Graph().as_default(), v1.Session() as session:
+        weights = tf.Variable(0.0)
+        v1.train.Saver({key: weights}).restore(session, name)
+        assert session.run(weights) == 3
+    assert said().count("Restoring from its prefix") == 1
+    assert read(write(name, 4)) == 4
 
 
 @portable
@@ -391,8 +417,9 @@ def test_only_the_chief_of_several_hosts_is_kept_from_a_temporary_folder(tmp_pat
         as_task("chief")
     assert as_task("worker") == 1
     assert as_task("chief", {"chief": ["localhost:1"], "worker": ["127.0.0.1:2"]}) == 2
+    assert as_task("chief", {"chief": ["a.invalid:1"], "worker": ["b.invalid:1"]}) == 3
     monkeypatch.setenv("SUREFOOT_PROTECT", "warn")
-    assert as_task("chief") == 3
+    assert as_task("chief") == 4
 
 
 @portable

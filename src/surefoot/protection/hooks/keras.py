@@ -12,6 +12,7 @@ from typing import Any
 
 from surefoot.protection import deleting, destinations, patching, recovery, saving, transaction
 from surefoot.protection.session import session
+from surefoot.storage.staging import Stage
 
 _ROOTS = ("keras", "keras.src", "tf_keras.src")  # up to 2.12; from 2.13; Keras 2 beside Keras 3
 _OWN_FORMATS = (".h5", ".hdf5", ".keras", ".weights.json")
@@ -24,12 +25,21 @@ def _in_every_keras(*modules: str) -> list[str]:
 
 
 def _save(call: patching.Call, *, makes_folders: bool = True) -> Any:
-    text = destinations.local_text(call["filepath"])
-    if text and call["overwrite"] is False and session.disk.find(destinations.absolute(text)):
-        return call()  # Keras has to see the file, to ask about it.
+    text = destinations.local_text(destinations.respelt(call["filepath"])) or ""
+    if text and _must_be_seen(call, text):
+        return call(filepath=text)
     # Keras makes the folders for a whole model, unless it is in the `.keras` format.
-    makes_folders &= not (text or "").endswith(".keras")
-    return saving.save(call, "filepath", makes_folders=makes_folders)
+    makes_folders &= not text.endswith(".keras")
+    return saving.save(call, "filepath", saver="Keras", makes_folders=makes_folders)
+
+
+def _must_be_seen(call: patching.Call, text: str) -> bool:
+    """Keras asks before it replaces a file, and refuses a folder that is named like one."""
+    asks = call.is_given("overwrite") and not call["overwrite"]
+    with contextlib.suppress(OSError):  # The save then meets that error too, and explains it.
+        entry = session.disk.find(destinations.absolute(text))
+        return bool(entry and (asks or (entry.is_folder and text.endswith(_OWN_FORMATS))))
+    return asks
 
 
 def _save_weights(call: patching.Call) -> Any:
@@ -74,8 +84,9 @@ def _callbacks(module: ModuleType) -> None:
 def _checked_template(path: Any) -> Any:
     if text := destinations.local_text(path):
         destinations.run_folder(re.sub(r"\{[^{}]*\}", "0", text))  # as in `{epoch:02d}`
-        if os.name == "nt" and re.match(r"[A-Za-z]:(?![/\\])", text):
-            return os.path.join(destinations.respelt(text[:2]), text[2:])
+        folder = os.path.dirname(text.partition("{")[0])
+        if (usable := destinations.respelt(folder)) is not folder:
+            return os.path.join(usable, text[len(folder) :].lstrip("/\\"))
     return path
 
 
@@ -121,8 +132,8 @@ def _back_up(call: patching.Call) -> Any:
         return call()
     folder = destinations.absolute(text)
     deleting.revive_folder(folder)
-    with transaction.staged(folder, inside=True) as stage:
 
+    def write(stage: Stage) -> Any:
         def staged(name: str) -> str:
             return stage.staged(os.path.basename(getattr(callback, name)))
 
@@ -132,6 +143,8 @@ def _back_up(call: patching.Call) -> Any:
                     disk.copy(source, staged(previous))
         with _changed(callback, {name: staged(name) for name in _BACKUP}):
             return call()
+
+    return transaction.save(folder, write, call, saver="Keras", inside=True)
 
 
 def _delete_backup(call: patching.Call) -> Any:

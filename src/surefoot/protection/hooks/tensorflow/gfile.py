@@ -13,11 +13,11 @@ from types import ModuleType
 from typing import Any
 
 from surefoot._text import cause, quoted, remedy
-from surefoot.errors import SurefootError
+from surefoot.errors import SaveError, SurefootError
 from surefoot.protection import deleting, destinations, patching, recovery, renaming, transaction
 from surefoot.protection.session import session
 from surefoot.storage import FileInfo, retry, staging
-from surefoot.storage.files import copy_permissions, is_placeholder, is_special
+from surefoot.storage.files import is_placeholder, is_special
 
 _ERRORS = {
     errno.ENOENT: "NotFoundError",
@@ -27,6 +27,11 @@ _ERRORS = {
     errno.EROFS: "PermissionDeniedError",
     errno.ENOSPC: "ResourceExhaustedError",
     errno.EDQUOT: "ResourceExhaustedError",
+    errno.ETIMEDOUT: "DeadlineExceededError",
+    errno.EXDEV: "UnimplementedError",
+    **dict.fromkeys([errno.EMFILE, errno.ENFILE, errno.ENOMEM], "ResourceExhaustedError"),
+    **dict.fromkeys([errno.EINVAL, errno.ENAMETOOLONG], "InvalidArgumentError"),
+    **dict.fromkeys([errno.EIO, errno.ESTALE, errno.ELOOP], "UnknownError"),
 }
 
 
@@ -41,6 +46,13 @@ def _file_io(module: ModuleType) -> None:
 
 def errors() -> Any:
     return sys.modules["tensorflow.python.framework.errors_impl"]
+
+
+def own_error(error: OSError, message: str = "") -> Exception:
+    """What TensorFlow raises when the system gives it that error."""
+    kind = getattr(errors(), _ERRORS.get(error.errno or 0, "FailedPreconditionError"))
+    own: Exception = kind(None, None, message or str(error))
+    return own
 
 
 def _local(path: Any, *, writing: bool = False) -> str | None:
@@ -63,12 +75,14 @@ def _local(path: Any, *, writing: bool = False) -> str | None:
 def _as_tensorflow_error(action: str, path: str) -> Iterator[None]:
     """Callers catch TensorFlow's own classes, and the hub's lock depends on which."""
     try:
-        yield
+        with transaction.failing_as(own_error):
+            yield
+    except SaveError:
+        raise
     except OSError as error:
-        kind = getattr(errors(), _ERRORS.get(error.errno or 0, "FailedPreconditionError"))
         message = f"Cannot {action} {quoted(path)}: {cause(error)}"
         advice = "" if isinstance(error, SurefootError) else remedy(error, "")
-        raise kind(None, None, f"{message}. {advice}" if advice else message) from None
+        raise own_error(error, f"{message}. {advice}" if advice else message) from None
 
 
 def _raising_as_tensorflow(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -88,11 +102,12 @@ def _entry(path: Any) -> FileInfo | None:
     return session.disk.find(whole) if (whole := _local(path)) else None
 
 
-def _exists(path: str) -> bool:
+def _exists(path: str, *, through_links: bool = False) -> bool:
     disk = session.disk
     if recovery.staged_version(path, pin=False):
         return True
-    return bool(disk.find(path) or disk.is_link(path)) and not deleting.is_deleted(path)
+    is_there = disk.find(path) or (not through_links and disk.is_link(path))
+    return bool(is_there) and not deleting.is_deleted(path)
 
 
 def matching(folder: str, accept: Callable[[str], object]) -> list[str]:
@@ -191,7 +206,7 @@ class _FileSystem:
 
     @_raising_as_tensorflow
     def GetMatchingFiles(self, pattern: Any) -> Any:
-        if not (text := destinations.local_text(destinations.respelt(pattern))):
+        if not (text := destinations.local_text(destinations.respelt(pattern, is_pattern=True))):
             return self._original.GetMatchingFiles(pattern)
         folder, name = os.path.split(text)
         recovery.recover(destinations.absolute(folder or "."))
@@ -243,31 +258,37 @@ class _FileSystem:
         in_place = is_placeholder(whole) and not recovery.staged_version(whole, pin=False)
         if refused or in_place or not disk.find(whole):
             return self._original.CopyFile(source, destinations.respelt(target), overwrite)
-        with (
-            _as_tensorflow_error("copy to", whole),
-            transaction.staged(whole, lone_file=True) as stage,
-        ):
-            self._original.CopyFile(source, stage.staged(stage.subject), True)
-            copy_permissions(whole, stage.staged(stage.subject))
+
+        def copy(to: Any) -> None:
+            self._original.CopyFile(source, to, True)
+
+        transaction.save(
+            whole,
+            lambda stage: copy(stage.staged(stage.subject)),
+            lambda: copy(destinations.respelt(target)),
+            saver=None,
+            measure=(lambda: disk.stat(old).size) if (old := _local(source)) else None,
+            lone_file=True,
+        )
 
     @_raising_as_tensorflow
     def RenameFile(self, source: Any, target: Any, overwrite: bool) -> Any:
         old, new, disk = _local(source), _local(target, writing=True), session.disk
-        if not (old and new):
+        if not (old and new and disk.is_folder(disk.folder_of(new))):
             return self._original.RenameFile(source, target, overwrite)
         with _as_tensorflow_error(f"rename {quoted(old)} to", new):
-            if not overwrite and _exists(new):
+            if not overwrite and _exists(new, through_links=True):
                 raise _fail(errno.EEXIST)
-            if not _exists(old) or not disk.is_folder(disk.folder_of(new)):
+            if not _exists(old):
                 raise _fail(errno.ENOENT)
-            if disk.is_folder(old):
+            if disk.is_real_folder(old):
                 try:
                     renaming.rename_folder(old, new)
                 except OSError:
                     if not overwrite and _exists(new):  # Another process was quicker.
                         raise _fail(errno.EEXIST) from None
                     raise
-            elif disk.is_folder(new):
+            elif disk.is_real_folder(new):
                 raise _fail(errno.EISDIR)
             elif staged := recovery.staged_version(old):
                 with transaction.staged(new, lone_file=True) as stage:

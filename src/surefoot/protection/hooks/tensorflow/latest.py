@@ -185,15 +185,22 @@ def _rebuild(folder: str, prefixes: list[str]) -> None:
     old = _state_at(path := _path_of_state(folder, None))
     if old.suits_tensorflow and not deleting.is_deleted(path):
         return  # A writer has made a new one meanwhile.
-    condition = "missing" if old.data is None else "broken"
+    if old.data is None or deleting.is_deleted(path):
+        # `Checkpoint.write` keeps no state file, so one that was made for it would go stale.
+        session.report.warn(
+            f"{quoted(path)} is missing, so the latest checkpoint is the newest of those beside "
+            "it. To start over, use another folder."
+        )
+        session.report.averted(f"Found the latest checkpoint, though {quoted(path)} was missing.")
+        return
     session.report.warn(
-        f"{quoted(path)} is {condition}. Going by the files beside it, the latest checkpoint is "
+        f"{quoted(path)} is broken. Going by the files beside it, the latest checkpoint is "
         f"{quoted(prefixes[-1])}. To start over, use another folder."
     )
-    session.report.averted(f"Found {quoted(prefixes[-1])}, though {quoted(path)} was {condition}.")
+    session.report.averted(f"Found {quoted(prefixes[-1])}, though {quoted(path)} was broken.")
     store, name = disk.child(path).parent()
     with contextlib.suppress(OSError):  # A reader may have no permission to write.
-        if old.data and old.data.strip(b"\0"):  # It may be a person's work.
+        if old.data.strip(b"\0"):  # It may be a person's work.
             state.back_up(store, old.data, "broken", name)
         # Unlike `state.rewrite`, a transaction lets the new file wait while the old one is held.
         with transaction.staged(path, lone_file=True) as stage:
@@ -230,18 +237,15 @@ def _is_deleted(reference: "Reference") -> bool:
     return deleting.is_deleted(reference.store.locate(reference.index_file))
 
 
-def _whole(prefix: str) -> str:
-    whole = destinations.absolute(prefix)
-    return os.path.join(whole, "") if prefix.endswith(("/", os.sep)) else whole
-
-
 def _is_beyond_checking(prefix: str) -> bool:
     """A URL is left to TensorFlow, and a save that is waiting has just been flushed."""
     from surefoot.formats import bundle
 
     if not destinations.local_text(prefix):
         return True
-    return bool(recovery.staged_version(_whole(prefix) + bundle.INDEX, pin=False))
+    return bool(
+        recovery.staged_version(destinations.absolute_prefix(prefix) + bundle.INDEX, pin=False)
+    )
 
 
 def _listing(folder: str) -> "Listing":
@@ -255,7 +259,7 @@ def _resolve(prefix: str, listing_of: "Callable[[str], Listing]" = _listing) -> 
     from surefoot.formats.base import Reference
     from surefoot.formats.tensorflow import TENSORFLOW, v1
 
-    folder, base = os.path.split(_whole(prefix))
+    folder, base = os.path.split(destinations.absolute_prefix(prefix))
     listing = listing_of(folder)
     if not base:  # To `resolve`, the empty name would mean the folder.
         bare = TENSORFLOW.reference(listing, base)
@@ -275,7 +279,7 @@ def _verify(prefix: str) -> None:
         return
     if not (reference := _resolve(prefix)):
         raise DamagedError("it is not there", path=prefix)
-    whole = _whole(prefix)
+    whole = destinations.absolute_prefix(prefix)
     fingerprint = {name: find(reference.store, name) for name in reference.files}
     if whole not in session.verified or session.verified[whole][0] != fingerprint:
         damage = None

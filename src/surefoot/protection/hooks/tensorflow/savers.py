@@ -8,6 +8,7 @@ import contextlib
 import copy
 import functools
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Callable
@@ -15,15 +16,17 @@ from types import ModuleType
 from typing import Any
 
 from surefoot._text import quoted
+from surefoot.errors import SaveError
 from surefoot.protection import destinations, patching, recovery, saving, transaction
-from surefoot.protection.hooks.tensorflow.gfile import errors
+from surefoot.protection.hooks.tensorflow.gfile import errors, own_error
 from surefoot.protection.session import session
 from surefoot.storage import retry
-from surefoot.storage.files import alias
+from surefoot.storage.files import alias, size_of
 from surefoot.storage.staging import Stage
 
 _PYTHON = "tensorflow.python."
 _CHUNK = 16 << 20
+_MEMBER = re.compile(r"\.(index|meta|data-\d{5}-of-\d{5})$")
 
 
 def _tf(module: str) -> Any:
@@ -32,28 +35,53 @@ def _tf(module: str) -> Any:
 
 def _write_bundle(prefix: str, write: Callable[[str], str], *, makes_folders: bool = False) -> str:
     """`write` saves to the prefix that it is given, and returns what TensorFlow did."""
-    path = destinations.absolute(prefix)
-    if prefix.endswith(("/", os.sep)):  # TensorFlow then writes `.index` inside the folder.
-        path = os.path.join(path, "")
-    folder = os.path.dirname(path)
-    with transaction.as_save_error(path):
-        recovery.recover(folder)
+    path = destinations.absolute_prefix(prefix)
+
+    def save(fill: Callable[[Stage], str]) -> str:
+        return transaction.save(
+            path,
+            fill,
+            lambda: write(prefix).removeprefix(prefix),
+            saver="TensorFlow",
+            size=size_of(path + ".data-00000-of-00001"),
+            makes_folders=makes_folders,
+        )
+
+    with transaction.failing_as(own_error), transaction.as_save_error(path):
+        recovery.recover(os.path.dirname(path))
+        return prefix + _past_scanners(os.path.dirname(path), save, write)
+
+
+def _past_scanners(
+    folder: str, save: Callable[[Callable[[Stage], str]], str], write: Callable[[str], str]
+) -> str:
+    """Returns what TensorFlow added to the prefix."""
+
+    def directly(stage: Stage) -> str:
+        staged = os.path.join(stage.files, stage.subject)
+        return write(staged).removeprefix(staged)
+
+    def by_a_detour(stage: Stage) -> str:
+        detour = _write_through_memory if _can_read_memory() else _write_through_temporary
+        suffix = detour(stage, write)
+        if not stage.written():
+            raise errors().NotFoundError(None, None, "The save did not arrive on this host.")
+        return suffix
+
     failure = None
     if folder not in session.unrenamable_folders:
         kinds = ("FailedPrecondition", "Unknown", "PermissionDenied", "NotFound", "AlreadyExists")
         refusals: Any = (*(getattr(errors(), f"{kind}Error") for kind in kinds), UnicodeDecodeError)
         try:
-            with transaction.staged(path, makes_folders=makes_folders) as stage:
-                staged = os.path.join(stage.path, stage.subject)
-                return prefix + write(staged).removeprefix(staged)
+            return save(directly)
+        except SaveError:
+            raise
         except refusals as error:
             failure = error
     try:
-        with transaction.staged(path, makes_folders=makes_folders) as stage:
-            detour = _write_through_memory if _can_read_memory() else _write_through_temporary
-            suffix = detour(stage, write)
-            if not stage.written():
-                raise errors().NotFoundError(None, None, "The save did not arrive on this host.")
+        suffix = save(by_a_detour)
+    except SaveError:
+        raise
     except errors().OpError:
         session.unrenamable_folders.discard(folder)
         if failure is None:
@@ -65,7 +93,7 @@ def _write_bundle(prefix: str, write: Callable[[str], str], *, makes_folders: bo
             f"TensorFlow could not rename its own new files in {quoted(folder)}, as when a "
             "scanner opens them. Saves there were written elsewhere first."
         )
-    return prefix + suffix
+    return suffix
 
 
 @functools.cache
@@ -127,9 +155,29 @@ def _write_through_memory(stage: Stage, write: Callable[[str], str]) -> str:
                 file_io.delete_file_v2(prefix + suffix)
 
 
+def _meant_prefix(path: Any) -> Any:
+    """People pass the name of one of a checkpoint's files, where TensorFlow wants its prefix."""
+    text = destinations.local_text(destinations.respelt(path))
+    if not text or (prefix := _MEMBER.sub("", text)) == text:
+        return path
+
+    def has_index(each: str) -> bool:
+        index = destinations.absolute_prefix(each) + ".index"
+        return bool(recovery.staged_version(index, pin=False) or session.disk.find(index))
+
+    with recovery.as_path_error(text, unless_refused=True):
+        if has_index(prefix) and not has_index(text):
+            session.report.warn(
+                f"{quoted(text)} is one file of a checkpoint. Restoring from its prefix, "
+                f"{quoted(prefix)}, which is what TensorFlow expects."
+            )
+            return prefix
+    return path
+
+
 def _readable_prefix(prefix: Any) -> Any:
     """TensorFlow's C++ takes a prefix for a pattern, so `run[1]` needs a plainer name."""
-    prefix = recovery.readable(prefix)
+    prefix = recovery.readable(_meant_prefix(prefix))
     text = destinations.local_text(prefix)
     if not text or "[" not in text:
         return prefix
@@ -165,7 +213,7 @@ def _recovered(path: Any) -> Any:
     if text := destinations.local_text(path):
         with recovery.as_path_error(text, unless_refused=True):
             recovery.recover_around(destinations.absolute(text))
-    return path
+    return _meant_prefix(path)
 
 
 def _save_trackable(call: patching.Call) -> Any:
@@ -284,7 +332,9 @@ def _session_hooks(module: ModuleType) -> None:
 
 @patching.on_import(_PYTHON + "saved_model.save", protects="tf.saved_model.save")
 def _export(module: ModuleType) -> None:
-    saving.protect_saver(module, "save_and_return_nodes", "export_dir")
+    saving.protect_saver(
+        module, "save_and_return_nodes", "export_dir", saver="TensorFlow", fails_as=own_error
+    )
 
 
 @patching.on_import(_PYTHON + "saved_model.load", protects="tf.saved_model.load")
