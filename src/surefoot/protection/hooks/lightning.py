@@ -84,10 +84,10 @@ def _save(call: patching.Call) -> Any:
     if is_link:  # Lightning replaces the link, and spares the checkpoint that it leads to.
         with transaction.staged(path, lone_file=True) as stage:
             write(stage.staged(stage.subject))
+        session.report.saved("Lightning")
     else:
         writer = patching.Call(write, inspect.signature(write).bind(path))
-        saving.save(writer, "path", lone_file=True)
-    session.report.saved("Lightning")
+        saving.save(writer, "path", saver="Lightning", lone_file=True)
 
 
 def _remove(call: patching.Call) -> Any:

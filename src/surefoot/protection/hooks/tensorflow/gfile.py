@@ -267,7 +267,7 @@ class _FileSystem:
             lambda stage: copy(stage.staged(stage.subject)),
             lambda: copy(destinations.respelt(target)),
             saver=None,
-            measure=(lambda: disk.stat(old).size) if (old := _local(source)) else None,
+            measure=lambda: self._original.Stat(source).length,
             lone_file=True,
         )
 
