@@ -165,6 +165,7 @@ def test_a_missing_seam_is_said_once(tmp_path):
     assert done.stdout == "carried on\n"
     assert done.stderr.count("Unprotected: torch.save.") == 1
     assert done.stderr.count("Unprotected: tf.train.Checkpoint.") == 1
+    assert "torch.save in this version of torch" in done.stderr.splitlines()[-1]
 
 
 def test_protect_after_the_imports_as_in_a_notebook(tmp_path):
@@ -183,3 +184,28 @@ assert not hasattr(get.__wrapped__, "__wrapped__")
     done = run(script(tmp_path, text), command=PYTHON, cwd=tmp_path)
     assert (done.returncode, done.stdout) == (0, "run/c-1\n" * 2), done.stderr
     assert "Unprotected" not in done.stderr
+
+
+@portable
+def test_a_script_that_saves_nothing_loads_next_to_nothing(tmp_path):
+    text = (
+        "import argparse, shutil, sys; argparse.ArgumentParser().parse_args(); print(*sys.modules)"
+    )
+    ours, python = (run(script(tmp_path, text), command=each) for each in (RUN, PYTHON))
+    added = set(ours.stdout.split()) - set(python.stdout.split())
+    assert "surefoot.protection" in added and len(added) < 20, added
+    assert ours.stderr == ""
+
+
+@portable
+def test_the_summary_counts_the_saves_those_of_exit_handlers_included(tmp_path):
+    text = """
+import atexit
+atexit.register(lambda: save())
+import numpy, safetensors.numpy
+def save():
+    safetensors.numpy.save_file({"w": numpy.ones(1)}, "m.safetensors")
+save()
+"""
+    done = run(script(tmp_path, text), cwd=tmp_path)
+    assert done.stderr.strip() == "surefoot: protected 2 saves (2 by safetensors)."

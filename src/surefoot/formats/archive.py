@@ -69,8 +69,8 @@ class Archive:
             self.size = store.stat(file).size
             self.members = twice(self._directory)
         self.sizes = {name: member.size for name, member in self.members.items()}
-        # PyTorch writes a zero for every checksum when it is told not to compute them.
-        self.checksummed = any(member.crc for member in self.members.values())
+        # PyTorch writes a zero for a checksum when it is told to skip that, or to skip the data.
+        self.checksummed = all(each.crc or not each.size for each in self.members.values())
 
     def read(self, names: Sequence[str]) -> list[Array]:
         """Each member's bytes, checked."""
@@ -134,7 +134,7 @@ class Archive:
         found = []
         for name in names:
             member = self.members[name]
-            checksum = member.crc if self.checksummed and not member.is_deflated else None
+            checksum = member.crc if member.crc and not member.is_deflated else None
             what = f"member {name!r}"
             found.append(spans.Span(self._offsets[name], member.packed_size, checksum, what))
         return found
@@ -210,7 +210,7 @@ class Archive:
                         raise MalformedError(f"member {quoted(name)} is longer than it says")
                     checksum = crc.crc32(piece, checksum)
                     yield np.frombuffer(piece, np.uint8)
-            if size < member.size or (self.checksummed and checksum != member.crc):
+            if size < member.size or member.crc not in (0, checksum):
                 raise MalformedError(f"member {quoted(name)} fails its checksum")
 
     @contextlib.contextmanager

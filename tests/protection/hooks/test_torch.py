@@ -2,13 +2,15 @@
 
 import io
 import os
+import pickle
 import shutil
 import tempfile
 
 import pytest
 import torch
 from support import mounts
-from support.protected import held, names_in, wait_until_tidy
+from support.protected import held, names_in, wait_until, wait_until_tidy
+from support.runs import flip
 
 import surefoot
 
@@ -76,3 +78,97 @@ def test_a_read_only_disk(tmp_path):
         pytest.raises(surefoot.SaveError, match=r"m\.pt': Read-only file system"),
     ):
         torch.save(1, disk / "m.pt")
+
+
+def flipped(path):
+    torch.save(torch.ones(10_000), path)
+    flip(path, path.stat().st_size // 2)
+    return path
+
+
+@pytest.mark.parametrize("way", ["path", "mapped", "file", "memory", "after a header"])
+def test_no_byte_that_fails_its_checksum_is_returned(tmp_path, way):
+    def load(path):
+        if way in ("path", "mapped"):
+            return torch.load(path, mmap=way == "mapped")
+        with open(path, "rb") as file:
+            if way == "file":
+                return torch.load(file)
+            buffer = io.BytesIO(b"header" * (way != "memory") + file.read())
+        buffer.seek(6 * (way != "memory"))
+        return torch.load(buffer)
+
+    torch.save(torch.ones(10_000), tmp_path / "good.pt")
+    assert load(tmp_path / "good.pt").sum() == 10_000
+    with pytest.raises(surefoot.DamagedError, match="fails its checksum") as caught:
+        load(flipped(tmp_path / "x.pt"))
+    assert isinstance(caught.value, RuntimeError)
+
+
+def test_warn_only_loads_a_file_that_was_changed_in_place(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("SUREFOOT_PROTECT", "warn")
+    assert torch.load(flipped(tmp_path / "x.pt")).shape == (10_000,)
+    assert "fails its checksum" in caplog.text
+
+
+def test_files_with_no_checksums_still_load(tmp_path):
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(torch.ones(10_000), tmp_path / "off.pt")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    torch.save(torch.ones(10_000), tmp_path / "older.pt", _use_new_zipfile_serialization=False)
+    with torch.serialization.skip_data():
+        torch.save(torch.ones(10_000), tmp_path / "skipped.pt")
+    for name in ("off.pt", "older.pt", "skipped.pt"):
+        assert torch.load(tmp_path / name).shape == (10_000,)
+
+
+@pytest.mark.parametrize(
+    ("contents", "words"),
+    [
+        (lambda whole: whole[:20_000], "cut short"),
+        (lambda whole: b"", "zero bytes"),
+        (lambda whole: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    ],
+)
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_file_that_is_no_checkpoint_is_named_in_an_error_of_the_usual_class(
+    tmp_path, contents, words, is_zip
+):
+    torch.save(torch.ones(10_000), path := tmp_path / "x.pt", _use_new_zipfile_serialization=is_zip)
+    path.write_bytes(contents(path.read_bytes()))
+    with pytest.raises(Exception) as usual:
+        torch.load.__wrapped__(path)
+    with pytest.raises(usual.type, match=words) as caught:
+        torch.load(path)
+    assert isinstance(caught.value, surefoot.DamagedError) and "x.pt" in str(caught.value)
+
+
+def test_other_failures_to_load_are_left_as_they_are(tmp_path):
+    torch.save(tempfile.TemporaryDirectory, tmp_path / "x.pt")
+    for name, kind in [("x.pt", pickle.UnpicklingError), ("absent.pt", FileNotFoundError)]:
+        with pytest.raises(kind) as caught:
+            torch.load(tmp_path / name)
+        assert caught.type is kind
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("make", ["script", "trace"])
+def test_torchscript_is_staged_and_checked(tmp_path, make):
+    def module(value):
+        layer = torch.nn.Linear(10_000, 1)
+        layer.weight.data[:] = value
+        is_traced = make == "trace"
+        return torch.jit.trace(layer, torch.ones(10_000)) if is_traced else torch.jit.script(layer)
+
+    module(1).save(path := tmp_path / "m.pt")
+    with held(path):
+        module(2).save(str(path))
+        assert torch.jit.load.__wrapped__(path).weight[0, 0] == 1
+        torch.jit.save(module(3), path)
+        assert torch.jit.load(path).weight[0, 0] == 3
+    wait_until(lambda: torch.jit.load.__wrapped__(path).weight[0, 0] == 3)
+    flip(path, path.stat().st_size // 2)
+    with pytest.raises(surefoot.DamagedError):
+        torch.jit.load(path)

@@ -8,9 +8,11 @@ LIBRARIES = {
     "flags": ("absl",),
     "keras": ("keras", "tf_keras"),
     "lightning": ("lightning", "lightning_fabric", "pytorch_lightning"),
+    "safetensors": ("safetensors",),
     "tensorflow": ("tensorflow", "tensorflow_estimator"),
     "tensorflow_hub": ("tensorflow_hub",),
     "torch": ("torch",),
+    "xgboost": ("xgboost",),
 }
 
 

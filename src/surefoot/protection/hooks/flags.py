@@ -12,7 +12,7 @@ from typing import Any
 from surefoot._text import printable, quoted
 from surefoot.errors import SurefootError
 from surefoot.protection import patching
-from surefoot.protection.hooks import standard
+from surefoot.protection.hooks import known_flags
 from surefoot.protection.session import session
 
 _DESTINATION = re.compile(
@@ -94,7 +94,7 @@ def _flags_in(words: Sequence[object]) -> Iterator[tuple[str, str]]:
 def _is_understood(flag: str, source: str) -> bool:
     absl = getattr(sys.modules.get("absl.flags"), "FLAGS", ())
     name = flag.lstrip("-")
-    if flag in standard.understood_flags or name in absl or name.removeprefix("no") in absl:
+    if flag in known_flags.understood or name in absl or name.removeprefix("no") in absl:
         return True
     # The script may give it to a parser that it has not made yet.
     defined = rf"""add_argument\([^)]*["']{re.escape(flag)}["']"""

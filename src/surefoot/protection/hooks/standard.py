@@ -5,15 +5,13 @@ from __future__ import annotations
 import sys
 
 from surefoot.protection import importing
+from surefoot.protection.hooks import known_flags
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from types import ModuleType
     from typing import Any
-
-# A script may have several parsers, each of which ignores the others' flags.
-understood_flags: set[str] = set()
 
 
 def install() -> None:
@@ -63,7 +61,7 @@ def _copyfile(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _parse_known_args(original: Callable[..., Any], parser: Any, *args: Any, **kwargs: Any) -> Any:
     values, ignored = original(parser, *args, **kwargs)
-    understood_flags.update(parser._option_string_actions)
+    known_flags.understood.update(parser._option_string_actions)
     caller = sys._getframe(2)
     if caller.f_globals.get("__name__") != "argparse":  # `parse_args` refuses for itself.
         from surefoot.protection.hooks import flags

@@ -1,0 +1,23 @@
+"""XGBoost, which writes by path from C++. Its scikit-learn models save through `Booster`."""
+
+import os
+from types import ModuleType
+from typing import Any
+
+from surefoot.protection import destinations, patching, saving
+
+
+@patching.on_import("xgboost.core", protects="XGBoost's save_model")
+def _booster(module: ModuleType) -> None:
+    saving.protect_loader(module.Booster, "load_model", "fname")
+    saving.protect_saver(
+        module.Booster, "save_model", "fname", saver="XGBoost", lone_file=True, makes_folders=False
+    )
+    for method in ("load_model", "save_model"):
+        patching.map_argument(module.Booster, method, "fname", _expanded)
+
+
+def _expanded(path: Any) -> Any:
+    """XGBoost is the one saver that takes `~` for the home folder."""
+    text = destinations.local_text(path)
+    return os.path.expanduser(text) if text and text.startswith("~") else path
