@@ -1,5 +1,6 @@
 """Savers that write by path from compiled code, which the hook on `open` never sees."""
 
+import contextlib
 import mmap
 
 import numpy as np
@@ -14,14 +15,20 @@ def weights(value):
     return {"w": np.full(1000, value, "f4")}
 
 
+def value_in_place(path):
+    """What an unprotected program finds, which is nothing for a moment while the names change."""
+    with contextlib.suppress(FileNotFoundError, PermissionError):
+        return safetensors.numpy.load_file.__wrapped__(path)["w"][0]
+
+
 @pytest.mark.portable
 def test_a_held_safetensors_file(tmp_path):
     safetensors.numpy.save_file(weights(1), path := tmp_path / "m.safetensors")
     with held(path):
         safetensors.numpy.save_file(weights(2), filename=path)
-        assert safetensors.numpy.load(path.read_bytes())["w"][0] in (1, 2)
+        assert value_in_place(path) == 1
         assert safetensors.numpy.load_file(path)["w"][0] == 2
-    wait_until(lambda: safetensors.numpy.load_file.__wrapped__(path)["w"][0] == 2)
+    wait_until(lambda: value_in_place(path) == 2)
 
 
 @pytest.mark.portable
@@ -41,7 +48,7 @@ def test_a_safetensors_file_that_is_still_mapped_can_be_saved_over(tmp_path, map
         old = mapped.get_tensor("w") if is_own else np.frombuffer(mapped[-4:], "f4")
         assert old[0] == 1
     del mapped
-    wait_until(lambda: safetensors.numpy.load_file.__wrapped__(path)["w"][0] == 2)
+    wait_until(lambda: value_in_place(path) == 2)
 
 
 def test_xgboost_saves_past_a_holder_in_the_format_that_the_name_asks_for(tmp_path, monkeypatch):
