@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import surefoot
-from surefoot.storage import BucketStore, open_store, write_bytes
+from surefoot.storage import open_store, write_bytes
+from surefoot.storage.bucket import BucketStore
 
 SAVED = Path(__file__).parents[1] / "fixtures/torch-save"
 

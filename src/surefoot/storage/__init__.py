@@ -3,7 +3,6 @@
 from surefoot._text import cause, quoted, remedy
 from surefoot.errors import PathError
 from surefoot.storage import local, paths
-from surefoot.storage.bucket import BucketStore
 from surefoot.storage.mounts import MountGuard
 from surefoot.storage.protocol import Buffer, FileInfo, Sink, Store, find, read_bytes, write_bytes
 
@@ -25,6 +24,8 @@ def open_store(path: object, *, writing: bool = False) -> Store:
     Raises `PathError` for a path that cannot be meant as it stands.
     """
     if url := paths.bucket_url(path, writing=writing):
+        from surefoot.storage.bucket import BucketStore  # Most processes never need it.
+
         return BucketStore(url)
     system = local.SYSTEM
     root = paths.resolve(path, windows=system.windows, writing=writing)

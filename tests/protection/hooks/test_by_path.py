@@ -1,12 +1,13 @@
 """Savers that write by path from compiled code, which the hook on `open` never sees."""
 
-import contextlib
 import mmap
 
 import numpy as np
 import pytest
 import safetensors.numpy
 from support.protected import held, wait_until, wait_until_tidy
+
+from surefoot.protection import transaction
 
 pytestmark = pytest.mark.usefixtures("no_pauses")
 
@@ -16,9 +17,8 @@ def weights(value):
 
 
 def value_in_place(path):
-    """What an unprotected program finds, which is nothing for a moment while the names change."""
-    with contextlib.suppress(FileNotFoundError, PermissionError):
-        return safetensors.numpy.load_file.__wrapped__(path)["w"][0]
+    """What an unprotected program finds."""
+    return safetensors.numpy.load_file.__wrapped__(path)["w"][0]
 
 
 @pytest.mark.portable
@@ -28,7 +28,8 @@ def test_a_held_safetensors_file(tmp_path):
         safetensors.numpy.save_file(weights(2), filename=path)
         assert value_in_place(path) == 1
         assert safetensors.numpy.load_file(path)["w"][0] == 2
-    wait_until(lambda: value_in_place(path) == 2)
+    wait_until(lambda: not transaction.waiting())
+    assert value_in_place(path) == 2
 
 
 @pytest.mark.portable
@@ -48,7 +49,8 @@ def test_a_safetensors_file_that_is_still_mapped_can_be_saved_over(tmp_path, map
         old = mapped.get_tensor("w") if is_own else np.frombuffer(mapped[-4:], "f4")
         assert old[0] == 1
     del mapped
-    wait_until(lambda: value_in_place(path) == 2)
+    wait_until(lambda: not transaction.waiting())
+    assert value_in_place(path) == 2
 
 
 def test_xgboost_saves_past_a_holder_in_the_format_that_the_name_asks_for(tmp_path, monkeypatch):
