@@ -38,7 +38,11 @@ def _has_room(folder: str, size: int) -> bool:
 def fits_in_place(path: str, size: int) -> bool:
     """Whether a file of `size` bytes is known to fit once the one at `path` is gone."""
     old, free = files.size_of(path), session.disk.child(os.path.dirname(path)).free_space()
-    return old > 0 and size - old <= (free or 0)
+    return old > 0 and _in_blocks(size) - _in_blocks(old) <= (free or 0)
+
+
+def _in_blocks(size: int) -> int:
+    return size + -size % files.BLOCK
 
 
 def warn_in_place(path: str) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from surefoot.errors import SaveError
-from surefoot.protection import destinations, patching, recovery, transaction
+from surefoot.protection import destinations, patching, recovery, sets, transaction
 from surefoot.protection.session import session
 from surefoot.storage import files as file_tools
 from surefoot.storage.staging import Stage
@@ -19,14 +19,16 @@ def save(
     *,
     saver: str,
     lone_file: bool = False,
+    is_file: bool = False,
     makes_folders: bool = True,
     accepts_file: bool = False,
     fails_as: Callable[[SaveError], Exception] | None = None,
 ) -> Any:
     """Makes the call with a staged path, which has the same name as the one that it was given.
 
-    `saver` is the name that the save is counted under. `accepts_file` says that an open file will
-    do for the path. `fails_as` makes the library's own error, if that is not an `OSError`.
+    `saver` is the name that the save is counted under. `is_file` says that the path itself is to
+    be a file, as it is with `lone_file`. `accepts_file` says that an open file will do in its
+    place. `fails_as` makes the library's own error, if that is not an `OSError`.
     """
     if (given := destinations.local_text(call[parameter])) is None:
         return call()
@@ -36,7 +38,7 @@ def save(
         return call() if text == given else call(**{parameter: text})
 
     path = destinations.absolute(text)
-    if transaction.is_staged(path):
+    if transaction.is_staged(path) or sets.is_inside(path):
         return plainly()  # An outer saver is already being protected.
     name = os.path.basename(path)
     ending = os.sep if os.path.basename(text) in ("", ".") else ""
@@ -65,8 +67,11 @@ def save(
             if not transaction.is_forbidden(error):
                 raise
             return transaction.unprotected(error, plainly)
-        if is_special or (is_folder and lone_file):
+        if is_special:
             return plainly()
+        if is_folder and (is_file or lone_file):  # In a stage, the saver would not see the folder.
+            folder = IsADirectoryError(errno.EISDIR, "A folder has that name")
+            return transaction.unprotected(transaction.refusal(path, folder), plainly)
         if in_place:
             result = plainly()
             disk.flush(path)

@@ -7,6 +7,7 @@ for a write that ends in a later call, and `save` for a saver that can be called
 import contextlib
 import errno
 import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -153,6 +154,7 @@ class Transaction:
     def __init__(self, path: str, stage: Stage, *, lone_file: bool) -> None:
         self.path, self.stage, self._lone_file = path, stage, lone_file
         self.is_kept = False  # whether the save failed, and is whole in its stage
+        self._being_handled = sys.exc_info()[1]  # Scripts save in `except` and `finally` too.
 
     def __enter__(self) -> Stage:
         return self.stage
@@ -162,6 +164,7 @@ class Transaction:
             self.commit()
             return
         if is_full := _is_full(error, session.disk.child(self.stage.files).free_space()):
+            _close_files_of(error, self._being_handled)
             self.stage.release_space()
         self.abort()
         if is_full:
@@ -273,7 +276,12 @@ def save(
     new files' size, and `measure` finds it out without writing. `traits` are for `begin`.
     """
     is_inner = is_staged(path)  # The outer save chooses the place, and is the one that counts.
-    for place in [None] if is_inner else room.places(path, size):
+
+    def places() -> Iterator[str | None]:
+        with as_save_error(path):
+            yield from room.places(os.path.join(path, "") if traits.get("inside") else path, size)
+
+    for place in [None] if is_inner else places():
         try:
             transaction = begin(path, place=place, **traits)
         except SaveError as error:
@@ -318,6 +326,8 @@ def unprotected(refused: SaveError, plainly: Callable[[], T]) -> T:
         raise
     except Exception as error:
         raise failures.also(refused, error) from error
+    with contextlib.suppress(OSError):  # The path may be a folder's, or only a prefix.
+        session.disk.flush(refused.filename)
     session.report.warn(
         f"{quoted(refused.path)} is saved unprotected, since nothing can be staged beside it: "
         f"{cause(refused)}."
@@ -334,6 +344,15 @@ def failing_as(own: Callable[[SaveError], Exception] | None) -> Iterator[None]:
         if own is None or isinstance(error, type(usual := own(error))):
             raise
         raise failures.also(error, usual).with_traceback(error.__traceback__) from error.__cause__
+
+
+def _close_files_of(error: BaseException | None, earlier: BaseException | None) -> None:
+    """The frames of a saver that failed still hold its half-written file."""
+    import traceback
+
+    while error and error is not earlier:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def _must_stay(stage: Stage, error: OSError) -> bool:
@@ -356,6 +375,8 @@ def _is_full(error: BaseException, free: int | None) -> bool:
 
 def refusal(path: str, error: OSError, kept: Stage | None = None) -> SaveError:
     free = session.disk.child(os.path.dirname(path)).free_space()
+    # An inner saver's path leads through the outer one's stage.
+    path = os.sep.join(part for part in path.split(os.sep) if not staging.NAME.fullmatch(part))
     advice = remedy(error, "Check the folder's permissions and its disk, or choose another path.")
     if retry.is_full(error):
         room = "" if free is None else f" ({byte_size(free)} free)"

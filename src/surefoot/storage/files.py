@@ -10,6 +10,7 @@ import tempfile
 
 from surefoot.storage import retry
 
+BLOCK = 4096  # Most disks give out room in blocks of this size.
 _CHUNK = 4 << 20
 
 
@@ -102,7 +103,7 @@ def empty(path: str) -> None:
 
 
 def release_space(path: str) -> None:
-    """Deleting a file frees no room while it is open, as it is in a failed saver's traceback."""
+    """Deleting a file frees no room while it is open, and a failed saver may leave it so."""
     with contextlib.suppress(OSError):
         status = os.lstat(path)
         if stat.S_ISREG(status.st_mode) and status.st_nlink == 1:

@@ -32,7 +32,6 @@ GRACE_SECONDS = 3.0  # that a process of another host may stand still on what it
 _CLAIM, _READY, _COPYING, _DONE = (PRIVATE + n for n in ("claim-", "ready", "copying", "done"))
 _OVERWRITE = PRIVATE + "overwrite"
 _MAX_JOURNAL = 16 << 20
-_BLOCK = 4096
 # Readers open these first. They leave first and arrive last, so that no mixed set ever loads.
 _COMMIT_FILES = (".index", ".json", *reversed(SAVED_MODEL_FILES))
 
@@ -95,7 +94,7 @@ class Stage:
         if self._claim == 0 or not self._has(_OVERWRITE):  # The stage's first writer knows.
             return
         self.overwrites = True
-        where = os.fsdecode(self._disk.read(self.staged(_OVERWRITE), _BLOCK))
+        where = os.fsdecode(self._disk.read(self.staged(_OVERWRITE), 4096))
         # A folder may come from anywhere, and must not have other files copied or deleted.
         if os.path.basename(where) == os.path.basename(self.path) and not self._disk.is_link(where):
             self.files = where
@@ -132,7 +131,7 @@ class Stage:
         """Whether the flushed files have room once the old ones are gone, as far as is known."""
         free = self._disk.child(self.folder).free_space()
         growth = sum(size - files.size_of(self.target(name)) for name, size in self.sizes.items())
-        return free is None or growth <= 0 or growth + _BLOCK * (len(self.sizes) + 1) <= free
+        return free is None or growth <= 0 or growth + files.BLOCK * (len(self.sizes) + 1) <= free
 
     def replace_at_once(self, *, patient: bool) -> bool:
         """A lone file needs no journal, if a rename can put it in place."""

@@ -13,6 +13,7 @@ from support.protected import held, names_in, wait_until, wait_until_tidy
 from support.runs import flip
 
 import surefoot
+from surefoot.storage import files
 
 pytestmark = pytest.mark.usefixtures("no_pauses")
 
@@ -70,6 +71,29 @@ def test_a_save_that_fails_spares_the_old_file(tmp_path):
         with pytest.raises(TypeError, match="pickle"):
             torch.save((n for n in ()), disk / "m.pt")
         assert (torch.load(disk / "m.pt"), names_in(disk)) == (1, ["m.pt"])
+
+
+@pytest.mark.parametrize("has_another_disk", [True, False])
+def test_with_room_for_one_and_a_half_copies(tmp_path, monkeypatch, said, has_another_disk):
+    monkeypatch.setattr(files, "other_disks", lambda _: [str(tmp_path)] * has_another_disk)
+    with mounts.mounted(tmp_path / "disk") as disk:
+        # The second fits beside the first, the third is expected to, and the fourth is not.
+        for size in (500_000, 700_000, 1_500_000, 1_600_000):
+            torch.save(torch.ones(size), disk / "last.pt")
+            assert torch.load.__wrapped__(disk / "last.pt").sum() == size
+        with pytest.raises(RuntimeError, match="Earlier saves are untouched"):
+            torch.save(torch.ones(2_200_000), disk / "last.pt")
+        assert torch.load(disk / "last.pt").sum() == size
+        assert names_in(tmp_path) == ["disk", "disk/last.pt"]
+    assert ("are staged in" if has_another_disk else "overwritten unprotected") in said()
+
+
+def test_a_disk_with_no_room_even_for_a_journal(tmp_path):
+    with mounts.mounted(tmp_path / "disk") as disk:
+        torch.save(torch.ones(100_000), disk / "last.pt")
+        (disk / "log").write_bytes(bytes(shutil.disk_usage(disk).free))
+        torch.save(torch.zeros(100_000), disk / "last.pt")
+        assert not torch.load(disk / "last.pt").any()
 
 
 def test_a_read_only_disk(tmp_path):

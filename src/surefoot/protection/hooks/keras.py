@@ -26,20 +26,17 @@ def _in_every_keras(*modules: str) -> list[str]:
 
 def _save(call: patching.Call, *, makes_folders: bool = True) -> Any:
     text = destinations.local_text(destinations.respelt(call["filepath"])) or ""
-    if text and _must_be_seen(call, text):
-        return call(filepath=text)
+    if text and call.is_given("overwrite") and not call["overwrite"]:
+        with transaction.as_save_error(text):
+            exists = session.disk.find(destinations.absolute(text))
+        if exists:
+            return call(filepath=text)  # Keras has to see the file, to ask about it.
     # Keras makes the folders for a whole model, unless it is in the `.keras` format.
     makes_folders &= not text.endswith(".keras")
-    return saving.save(call, "filepath", saver="Keras", makes_folders=makes_folders)
-
-
-def _must_be_seen(call: patching.Call, text: str) -> bool:
-    """Keras asks before it replaces a file, and refuses a folder that is named like one."""
-    asks = call.is_given("overwrite") and not call["overwrite"]
-    with contextlib.suppress(OSError):  # The save then meets that error too, and explains it.
-        entry = session.disk.find(destinations.absolute(text))
-        return bool(entry and (asks or (entry.is_folder and text.endswith(_OWN_FORMATS))))
-    return asks
+    is_file = text.endswith(_OWN_FORMATS)
+    return saving.save(
+        call, "filepath", saver="Keras", is_file=is_file, makes_folders=makes_folders
+    )
 
 
 def _save_weights(call: patching.Call) -> Any:

@@ -14,7 +14,9 @@ from surefoot.protection.session import session
 from surefoot.storage import Store, files, opened
 
 _ZIP = b"PK\3\4"
-_protect_saver = functools.partial(saving.protect_saver, lone_file=True, makes_folders=False)
+_protect_saver = functools.partial(
+    saving.protect_saver, lone_file=True, makes_folders=False, fails_as=RuntimeError
+)
 
 
 @patching.on_import("torch.serialization", protects="torch.save")
