@@ -189,10 +189,18 @@ def writing(
 ) -> Iterator[OpenSet]:
     """`begin` and `seal` around a block. If the block raises, the earlier set stands."""
     opened = begin(folder, saver, files=files, workers=workers)
+    earlier = sys.exc_info()[1]
     try:
         yield opened
-    except BaseException:
-        opened.abandon()
+    except BaseException as error:
+        try:
+            # It is judged first, since going back makes room on a disk that was full.
+            if opened.path and (
+                refused := transaction.storage_failure(opened.path, error, earlier)
+            ):
+                raise refused from error
+        finally:
+            opened.abandon()
         raise
     opened.seal()
 

@@ -346,6 +346,21 @@ def failing_as(own: Callable[[SaveError], Exception] | None) -> Iterator[None]:
         raise failures.also(error, usual).with_traceback(error.__traceback__) from error.__cause__
 
 
+def storage_failure(
+    folder: str, error: BaseException, earlier: BaseException | None
+) -> SaveError | None:
+    """The error of a library that wrote in place, as a `SaveError`, if the storage caused it.
+
+    `earlier` is the error that the script was handling when the save began.
+    """
+    if _is_full(error, session.disk.child(folder).free_space()):
+        _close_files_of(error, earlier)
+        return failures.also(refusal(folder, OSError(errno.ENOSPC, "The disk is full")), error)
+    if isinstance(error, SurefootError) or not isinstance(error, OSError):
+        return None
+    return refusal(folder, error) if retry.is_passing(error) else None
+
+
 def _close_files_of(error: BaseException | None, earlier: BaseException | None) -> None:
     """The frames of a saver that failed still hold its half-written file."""
     import traceback

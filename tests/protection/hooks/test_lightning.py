@@ -198,13 +198,18 @@ def test_the_file_is_stocks_and_is_flushed(tmp_path, monkeypatch, package):
 
 @FABRICS
 def test_a_refusal_is_not_swallowed(tmp_path, monkeypatch, package):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise PermissionError(errno.EACCES, "Permission denied")
 
-    for name in ("mkdir", "rename"):  # as in a folder that may not be written
-        monkeypatch.setattr(os, name, refuse)
-    with pytest.raises(surefoot.SaveError, match="Permission denied"):
-        fabric(package).save(tmp_path / "m.ckpt", {"step": 1})
+    saver = fabric(package)
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(surefoot.SaveError, match="denied") as caught,
+    ):
+        for name in ("os.mkdir", "os.rename", "builtins.open"):  # Root may write in any folder.
+            patch.setattr(name, refuse)
+        saver.save(tmp_path / "m.ckpt", {"step": 1})
+    assert isinstance(caught.value, PermissionError)
 
 
 def test_a_full_disk_spares_the_old_file(tmp_path):

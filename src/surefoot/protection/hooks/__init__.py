@@ -5,6 +5,7 @@ from surefoot.protection.hooks import standard
 
 # Each module here, with the top-level packages that it hooks.
 LIBRARIES = {
+    "accelerate": ("accelerate",),
     "flags": ("absl",),
     "keras": ("keras", "tf_keras"),
     "lightning": ("lightning", "lightning_fabric", "pytorch_lightning"),
@@ -12,6 +13,7 @@ LIBRARIES = {
     "tensorflow": ("tensorflow", "tensorflow_estimator"),
     "tensorflow_hub": ("tensorflow_hub",),
     "torch": ("torch",),
+    "torch_distributed": ("torch",),
     "xgboost": ("xgboost",),
 }
 

@@ -11,7 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 from surefoot._text import quoted
 from surefoot.errors import DamagedError, SurefootError
-from surefoot.protection import deleting, destinations, patching, recovery, saving, transaction
+from surefoot.protection import (
+    deleting,
+    destinations,
+    failures,
+    patching,
+    recovery,
+    saving,
+    transaction,
+)
 from surefoot.protection.session import session
 
 if TYPE_CHECKING:
@@ -154,23 +162,17 @@ def _readable(path: Any) -> Any:
 
 
 def _load(call: patching.Call) -> Any:
+    """Protected `torch.load` finds the damage, and this adds the way out."""
     given = _readable(call["path_or_url"])
-    if (path := _local(given)) and not str(given).startswith("http"):
-        try:
-            _verify(path)
-        except DamagedError as damage:
-            good, _ = _newest_good(_checkpoints_in([os.path.dirname(path)]))
-            remedy = f"The newest good checkpoint beside it is {quoted(good or '')}."
-            raise _unloadable(damage.reason, path, remedy if good else damage.remedy) from None
-    return call(path_or_url=given)
-
-
-class _UnloadableError(DamagedError, RuntimeError):
-    """PyTorch raises `RuntimeError` for a torn file, and scripts catch that."""
-
-
-def _unloadable(reason: str, path: str, remedy: str) -> DamagedError:
-    return _UnloadableError(reason, path=path, remedy=remedy)
+    try:
+        return call(path_or_url=given)
+    except DamagedError as damage:
+        path = _local(given)
+        good = path and _newest_good(_checkpoints_in([os.path.dirname(path)]))[0]
+        if not good:
+            raise
+        remedy = f"The newest good checkpoint beside it is {quoted(good)}."
+        raise failures.also(DamagedError(damage.reason, path=path, remedy=remedy), damage) from None
 
 
 def _verify(path: str) -> None:
@@ -265,7 +267,7 @@ def _instead_of(picked: Any, trainer: Any) -> str | None:
     if not good:
         reason = f"No checkpoint in {quoted(local[0])} can be resumed from. {reasons}"
         remedy = "To start over, move its files away or use another folder."
-        raise _unloadable(reason, local[0], remedy)
+        raise failures.also(DamagedError(reason, path=local[0], remedy=remedy), RuntimeError())
     if last and os.path.realpath(last) == os.path.realpath(good):
         return None
     session.report.warn(f"{reasons} Falling back to {quoted(good)}.")

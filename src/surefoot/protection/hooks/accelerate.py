@@ -1,0 +1,232 @@
+"""Accelerate: `save_state` and `load_state`, with one folder or numbered ones."""
+
+import contextlib
+import glob
+import os
+import re
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from surefoot._text import quoted
+from surefoot.errors import DamagedError, NotFoundError
+from surefoot.protection import (
+    destinations,
+    failures,
+    meeting,
+    patching,
+    set_folders,
+    sets,
+    transaction,
+)
+from surefoot.protection.session import session
+from surefoot.storage import retry
+
+_NUMBERED = "checkpoints"
+_NUMBER = re.compile(r"[0-9]+")
+_HAS_RESUMED = "_surefoot_has_resumed"  # an attribute of an Accelerator
+_COLLECTIVE = ("FSDP", "DEEPSPEED", "MEGATRON_LM")  # With these, every rank has to call.
+
+_OBJECTS = "custom_checkpoint_*.pkl"  # Only Accelerate's sets have this pattern.
+_MAIN_FILES = (
+    *("model.safetensors", "model_[0-9]*.safetensors", "pytorch_model*.bin"),
+    *("optimizer*.bin", "scheduler*.bin", "sampler*.bin", _OBJECTS, ".tmp??????"),
+    *("pytorch_model*/**", "optimizer_[0-9]*/**", "latest", "zero_to_fp32.py"),
+)
+_EVERY_RANKS_FILES = ("random_states_*.pkl", "scaler.pt", "dl_state_dict*.bin")
+_PRETRAINED_FILES = ("*.safetensors", "*.index.json", "*config.json", "*_model*.bin")
+
+
+@patching.on_import("accelerate.accelerator", protects="Accelerate's save_state and load_state")
+def _accelerator(module: ModuleType) -> None:
+    patching.intercept(module.Accelerator, "save_state", _save, "output_dir")
+    patching.intercept(module.Accelerator, "load_state", _load, "input_dir")
+    patching.replace(module.Accelerator, "__init__", _start)
+
+
+def _leads(accelerator: Any) -> bool:
+    on_each_node = getattr(accelerator.project_configuration, "save_on_each_node", False)
+    return bool(accelerator.is_local_main_process if on_each_node else accelerator.is_main_process)
+
+
+def _workers(accelerator: Any, kind: str, folder: str, *, waits: bool) -> sets.Workers | None:
+    """None if this is one of several processes, and they do not all make this call."""
+    if accelerator.num_processes == 1:
+        return sets.ALONE
+    if (workers := sets.torch_workers(_leads(accelerator))) is sets.ALONE:
+        return None  # XLA's processes have no such group.
+    is_collective = waits or accelerator.distributed_type.name in _COLLECTIVE
+    return workers if is_collective or meeting.all_have_come(kind, folder) else None
+
+
+def _numbered_in(accelerator: Any) -> str | None:
+    project = accelerator.project_configuration
+    text = project.automatic_checkpoint_naming and destinations.local_text(project.project_dir)
+    return os.path.join(text, _NUMBERED) if text else None
+
+
+def _number(folder: str) -> int:
+    return int(_NUMBER.findall(os.path.basename(folder))[0])
+
+
+def _folders_in(parent: str) -> list[str]:
+    listed = session.disk.list(destinations.absolute(parent))
+    return [os.path.join(parent, n) for n, info in listed.items() if info.is_folder and n[0] != "."]
+
+
+def _numbered(parent: str) -> list[str]:
+    """In Accelerate's order, which is by the first number in a name."""
+    folders = [each for each in _folders_in(parent) if _NUMBER.search(os.path.basename(each))]
+    return sorted(folders, key=_number)
+
+
+def _start(start: Callable[..., None], accelerator: Any, *args: Any, **kwargs: Any) -> None:
+    """Removes what a killed save had begun, before the script looks for something to resume."""
+    start(accelerator, *args, **kwargs)
+    if not (project := destinations.local_text(accelerator.project_configuration.project_dir)):
+        return
+    with contextlib.suppress(OSError):  # Loading reports what is wrong with the storage.
+        numbered = _numbered(parent) if (parent := _numbered_in(accelerator)) else []
+        for folder in [*_folders_in(project), *numbered]:
+            if set_folders.was_only_begun(folder, writing=_OBJECTS, is_numbered=folder in numbered):
+                _sweep(folder, leads=_leads(accelerator))
+
+
+def _sweep(folder: str, *, leads: bool) -> None:
+    if leads:
+        set_folders.remove_beginning(folder)
+        session.report.warn(f"Removed the save that a killed run had begun in {quoted(folder)}.")
+    for _ in retry.attempts(0 if leads else meeting.PATIENCE_SECONDS):
+        if not session.disk.find(destinations.absolute(folder)):
+            break
+
+
+@contextlib.contextmanager
+def _setting(project: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(project, name)
+    setattr(project, name, value)
+    try:
+        yield
+    finally:
+        setattr(project, name, before)
+
+
+def _save(call: patching.Call) -> Any:
+    accelerator = call["self"]
+    if parent := _numbered_in(accelerator):
+        return _save_numbered(call, accelerator, parent)
+    folder = destinations.local_text(call["output_dir"])
+    if not folder or accelerator.project_configuration.automatic_checkpoint_naming:
+        return call()
+    workers = _workers(accelerator, "save_state", folder, waits=False)
+    with transaction.as_save_error(folder):
+        files = _files(accelerator, folder, of_the_leader=not workers)
+        if not workers:
+            # The other ranks may write their few files at any time, so no seal can cover those.
+            set_folders.unseal_if_any(folder, ["random_states_[1-9]*.pkl", *_EVERY_RANKS_FILES[1:]])
+            files.append("random_states_0.pkl")
+    if not (workers or _leads(accelerator)):
+        return call()
+    with sets.writing(folder, "Accelerate", files=files, workers=workers or sets.ALONE):
+        return call()
+
+
+def _files(accelerator: Any, folder: str, *, of_the_leader: bool = False) -> list[str]:
+    """What the call may write. The folder may also hold logs, which must be left alone."""
+    files = [*_MAIN_FILES, *(() if of_the_leader else _EVERY_RANKS_FILES)]
+    if not accelerator._save_model_state_pre_hook:
+        return files
+    # A script's hook may write anything. In a folder with other files, the last seal tells what.
+    if session.disk.names(destinations.absolute(folder)):
+        return [*files, *_PRETRAINED_FILES, *map(glob.escape, set_folders.sealed_names(folder))]
+    return [*files, *_PRETRAINED_FILES, "*/**" if of_the_leader else "**"]
+
+
+class _Plan(NamedTuple):
+    number: int | None  # None where Accelerate refuses, since the folder exists
+    files: list[str]
+
+
+def _save_numbered(call: patching.Call, accelerator: Any, parent: str) -> Any:
+    """Accelerate prunes before it saves, so it is given the folder by name, and this prunes."""
+    project = accelerator.project_configuration
+    if not (workers := _workers(accelerator, "save_state", parent, waits=True)):
+        session.report.warn("Accelerate's numbered saves are unprotected on these devices.")
+        return call()
+    number, files = workers.leaders(lambda: _plan(accelerator, parent))[0]
+    if number is None:
+        with _setting(project, "total_limit", None):
+            return call()
+    project.iteration, folder = number, os.path.join(parent, f"checkpoint_{number}")
+    with (
+        _setting(project, "automatic_checkpoint_naming", False),
+        sets.writing(folder, "Accelerate", files=files, workers=workers),
+    ):
+        result = call(output_dir=folder)
+    workers.leaders(lambda: _prune(parent, folder, project.total_limit))
+    return result
+
+
+def _plan(accelerator: Any, parent: str) -> _Plan:
+    number, limit = accelerator.save_iteration, accelerator.project_configuration.total_limit
+    folder = os.path.join(parent, f"checkpoint_{number}")
+    with transaction.as_save_error(folder):
+        folders = _numbered(parent)
+        survivors = folders[max(0, len(folders) + 1 - limit) :] if limit is not None else folders
+        if folder in survivors and sets.whole([folder]):
+            if not hasattr(accelerator, _HAS_RESUMED):
+                return _Plan(None, [])
+            number = _number(folders[-1]) + 1
+            session.report.warn(f"{quoted(folder)} exists, so saving goes on from number {number}.")
+        return _Plan(number, _files(accelerator, os.path.join(parent, f"checkpoint_{number}")))
+
+
+def _prune(parent: str, saved: str, limit: int | None) -> None:
+    with contextlib.suppress(OSError):  # The save stands, and the next one prunes.
+        others = [folder for folder in _numbered(parent) if folder != saved]
+        if limit is not None:
+            counted = sets.whole(others)
+            surplus = counted[: max(0, len(counted) + 1 - limit)]
+            for folder in surplus:
+                sets.prune(folder)
+            others = [folder for folder in counted if folder not in surplus]
+        if later := sets.whole([folder for folder in others if _number(folder) > _number(saved)]):
+            session.report.warn(
+                f"Accelerate is saving under lower numbers than {quoted(later[-1])}, which "
+                "`load_state()` will take for the latest. After resuming, set "
+                "`accelerator.project_configuration.iteration` to the next number."
+            )
+
+
+def _load(call: patching.Call) -> Any:
+    accelerator, given = call["self"], call["input_dir"]
+    place = _numbered_in(accelerator) if given is None else destinations.local_text(given)
+    if not place:
+        return call()
+    workers = _workers(accelerator, "load_state", place, waits=False) or sets.ALONE
+    try:
+        if given is None:
+            given = _newest(place, workers)
+        else:
+            folder = os.path.expanduser(place)
+            sets.require(folder, beside=set_folders.named_like(folder), workers=workers)
+    except DamagedError as error:
+        # Scripts start over on `FileNotFoundError`, so only what would have raised it does.
+        is_missing = re.search("it is (missing|empty)|is incomplete", error.reason)
+        raise failures.also(error, FileNotFoundError() if is_missing else RuntimeError()) from None
+    result = call(input_dir=given)
+    setattr(accelerator, _HAS_RESUMED, True)
+    return result
+
+
+def _newest(parent: str, workers: sets.Workers) -> Any:
+    """None if there is no folder at all, which Accelerate reports."""
+    folders: list[str] = []
+    workers.leaders(lambda: folders.extend(_numbered(parent)))
+    if (found := sets.newest(folders, workers=workers)) is None and any(workers.gather(folders)):
+        raise NotFoundError(
+            f"No save in {quoted(parent)} ever finished.",
+            path=parent,
+            remedy="To start over, delete its folders.",
+        )
+    return found

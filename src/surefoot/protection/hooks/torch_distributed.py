@@ -1,0 +1,70 @@
+"""`torch.distributed.checkpoint`. `async_save` calls `save` from its thread or its process."""
+
+from types import ModuleType
+from typing import Any
+
+from surefoot.errors import SurefootError
+from surefoot.protection import failures, patching, set_folders, sets, transaction
+
+_PACKAGE = "torch.distributed.checkpoint"
+_FILES = ("*.distcp", "*.metadata", "*.metadata.tmp")
+_RANKS = ("process_group", "no_dist")
+
+
+@patching.on_import(f"{_PACKAGE}.state_dict_saver", protects=f"{_PACKAGE}.save")
+def _saver(module: ModuleType) -> None:
+    patching.intercept(module, "_save_state_dict", _save, "storage_writer", *_RANKS)
+
+
+@patching.on_import(f"{_PACKAGE}.state_dict_loader", protects=f"{_PACKAGE}.load")
+def _loader(module: ModuleType) -> None:
+    patching.intercept(module, "_load_state_dict", _load, "storage_reader", *_RANKS)
+
+
+def _folder(storage: Any, method: str) -> Any:
+    """None for a subclass or a file system that keeps the files in a way of its own."""
+    makers = getattr(storage, method, None), type(getattr(storage, "fs", None))
+    is_stock = all(getattr(each, "__module__", "") == f"{_PACKAGE}.filesystem" for each in makers)
+    return storage.path if is_stock else None
+
+
+def _workers(call: patching.Call) -> sets.Workers:
+    return sets.ALONE if call["no_dist"] else sets.torch_workers(group=call["process_group"])
+
+
+def _own_error() -> Any:
+    from torch.distributed.checkpoint.api import CheckpointException
+
+    return CheckpointException
+
+
+def _as_its_own(error: SurefootError, step: str) -> BaseException:
+    return failures.also(error, _own_error()(step, {0: (error, None)}))
+
+
+def _save(call: patching.Call) -> Any:
+    if not (folder := _folder(call["storage_writer"], "write_data")):
+        return call()
+    workers = _workers(call)
+    try:
+        with sets.writing(folder, _PACKAGE, files=_FILES, workers=workers):
+            return call()
+    except SurefootError as error:
+        raise _as_its_own(error, "write") from error.__cause__
+    except _own_error() as error:
+        if workers is not sets.ALONE:  # Every rank gets this error, once all have stopped writing.
+            workers.leaders(lambda: sets.recover(folder))
+        for failure, _ in error.failures.values():
+            # `torch.save` hides a failed write behind an error of its own.
+            if isinstance(cause := failure.__context__ or failure, OSError):
+                raise failures.also(transaction.refusal(str(folder), cause), error) from error
+        raise
+
+
+def _load(call: patching.Call) -> Any:
+    if folder := _folder(call["storage_reader"], "read_data"):
+        try:
+            sets.require(folder, beside=set_folders.named_like(folder), workers=_workers(call))
+        except SurefootError as error:
+            raise _as_its_own(error, "read") from error.__cause__
+    return call()

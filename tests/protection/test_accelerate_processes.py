@@ -1,0 +1,232 @@
+"""Accelerate, `torch.distributed.checkpoint` and Lightning when killed, and with several ranks."""
+
+import socket
+import sys
+import textwrap
+
+import pytest
+from support.forking import having_imported
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the scripts fork")
+
+PRELUDE = """
+import os, pathlib, resource, signal, sys, warnings
+import accelerate, pytest, surefoot, torch
+import torch.distributed as dist, torch.distributed.checkpoint as dcp
+from support import runs
+
+surefoot.protect()
+warnings.simplefilter("ignore")
+os.chdir(sys.argv[1])
+rank = int(os.environ.get("RANK", 0))
+
+def dies(work, by=signal.SIGKILL):
+    if not (pid := os.fork()):
+        work()
+        os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -by
+
+def flip(path):
+    dist.barrier()
+    if rank == 0:
+        runs.flip(pathlib.Path(path), os.path.getsize(path) // 2)
+    dist.barrier()
+
+class Job:
+    def __init__(self, numbered, limit=1):
+        project = accelerate.utils.ProjectConfiguration(
+            "out", automatic_checkpoint_naming=numbered, total_limit=limit)
+        self.accelerator = accelerate.Accelerator(project_config=project, cpu=True)
+        self.folder = None if numbered else "out/state"
+        self.model = torch.nn.Linear(1000, 1)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0)
+        self.accelerator.prepare(self.model, self.optimizer)
+
+    def save(self, step, die=False):
+        self.model.weight.data[:] = self.optimizer.param_groups[0]["lr"] = step
+        torch.manual_seed(10 * step + rank)
+        if die:  # after the model is written
+            self.optimizer.register_state_dict_pre_hook(lambda _: os.kill(os.getpid(), 9))
+        self.accelerator.save_state(self.folder)
+
+    def load(self):
+        self.accelerator.load_state(self.folder)
+        [step] = {self.model.weight[0, 0].item(), self.optimizer.param_groups[0]["lr"]}
+        return step
+"""
+
+
+@pytest.fixture(scope="module")
+def launch():
+    modules = ("pytest", "accelerate", "torch.distributed.checkpoint", "lightning")
+    with having_imported(*modules, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo") as launch:
+        yield launch
+
+
+@pytest.fixture
+def run(launch, tmp_path):
+    def run(code, ranks=1):
+        script = tmp_path / "script.py"
+        script.write_text(PRELUDE + textwrap.dedent(code))
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(server.getsockname()[1])}
+        job |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+        places = [job | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(ranks)]
+        return launch([[script, tmp_path]] * ranks, places if ranks > 1 else None)
+
+    return run
+
+
+@pytest.mark.parametrize("numbered", [True, False])
+def test_accelerate_never_loads_a_new_model_with_an_old_optimizer(run, numbered):
+    run(f"""
+        def train():
+            (job := Job({numbered})).save(1)
+            job.save(2, die=True)
+        dies(train)
+        assert (job := Job({numbered})).load() == 1
+        job.save(3)
+        assert Job({numbered}).load() == 3
+    """)
+
+
+def test_a_killed_first_save_is_removed_and_nothing_else_is(run):
+    output = run("""
+        dies(lambda: Job(False).save(1, die=True))
+        assert os.listdir("out/state")
+        Job(False)
+        assert os.listdir("out") == []
+
+        os.makedirs("out/state/logs")
+        pathlib.Path("out/state/notes.txt").touch()
+        dies(lambda: Job(False).save(1, die=True))
+        Job(False)
+        assert sorted(os.listdir("out/state")) == ["logs", "notes.txt"]
+
+        dies(lambda: Job(True).save(1, die=True))
+        os.mkdir("out/checkpoints/checkpoint_7")
+        Job(True)
+        assert os.listdir("out/checkpoints") == []
+    """)
+    assert "a killed run had begun" in output
+
+
+@pytest.mark.parametrize("save", ["dcp.save({})", "dcp.async_save({}).result()"])
+def test_a_kill_while_dcp_saves_again_leaves_the_earlier_save(run, save):
+    run(f"""
+        def train():
+            for step in (1, 2):
+                if step == 2:  # The process dies partway through the shard.
+                    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+                    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+                    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+                state = dict(w=torch.full([400_000], step))
+                {save.format("state, checkpoint_id='sharded'")}
+        dies(train, signal.SIGXFSZ)
+        dcp.load(state := dict(w=torch.full([400_000], 0)), checkpoint_id="sharded")
+        assert state["w"].unique().tolist() == [1]
+    """)
+
+
+def test_accelerates_ranks_take_the_same_set(run):
+    run(
+        """
+        job = Job(True, limit=2)
+        for step in (1, 2, 3):
+            job.save(step)
+        assert sorted(os.listdir("out/checkpoints")) == ["checkpoint_1", "checkpoint_2"]
+        flip("out/checkpoints/checkpoint_2/random_states_1.pkl")
+        assert job.load() == 2 and torch.initial_seed() == 20 + rank
+
+        job = Job(False)
+        for step in (4, 5):
+            job.save(step)
+        assert job.load() == 5 and torch.initial_seed() == 50 + rank
+        flip("out/state/random_states_1.pkl")
+        with pytest.raises(surefoot.DamagedError, match="random_states_1"):
+            job.load()
+        """,
+        ranks=2,
+    )
+
+
+def test_accelerate_on_one_rank_alone_or_on_one_that_is_late(run):
+    run(
+        """
+        from surefoot.protection import meeting
+
+        job = Job(False)
+        job.save(1)
+        meeting.PATIENCE_SECONDS = 0.1
+        for late in (0, 1):
+            for turn in (1 - late, late):
+                if rank == turn:
+                    job.save(2 + late)
+                dist.barrier()
+            assert job.load() == 2 + late and torch.initial_seed() == 20 + 10 * late + rank
+            dist.barrier()
+        if rank == 0:
+            job.save(4)
+            assert job.load() == 4
+        dist.barrier()
+        """,
+        ranks=2,
+    )
+
+
+def test_dcps_ranks_save_fail_and_load_together(run):
+    run(
+        """
+        dist.init_process_group("gloo")
+        def state(step):
+            return {f"w{rank}": torch.full([400_000], step)}
+        def load():
+            dcp.load(loaded := state(0), checkpoint_id="sharded")
+            return loaded[f"w{rank}"].unique().tolist()
+
+        dcp.save(state(1), checkpoint_id="sharded")
+        dcp.async_save(state(2), checkpoint_id="sharded").result()
+        with pytest.raises(dcp.CheckpointException):
+            unpicklable = {"f": lambda: 0} if rank else {}
+            dcp.save(state(3) | unpicklable, checkpoint_id="sharded")
+        assert not os.path.exists("sharded/.surefoot-unsealed") and load() == [2]
+        flip("sharded/__1_0.distcp")
+        with pytest.raises(surefoot.DamagedError, match="__1_0"):
+            load()
+        """,
+        ranks=2,
+    )
+
+
+def test_lightnings_ranks_fall_back_alike(run):
+    run(
+        """
+        import lightning
+
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.w = torch.nn.Parameter(torch.ones(5000))
+            def training_step(self, batch, _):
+                return (self.w * batch).square().mean()
+            def configure_optimizers(self):
+                return torch.optim.Adam(self.parameters())
+
+        def fit(epochs):
+            saver = lightning.pytorch.callbacks.ModelCheckpoint(
+                "out", "{step}", save_last="link", save_top_k=-1)
+            trainer = lightning.Trainer(
+                max_epochs=epochs, callbacks=[saver], logger=False, enable_progress_bar=False,
+                accelerator="cpu", devices=2, strategy="ddp")
+            trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(2, 1)), ckpt_path="last")
+            return trainer.ckpt_path
+
+        fit(2)
+        flip("out/step=2.ckpt")
+        assert os.path.basename(fit(3)) == "step=1.ckpt"
+        flip("out/step=1.ckpt"), flip("out/step=2-v1.ckpt"), flip("out/step=3.ckpt")
+        with pytest.raises(surefoot.DamagedError, match="No checkpoint"):
+            fit(4)
+        """,
+        ranks=2,
+    )
