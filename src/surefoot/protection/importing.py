@@ -37,8 +37,9 @@ def after(name: str, callback: Callable[[ModuleType], None]) -> None:
 
 def replace_copies() -> None:
     """A library that was imported before its hook has handed out copies of what that replaced."""
-    for module in list(sys.modules.values()) if replacements else ():
-        if isinstance(module, type(sys)):
+    for key, module in list(sys.modules.items()) if replacements else ():
+        # The import system itself calls the originals in `_io` and `posix`.
+        if isinstance(module, type(sys)) and key not in sys.builtin_module_names:
             namespace = object.__getattribute__(module, "__dict__")  # `vars` wakes lazy modules.
             for name, value in list(namespace.items()):
                 if id(value) in replacements:

@@ -12,7 +12,7 @@ ABANDONED_SECONDS = 3600.0
 
 
 @functools.cache
-def _host() -> str:
+def host() -> str:
     """Equal only where a process id means the same: two containers may share a host name."""
     parts = [sys.platform, socket.gethostname()]
     if sys.platform == "linux":
@@ -40,7 +40,7 @@ def _started(pid: int) -> float | None:
 
 def identity() -> dict[str, Any]:
     """This process, as JSON for `is_alive`."""
-    return {"host": _host(), "pid": os.getpid(), "started": _started(os.getpid())}
+    return {"host": host(), "pid": os.getpid(), "started": _started(os.getpid())}
 
 
 def is_alive(who: Any) -> bool | None:
@@ -48,7 +48,7 @@ def is_alive(who: Any) -> bool | None:
     import psutil
 
     try:
-        if who["host"] != _host():
+        if who["host"] != host():
             return None
         started = _started(who["pid"])
         return started is not None and bool(abs(started - who["started"]) < 2)

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from ctypes import wintypes
 
-from surefoot.storage import retry
+from surefoot.storage import paths, retry
 from surefoot.storage.descriptors import NewFile, PlainFile, flush_and_close
 from surefoot.storage.protocol import failure
 from surefoot.storage.system import Mount, System
@@ -20,7 +20,7 @@ import msvcrt  # noqa: E402
 
 _GENERIC_READ, _GENERIC_WRITE = 0x80000000, 0x40000000
 _SHARE_READ_WRITE_DELETE = 7
-_CREATE_NEW, _OPEN_EXISTING = 1, 3
+_CREATE_NEW, _OPEN_EXISTING, _OPEN_ALWAYS = 1, 3, 4
 _ATTRIBUTE_NORMAL = 0x80
 _ANY_FOLDER = 0x02000000  # FILE_FLAG_BACKUP_SEMANTICS
 _ERROR_MORE_DATA = 234
@@ -47,6 +47,15 @@ def _open(
         code = ctypes.get_last_error()
         raise OSError(0, ctypes.FormatError(code).rstrip(". "), path, code)
     return msvcrt.open_osfhandle(handle, flags | os.O_BINARY | os.O_NOINHERIT)
+
+
+def open_shared(path: str, flags: int) -> int:
+    """Like `os.open` without truncation, but the file can be renamed while it is open."""
+    reads = 0 if flags & os.O_WRONLY else _GENERIC_READ
+    writes = _GENERIC_WRITE if flags & (os.O_WRONLY | os.O_RDWR) else 0
+    creation = _CREATE_NEW if flags & os.O_EXCL else _OPEN_ALWAYS
+    disposition = creation if flags & os.O_CREAT else _OPEN_EXISTING
+    return _open(paths.extended(path), reads | writes, disposition, flags & os.O_APPEND)
 
 
 class _ProcessInfo(ctypes.Structure):

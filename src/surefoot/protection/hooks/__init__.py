@@ -1,6 +1,6 @@
 """The hooks, one module per library. Each is loaded when the script imports its library."""
 
-from surefoot.protection import importing
+from surefoot.protection import importing, opening
 from surefoot.protection.hooks import standard
 
 # Each module here, with the top-level packages that it hooks.
@@ -19,6 +19,7 @@ LIBRARIES = {
 
 
 def install() -> None:
+    opening.install()
     standard.install()
     for hooks, packages in LIBRARIES.items():
         for package in packages:

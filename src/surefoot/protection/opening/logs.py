@@ -1,0 +1,160 @@
+"""A log that a spreadsheet has open, on Windows. Lines go to a copy until the log is let go.
+
+It is a whole copy, so that a script which reads its log, or writes a header only to an empty one,
+finds what it expects. The copy's name has the log's, and the offset where the new lines begin.
+"""
+
+import contextlib
+import io
+import os
+import re
+import threading
+import weakref
+from typing import Any
+
+from surefoot._text import quoted
+from surefoot.protection.opening import diversions, publishing
+from surefoot.protection.report import holder
+from surefoot.protection.session import session
+from surefoot.storage import descriptors, drafts, local
+
+_LABEL = re.compile(r"lines-([0-9]{1,18})-([^\\/:]+)\.txt")
+_APPENDING = os.O_RDWR | os.O_APPEND
+
+
+class HeldLog:
+    """A `Diversion`, and a job of the backlog."""
+
+    thread = 0
+
+    def __init__(self, path: str, copy: str, start: int, *, is_whole: bool) -> None:
+        self.path, self._copy, self._start, self._is_whole = path, copy, start, is_whole
+        self.lock = threading.RLock()
+        self._is_over = False
+        self._raw_files: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
+        self._files: weakref.WeakSet[Any] = weakref.WeakSet()
+        diversions.add(self, path)
+        session.backlog.add(self)
+
+    def open(self, file: str | bytes, mode: str, buffering: int, text: dict[str, Any]) -> Any:
+        """None if the log has been let go meanwhile."""
+        with self.lock:
+            if self._is_over:
+                return None
+            descriptor = drafts.open_shared(self._copy, _APPENDING)
+            raw = FileIO(file, "a+" if "+" in mode else "a", opener=lambda *_: descriptor)
+            raw.log = self
+            self._raw_files.add(raw)
+        opened: Any = raw
+        if buffering:
+            size = buffering if buffering > 1 else io.DEFAULT_BUFFER_SIZE
+            opened = (io.BufferedRandom if "+" in mode else io.BufferedWriter)(raw, size)
+        if "b" not in mode:
+            opened = io.TextIOWrapper(opened, line_buffering=buffering == 1, **text)
+            opened.mode = mode
+        self._files.add(opened)
+        return opened
+
+    def stand_in(self) -> str | None:
+        return self._copy if self._is_whole and not self._is_over else None
+
+    def reveal(self, *, in_place: bool = False) -> None:
+        with session.backlog.lock, self.lock:
+            if self._is_over:
+                return
+            descriptor = drafts.open_shared(self.path, _APPENDING | os.O_CREAT)
+            try:
+                drafts.append(self._copy, self._start, descriptor)
+                self._is_over = True
+                diversions.remove(self)
+                session.backlog.drop(self)
+                for raw in list(self._raw_files):
+                    if not raw.closed:
+                        os.dup2(descriptor, raw.fileno(), inheritable=False)
+                descriptors.flush_descriptor(descriptor)
+            finally:
+                os.close(descriptor)
+            with contextlib.suppress(OSError):  # It is renamed first, in case a reader has it open.
+                session.disk.delete(self._copy)
+
+    def attempt(self, *, last: bool) -> bool:
+        for file in list(self._files) if last else ():
+            with contextlib.suppress(ValueError):
+                file.flush()
+        self.reveal()
+        return True
+
+    def give_up(self) -> None:
+        with contextlib.suppress(OSError):
+            local.SYSTEM.flush_file(self._copy)
+        session.report.warn(
+            f"{quoted(self.path)} lacks its last lines, because {holder(self.path)} has it open. "
+            f"They end {quoted(self._copy)}, and the next protected run that appends to a file in "
+            "that folder adds them."
+        )
+
+    def has_descriptor(self, descriptor: int) -> bool:
+        return False
+
+    def is_flushed(self) -> bool:
+        return True
+
+    def disown(self) -> None:
+        """Windows does not fork."""
+
+
+class FileIO(io.FileIO):
+    """It writes and closes only while its descriptor is not being moved to the log."""
+
+    log: HeldLog
+
+    def write(self, data: Any) -> int:
+        with self.log.lock:
+            return super().write(data)
+
+    def close(self) -> None:
+        with self.log.lock:
+            super().close()
+
+
+def _copy_path(path: str, start: int) -> str:
+    folder, name = os.path.split(path)
+    return drafts.new_path(folder, f"lines-{start}-{name}.txt")
+
+
+def divert(path: str) -> HeldLog:
+    start = session.disk.stat(path).size
+    copy, is_whole = _copy_path(path, start), True
+    descriptor = drafts.create(copy)
+    try:
+        try:
+            drafts.pour(path, descriptor)
+        except PermissionError:  # The holder keeps readers out too.
+            is_whole = False
+        os.ftruncate(descriptor, start)
+    except OSError:
+        publishing.discard(copy)
+        raise
+    finally:
+        os.close(descriptor)
+    session.report.held(path)
+    session.report.warn(
+        f"{quoted(path)} is open in {holder(path)}. New lines wait beside it, and are added when "
+        "it is free."
+    )
+    return HeldLog(path, copy, start, is_whole=is_whole)
+
+
+def adopt(draft: drafts.Draft) -> None:
+    """Takes over the lines that an earlier process had to leave."""
+    if not (label := _LABEL.fullmatch(draft.label)):
+        return
+    path, start = os.path.join(os.path.dirname(draft.path), label[2]), int(label[1])
+    # A folder may come from anywhere, and must not have lines added to a file outside it.
+    if session.disk.is_link(path) or diversions.find(path):
+        return
+    with contextlib.suppress(OSError):
+        copy = _copy_path(path, start)
+        local.SYSTEM.rename(draft.path, copy)  # Of several processes, one succeeds.
+        is_whole = session.disk.read(copy, 1) != b"\0"
+        HeldLog(path, copy, start, is_whole=is_whole).reveal()

@@ -1,0 +1,171 @@
+"""Decides what becomes of an `open` that may matter. None leaves it to Python, errors and all."""
+
+import builtins
+import os
+import re
+import stat
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from surefoot.protection import destinations, recovery, sets, transaction
+from surefoot.protection.opening import diversions, diverted, leftovers, logs, rewriting
+from surefoot.protection.session import session
+from surefoot.storage import drafts, files, staging
+
+_OPTIONS = ("buffering", "encoding", "errors", "newline", "closefd", "opener")
+_TEXT_OPTIONS = _OPTIONS[1:4]
+_READING = {"r", "rb", "br", "rt", "tr"}
+_REWRITING = {"wb", "bw", "w+b", "wb+", "bw+", "+wb", "+bw", "b+w"}
+_APPENDING = {"a", "at", "ab", "a+", "a+t", "at+", "a+b", "ab+"}
+_WINDOWS = sys.platform == "win32"
+_LONGEST_WINDOWS_PATH = 256
+_FORBIDDEN = re.compile(r'[<>:"|?*\x00-\x1f]')  # on Windows, after the drive
+
+_tidy_folders: set[str] = set()  # as the script spells them, since resolving each path is slow
+
+
+def route(
+    plain: Callable[..., Any],
+    file: str | bytes,
+    name: str,
+    is_checkpoint: bool,
+    mode: str,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    if _WINDOWS and is_checkpoint and _FORBIDDEN.search(name.removeprefix("\\\\?\\"), 2):
+        return _under_legal_name(plain, file, mode, args, kwargs)
+    is_log = _WINDOWS and mode in _APPENDING
+    if is_checkpoint or is_log:
+        folder = name[: max(name.rfind("/"), name.rfind(os.sep)) + 1]
+        if folder not in _tidy_folders:
+            _tidy(folder)
+    diversion = diversions.find(name) if diverted else None
+    may_differ = is_checkpoint and (mode in _REWRITING or session.backlog.jobs)
+    if not (diversion or is_log or may_differ) or sys.is_finalizing():
+        return None
+    options = _options(mode, args, kwargs)
+    try:
+        if options is not None and mode in _READING:
+            return _read(plain, file, name, mode, options, diversion)
+        if options is not None and is_log:
+            return _append(plain, file, name, mode, options, diversion)
+        if diversion:
+            diversion.reveal()
+        elif options is not None and mode in _REWRITING and not _is_left_alone(sys._getframe(2)):
+            return _rewrite(file, name, mode, options.get("buffering", -1))
+        elif transaction.waiting():
+            session.backlog.retry()
+    except (OSError, ValueError):
+        pass  # Python's own `open` meets the same obstacle, and says so in its own words.
+    return None
+
+
+def _under_legal_name(
+    plain: Callable[..., Any], file: Any, mode: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Python has the first try, since Windows takes `a:b.pt` for a hidden stream of `a`."""
+    try:
+        return plain(file, mode, *args, **kwargs)
+    except OSError:
+        legal = (destinations.checked if mode in _REWRITING else destinations.respelt)(file)
+        if legal is file or (mode not in _REWRITING and not os.path.exists(legal)):
+            raise
+    return builtins.open(legal, mode, *args, **kwargs)
+
+
+def _tidy(folder: str) -> None:
+    _tidy_folders.add(folder)
+    if "\0" not in folder and not sys.is_finalizing():
+        try:
+            whole = destinations.absolute(folder or ".")
+        except OSError:  # The working directory is gone.
+            return
+        leftovers.tidy(whole)
+
+
+def _options(mode: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """None if there is an opener, or anything that Python would refuse or warn of."""
+    options = dict(zip(_OPTIONS, args, strict=False), **kwargs)
+    if len(options) != len(args) + len(kwargs) or not options.keys() <= {*_OPTIONS}:
+        return None
+    buffering, is_binary = options.get("buffering", -1), "b" in mode
+    is_usual = (
+        options.pop("closefd", True)
+        and options.pop("opener", None) is None
+        and type(buffering) is int
+        and buffering != int(is_binary)
+        and not (is_binary and any(options.get(each) is not None for each in _TEXT_OPTIONS))
+    )
+    return options if is_usual else None
+
+
+def _is_left_alone(caller: Any) -> bool:
+    module = str(caller.f_globals.get("__name__"))
+    return module.startswith("surefoot.storage.") or caller.f_code.co_filename.endswith("memmap.py")
+
+
+def _read(
+    plain: Callable[..., Any],
+    file: str | bytes,
+    name: str,
+    mode: str,
+    options: dict[str, Any],
+    diversion: diversions.Diversion | None,
+) -> Any:
+    if not (diversion or transaction.waiting()):
+        return None
+    with session.backlog.lock:
+        if diversion:
+            source = diversion.stand_in()
+        else:
+            source = recovery.staged_version(destinations.absolute(name), pin=False)
+        if not source:
+            return None
+        return plain(
+            file, mode, **options, opener=lambda *_: drafts.open_shared(source, os.O_RDONLY)
+        )
+
+
+def _append(
+    plain: Callable[..., Any],
+    file: str | bytes,
+    name: str,
+    mode: str,
+    options: dict[str, Any],
+    diversion: diversions.Diversion | None,
+) -> Any:
+    try:
+        if diversion:
+            diversion.reveal()
+        return plain(file, mode, **options)
+    except PermissionError:
+        path = os.path.realpath(name)
+        with session.backlog.lock:
+            log = diversions.find(path) or (drafts.is_held(path) and logs.divert(path))
+    if not isinstance(log, logs.HeldLog):
+        return None
+    return log.open(file, mode, options.pop("buffering", -1), options)
+
+
+def _rewrite(file: str | bytes, name: str, mode: str, buffering: int) -> Any:
+    path = destinations.absolute(name)
+    if (staging.PRIVATE in path and transaction.is_staged(path)) or sets.is_inside(path):
+        return None  # A saver that is itself protected has opened it.
+    if _WINDOWS and len(path) >= _LONGEST_WINDOWS_PATH and not os.path.lexists(name):
+        # Windows calls a name that is too long absent, so only making the file shows the error.
+        os.close(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL))
+        os.remove(name)
+    if (old := drafts.status(name)) and stat.S_ISLNK(old.st_mode):
+        old = drafts.status(path := os.path.realpath(path))
+    if old and not _may_replace(path, old):
+        return None
+    return rewriting.Rewrite(path, old).open(file, mode, buffering)
+
+
+def _may_replace(path: str, old: os.stat_result) -> bool:
+    if not stat.S_ISREG(old.st_mode) or files.is_placeholder(path):
+        return False
+    drafts.is_held(path)  # It raises if the file is read-only, which a rename would get past.
+    return True

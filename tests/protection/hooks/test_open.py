@@ -1,0 +1,517 @@
+"""Checkpoints that are written through `open`."""
+
+import builtins
+import contextlib
+import gc
+import gzip
+import io
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import tarfile
+import tempfile
+import threading
+import time
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import mounts
+from support.protected import names_in, run, wait_until, wait_until_tidy
+
+from surefoot.protection.opening import diverted, rewriting
+from surefoot.protection.session import session
+from surefoot.storage import descriptors
+
+pytestmark = [pytest.mark.portable, pytest.mark.usefixtures("no_pauses")]
+posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows refuses this to plain Python")
+
+LARGE = bytes(rewriting.SMALL)
+
+
+def plain_open(*args, **kwargs):
+    return open.__wrapped__(*args, **kwargs)
+
+
+def on_disk(path):
+    """What another process would find. The hooks do not know the file by this name."""
+    saved = dict(diverted)
+    diverted.clear()
+    try:
+        with plain_open(path, "rb") as file:
+            return file.read()
+    except FileNotFoundError:
+        return None
+    finally:
+        diverted.update(saved)
+
+
+@pytest.fixture
+def old(tmp_path):
+    (tmp_path / "last.pt").write_bytes(b"old")
+    return tmp_path / "last.pt"
+
+
+@pytest.mark.parametrize("buffering", [-1, 0, 16])
+@pytest.mark.parametrize("mode", ["wb", "w+b"])
+def test_it_is_a_real_file_that_is_published_when_closed(old, mode, buffering):
+    with plain_open(old.with_name("plain"), mode, buffering) as usual:
+        file = open(old, mode, buffering)  # noqa: SIM115
+        assert isinstance(file, type(usual))
+        assert (file.name, file.mode) == (str(old), usual.mode)
+        assert not os.get_inheritable(file.fileno())
+    file.write(b"xew")
+    np.arange(2, dtype="u1").tofile(file)
+    file.seek(0)
+    file.write(b"n")
+    file.flush()
+    assert (old.read_bytes(), old.stat().st_size, os.path.getsize(old)) == (b"new\0\1", 5, 5)
+    assert on_disk(old) == b"old"
+    file.close()
+    file.close()
+    assert (on_disk(old), names_in(old.parent)) == (b"new\0\1", ["last.pt", "plain"])
+
+
+def test_open_itself_passes_for_the_builtin():
+    class Accessor:
+        method = open
+
+    assert builtins.open is io.open is tarfile.bltn_open is Accessor().method
+    assert pickle.loads(pickle.dumps(open)) is open
+    assert pickle.loads(pickle.dumps(os.stat)) is os.stat
+
+
+class Bomb:
+    def __reduce__(self):
+        raise ZeroDivisionError
+
+    def __array__(self, *args, **kwargs):
+        raise ZeroDivisionError
+
+
+def with_block(path, value):
+    with open(path, "wb") as file:
+        pickle.dump(value, file)
+
+
+def finally_block(path, value):
+    file = open(path, "wb")  # noqa: SIM115
+    try:
+        pickle.dump(value, file)
+    finally:
+        file.close()
+
+
+def dropped(path, value):
+    pickle.dump(value, open(path, "wb"), protocol=4)  # noqa: SIM115
+
+
+def dropped_midway(path, value):
+    pickle.dump([LARGE, value], open(path, "wb"), protocol=4)  # noqa: SIM115
+
+
+def zipped(path, value):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("first", b"1")
+        archive.writestr("second", pickle.dumps(value))
+
+
+def gzipped(path, value):
+    with gzip.open(path, "wb") as file:
+        pickle.dump(value, file)
+
+
+def by_numpy(path, value):
+    np.savez(path, first=np.ones(3), second=value)
+
+
+def by_joblib(path, value):
+    pytest.importorskip("joblib").dump([np.ones(3), value], path, compress=3)
+
+
+@pytest.mark.parametrize(
+    "save",
+    [with_block, finally_block, dropped, dropped_midway, zipped, gzipped, by_numpy, by_joblib],
+)
+def test_a_failed_save_spares_the_old_file_and_one_in_a_handler_succeeds(tmp_path, save, said):
+    path = tmp_path / "last.npz"
+    path.write_bytes(b"old")
+    with contextlib.suppress(ZeroDivisionError):
+        save(path, Bomb())
+    assert on_disk(path) == b"old" and "earlier version stands" in said()
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        save(path, 1)
+        assert on_disk(path) != b"old"
+    assert names_in(tmp_path) == ["last.npz"]
+
+
+def test_an_exception_that_is_dealt_with_ends_a_file_well(old):
+    file = open(old, "wb")  # noqa: SIM115
+    try:
+        file.write(b"all there is")
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        file.close()
+    assert on_disk(old) == b"all there is"
+
+    def sink():
+        with open(old, "wb") as file:
+            while True:
+                file.write((yield))
+
+    next(writer := sink())
+    writer.send(b"sent")
+    writer.close()
+    assert on_disk(old) == b"sent"
+
+
+def test_exiting_in_the_block_saves_unless_a_signal_did_it(old):
+    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    try:
+        with pytest.raises(SystemExit), open(old, "wb") as file:
+            file.write(b"torn")
+            signal.raise_signal(signal.SIGTERM)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert on_disk(old) == b"old"
+    with pytest.raises(SystemExit), open(old, "wb") as file:
+        file.write(b"done")
+        sys.exit()
+    assert on_disk(old) == b"done"
+
+
+def test_a_failed_new_file_appears_only_if_small_and_can_be_removed_either_way(tmp_path):
+    for content, expected in ((b"part", b"part"), (LARGE, None)):
+        with pytest.raises(KeyError), open(tmp_path / "new.pt", "wb") as file:
+            file.write(content)
+            raise KeyError
+        assert on_disk(tmp_path / "new.pt") == expected
+        os.remove(tmp_path / "new.pt")
+        assert names_in(tmp_path) == []
+
+
+def test_what_took_long_to_write_is_kept_aside(old, monkeypatch, said):
+    monkeypatch.setattr(rewriting, "WORTH_KEEPING_SECONDS", -1)
+    with pytest.raises(KeyError), open(old, "wb") as file:
+        file.write(b"hours of episodes")
+        raise KeyError
+    [kept] = old.parent.glob("*.kept")
+    assert (on_disk(old), kept.read_bytes()) == (b"old", b"hours of episodes")
+    assert kept.name in said()
+
+
+def test_only_small_new_files_are_spared_the_flush(old, monkeypatch):
+    flushed, real = [], descriptors.flush_descriptor
+
+    def flush(descriptor):
+        flushed.append(os.fstat(descriptor).st_size)
+        real(descriptor)
+
+    monkeypatch.setattr(descriptors, "flush_descriptor", flush)
+    before = session.report._saves["open"]
+    old.with_name("sample.npy").write_bytes(b"1")
+    assert flushed == []
+    old.with_name("epoch1.pt").write_bytes(LARGE)
+    old.write_bytes(b"12")
+    assert len(LARGE) in flushed and 2 in flushed
+    assert session.report._saves["open"] == before + 3
+
+
+def forks(path, file):
+    if not (pid := os.fork()):
+        file.write(b" child")
+        file.close()
+        os._exit(0)
+    os.waitpid(pid, 0)
+
+
+def maps(path, file):
+    np.memmap(path, "u1", "r+")[0] = ord("N")
+
+
+def locks(path, file):
+    import fcntl
+
+    fcntl.flock(file, fcntl.LOCK_EX)
+    with open(path, "rb") as other, pytest.raises(BlockingIOError):
+        fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def appends(path, file):
+    with open(path, "ab") as other:
+        other.write(b" and a long tail")
+
+
+MEDDLING = {
+    "stat": lambda path, file: (path.exists(), path.is_file(), os.lstat(path).st_size),
+    "access": lambda path, file: os.access(path, os.R_OK),
+    "list": lambda path, file: sorted(os.listdir(path.parent)),
+    "glob": lambda path, file: [each.name for each in path.parent.glob("*")],
+    "chmod": lambda path, file: path.chmod(0o640),
+    "copy": lambda path, file: bool(shutil.copy2(path, path.with_name("best.pt"))),
+    "twice": lambda path, file: path.write_bytes(b"second writer"),
+    "text": lambda path, file: path.read_text(),
+    "append": appends,
+    "chdir": lambda path, file: os.chdir(path.parent.parent),
+}
+POSIX_MEDDLING = {
+    "rename": lambda path, file: os.rename(path, path.with_name("moved.pt")),
+    "replace": lambda path, file: os.replace(path.with_name("other"), path),
+    "delete": lambda path, file: path.unlink(),
+    "link": lambda path, file: os.link(path, path.with_name("linked")),
+    "move folder": lambda path, file: os.rename(path.parent, path.parent.with_name("moved")),
+    "delete folder": lambda path, file: shutil.rmtree(path.parent),
+    "command": lambda path, file: subprocess.check_output(["cat", path]),
+    "fork": forks,
+    "map": maps,
+    "lock": locks,
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("is_new", [False, True])
+@pytest.mark.parametrize(
+    "how", [*MEDDLING, *(pytest.param(name, marks=posix) for name in POSIX_MEDDLING)]
+)
+def test_meddling_with_the_path_while_it_is_open_is_as_in_plain_python(
+    tmp_path, monkeypatch, how, is_new
+):
+    def outcome(top, opener):
+        (folder := top / "run").mkdir(parents=True)
+        monkeypatch.chdir(folder)
+        for name in ("other",) if is_new else ("other", "last.pt"):
+            (folder / name).write_text("old")
+        with opener("last.pt", "wb") as file:
+            file.write(b"new")
+            file.flush()
+            monkeypatch.chdir(top)
+            result = (MEDDLING | POSIX_MEDDLING)[how](folder / "last.pt", file)
+            file.write(b" end")
+        wait_until_tidy(top)
+        found = [each for each in top.rglob("*") if each.is_file()]
+        return result, {e.relative_to(top): (e.read_bytes(), e.stat().st_mode) for e in found}
+
+    assert outcome(tmp_path / "a", open) == outcome(tmp_path / "b", plain_open)
+
+
+def test_a_temporary_name_that_is_then_moved(old):
+    old.with_name("tmp.pt").write_bytes(b"new")
+    os.replace(old.with_name("tmp.pt"), old)
+    assert (on_disk(old), names_in(old.parent)) == (b"new", ["last.pt"])
+
+
+def test_a_library_that_writes_by_the_path_of_the_open_file(old):
+    with open(old, "wb") as file:
+        code = "import os; open(os.environ['TARGET'], 'wb').write(b'by path')"
+        subprocess.run([sys.executable, "-IS", "-c", code], env={**os.environ, "TARGET": file.name})
+        assert old.read_bytes() == b"by path"
+    assert (on_disk(old), names_in(old.parent)) == (b"by path", ["last.pt"])
+
+
+def test_a_save_in_the_background_stays_protected_while_the_folder_is_listed(old):
+    with open(old, "wb"):
+        (lister := threading.Thread(target=os.listdir, args=[old.parent])).start()
+        lister.join()
+        assert on_disk(old) == b"old"
+
+
+def test_a_stream_takes_its_name_and_a_slow_save_does_not(old, monkeypatch):
+    monkeypatch.setattr(rewriting, "STREAM_SECONDS", 0.05)
+    with open(old, "wb") as file:
+        with session.backlog.lock:
+            file.write(b"header")
+            file.flush()
+            for _ in range(5):
+                file.write(b".")
+                session.backlog.retry()
+                time.sleep(0.03)
+            assert on_disk(old) == b"old"
+        file.flush()
+        wait_until(lambda: not diverted)
+        assert on_disk(old) == b"header....."
+        file.write(b"more")
+        file.flush()
+        assert on_disk(old) == b"header.....more"
+    assert names_in(old.parent) == ["last.pt"]
+
+
+def test_errors_are_plain_pythons(old):
+    old.with_name("folder.pt").mkdir()
+    names = ("missing/m.pt", "folder.pt", "last.pt/m.pt", "m" * 300 + ".pt", "nul\0.pt")
+    calls = [((old.parent / name, "wb"), {}) for name in names]
+    calls += [((old, "xb"), {}), ((old, "wb"), {"encoding": "ascii"}), ((old, "wb", "1"), {})]
+    calls += [((old, "wb"), {"closefd": False}), ((old, "wb"), {"colour": 1}), ((old, b"wb"), {})]
+    for args, kwargs in calls:
+        errors = []
+        for opener in (plain_open, open):
+            with pytest.raises((OSError, ValueError, TypeError)) as caught:
+                opener(*args, **kwargs)
+            errors.append((caught.type, str(caught.value), caught.value.__context__))
+        assert errors[0] == errors[1]
+    assert (on_disk(old), names_in(old.parent)) == (b"old", ["folder.pt", "last.pt"])
+
+
+def test_what_is_left_alone(old):
+    def is_plain(file):
+        with file:
+            return type(file).__module__ == "_io" and not diverted
+
+    assert is_plain(open(old, "wb", opener=os.open))  # noqa: SIM115
+    assert is_plain(open(os.open(old, os.O_WRONLY), "wb"))  # noqa: SIM115
+    assert is_plain(open(old.with_name("x.pt"), "xb"))  # noqa: SIM115
+    assert is_plain(open(old.with_name("a.png"), "wb"))  # noqa: SIM115
+    for mode in ("w", "ab", "r+b"):
+        assert is_plain(open(old, mode))  # noqa: SIM115
+    old.write_bytes(b"old")
+    inode = old.stat().st_ino
+    np.memmap(old, "u1", "w+", shape=3)[:] = 7
+    gc.collect()
+    assert (on_disk(old), old.stat().st_ino) == (b"\7\7\7", inode)
+
+
+@posix
+def test_pipes_and_temporary_files_are_written_in_place(tmp_path):
+    os.mkfifo(tmp_path / "pipe.bin")
+    reader = os.open(tmp_path / "pipe.bin", os.O_RDONLY | os.O_NONBLOCK)
+    (tmp_path / "pipe.bin").write_bytes(b"piped")
+    assert os.read(reader, 10) == b"piped"
+    os.close(reader)
+    with tempfile.NamedTemporaryFile(suffix=".pt") as file:
+        Path(file.name).write_bytes(b"new")
+        assert file.read() == b"new"
+
+
+@posix
+def test_links_permissions_and_owner_are_kept(old):
+    (link := old.with_name("link.pt")).symlink_to(old.name)
+    old.chmod(0o640)
+    if not os.geteuid():
+        os.chown(old, 1234, 4321)
+    before = old.stat()
+    with open(link, "wb") as file:
+        file.write(b"new")
+        assert on_disk(old) == b"old" and link.is_symlink()
+    after = old.stat()
+    assert link.is_symlink() and on_disk(old) == b"new"
+    assert (after.st_mode, after[4:6]) == (before.st_mode, before[4:6])
+    os.link(old, old.with_name("hard"))
+    old.write_bytes(b"both")
+    assert on_disk(old.with_name("hard")) == b"both"
+    assert names_in(old.parent) == ["hard", "last.pt", "link.pt"]
+
+
+@posix
+def test_a_disk_with_room_for_one_copy(tmp_path):
+    with mounts.mounted(tmp_path / "disk") as disk:
+        path = disk / "last.npy"
+        path.write_bytes(bytes(2_500_000))
+        path.write_bytes(b"1" * 7_000_000)  # It finds the disk full midway.
+        assert on_disk(path) == b"1" * 7_000_000
+        np.save(path, np.ones(6_000_000, "u1"))
+        with pytest.raises(OSError, match="full") as caught:
+            path.write_bytes(bytes(9_000_000))
+        assert caught.value.errno == 28
+        assert (np.load(path).sum(), names_in(disk)) == (6_000_000, ["last.npy"])
+
+
+def script(folder, code):
+    return run("-c", code, command=[sys.executable], cwd=folder)
+
+
+def test_the_end_of_a_script(tmp_path):
+    names = ["daemon.pt", "failing.pt", "handler.pt", "left.pt"]
+    for name in names:
+        (tmp_path / name).write_bytes(b"old")
+    code = """if True:
+        import atexit, threading
+        atexit.register(lambda: open("handler.pt", "wb").write(b"new"))
+        left = open("left.pt", "wb")
+        left.write(b"new")
+        begun = threading.Event()
+        def save():
+            with open("daemon.pt", "wb"):
+                begun.set()
+                threading.Event().wait()
+        threading.Thread(target=save, daemon=True).start()
+        begun.wait()
+        def dump(file):
+            file.write(b"torn")
+            raise KeyError
+        dump(open("failing.pt", "wb"))
+    """
+    result = script(tmp_path, code)
+    assert result.returncode == 1 and "2 by open" in result.stderr, result.stderr
+    assert [on_disk(tmp_path / name) for name in names] == [b"old", b"old", b"new", b"new"]
+    assert names_in(tmp_path) == names
+
+
+def test_a_kill_spares_old_files_and_streams_and_the_next_process_tidies_up(old):
+    code = """if True:
+        import os, pickle, time
+        from surefoot.protection.opening import diverted, rewriting
+        rewriting.STREAM_SECONDS = 0.1
+        log = open("episodes.pkl", "wb")
+        while diverted:
+            log.write(b".")
+            log.flush()
+            time.sleep(0.05)
+        log.write(b"last")
+        log.flush()
+        files = [open(name, "wb") for name in ("last.pt", "new.pt")]
+        for file in files:
+            file.write(bytes(100_000))
+        os.kill(os.getpid(), 9)
+    """
+    (folder := old.parent / "run").mkdir()
+    old = old.rename(folder / "last.pt")
+    assert script(folder, code).returncode
+    assert on_disk(old) == b"old" and on_disk(folder / "episodes.pkl").endswith(b".last")
+    assert len(names_in(folder)) == 4
+    assert old.read_bytes() == b"old"
+    assert names_in(folder) == ["episodes.pkl", "last.pt"]
+
+
+KILLED = """if True:
+    import os, pathlib, pickle, resource, shutil, signal
+    import joblib, numpy as np
+    def write_all(step):
+        values = np.full(100_000, step, "f4")
+        np.save("source.npy", values)
+        for write in (
+            lambda: pickle.dump(values, open("agent.pkl", "wb")),
+            lambda: pathlib.Path("best.pt").write_bytes(pickle.dumps(values)),
+            lambda: np.savez("state.npz", w=values),
+            lambda: joblib.dump(values, "model.joblib"),
+            lambda: shutil.copyfile("source.npy", "best.npy"),
+        ):
+            if step == 1:
+                write()
+            elif pid := os.fork():
+                assert os.waitpid(pid, 0)[1] == signal.SIGXFSZ
+            else:  # The process dies a quarter of the way through any file.
+                signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+                resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+                resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+                write()
+                os._exit(0)
+    write_all(1)
+    write_all(2)
+"""
+
+
+@posix
+def test_a_kill_while_a_library_writes_leaves_the_earlier_save(tmp_path):
+    import joblib
+
+    result = script(tmp_path, KILLED)
+    assert result.returncode == 0, result.stderr
+    loaded = [joblib.load(tmp_path / name) for name in ("agent.pkl", "best.pt", "model.joblib")]
+    loaded += [np.load(tmp_path / "state.npz")["w"], np.load(tmp_path / "best.npy")]
+    assert [each[-1] for each in loaded] == [1] * 5
+    assert not list(tmp_path.glob(".*"))
