@@ -23,7 +23,7 @@ import pytest
 from support import mounts
 from support.protected import names_in, run, wait_until, wait_until_tidy
 
-from surefoot.protection.opening import diverted, rewriting
+from surefoot.protection.opening import diverted, rewriting, samples
 from surefoot.protection.session import session
 from surefoot.storage import descriptors
 
@@ -221,6 +221,19 @@ def test_only_small_new_files_are_spared_the_flush(old, monkeypatch):
     old.write_bytes(b"12")
     assert len(LARGE) in flushed and 2 in flushed
     assert session.report._saves["open"] == before + 3
+
+
+def test_a_data_set_is_written_plainly_and_a_checkpoint_beside_it_is_not(tmp_path, monkeypatch):
+    def is_staged(name):
+        with open(tmp_path / name, "wb"):
+            return bool(diverted)
+
+    monkeypatch.setattr(samples, "LONGEST_PAUSE_SECONDS", 60)
+    staged = [is_staged(f"{number}.npy") for number in range(25)]
+    assert all(staged[:20]) and not any(staged[21:])
+    assert is_staged("model.npy") and is_staged("3.npy")
+    monkeypatch.setattr(samples, "LONGEST_PAUSE_SECONDS", 0)
+    assert is_staged("25.npy")
 
 
 def forks(path, file):

@@ -14,7 +14,7 @@ from surefoot import _exit
 from surefoot._text import cause, quoted
 from surefoot.errors import SurefootError
 from surefoot.protection import transaction, undo
-from surefoot.protection.opening import diversions, leftovers, publishing, unwinding
+from surefoot.protection.opening import diversions, leftovers, publishing, samples, unwinding
 from surefoot.protection.session import session
 from surefoot.storage import descriptors, drafts, files, local, retry
 
@@ -181,6 +181,8 @@ class Rewrite:
             raise
         finally:
             self._end()
+            if not self._old:
+                samples.note(self.path, is_small=size < SMALL)
             if self._is_bypassed(size):
                 publishing.discard(self._draft)
             elif failed and is_durable:

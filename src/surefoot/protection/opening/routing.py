@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from surefoot.protection import destinations, recovery, sets, transaction
-from surefoot.protection.opening import diversions, diverted, leftovers, logs, rewriting
+from surefoot.protection.opening import diversions, diverted, leftovers, logs, rewriting, samples
 from surefoot.protection.session import session
 from surefoot.storage import drafts, files, staging
 
@@ -159,7 +159,8 @@ def _rewrite(file: str | bytes, name: str, mode: str, buffering: int) -> Any:
         os.remove(name)
     if (old := drafts.status(name)) and stat.S_ISLNK(old.st_mode):
         old = drafts.status(path := os.path.realpath(path))
-    if old and not _may_replace(path, old):
+    is_worth_it = _may_replace(path, old) if old else not samples.is_next(path)
+    if not is_worth_it:
         return None
     return rewriting.Rewrite(path, old).open(file, mode, buffering)
 
