@@ -56,7 +56,8 @@ def test_a_held_file(tmp_path):
     with held(path):
         torch.save(2, path)
         torch.save(3, path)
-        assert torch.load.__wrapped__(path) == 1
+        with io.FileIO(path) as in_place:  # `open` would be sent to the new version too.
+            assert torch.load(in_place) == 1
         assert torch.load(path) == torch.load(shutil.copy(path, tmp_path / "best.pt")) == 3
         torch.save(4, path)
     wait_until_tidy(tmp_path)
