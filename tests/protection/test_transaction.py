@@ -83,7 +83,8 @@ def hold_with_a_save_waiting(disk):
     "hold", [hold_nothing, hold_sharing_delete, hold_the_last_to_leave, hold_with_a_save_waiting]
 )
 @pytest.mark.parametrize("names", [NAMES, NAMES[1:2]])
-def test_a_kill_at_each_step_leaves_one_whole_set(disk, mount, hold, names):
+def test_a_kill_at_each_step_leaves_one_whole_set(disk, mount, monkeypatch, hold, names):
+    monkeypatch.setattr(retry, "PATIENCE_SECONDS", 0)  # Timed retries would renumber the steps.
     save(disk, 1)
     outcomes = []
     for step in itertools.count():
@@ -343,7 +344,7 @@ def test_an_error_at_any_step_of_recovery_loses_no_sealed_save(disk, mount):
 
 def stage_of_another_host(folder, monkeypatch, *, minutes_old):
     with monkeypatch.context() as patch:
-        patch.setattr(processes, "_host", lambda: "a pod that is gone")
+        patch.setattr(processes, "host", lambda: "a pod that is gone")
         stage = staging.Stage(session.disk.child(str(folder)))
         stage.begin("weights")
     session.disk.write(stage.staged("weights"), b"new", flush=False)

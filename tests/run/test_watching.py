@@ -108,7 +108,7 @@ def test_the_lease_of_a_killed_evaluator_on_another_host_expires(tmp_path, monke
     train(tmp_path, [1])
     with child(READS_FOR_GOOD, tmp_path) as process:
         process.kill()
-    monkeypatch.setattr(processes, "_host", lambda: "another")
+    monkeypatch.setattr(processes, "host", lambda: "another")
     (lease,) = (tmp_path / ".surefoot").iterdir()
     for step, age, left in [(2, 10, [1, 2]), (3, 61, [3])]:
         os.utime(lease, (time.time() - age,) * 2)

@@ -23,7 +23,7 @@ def mount(monkeypatch, no_pauses):
 
     def mount(disk):
         host = f"boot {next(boots)}"
-        monkeypatch.setattr(processes, "_host", lambda: host)
+        monkeypatch.setattr(processes, "host", lambda: host)
         monkeypatch.setattr(local, "SYSTEM", disk)
         disk.folder = "C:\\runs\\a" if disk.windows else "/runs/a"
         return disk
