@@ -1,6 +1,7 @@
 """Says whether one folder holds a whole set: by its seal, or without one, by its format."""
 
 import contextlib
+import re
 from typing import Literal, NamedTuple
 
 from surefoot._text import quoted
@@ -8,6 +9,7 @@ from surefoot.codec.seal import SEAL, UNSEALED, Unsealed
 from surefoot.errors import DamagedError, NotFoundError, PathError, SurefootError
 from surefoot.formats import FORMATS, folders, reading, seals
 from surefoot.formats.base import Listing, Reference
+from surefoot.formats.huggingface import PRETRAINED
 from surefoot.protection import undo
 from surefoot.storage import patterns
 from surefoot.storage.local import LocalStore
@@ -17,6 +19,8 @@ class Fault(NamedTuple):
     kind: Literal["unfinished", "damaged"]  # What is unfinished never was a checkpoint.
     error: DamagedError
 
+
+_TRAINING = re.compile(r"optim|scheduler|scaler|rng_state|train(er|ing)_")
 
 # For each whole set, its files' sizes and times then, and whether they were read back to tell.
 _whole: dict[str, tuple[object, bool]] = {}
@@ -71,13 +75,29 @@ def fault_of(folder: LocalStore, last: str = "", *, loading: bool) -> Fault | No
     return None
 
 
+def has_whole_model(folder: LocalStore) -> bool:
+    """Whether the weights verify, whatever has become of the optimizer and the rest."""
+    if recover(folder):
+        return False
+    try:
+        if seal := seals.read_seal(folder):
+            seals.verify(folder, seal, [name for name in seal.files if not _TRAINING.search(name)])
+        elif reference := PRETRAINED.reference(*folder.parent(), Listing(folder)):
+            _verify_by_format(reference)
+        else:
+            return False
+    except (DamagedError, NotFoundError):
+        return False
+    return True
+
+
 def _state(folder: LocalStore) -> object:
     return patterns.matching(folder, ["**"]), folder.find(SEAL)
 
 
 def _lack(folder: LocalStore, last: str) -> DamagedError | None:
     with reading.explained(folder, ""):
-        if folder.find(last) if last else set(folder.all_names()) - {UNSEALED}:
+        if folder.find(last) if last else set(folder.names()) - {UNSEALED}:
             return None
     path, what = folder.locate(), f"it has no {quoted(last)}" if last else "it is empty"
     return DamagedError(f"{quoted(path)} is incomplete: {what}.", path=path)
@@ -92,7 +112,10 @@ def _reference(folder: LocalStore) -> Reference | None:
 def _verify_by_format(reference: Reference) -> None:
     try:
         reading.twice(lambda: reference.open().verify())
-    except (DamagedError, NotFoundError, PathError):
+    except DamagedError as error:
+        remedy = "To accept it as it is, name it outright under `surefoot run --warn-only`."
+        raise DamagedError(error.reason, path=error.path, remedy=remedy) from None
+    except (NotFoundError, PathError):
         raise
     except SurefootError:
         pass  # What Surefoot declines to read is not damaged, and its library may well load it.

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from surefoot._text import quoted
 from surefoot.errors import DamagedError, SurefootError
-from surefoot.protection import destinations, transaction
+from surefoot.protection import destinations, launcher, transaction
 from surefoot.protection.session import session
 from surefoot.storage import patterns, retry
 from surefoot.storage.local import LocalStore
@@ -172,7 +172,7 @@ def begin(
     """
     path = _path(folder)
     opened = OpenSet(path or "", saver, files, workers)
-    if path is None or any(_reaches(each, path) for each in list(_open)):
+    if path is None or _is_file(path) or any(_reaches(each, path) for each in list(_open)):
         return opened
     _open.append(opened)
     try:
@@ -225,6 +225,12 @@ def open_at(folder: Any) -> OpenSet | None:
 def _path(path: Any) -> str | None:
     text = destinations.local_text(path)
     return text and os.path.normcase(os.path.realpath(text))
+
+
+def _is_file(path: str) -> bool:
+    """The library has its own words for that mistake."""
+    with transaction.as_save_error(path):
+        return bool((info := session.disk.find(path)) and not info.is_folder)
 
 
 def _name_in(opened: OpenSet, path: str) -> str | None:
@@ -308,17 +314,25 @@ def _newest(
 
 
 def require(
-    folder: Any, *, beside: Sequence[Any] = (), last: str = "", workers: Workers = ALONE
+    folder: Any,
+    *,
+    beside: Sequence[Any] | Callable[[], Sequence[Any]] = (),
+    last: str = "",
+    workers: Workers = ALONE,
 ) -> None:
     """Raises `DamagedError`, naming the newest good one `beside` it, unless `folder` verifies.
 
-    A folder that is absent is left for the library to report.
+    A folder that is absent is left for the library to report. Under `--warn-only` it only warns.
     """
-    if faults := workers.leaders(lambda: _fault(folder, last)):
-        good, _ = _newest([each for each in beside if _path(each) != _path(folder)], last, workers)
-        error = faults[0].error
-        other = "" if good is None else f"The newest checkpoint that verifies is {quoted(good)}. "
-        raise DamagedError(error.reason, path=error.path, remedy=f"{other}{error.remedy}".strip())
+    if not (faults := workers.leaders(lambda: _fault(folder, last))):
+        return
+    error = faults[0].error
+    if launcher.warn_only():
+        return session.report.warn(f"{error.reason} It is taken as it is.")
+    others = beside() if callable(beside) else beside
+    good, _ = _newest([each for each in others if _path(each) != _path(folder)], last, workers)
+    other = "" if good is None else f"The newest checkpoint that verifies is {quoted(good)}. "
+    raise DamagedError(error.reason, path=error.path, remedy=f"{other}{error.remedy}".strip())
 
 
 def whole(folders: Sequence[Any], *, last: str = "") -> list[Any]:
@@ -333,23 +347,25 @@ def whole(folders: Sequence[Any], *, last: str = "") -> list[Any]:
         except (OSError, SurefootError):
             return False
         if fault and fault.kind == "damaged":
-            session.report.warn(f"{fault.error.reason} It is neither counted nor pruned.")
+            session.report.warn(f"{fault.error.reason} It does not count towards the limit.")
         return not fault
 
     return list(filter(counts, folders))
 
 
-def is_litter(folder: Any) -> bool:
-    """Whether a protected run died while it pruned this folder, or first saved to it."""
-    from surefoot.protection import undo
+def is_broken(folder: Any, *, last: str = "") -> bool:
+    """Whether it is known to be damaged or unfinished, and so not merely unreadable just now."""
+    try:
+        return _fault(folder, last, loading=False) is not None
+    except (OSError, SurefootError):
+        return False
 
-    with contextlib.suppress(OSError, SurefootError):
-        if (store := _existing(folder)) and (marker := undo.seals.read_unsealed(store)):
-            from surefoot.protection import judging
 
-            if not (marker.replaces or undo.is_being_written(store, marker)):
-                return judging.recover(store) is not None
-    return False
+def has_whole_model(folder: Any) -> bool:
+    """Whether the weights verify. Scripts delete the optimizer of a set that they only evaluate."""
+    from surefoot.protection import judging
+
+    return bool((store := _existing(folder)) and judging.has_whole_model(store))
 
 
 def prune(folder: Any, *, keep_folder: bool = False) -> None:

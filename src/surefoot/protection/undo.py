@@ -84,13 +84,15 @@ class Save:
             if info.size > _COPIED_SIZE and self._move(name, kept):
                 moved.append(name)
             else:
-                self._copy(name, kept, info)
+                with contextlib.suppress(FileNotFoundError):  # A second writer has deleted it.
+                    self._copy(name, kept, info)
         _flush_folders(folder, [f"{PREVIOUS}/{name}" for name in before] + moved)
         # The library finds the names that it expects, and may write, delete or ignore each.
         for name in moved:
-            folder.write(name, b"", flush=False)
-            files.copy_permissions(folder.locate(f"{PREVIOUS}/{name}"), folder.locate(name))
-            self._stand_ins[name] = folder.stat(name)
+            with contextlib.suppress(FileExistsError):  # A second writer has made it.
+                folder.write(name, b"", flush=False)
+                files.copy_permissions(folder.locate(f"{PREVIOUS}/{name}"), folder.locate(name))
+                self._stand_ins[name] = folder.stat(name)
 
     def _move(self, name: str, kept: str) -> bool:
         try:

@@ -15,6 +15,7 @@ LIBRARIES = {
     "torch": ("torch",),
     "torch_distributed": ("torch",),
     "xgboost": ("xgboost",),
+    "transformers": ("huggingface_hub", "peft", "transformers"),
 }
 
 
