@@ -3,7 +3,7 @@
     surefoot run examples/trainer.py [FOLDER] [STEPS]
 
 It teaches a tiny GPT-2 to count, and downloads nothing. However often it is killed, it ends with
-the same weights. With plain Python, a kill during a save leaves a folder that no later run gets past.
+the same weights. With plain Python, a kill during a save leaves a folder that stops the next run.
 """
 
 import os

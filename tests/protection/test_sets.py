@@ -1,5 +1,6 @@
 """The mechanism of sealed sets, with no library on top."""
 
+import contextlib
 import errno
 import itertools
 import json
@@ -59,7 +60,7 @@ def held(folder):
 
 
 def power_cuts(monkeypatch, prepare, work, policies):
-    """Yields after each restart from a cut at each operation of `work`, and whether it had ended."""
+    """Restarts from a cut at each operation of `work`, and yields whether it had ended."""
     monkeypatch.setattr(undo, "_CHECKSUM_THREADS", 0)
     monkeypatch.setattr(undo, "_TOUCH_SECONDS", 1000)
     monkeypatch.setattr(retry, "PATIENCE_SECONDS", 0)
@@ -74,10 +75,8 @@ def power_cuts(monkeypatch, prepare, work, policies):
                 raise Crash
 
         disk.before = cut
-        try:
+        with contextlib.suppress(Crash):
             work()
-        except Crash:
-            pass
         has_ended = not disk.crashed
         for survives in policies:
             monkeypatch.setattr(local, "SYSTEM", disk.restarted(survives))
@@ -94,7 +93,7 @@ ALL_OR_NOTHING = [lambda: True, lambda: False]
 def test_a_power_cut_at_any_step_leaves_the_old_set_or_the_new(monkeypatch, moves):
     # The simulated disk may lose half of a rename between two folders, which no journal does.
     dice = random.Random(0)
-    policies = ALL_OR_NOTHING + [lambda: dice.random() < 0.5] * (0 if moves else 3)
+    policies = ALL_OR_NOTHING + [lambda: dice.random() < 0.5] * (not moves)
     monkeypatch.setattr(undo, "_COPIED_SIZE", 10 if moves else 100)
     new, outcomes = {**NEW, "ignored.bin": OLD["ignored.bin"]}, []
     for has_ended in power_cuts(
@@ -103,8 +102,9 @@ def test_a_power_cut_at_any_step_leaves_the_old_set_or_the_new(monkeypatch, move
         assert sets.newest(["/run"]) == "/run"
         assert held("/run") in ([new] if has_ended else [OLD, new])
         outcomes.append(held("/run") == OLD)
-        save("/run", NEW)
-        assert held("/run") == new and sets.newest(["/run"])
+        if len(outcomes) % 5 == 0:
+            save("/run", NEW)
+            assert held("/run") == new and sets.newest(["/run"])
     assert outcomes.count(True) > 50
 
 

@@ -45,7 +45,7 @@ def recover(folder: LocalStore) -> Unsealed | None:
 
 def note_sealed(folder: LocalStore) -> None:
     with contextlib.suppress(OSError):
-        _whole[folder.locate()] = _state(folder), False
+        _whole[folder.identity()] = _state(folder), False
 
 
 def fault_of(folder: LocalStore, last: str = "", *, loading: bool) -> Fault | None:
@@ -60,7 +60,7 @@ def fault_of(folder: LocalStore, last: str = "", *, loading: bool) -> Fault | No
         )
     with reading.explained(folder, ""):
         state = _state(folder)
-    if _whole.get(folder.locate()) in ((state, True), (state, loading)):
+    if _whole.get(folder.identity()) in ((state, True), (state, loading)):
         return None
     try:
         if seal := seals.in_force(folder):
@@ -71,7 +71,7 @@ def fault_of(folder: LocalStore, last: str = "", *, loading: bool) -> Fault | No
             _verify_by_format(reference)
     except DamagedError as error:
         return Fault("damaged", error)
-    _whole[folder.locate()] = state, True
+    _whole[folder.identity()] = state, True
     return None
 
 

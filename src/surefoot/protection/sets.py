@@ -224,7 +224,7 @@ def open_at(folder: Any) -> OpenSet | None:
 
 def _path(path: Any) -> str | None:
     text = destinations.local_text(path)
-    return text and os.path.normcase(os.path.realpath(text))
+    return text and os.path.realpath(text)
 
 
 def _is_file(path: str) -> bool:
