@@ -39,7 +39,8 @@ def replace_copies() -> None:
     """A library that was imported before its hook has handed out copies of what that replaced."""
     for key, module in list(sys.modules.items()) if replacements else ():
         # The import system itself calls the originals in `_io` and `posix`.
-        if isinstance(module, type(sys)) and key not in sys.builtin_module_names:
+        # `isinstance` would believe a library of cffi's, which poses as a module.
+        if issubclass(type(module), type(sys)) and key not in sys.builtin_module_names:
             namespace = object.__getattribute__(module, "__dict__")  # `vars` wakes lazy modules.
             for name, value in list(namespace.items()):
                 if id(value) in replacements:
