@@ -11,7 +11,7 @@ from surefoot.formats import FORMATS, folders, reading, seals
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.huggingface import PRETRAINED
 from surefoot.protection import undo
-from surefoot.storage import patterns
+from surefoot.storage import patterns, staging
 from surefoot.storage.local import LocalStore
 
 
@@ -97,7 +97,7 @@ def _state(folder: LocalStore) -> object:
 
 def _lack(folder: LocalStore, last: str) -> DamagedError | None:
     with reading.explained(folder, ""):
-        if folder.find(last) if last else set(folder.names()) - {UNSEALED}:
+        if folder.find(last) if last else not all(map(staging.is_private, folder.names())):
             return None
     path, what = folder.locate(), f"it has no {quoted(last)}" if last else "it is empty"
     return DamagedError(f"{quoted(path)} is incomplete: {what}.", path=path)

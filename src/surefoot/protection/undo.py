@@ -23,7 +23,7 @@ from surefoot.codec.seal import PREVIOUS, SEAL, UNSEALED, Seal, Unsealed
 from surefoot.formats import seals
 from surefoot.protection.session import session
 from surefoot.storage import FileInfo, files, patterns, processes, retry
-from surefoot.storage.local import LocalStore, cannot_rename
+from surefoot.storage.local import LocalStore, cannot_rename, is_leftover
 
 # Every writer of these replaces the file and never writes into it, so a hard link keeps the old.
 LINKED = ".safetensors"
@@ -241,6 +241,9 @@ def _last_touched(folder: LocalStore) -> float | None:
 def go_on(folder: LocalStore) -> None:
     if folder.find(PREVIOUS):
         folder.remove_scratch(PREVIOUS)
+    for name in folder.names():
+        if is_leftover(name, of=SEAL) or is_leftover(name, of=UNSEALED):
+            folder.delete_leftover(name)
     folder.delete(UNSEALED)
     folder.flush_folder("")
 

@@ -109,6 +109,8 @@ def test_a_damaged_folder_does_not_count_towards_the_limit(tmp_path):
     flip(tmp_path / "checkpoints/checkpoint_1/model.safetensors")
     job.save(3)
     assert numbers(tmp_path) == [0, 1, 2]
+    job.save(4)
+    assert numbers(tmp_path) == [2, 3]
 
 
 def test_a_new_run_is_refused_a_folder_that_exists_unless_it_would_be_pruned(tmp_path):

@@ -172,8 +172,8 @@ def _plan(accelerator: Any, parent: str) -> _Plan:
     folder = os.path.join(parent, f"checkpoint_{number}")
     with transaction.as_save_error(folder):
         folders = _numbered(parent)
-        survivors = folders[max(0, len(folders) + 1 - limit) :] if limit is not None else folders
-        if folder in survivors and sets.whole([folder]):
+        is_kept = folder in folders and folder not in _surplus(folders, limit)
+        if is_kept and not sets.is_broken(folder):
             if not hasattr(accelerator, _HAS_RESUMED):
                 return _Plan(None, [])
             number = _number(folders[-1]) + 1
@@ -181,15 +181,20 @@ def _plan(accelerator: Any, parent: str) -> _Plan:
         return _Plan(number, _files(accelerator, os.path.join(parent, f"checkpoint_{number}")))
 
 
+def _surplus(folders: list[str], limit: int | None) -> list[str]:
+    """Those that make way for one more."""
+    return [] if limit is None else folders[: max(0, len(folders) + 1 - limit)]
+
+
 def _prune(parent: str, saved: str, limit: int | None) -> None:
     with contextlib.suppress(OSError):  # The save stands, and the next one prunes.
         others = [folder for folder in _numbered(parent) if folder != saved]
         if limit is not None:
-            counted = sets.whole(others)
-            surplus = counted[: max(0, len(counted) + 1 - limit)]
-            for folder in surplus:
+            # A broken folder pushes out no whole one, and goes when Accelerate would have taken it.
+            broken = filter(sets.is_broken, _surplus(others, limit))
+            for folder in {*broken, *_surplus(sets.whole(others), limit)}:
                 sets.prune(folder)
-            others = [folder for folder in counted if folder not in surplus]
+                others.remove(folder)
         if later := sets.whole([folder for folder in others if _number(folder) > _number(saved)]):
             session.report.warn(
                 f"Accelerate is saving under lower numbers than {quoted(later[-1])}, which "
@@ -209,7 +214,7 @@ def _load(call: patching.Call) -> Any:
             given = _newest(place, workers)
         else:
             folder = os.path.expanduser(place)
-            sets.require(folder, beside=set_folders.named_like(folder), workers=workers)
+            sets.require(folder, beside=lambda: set_folders.named_like(folder), workers=workers)
     except DamagedError as error:
         # Scripts start over on `FileNotFoundError`, so only what would have raised it does.
         is_missing = re.search("it is (missing|empty)|is incomplete", error.reason)

@@ -1,5 +1,6 @@
 """Lightning and Fabric, under both of their package names."""
 
+import contextlib
 import inspect
 import io
 import os
@@ -68,6 +69,7 @@ def _model_checkpoint(module: ModuleType) -> None:
 )
 def _connector(module: ModuleType) -> None:
     patching.intercept(module._CheckpointConnector, "resume_start", _resume, "checkpoint_path")
+    patching.intercept(module._CheckpointConnector, "_select_ckpt_path", _forget_search)
 
 
 def _local(path: object) -> str | None:
@@ -167,8 +169,11 @@ def _load(call: patching.Call) -> Any:
     try:
         return call(path_or_url=given)
     except DamagedError as damage:
-        path = _local(given)
-        good = path and _newest_good(_checkpoints_in([os.path.dirname(path)]))[0]
+        good = None
+        if path := _local(given):
+            with contextlib.suppress(OSError):  # The damage is what the script needs to hear of.
+                beside = _checkpoints_in([os.path.dirname(path)], os.path.splitext(path)[1])
+                good, _ = _newest_good(beside)
         if not good:
             raise
         remedy = f"The newest good checkpoint beside it is {quoted(good)}."
@@ -198,9 +203,8 @@ def _verify(path: str) -> None:
         raise damage.with_traceback(None)
 
 
-def _checkpoints_in(folders: Iterable[str], suffix: str = "") -> "list[Entry]":
+def _checkpoints_in(folders: Iterable[str], suffix: str) -> "list[Entry]":
     """Lightning's, and what may have been. They are in its order, which is by time."""
-    from surefoot.catalog import others
     from surefoot.catalog.scan import Catalog
 
     found: list[Entry] = []
@@ -209,7 +213,6 @@ def _checkpoints_in(folders: Iterable[str], suffix: str = "") -> "list[Entry]":
         entries = catalog.others(catalog.scan(indexes=False, activity=False))
         found += [e for e in entries if e.reference.format.name == "torch" or e.error]
     found = [entry for entry in found if entry.prefix.endswith(suffix)]
-    others.require_known(found)
     return sorted(found, key=lambda entry: (entry.modified, entry.about.step))
 
 
@@ -222,6 +225,12 @@ def _newest_good(entries: "list[Entry]") -> "tuple[str | None, list[DamagedError
 
 def _note_search(call: patching.Call) -> Any:
     setattr(call["trainer"], _WANTS_LAST, True)
+    return call()
+
+
+def _forget_search(call: patching.Call) -> Any:
+    """An earlier call may have failed before it resumed, and this one may name its checkpoint."""
+    vars(call["self"].trainer).pop(_WANTS_LAST, None)
     return call()
 
 

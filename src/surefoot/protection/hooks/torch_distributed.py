@@ -64,7 +64,9 @@ def _save(call: patching.Call) -> Any:
 def _load(call: patching.Call) -> Any:
     if folder := _folder(call["storage_reader"], "read_data"):
         try:
-            sets.require(folder, beside=set_folders.named_like(folder), workers=_workers(call))
+            sets.require(
+                folder, beside=lambda: set_folders.named_like(folder), workers=_workers(call)
+            )
         except SurefootError as error:
             raise _as_its_own(error, "read") from error.__cause__
     return call()
