@@ -1,15 +1,19 @@
 """Accelerate, `torch.distributed.checkpoint` and Lightning when killed, and with several ranks."""
 
+import os
 import socket
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
+from support import mounts
 from support.forking import having_imported
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the scripts fork")
 
 PRELUDE = """
+import gc; gc.freeze()  # Collecting what it has inherited would be most of a fork's work.
 import os, pathlib, resource, signal, sys, warnings
 import accelerate, pytest, surefoot, torch
 import torch.distributed as dist, torch.distributed.checkpoint as dcp
@@ -59,6 +63,7 @@ class Job:
 @pytest.fixture(scope="module")
 def launch():
     modules = ("pytest", "accelerate", "torch.distributed.checkpoint", "lightning")
+    modules += ("support.runs", "surefoot.catalog.scan", "surefoot.protection.judging")
     with having_imported(*modules, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo") as launch:
         yield launch
 
@@ -109,6 +114,23 @@ def test_a_killed_first_save_is_removed_and_nothing_else_is(run):
         assert os.listdir("out/checkpoints") == []
     """)
     assert "a killed run had begun" in output
+
+
+@pytest.mark.parametrize("numbered", [True, False])
+def test_a_kill_just_before_the_seal_takes_its_name_leaves_no_trace(run, numbered):
+    run(f"""
+        def train():
+            job = Job({numbered})
+            job.save(1)
+            def die_at_the_seal(event, arguments):
+                if event == "os.rename" and str(arguments[1]).endswith(".surefoot-seal"):
+                    os.kill(os.getpid(), 9)
+            sys.addaudithook(die_at_the_seal)
+            job.save(2)
+        dies(train)
+        assert Job({numbered}).load() == 1
+        assert [path.name for path in pathlib.Path("out").rglob(".*")] == [".surefoot-seal"]
+    """)
 
 
 @pytest.mark.parametrize("save", ["dcp.save({})", "dcp.async_save({}).result()"])
@@ -230,3 +252,26 @@ def test_lightnings_ranks_fall_back_alike(run):
         """,
         ranks=2,
     )
+
+
+def campaign(launch, tmp_path, *flags):
+    """A very short run of benchmarks/faults/unchanged.py. It has imports in common with these."""
+    script = tmp_path / "campaign.py"
+    script.write_text(
+        f"import gc, sys; gc.freeze(); sys.path.append({str(Path(__file__).parents[2])!r})\n"
+        "from benchmarks.faults.unchanged import main; sys.exit(main())"
+    )
+    output = launch([[script, *flags]], [{"TMPDIR": os.fspath(tmp_path)}])
+    return [line.partition(": ")[2] for line in output.splitlines() if ": " in line]
+
+
+def test_killed_scripts_end_with_the_weights_of_an_unbroken_run(launch, tmp_path):
+    flags = "--modes=protected", "--kills=2", "--cuts=0"
+    assert campaign(launch, tmp_path, *flags) == ["2 resumed"] * 5
+
+
+def test_a_power_cut_costs_a_plain_script_its_work_and_a_protected_one_nothing(launch, tmp_path):
+    with mounts.mounted(tmp_path / "probe", image=tmp_path / "probe.img"):
+        pass  # It skips where nothing can be mounted.
+    plain, protected = campaign(launch, tmp_path, "--scripts=accelerate", "--kills=0", "--cuts=2")
+    assert plain != protected == "2 resumed"
