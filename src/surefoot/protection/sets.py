@@ -53,7 +53,7 @@ class Workers(NamedTuple):
                 raise failure
         return outcomes
 
-    def leaders(self, work: Callable[[], T]) -> list[T]:
+    def leaders(self, work: Callable[[], T | None]) -> list[T]:
         """Like `each`, but only leaders work, and None is left out."""
         results = self.each(lambda: work() if self.leads else None)
         return [result for result in results if result is not None]
@@ -96,12 +96,13 @@ class OpenSet:
             workers.leaders(lambda: self._take(first) if own_id != first else None)
 
     def _take(self, save_id: str) -> None:
+        from surefoot.formats import seals
         from surefoot.protection import judging, undo
 
         with transaction.as_save_error(self.path):
             folder = session.disk.child(self.path)
             for _ in retry.attempts(retry.PATIENCE_SECONDS):
-                marker = undo.seals.read_unsealed(folder)
+                marker = seals.read_unsealed(folder)
                 if marker and marker.save == save_id:
                     return
                 if marker and (marker := judging.recover(folder)):
@@ -257,10 +258,11 @@ def _existing(folder: Any) -> LocalStore | None:
 def recover(folder: Any) -> None:
     """Puts back the earlier set, if a save over it was interrupted. It verifies nothing."""
     if (store := _existing(folder)) and store.find(".surefoot-unsealed") and not open_at(folder):
+        from surefoot.formats import seals
         from surefoot.protection import judging
 
         if marker := judging.recover(store):
-            session.report.warn(str(judging.seals.unfinished(store, marker)))
+            session.report.warn(str(seals.unfinished(store, marker)))
 
 
 def _fault(folder: Any, last: str, *, loading: bool = True) -> "judging.Fault | None":
