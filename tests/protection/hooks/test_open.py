@@ -120,6 +120,14 @@ def zipped(path, value):
         archive.writestr("second", pickle.dumps(value))
 
 
+def lent_to_zipfile(path, value):
+    """Stable-Baselines3 saves like this."""
+    file = open(path, "wb")  # noqa: SIM115
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("data", pickle.dumps(value))
+    file.close()
+
+
 def gzipped(path, value):
     with gzip.open(path, "wb") as file:
         pickle.dump(value, file)
@@ -135,7 +143,17 @@ def by_joblib(path, value):
 
 @pytest.mark.parametrize(
     "save",
-    [with_block, finally_block, dropped, dropped_midway, zipped, gzipped, by_numpy, by_joblib],
+    [
+        with_block,
+        finally_block,
+        dropped,
+        dropped_midway,
+        zipped,
+        lent_to_zipfile,
+        gzipped,
+        by_numpy,
+        by_joblib,
+    ],
 )
 def test_a_failed_save_spares_the_old_file_and_one_in_a_handler_succeeds(tmp_path, save, said):
     path = tmp_path / "last.npz"
@@ -149,6 +167,17 @@ def test_a_failed_save_spares_the_old_file_and_one_in_a_handler_succeeds(tmp_pat
         save(path, 1)
         assert on_disk(path) != b"old"
     assert names_in(tmp_path) == ["last.npz"]
+
+
+def test_saving_again_in_the_handler_of_a_failed_save_is_protected_too(old):
+    try:
+        lent_to_zipfile(old, Bomb())
+    except ZeroDivisionError:
+        assert old.read_bytes() == b"old"
+        with open(old, "wb") as file:
+            file.write(b"new")
+            assert on_disk(old) == b"old"
+    assert (on_disk(old), names_in(old.parent)) == (b"new", ["last.pt"])
 
 
 def test_an_exception_that_is_dealt_with_ends_a_file_well(old):

@@ -38,7 +38,9 @@ class Rewrite:
         self.earlier_error = sys.exc_info()[1]
         self.has_failed: bool | None = None  # None until a `with` block has said
         self.is_suspect = False  # whether a `dump` may have failed, with no sign but the contents
-        self.last_write_failed = False
+        self.is_dropped = self.last_write_failed = False
+        # `ZipFile` and `torch.save` flush a file that they were lent, even as they fail.
+        self._was_interrupted = False
         # In older releases of NumPy, a `savez` that fails leaves its file to be dropped.
         self._is_savez = path.endswith(".npz") and unwinding.is_within("_savez")
         self.file: weakref.ref[Any] | None = None
@@ -96,12 +98,15 @@ class Rewrite:
         if not self._is_over:
             self._flushes, self._flushed_size = self._flushes + 1, self._size()
             self._first_flush = self._first_flush or time.monotonic()
+            is_unwinding = unwinding.is_unwinding(self.earlier_error)
+            self._was_interrupted = is_unwinding and unwinding.is_within("__exit__")
 
     def is_flushed(self) -> bool:
         return bool(self._flushes) and self._flushed_size == self._position()
 
     def stand_in(self) -> str | None:
-        return None if self._is_over or self._is_bypassed(self._size()) else self._draft
+        is_void = self._is_over or (self._was_interrupted and self._old)
+        return None if is_void or self._is_bypassed(self._size()) else self._draft
 
     def _is_bypassed(self, size: int) -> bool:
         """Whether the script opened the file, and then had a library write to it by its path."""
@@ -135,6 +140,8 @@ class Rewrite:
         with session.backlog.lock, self.lock:
             if self._is_over:
                 return
+            if self._was_interrupted and self._old:
+                return self._abandon()
             if self._is_bypassed(self._size()):
                 with open(drafts.open_shared(self.path, os.O_RDWR), "r+b", buffering=0) as real:
                     os.dup2(real.fileno(), self._descriptor, inheritable=False)
@@ -195,6 +202,8 @@ class Rewrite:
             return True
         if self.has_failed is not None:
             return self.has_failed
+        if self.is_dropped and self._was_interrupted:
+            return True
         return unwinding.is_unwinding(self.earlier_error) or (
             self.is_suspect and self._is_torn_pickle(size)
         )
@@ -243,7 +252,7 @@ class Rewrite:
 
     def _is_stream(self) -> bool:
         """A stream rests, or is flushed again and again. A save runs on, or runs fast."""
-        if not self._flushes:
+        if not self._flushes or self._was_interrupted:
             return False
         now, position, looks = time.monotonic(), self._position(), self._looks
         looks.append((now, position, self._flushes))
@@ -261,12 +270,13 @@ class Rewrite:
         if not (file := self.file and self.file()):
             return
         in_daemon = self.thread != threading.get_ident() and self.thread in sys._current_frames()
-        if in_daemon or self._is_savez or unwinding.was_being_written(file):
-            size = self._size()
-            self._end()  # The thread may write on, so its file is left open.
-            if self._old or size >= SMALL:
-                return self._withhold(size)
-            return self._publish(flush=False, counts=False)
+        if (
+            in_daemon
+            or self._is_savez
+            or self._was_interrupted
+            or unwinding.was_being_written(file)
+        ):
+            return self._abandon()
         try:
             file.flush()
             try:
@@ -277,6 +287,15 @@ class Rewrite:
         except (OSError, ValueError) as error:
             self._end()
             self.report_loss(error)
+
+    def _abandon(self) -> None:
+        """Ends a save that was cut short, though the script has yet to close its file."""
+        size = self._size()
+        self._end()
+        if self._old or size >= SMALL:
+            self._withhold(size)
+        else:
+            self._publish(flush=False, counts=False)
 
     def report_loss(self, error: Exception) -> None:
         """For a failure that the script's own code cannot hear of."""
@@ -301,6 +320,7 @@ class _Closing:
         # A file is also dropped when it was never made, or has given its raw file away.
         with contextlib.suppress(AttributeError, ValueError):
             if not self.closed:
+                self.rewrite.is_dropped = True
                 self.rewrite.is_suspect = unwinding.is_argument_of_dump(sys._getframe().f_back)
                 try:
                     self.close()  # type: ignore[attr-defined]

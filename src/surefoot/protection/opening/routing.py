@@ -53,9 +53,10 @@ def route(
             return _append(plain, file, name, mode, options, diversion)
         if diversion:
             diversion.reveal()
-        elif options is not None and mode in _REWRITING and not _is_left_alone(sys._getframe(2)):
+        is_rewrite = is_checkpoint and mode in _REWRITING and not _is_left_alone(sys._getframe(2))
+        if options is not None and is_rewrite:
             return _rewrite(file, name, mode, options.get("buffering", -1))
-        elif transaction.waiting():
+        if transaction.waiting():
             session.backlog.retry()
     except (OSError, ValueError):
         pass  # Python's own `open` meets the same obstacle, and says so in its own words.
