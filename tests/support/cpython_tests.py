@@ -23,7 +23,7 @@ def child(way, report, *names):
     if way == "every name":
         from surefoot.protection import opening
 
-        opening.SUFFIXES = ("",)
+        opening.SUFFIXES = tuple(chr(code) for code in range(32, 256) if chr(code) != "/")
     suite = unittest.defaultTestLoader.loadTestsFromNames([f"test.{name}" for name in names])
     suite.run(result := unittest.TestResult())
     failed = {test.id(): trace for test, trace in result.failures + result.errors}

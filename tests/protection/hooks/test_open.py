@@ -27,7 +27,11 @@ from surefoot.protection.opening import diverted, rewriting, samples
 from surefoot.protection.session import session
 from surefoot.storage import descriptors
 
-pytestmark = [pytest.mark.portable, pytest.mark.usefixtures("no_pauses")]
+pytestmark = [
+    pytest.mark.portable,
+    pytest.mark.usefixtures("no_pauses"),
+    pytest.mark.filterwarnings("ignore::ResourceWarning"),
+]
 posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows refuses this to plain Python")
 
 LARGE = bytes(rewriting.SMALL)
@@ -74,6 +78,15 @@ def test_it_is_a_real_file_that_is_published_when_closed(old, mode, buffering):
     file.close()
     file.close()
     assert (on_disk(old), names_in(old.parent)) == (b"new\0\1", ["last.pt", "plain"])
+
+
+def test_a_file_whose_descriptor_was_closed_by_its_number(old):
+    file = open(old, "wb")  # noqa: SIM115
+    os.write(file.fileno(), b"new")
+    os.close(file.fileno())
+    with pytest.warns(ResourceWarning):
+        del file
+    assert on_disk(old) == b"new"
 
 
 def test_open_itself_passes_for_the_builtin():
@@ -254,7 +267,8 @@ def test_only_small_new_files_are_spared_the_flush(old, monkeypatch):
 
 def test_a_data_set_is_written_plainly_and_a_checkpoint_beside_it_is_not(tmp_path, monkeypatch):
     def is_staged(name):
-        with open(tmp_path / name, "wb"):
+        with open(tmp_path / name, "wb") as file:
+            file.write(b"sample")
             return bool(diverted)
 
     monkeypatch.setattr(samples, "LONGEST_PAUSE_SECONDS", 60)

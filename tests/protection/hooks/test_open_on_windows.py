@@ -75,6 +75,15 @@ def test_a_held_checkpoint_waits_and_is_read_back(tmp_path):
     assert path.read_bytes() == b"3"
 
 
+def test_a_checkpoint_that_was_held_to_the_end_is_put_in_place_by_the_next_reader(tmp_path):
+    (path := tmp_path / "last.pkl").write_text("old")
+    with spreadsheet(path):
+        code = "open('last.pkl', 'wb').write(b'new')"
+        result = run("-c", code, command=[sys.executable], cwd=tmp_path)
+    assert result.returncode == 120 and "still the OLD version" in result.stderr
+    assert (path.read_bytes(), names_in(tmp_path)) == (b"new", ["last.pkl"])
+
+
 def test_a_mere_reader_does_not_hold_a_save_back(tmp_path, said):
     (path := tmp_path / "last.pt").write_bytes(b"old")
     with open(path, "rb") as reader:

@@ -1,6 +1,7 @@
 """A checkpoint that a script rewrites through `open`: it goes to a draft until it is closed."""
 
 import contextlib
+import errno
 import io
 import os
 import sys
@@ -79,7 +80,10 @@ class Rewrite:
         return opened
 
     def _size(self) -> int:
-        return os.fstat(self._descriptor).st_size
+        try:
+            return os.fstat(self._descriptor).st_size
+        except OSError:  # The descriptor has been closed, by another thread or by its number.
+            return found.st_size if (found := drafts.status(self._draft)) else 0
 
     def _position(self) -> int:
         """How far the script has got, with what is still in its buffer."""
@@ -105,7 +109,7 @@ class Rewrite:
         return bool(self._flushes) and self._flushed_size == self._position()
 
     def stand_in(self) -> str | None:
-        is_void = self._is_over or (self._was_interrupted and self._old)
+        is_void = self._was_interrupted and self._old
         return None if is_void or self._is_bypassed(self._size()) else self._draft
 
     def _is_bypassed(self, size: int) -> bool:
@@ -183,8 +187,9 @@ class Rewrite:
                     descriptors.flush_descriptor(self._descriptor)
             finally:
                 io.FileIO.close(raw)
-        except BaseException:
-            failed = True
+        except BaseException as error:
+            # A script that has closed the descriptor by its number has lost nothing by that.
+            failed = failed or getattr(error, "errno", None) != errno.EBADF
             raise
         finally:
             self._end()
@@ -320,12 +325,14 @@ class _Closing:
         # A file is also dropped when it was never made, or has given its raw file away.
         with contextlib.suppress(AttributeError, ValueError):
             if not self.closed:
+                self._dealloc_warn(self)  # type: ignore[attr-defined]
                 self.rewrite.is_dropped = True
                 self.rewrite.is_suspect = unwinding.is_argument_of_dump(sys._getframe().f_back)
                 try:
                     self.close()  # type: ignore[attr-defined]
                 except OSError as error:
-                    self.rewrite.report_loss(error)
+                    if error.errno != errno.EBADF:
+                        self.rewrite.report_loss(error)
 
 
 class FileIO(_Closing, io.FileIO):

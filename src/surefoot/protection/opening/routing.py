@@ -119,7 +119,8 @@ def _read(
         return None
     with session.backlog.lock:
         if diversion:
-            source = diversion.stand_in()
+            if not (source := diversion.stand_in()):
+                diversion.reveal()
         else:
             source = recovery.staged_version(destinations.absolute(name), pin=False)
         if not source:
