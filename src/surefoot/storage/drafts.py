@@ -20,7 +20,7 @@ from surefoot.storage import files, local, processes
 from surefoot.storage.staging import PRIVATE
 
 if sys.platform == "win32":
-    from surefoot.storage.windows import open_shared
+    from surefoot.storage.windows import open_shared as open_shared
 else:
 
     def open_shared(path: str, flags: int) -> int:
