@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import io
 import os
 import subprocess
 import sys
@@ -61,6 +62,12 @@ def held(*paths):
             local.SYSTEM.held |= names
             stack.callback(local.SYSTEM.held.difference_update, names)
         yield
+
+
+def seen_by_others(path):
+    """A file's bytes. In this process, `open` would give those of a save that is waiting."""
+    with io.FileIO(path) as file:
+        return file.readall()
 
 
 def files_in(folder):

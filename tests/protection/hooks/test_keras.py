@@ -6,7 +6,7 @@ import importlib.util
 
 import numpy as np
 import pytest
-from support.protected import files_in, held, names_in
+from support.protected import files_in, held, names_in, seen_by_others
 
 from surefoot.protection.session import session
 
@@ -48,7 +48,7 @@ def test_model_checkpoint_in_every_format(keras, name, tmp_path):
     names, before = names_in(tmp_path), {path: path.read_bytes() for path in files_in(tmp_path)}
     with held(*before):
         model.fit(X, X[:, 0], callbacks=saving, verbose=0)
-        assert before == {path: path.read_bytes() for path in before}
+        assert before == {path: seen_by_others(path) for path in before}
         assert same(load(), model)
     session.backlog.finish()
     assert same(load(), model)

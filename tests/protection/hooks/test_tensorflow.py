@@ -13,7 +13,7 @@ import pytest
 import tensorflow as tf
 from support import mounts
 from support.managers import train
-from support.protected import files_in, held, names_in, wait_until_tidy
+from support.protected import files_in, held, names_in, seen_by_others, wait_until_tidy
 
 import surefoot
 from surefoot.codec import state_file
@@ -245,7 +245,7 @@ def test_an_export_is_replaced_as_one_set(tmp_path):
     before = {path: path.read_bytes() for path in files_in(export)}
     with held(export / "variables" / f"variables{DATA}"):
         tf.saved_model.save(Model(2.0, 200.0), str(export))
-        assert before == {path: path.read_bytes() for path in before}
+        assert before == {path: seen_by_others(path) for path in before}
         assert float(tf.saved_model.load(str(export))(1.0)) == 202
     protection.backlog.retry()
     shutil.copytree(export, tmp_path / "copy", ignore=shutil.ignore_patterns(".*"))
