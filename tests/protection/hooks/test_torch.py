@@ -9,10 +9,11 @@ import tempfile
 import pytest
 import torch
 from support import mounts
-from support.protected import held, names_in, wait_until, wait_until_tidy
+from support.protected import held, names_in, wait_until_tidy
 from support.runs import flip
 
 import surefoot
+from surefoot.protection.session import session
 from surefoot.storage import files
 
 pytestmark = pytest.mark.usefixtures("no_pauses")
@@ -193,7 +194,8 @@ def test_torchscript_is_staged_and_checked(tmp_path, make):
         assert torch.jit.load.__wrapped__(path).weight[0, 0] == 1
         torch.jit.save(module(3), path)
         assert torch.jit.load(path).weight[0, 0] == 3
-    wait_until(lambda: torch.jit.load.__wrapped__(path).weight[0, 0] == 3)
+    session.backlog.retry()  # Polling could fall between the renames.
+    assert torch.jit.load.__wrapped__(path).weight[0, 0] == 3
     flip(path, path.stat().st_size // 2)
     with pytest.raises(surefoot.DamagedError):
         torch.jit.load(path)
