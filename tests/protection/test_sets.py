@@ -11,6 +11,7 @@ import threading
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from support.protected import names_in
 from support.runs import flip
 from support.simulated_disk import Crash, SimulatedDisk, os_error
@@ -208,9 +209,7 @@ def test_text_that_no_longer_parses_is_damage(tmp_path, text):
 
 def pretrained(folder, value):
     (folder / "config.json").write_text(json.dumps({"value": value}))
-    from safetensors.numpy import save_file  # Windows Python has none.
-
-    save_file({"w": np.full(9, value)}, folder / "model.safetensors")
+    safetensors.numpy.save_file({"w": np.full(9, value)}, folder / "model.safetensors")
 
 
 @pytest.mark.parametrize(("later", "expected"), [(0, 1), (60, 2)])
