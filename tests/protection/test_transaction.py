@@ -110,6 +110,18 @@ def test_a_kill_at_each_step_leaves_one_whole_set(disk, mount, monkeypatch, hold
     assert outcomes == sorted(outcomes) and set(outcomes) == {"1", "2"}
 
 
+def test_a_lone_file_that_waited_for_a_holder_never_lacks_its_name(disk, monkeypatch):
+    monkeypatch.setattr(retry, "PATIENCE_SECONDS", 0)
+    names, found = ["last.pt"], []
+    save(disk, 1, names)
+    disk.hold(target := path(disk, "last.pt"))
+    save(disk, 2, names)
+    disk.release_all()
+    disk.before = lambda *_: found.append(disk.find(target))
+    session.backlog.retry()
+    assert all(found) and versions(disk, names) == ["2"]
+
+
 def test_ctrl_c_at_each_step_leaves_one_whole_set_in_place(disk, mount):
     save(disk, 1)
     for step in itertools.count():

@@ -33,5 +33,6 @@ def test_a_script_keeps_its_saves_where_listings_lag(drive, tmp_path):
         print(torch.load(sys.argv[1] + "/last.pt"))
     """
     done = protected(code, tmp_path, drive.path)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "3\n", "")
+    assert (done.returncode, done.stdout) == (0, "3\n")
+    assert done.stderr == "surefoot: protected 3 saves (3 by torch.save).\n"
     assert names_in(drive.backing) == ["last.pt"]

@@ -165,6 +165,9 @@ class Stage:
         """
         disk = self._disk
         waiting = [name for name in self.sizes if self._has(name)]
+        # A script that found no file after a crash would start over, so a lone one keeps its name.
+        if waiting and not keep and self.replace_at_once(patient=False):
+            return self.unseal()
         if self.overwrites:
             self._empty_targets(waiting)
         else:

@@ -1,5 +1,6 @@
 """safetensors, which writes by path from Rust. Its other frameworks call NumPy's functions."""
 
+import sys
 from types import ModuleType
 
 from surefoot.protection import patching, saving
@@ -8,6 +9,6 @@ from surefoot.protection import patching, saving
 @patching.on_import("safetensors.numpy", "safetensors.torch", protects="safetensors' save_file")
 def _files(module: ModuleType) -> None:
     saving.protect_loader(module, "load_file", "filename")
-    saving.protect_saver(
-        module, "save_file", "filename", saver="safetensors", lone_file=True, makes_folders=False
-    )
+    own_error = sys.modules["safetensors"].SafetensorError
+    traits = {"lone_file": True, "makes_folders": False, "fails_as": own_error}
+    saving.protect_saver(module, "save_file", "filename", saver="safetensors", **traits)

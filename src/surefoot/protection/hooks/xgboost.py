@@ -10,9 +10,8 @@ from surefoot.protection import destinations, patching, saving
 @patching.on_import("xgboost.core", protects="XGBoost's save_model")
 def _booster(module: ModuleType) -> None:
     saving.protect_loader(module.Booster, "load_model", "fname")
-    saving.protect_saver(
-        module.Booster, "save_model", "fname", saver="XGBoost", lone_file=True, makes_folders=False
-    )
+    traits = {"lone_file": True, "makes_folders": False, "fails_as": module.XGBoostError}
+    saving.protect_saver(module.Booster, "save_model", "fname", saver="XGBoost", **traits)
     for method in ("load_model", "save_model"):
         patching.map_argument(module.Booster, method, "fname", _expanded)
 
