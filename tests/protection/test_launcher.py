@@ -176,8 +176,8 @@ tf.train.get_checkpoint_state
 surefoot.protect()
 surefoot.protect()
 tf.train.Checkpoint(w=tf.Variable(1.0)).save("run/c")
+os.remove("run/checkpoint")
 for get in (get_checkpoint_state, tf.train.get_checkpoint_state):
-    os.remove("run/checkpoint")
     print(get("run").model_checkpoint_path)
 assert not hasattr(get.__wrapped__, "__wrapped__")
 """
