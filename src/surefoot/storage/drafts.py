@@ -130,6 +130,14 @@ def move_descriptor(descriptor: int, source: str, target: str, *, new: bool = Fa
         os.close(other)
 
 
+def overwrite_from(descriptor: int, target: str) -> None:
+    with (
+        open(descriptor, "rb", closefd=False) as file,
+        open(open_shared(target, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), "wb") as sink,
+    ):
+        shutil.copyfileobj(file, sink, 4 << 20)
+
+
 def append(source: str, start: int, descriptor: int) -> None:
     """Adds all of `source` from `start` on, or nothing."""
     end = os.lseek(descriptor, 0, os.SEEK_END)

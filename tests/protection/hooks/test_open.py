@@ -238,6 +238,35 @@ def test_a_failed_new_file_appears_only_if_small_and_can_be_removed_either_way(t
         assert names_in(tmp_path) == []
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="A deleted file cannot be kept there")
+@pytest.mark.parametrize("name", ["last.pt", "new.zip"])
+@pytest.mark.parametrize("mode", ["ab", "r+b"])
+@pytest.mark.parametrize("asks_the_size", [False, True])
+def test_a_download_that_breaks_off_can_be_continued(old, name, mode, asks_the_size):
+    path, whole = old.with_name(name), b"old" + LARGE + b"end"
+    done = len(whole) - 3
+    with contextlib.suppress(ConnectionError), open(path, "wb") as file:
+        file.write(whole[:done])
+        raise ConnectionError
+    assert names_in(old.parent) == ["last.pt"]
+    if asks_the_size:
+        done = path.stat().st_size if path.exists() else 0
+    with open(path, mode if done else "ab") as file:
+        file.seek(done)
+        file.write(whole[done:])
+    is_whole = on_disk(path) == whole
+    assert is_whole
+
+
+@pytest.mark.parametrize("take", [pickle.load, next])
+def test_a_new_file_is_whole_when_its_source_runs_out(tmp_path, take):
+    source, path = io.BytesIO(pickle.dumps(LARGE)), tmp_path / "new.pkl"
+    with contextlib.suppress(EOFError, StopIteration), open(path, "wb") as file:
+        while True:
+            pickle.dump(take(source), file)
+    assert len(on_disk(path) or b"") > len(LARGE)
+
+
 def test_what_took_long_to_write_is_kept_aside(old, monkeypatch, said):
     monkeypatch.setattr(rewriting, "WORTH_KEEPING_SECONDS", -1)
     with pytest.raises(KeyError), open(old, "wb") as file:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from surefoot.protection import destinations, importing
-from surefoot.protection.opening import Replacement, diverted
+from surefoot.protection.opening import Replacement, continuing, diverted
 from surefoot.storage import drafts
 
 
@@ -89,6 +89,10 @@ def find(path: object) -> Diversion | None:
 
 class _Look(Replacement):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if continuing.beginnings and args and (text := _text(args[0])):
+            is_own = getattr(_resolving, "now", False)
+            if not (is_own or sys._getframe(1).f_globals.get("__name__") in _STORE):
+                continuing.forget(text)
         if diverted and args and kwargs.get("dir_fd") is None and (diversion := find(args[0])):
             # The store has to see what is really there, and a link is still a link.
             is_store = sys._getframe(1).f_globals.get("__name__") in _STORE
@@ -127,6 +131,7 @@ def _on_file(path: object, *_: object) -> None:
 
 
 def _on_remove(path: object, *_: object) -> None:
+    continuing.forget(_text(path))
     if withheld and (whole := destinations.absolute(_text(path))) in withheld:
         withheld.discard(whole)
         os.close(drafts.create(whole))
@@ -182,6 +187,8 @@ def _after_fork_in_child() -> None:
     for diversion in _everything():
         diversion.disown()
     diverted.clear()
+    for path in list(continuing.beginnings):
+        continuing.forget(path)
 
 
 @functools.cache

@@ -15,7 +15,14 @@ from surefoot import _exit
 from surefoot._text import cause, quoted
 from surefoot.errors import SurefootError
 from surefoot.protection import transaction, undo
-from surefoot.protection.opening import diversions, leftovers, publishing, samples, unwinding
+from surefoot.protection.opening import (
+    continuing,
+    diversions,
+    leftovers,
+    publishing,
+    samples,
+    unwinding,
+)
 from surefoot.protection.session import session
 from surefoot.storage import descriptors, drafts, files, local, retry
 
@@ -104,6 +111,10 @@ class Rewrite:
             self._first_flush = self._first_flush or time.monotonic()
             is_unwinding = unwinding.is_unwinding(self.earlier_error)
             self._was_interrupted = is_unwinding and unwinding.is_within("__exit__")
+
+    def note_end_of_block(self, error: BaseException | None) -> None:
+        is_complete = not self._old and unwinding.is_end_of_input(error)
+        self.has_failed = unwinding.is_failure(error) and not is_complete
 
     def is_flushed(self) -> bool:
         return bool(self._flushes) and self._flushed_size == self._position()
@@ -222,6 +233,8 @@ class Rewrite:
     def _withhold(self, size: int) -> None:
         outcome = "the earlier version stands" if self._old else "there is no such file"
         message = f"Writing {quoted(self.path)} was cut short, so {outcome}."
+        if not self.last_write_failed:
+            continuing.remember(self.path, self._draft, size)
         is_long = time.monotonic() - self._opened_at > WORTH_KEEPING_SECONDS
         if size and is_long and not self.last_write_failed:
             message += f" What had been written is at {quoted(leftovers.keep(self._draft))}."
@@ -318,7 +331,7 @@ class _Closing:
     closed: Any
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
-        self.rewrite.has_failed = unwinding.is_failure(error)
+        self.rewrite.note_end_of_block(error)
         self.close()  # type: ignore[attr-defined]
 
     def __del__(self) -> None:

@@ -9,7 +9,15 @@ from collections.abc import Callable
 from typing import Any
 
 from surefoot.protection import destinations, recovery, sets, transaction
-from surefoot.protection.opening import diversions, diverted, leftovers, logs, rewriting, samples
+from surefoot.protection.opening import (
+    continuing,
+    diversions,
+    diverted,
+    leftovers,
+    logs,
+    rewriting,
+    samples,
+)
 from surefoot.protection.session import session
 from surefoot.storage import drafts, files, staging
 
@@ -36,6 +44,8 @@ def route(
 ) -> Any:
     if _WINDOWS and is_checkpoint and _FORBIDDEN.search(name.removeprefix("\\\\?\\"), 2):
         return _under_legal_name(plain, file, mode, args, kwargs)
+    if is_checkpoint and continuing.beginnings:
+        continuing.before_opening(name, mode)
     is_log = _WINDOWS and mode in _APPENDING
     if is_checkpoint or is_log:
         folder = name[: max(name.rfind("/"), name.rfind(os.sep)) + 1]

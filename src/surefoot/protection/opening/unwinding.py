@@ -15,6 +15,12 @@ def is_failure(error: BaseException | None) -> bool:
     return error is not None and not isinstance(error, GeneratorExit)
 
 
+def is_end_of_input(error: BaseException | None) -> bool:
+    """A loop over `next` or `pickle.load` ends so when all has gone well."""
+    is_last_pickle = isinstance(error, EOFError) and error.args == ("Ran out of input",)
+    return is_last_pickle or isinstance(error, StopIteration)
+
+
 def _came_from_signal(error: BaseException) -> bool:
     """A signal handler is given the frame that it interrupts."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
