@@ -536,6 +536,25 @@ def test_the_end_of_a_script(tmp_path):
     assert names_in(tmp_path) == names
 
 
+@posix
+def test_what_a_pools_worker_has_flushed_outlives_the_pool(tmp_path):
+    code = """if True:
+        import multiprocessing, os, signal
+        def work():
+            global log
+            log = open("results.pkl", "wb")
+            log.write(b"result")
+            log.flush()
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.apply(work)
+            pool.apply_async(signal.pause)
+            # The worker is busy or about to be, so leaving the block ends it with a signal.
+            print(os.listdir())
+    """
+    assert script(tmp_path, code).stdout.strip() == "['results.pkl']"
+    assert on_disk(tmp_path / "results.pkl") == b"result"
+
+
 def test_a_kill_spares_old_files_and_streams_and_the_next_process_tidies_up(old):
     code = """if True:
         import os, pickle, time

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from surefoot.protection import importing
+from surefoot.protection import importing, opening
 from surefoot.protection.hooks import known_flags
 
 TYPE_CHECKING = False
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 def install() -> None:
     importing.after("shutil", _shutil)
     importing.after("argparse", _argparse)
+    importing.after("multiprocessing.queues", _queues)
 
 
 def _shutil(module: ModuleType) -> None:
@@ -26,6 +27,10 @@ def _shutil(module: ModuleType) -> None:
 
 def _argparse(module: ModuleType) -> None:
     _replace(module.ArgumentParser, "parse_known_args", _parse_known_args)
+
+
+def _queues(module: ModuleType) -> None:
+    _replace(module.SimpleQueue, "put", _put)
 
 
 def _replace(owner: Any, name: str, around: Callable[..., Any]) -> None:
@@ -57,6 +62,15 @@ def _copyfile(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     from surefoot.protection.hooks import shutil
 
     return patching.call_through(shutil.copyfile, original, args, kwargs)
+
+
+def _put(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A pool's worker hands in its result so, and `with Pool()` may then end it by a signal."""
+    if opening.diverted:
+        from surefoot.protection.opening import diversions
+
+        diversions.reveal_this_threads()
+    return original(*args, **kwargs)
 
 
 def _parse_known_args(original: Callable[..., Any], parser: Any, *args: Any, **kwargs: Any) -> Any:

@@ -125,6 +125,10 @@ def _is_this_threads(diversion: Diversion) -> bool:
     return diversion.thread == threading.get_ident()
 
 
+def reveal_this_threads() -> None:
+    _reveal(_is_this_threads)
+
+
 def _on_file(path: object, *_: object) -> None:
     if diversion := find(path):
         diversion.reveal()
@@ -171,7 +175,7 @@ _EVENTS: dict[str, Callable[..., None]] = {
     **dict.fromkeys(("fcntl.flock", "fcntl.lockf", "msvcrt.locking"), _on_descriptor),
     "mmap.__new__": _on_descriptor,
     "os.remove": _on_remove,
-    "os.exec": lambda *_: _reveal(_is_this_threads),
+    "os.exec": lambda *_: reveal_this_threads(),
 }
 
 
@@ -207,6 +211,4 @@ def _install() -> None:
     _Exit(os._exit, "os")
     importing.replace_copies()
     if sys.platform != "win32":
-        os.register_at_fork(
-            before=lambda: _reveal(_is_this_threads), after_in_child=_after_fork_in_child
-        )
+        os.register_at_fork(before=reveal_this_threads, after_in_child=_after_fork_in_child)
