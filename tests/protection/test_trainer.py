@@ -70,6 +70,21 @@ def test_the_files_are_those_of_a_plain_run_and_a_seal(finished):
     assert out == sorted([*plain, "checkpoint-6/.surefoot-seal", "checkpoint-8/.surefoot-seal"])
 
 
+def test_what_a_callback_makes_of_a_new_checkpoint_is_sealed(run, tmp_path):
+    output = run("""
+        class Slim(hf.TrainerCallback):
+            def on_save(self, args, state, control, **_):
+                os.remove(f"out/checkpoint-{state.global_step}/optimizer.pt")
+                torch.save({}, f"out/checkpoint-{state.global_step}/training_args.bin")
+        (made := trainer(max_steps=4)).add_callback(Slim)
+        made.train()
+        print("last", hf.trainer_utils.get_last_checkpoint("out"))
+        Path("out/checkpoint-4/training_args.bin").write_bytes(b"damage")
+        print("then", hf.trainer_utils.get_last_checkpoint("out"))
+    """)
+    assert "last out/checkpoint-4" in output and "then out/checkpoint-2" in output
+
+
 @pytest.mark.parametrize("lora", [False, True])
 def test_it_resumes_after_a_kill_in_the_middle_of_a_save(run, tmp_path, lora):
     with pytest.raises(AssertionError, match=KILLED):

@@ -206,6 +206,21 @@ def writing(
     opened.seal()
 
 
+@contextlib.contextmanager
+def amending(folder: Any) -> Iterator[None]:
+    """What the block replaces or deletes in a sealed set is meant, so the seal follows it."""
+    from surefoot.protection import undo
+
+    store, before = None, {}
+    with contextlib.suppress(OSError):  # The save stands, whatever the storage says now.
+        if store := _existing(folder):
+            before = patterns.matching(store, EVERYTHING)
+    yield
+    if store and before:
+        with transaction.as_save_error(store.locate()):
+            undo.amend(store, before)
+
+
 def is_inside(path: Any) -> bool:
     """Whether an open set will flush and seal this file, so that it may be written in place."""
     if not (_open and (whole := _path(path))):

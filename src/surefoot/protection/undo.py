@@ -131,9 +131,7 @@ class Save:
             sealed = {**self._others_sealed(), **self._flush_and_checksum(written)}
             _flush_folders(folder, [*written, *ignored, *marker.before.keys() - found.keys()])
             modified = max(folder.stat(name).modified for name in written)
-            with folder.replace(SEAL) as sink:
-                sink.write(codec.encode(Seal(marker.save, modified, sealed)))
-            files.set_modified(folder.locate(SEAL), modified)  # A copy can then be told from it.
+            _write_seal(folder, Seal(marker.save, modified, sealed))
         with contextlib.suppress(OSError):  # The save stands, and the next one here tidies up.
             go_on(folder)
         self.let_go()
@@ -193,6 +191,29 @@ class Save:
     def let_go(self) -> None:
         self._ended.set()
         _own_saves.discard(self._marker.save)
+
+
+def amend(folder: LocalStore, before: dict[str, FileInfo]) -> None:
+    """Seals anew the sealed files that differ from `before`, and leaves out those that are gone."""
+    if not (seal := seals.read_seal(folder)):
+        return
+    found = {name: info for name in seal.files if (info := folder.find(name))}
+    changed = [name for name, info in found.items() if info != before.get(name)]
+    gone = (seal.files.keys() & before.keys()) - found.keys()
+    if not (changed or gone):
+        return
+    flush(folder, changed)
+    _flush_folders(folder, [*changed, *gone])
+    sealed = {name: each for name, each in seal.files.items() if name not in gone}
+    sealed.update({name: seals.checksum(folder, name) for name in changed})
+    modified = max([seal.modified, *(found[name].modified for name in changed)])
+    _write_seal(folder, Seal(seal.save, modified, sealed))
+
+
+def _write_seal(folder: LocalStore, seal: Seal) -> None:
+    with folder.replace(SEAL) as sink:
+        sink.write(codec.encode(seal))
+    files.set_modified(folder.locate(SEAL), seal.modified)  # A copy can then be told from it.
 
 
 def flush(folder: LocalStore, names: Sequence[str]) -> None:

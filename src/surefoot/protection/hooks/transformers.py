@@ -18,6 +18,7 @@ from surefoot.protection.session import session
 
 _CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")
 _STATE = "trainer_state.json"  # Trainer writes it last.
+_JUST_SAVED = "_surefoot_just_saved"  # an attribute of a CallbackHandler
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 
 # While Trainer saves, this holds what has to wait for the seal.
@@ -42,6 +43,7 @@ def _trainer(module: ModuleType) -> None:
     patching.intercept(trainer, "_save_checkpoint", _save_checkpoint, "trial")
     patching.intercept(trainer, "train", _train, "resume_from_checkpoint")
     patching.intercept(trainer, "_load_best_model", _load_best_model)
+    patching.intercept(module.CallbackHandler, "on_save", _on_save)
 
 
 @patching.on_import("transformers.modeling_utils", protects="save_pretrained")
@@ -135,11 +137,21 @@ def _save_checkpoint(call: Call) -> Any:
             result = call()
     finally:
         _after_seal.reset(token)
+    if trainer.args.should_save:
+        setattr(trainer.callback_handler, _JUST_SAVED, folder)
     for work in waiting:
         work()
     if trainer.args.should_save and (trainer.args.save_total_limit or 0) > 0:
         _prune_broken(trainer, run)
     return result
+
+
+def _on_save(call: Call) -> Any:
+    """Callbacks slim a new checkpoint down, or put other weights in it."""
+    if not (folder := vars(call["self"]).pop(_JUST_SAVED, None)):
+        return call()
+    with sets.amending(folder):
+        return call()
 
 
 def _prune_broken(trainer: Any, run: str) -> None:
