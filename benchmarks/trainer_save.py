@@ -19,7 +19,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 import surefoot
 
-ROUNDS = 7
+ROUNDS = 20
 
 
 def serve(trainer, folder, is_protected, pipe):
@@ -57,7 +57,12 @@ def main(folder):
         pipe.send(step)
         return pipe.recv()
 
-    rounds = [[save(pipe, step) for pipe in pipes] for step in range(1, ROUNDS + 2)][1:]
+    def both(step):
+        """Who goes first alternates, since the second reuses memory that the first has freed."""
+        order = 1 if step % 2 else -1
+        return [save(pipe, step) for pipe in pipes[::order]][::order]
+
+    rounds = [both(step) for step in range(1, ROUNDS + 2)][1:]
     for name, results in zip(
         ("plain + flush", "protected"), zip(*rounds, strict=True), strict=True
     ):
