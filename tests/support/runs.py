@@ -56,7 +56,8 @@ def data_of(checkpoint):
 def flip(path, offset, bit=0x10):
     data = bytearray(path.read_bytes())
     data[offset] ^= bit
-    path.write_bytes(data)
+    with open(path, "r+b") as file:  # Protection would take a rewrite for a save.
+        file.write(data)
 
 
 def litter(path):

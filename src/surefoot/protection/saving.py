@@ -40,6 +40,7 @@ def save(
     path = destinations.absolute(text)
     if transaction.is_staged(path) or sets.is_inside(path):
         return plainly()  # An outer saver is already being protected.
+    sets.release(path)
     name = os.path.basename(path)
     ending = os.sep if os.path.basename(text) in ("", ".") else ""
 

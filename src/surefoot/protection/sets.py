@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from surefoot._text import quoted
+from surefoot.codec.seal import SEAL
 from surefoot.errors import DamagedError, SurefootError
 from surefoot.protection import destinations, launcher, transaction
 from surefoot.protection.session import session
@@ -219,6 +220,16 @@ def amending(folder: Any) -> Iterator[None]:
     if store and before:
         with transaction.as_save_error(store.locate()):
             undo.amend(store, before)
+
+
+def release(path: str) -> None:
+    """The script is about to save over this one file, which a seal must then not call damage."""
+    folder, name = os.path.split(path)
+    with contextlib.suppress(OSError, SurefootError):  # The save itself will meet the fault.
+        if not _open and session.disk.find(os.path.join(folder, SEAL)):
+            from surefoot.protection import undo
+
+            undo.release(session.disk.child(folder), name)
 
 
 def is_inside(path: Any) -> bool:

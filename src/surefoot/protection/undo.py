@@ -210,6 +210,12 @@ def amend(folder: LocalStore, before: dict[str, FileInfo]) -> None:
     _write_seal(folder, Seal(seal.save, modified, sealed))
 
 
+def release(folder: LocalStore, name: str) -> None:
+    if (seal := seals.read_seal(folder)) and name in seal.files:
+        kept = {file: sealed for file, sealed in seal.files.items() if file != name}
+        _write_seal(folder, seal._replace(files=kept))
+
+
 def _write_seal(folder: LocalStore, seal: Seal) -> None:
     with folder.replace(SEAL) as sink:
         sink.write(codec.encode(seal))

@@ -65,6 +65,16 @@ def test_the_files_are_stocks(tmp_path, limit):
     assert (last / ".surefoot-seal").exists()
 
 
+def test_a_file_that_the_script_saves_again_by_itself_is_no_damage(tmp_path):
+    job, folder = Job(tmp_path, numbered=False), tmp_path / "state"
+    job.save(1, folder=folder)
+    job.model.weight.data[:] = job.optimizer.param_groups[0]["lr"] = 2
+    job.accelerator.save_model(job.model, folder)
+    with open(folder / "optimizer.bin", "wb") as file:
+        torch.save(job.optimizer.state_dict(), file)
+    assert Job(tmp_path, numbered=False).load(folder) == 2
+
+
 @pytest.mark.parametrize("numbered", [True, False])
 def test_a_save_that_fails_leaves_the_one_before(tmp_path, numbered):
     job, folder = Job(tmp_path, numbered, limit=1), None if numbered else tmp_path / "state"

@@ -174,6 +174,8 @@ def _rewrite(file: str | bytes, name: str, mode: str, buffering: int) -> Any:
     is_worth_it = _may_replace(path, old) if old else not samples.is_next(path)
     if not is_worth_it:
         return None
+    if old:
+        sets.release(path)
     return rewriting.Rewrite(path, old).open(file, mode, buffering)
 
 
