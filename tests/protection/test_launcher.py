@@ -65,9 +65,23 @@ def test_wrong_usage(tmp_path):
         ([], "Missing argument"),
         (["absent.py"], "no script 'absent.py'"),
         (["--warn", "x.py"], "'--warn' is not an option"),
+        (["--patience"], "requires an argument"),
+        (["--patience", "nan", "-m", "x"], "0 or more seconds"),
     ]:
         done = run(*arguments)
         assert done.returncode == 2 and words in done.stderr and "Traceback" not in done.stderr
+
+
+def test_patience_reaches_children_and_outlasts_a_bare_protect(tmp_path):
+    text = """
+import subprocess, sys, surefoot
+SHOW = "from surefoot.protection import launcher; print(launcher.patience())"
+for options in ({}, {"patience": 7}):
+    surefoot.protect(**options)
+    subprocess.run([sys.executable, "-c", SHOW])
+"""
+    for flags, first in [([], 600.0), (["--patience", "2.5"], 2.5), (["--patience=0"], 0.0)]:
+        assert run(*flags, script(tmp_path, text)).stdout == f"{first}\n7.0\n"
 
 
 @portable

@@ -28,7 +28,7 @@ def _surefoot() -> None:
     """A training run never dies, and never loses work, over a file."""
 
 
-app.command(cls=run.Command, options_metavar="[--warn-only]")(run.run)
+app.command(cls=run.Command, options_metavar="[OPTIONS]")(run.run)
 app.command()(inspecting.doctor)
 app.command()(inspecting.ls)
 app.command()(inspecting.show)

@@ -8,13 +8,18 @@ from typer.core import TyperCommand
 
 from surefoot._text import quoted
 
-_OWN_OPTIONS = ("--warn-only", "-h", "--help")
+# Each option of `surefoot run`, with the number of values that follow it.
+_OWN_OPTIONS = {"--warn-only": 0, "--patience": 1, "-h": 0, "--help": 0}
 
 
 class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """All that follows our own options is Python's, even `--help` and `--`."""
-        own = next((n for n, word in enumerate(args) if word not in _OWN_OPTIONS), len(args))
+        own = 0
+        while own < len(args) and (option := args[own].partition("=")[0]) in _OWN_OPTIONS:
+            own += _OWN_OPTIONS[option] + (option == args[own]) or 1
+        if own > len(args):
+            return super().parse_args(ctx, args)  # The parser says which value is missing.
         rest = args[own + 1 :] if args[own : own + 1] == ["--"] else args[own:]
         return super().parse_args(ctx, [*args[:own], "--", *rest])
 
@@ -24,6 +29,10 @@ def run(
     warn_only: Annotated[
         bool, typer.Option("--warn-only", help="Warn of a doubtful flag or path; do not stop.")
     ] = False,
+    patience: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="How long to wait out an outage.  [default: 600]"),
+    ] = None,
 ) -> None:
     """Run a training script, unchanged, with its saves protected.
 
@@ -43,4 +52,9 @@ def run(
         raise typer.BadParameter(
             f"there is no script {quoted(first)}. Give its path, or -m and a module's name."
         )
+    if patience is not None:
+        try:
+            launcher.set_patience(patience)
+        except ValueError as error:
+            raise typer.BadParameter(str(error)) from None
     raise SystemExit(launcher.run_python(command, warn_only=warn_only))

@@ -10,14 +10,20 @@ import sys
 _is_protected = False
 
 
-def protect() -> None:
+def protect(*, patience: float | None = None) -> None:
     """Does what `surefoot run` does, for this process and the Python processes that it starts.
 
-    Libraries may be imported before or after. Calling it again changes nothing.
+    Libraries may be imported before or after. Calling it again changes only what it is given.
+
+    Args:
+        patience: Seconds that storage may be unreachable before a save or a load raises. It is 600
+            unless `surefoot run --patience` or an earlier call has set it.
     """
     global _is_protected
     from surefoot.protection import hooks, launcher
 
+    if patience is not None:
+        launcher.set_patience(patience)
     if not _is_protected:
         _is_protected = True
         atexit.register(_finish)

@@ -8,11 +8,33 @@ import os
 import sys
 
 VARIABLE = "SUREFOOT_PROTECT"  # boot/sitecustomize.py reads it
+_PATIENCE = "SUREFOOT_PATIENCE"
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 
 
 def warn_only() -> bool:
     return os.environ.get(VARIABLE) == "warn"
+
+
+def patience() -> float:
+    """Seconds that storage may be unreachable before a protected save or load raises."""
+    try:
+        return _seconds(float(os.environ[_PATIENCE]))
+    except (KeyError, ValueError):
+        return 600.0
+
+
+def set_patience(seconds: float) -> None:
+    """Sets it for this process and for those that it starts."""
+    os.environ[_PATIENCE] = repr(_seconds(seconds))
+
+
+def _seconds(value: float) -> float:
+    if isinstance(value, bool) or not hasattr(value, "__float__"):
+        raise TypeError(f"patience must be a number of seconds, not {value!r}.")
+    if not value >= 0:
+        raise ValueError(f"patience must be 0 or more seconds, not {value!r}.")
+    return float(value)
 
 
 def protect_children(*, warn_only: bool) -> None:
