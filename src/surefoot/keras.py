@@ -20,7 +20,8 @@ from surefoot._text import quoted
 from surefoot.catalog import retention
 from surefoot.catalog.retention import Keep
 from surefoot.errors import NotFoundError, SaveError
-from surefoot.run.checkpoint import load, plain_metrics
+from surefoot.run.checkpoint import plain_metrics
+from surefoot.run.mirror import peek
 from surefoot.run.writer import Run
 from surefoot.state.workers import PerWorker
 from surefoot.storage.paths import PathArgument
@@ -43,7 +44,7 @@ class CheckpointCallback:
         path: The folder, which belongs to one call of `fit`.
         every_steps: Save every so many batches, rather than after every epoch.
         every_seconds: Save once this long has passed, rather than after every epoch.
-        keep, background, max_failures, distributed: As for `Run`.
+        keep, background, max_failures, distributed, mirror: As for `Run`.
     """
 
     # It derives from no `Callback`, since a process can hold two Kerases and either may call it.
@@ -59,6 +60,7 @@ class CheckpointCallback:
         background: bool = True,
         max_failures: int = 3,
         distributed: bool | None = None,
+        mirror: PathArgument | None = None,
     ) -> None:
         if every_steps is not None:
             whole_number("every_steps", every_steps, 1)
@@ -72,6 +74,7 @@ class CheckpointCallback:
             "background": background,
             "max_failures": max_failures,
             "distributed": distributed,
+            "mirror": mirror,
         }
         metric = keep.metric if isinstance(keep, Keep) else None
         self._score = metric if metric and metric.startswith("val_") else None
@@ -180,7 +183,7 @@ class CheckpointCallback:
         """Keras 3 on TensorFlow builds a model only at its first batch, too late to load it."""
         if not self._model.built and hasattr(self._model, "_initial_epoch"):
             with contextlib.suppress(NotFoundError):
-                load(self._path, {"fit": self._progress})
+                peek(self._path, self._options["mirror"], {"fit": self._progress})
                 self._model.build_from_config(json.loads(self._progress.saved_build))
 
     def _start_at(self, epoch: int | None) -> None:

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
-from surefoot import _engines, _exit, _threads
+from surefoot import _exit, _threads
 from surefoot._logging import log
 from surefoot._numbers import whole_number
 from surefoot._text import quoted, remedy
@@ -18,15 +18,11 @@ from surefoot.catalog.retention import Keep
 from surefoot.codec.manifest import Manifest
 from surefoot.errors import SaveError
 from surefoot.run.checkpoint import Checkpoint, plain_metrics
-from surefoot.run.destination import open_folder
 from surefoot.run.job import Job
-from surefoot.run.saver import OvertakenError, Saver
+from surefoot.run.mirror import open_saver
+from surefoot.run.saver import OvertakenError
 from surefoot.run.signals import StopSignals
-from surefoot.run.workers import opening
-from surefoot.run.workers.follower import Follower
-from surefoot.run.workers.team import Team
 from surefoot.state import Captured, Options, Rename, Snapshotter, capture
-from surefoot.storage import open_store
 from surefoot.storage.paths import PathArgument
 
 State = TypeVar("State")
@@ -45,6 +41,8 @@ class Run:
         max_failures: How many saves in a row may fail before the next one raises.
         distributed: Where there are several workers, True to save from all together, each
             making the same calls in the same order, or False to save from this process alone.
+        mirror: A second folder or bucket, filled in the background. `resume` takes the newest
+            checkpoint that verifies in either place, and `close` waits for the mirror.
 
     Example:
         >>> for attempt in ("first", "second"):
@@ -64,18 +62,12 @@ class Run:
         background: bool = True,
         max_failures: int = 3,
         distributed: bool | None = None,
+        mirror: PathArgument | None = None,
     ) -> None:
         rule = retention.as_rule(keep)
         self._max_failures = whole_number("max_failures", max_failures, 1)
         self._background = background
-        self._saver: Saver | Follower
-        self._team: Team | None = None
-        if group := _engines.choose(path, distributed):
-            self._team, self._saver = opening.open_together(group, path, rule)
-            self._store = self._team.store
-        else:
-            self._store = open_store(path, writing=True)
-            self._saver = Saver(open_folder(self._store), rule)
+        self._store, self._team, self._saver = open_saver(path, rule, distributed, mirror)
         self._stop_agreed = False
         self._keep = retention.to_json(rule)
         self._signals = StopSignals()
@@ -232,8 +224,11 @@ class Run:
             self._closed = True
             try:
                 self._settle_last()  # A signal handler may have saved just before that line.
-                self._saver.close()
                 self._snapshotter.release()
+                self._saver.close()  # This raises if the mirror is behind.
+            except SaveError:
+                self.wait()  # A save that reached neither place is the worse news.
+                raise
             finally:
                 raised_by_handler = self._signals.restore()
             self.wait()
