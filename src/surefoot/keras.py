@@ -60,7 +60,7 @@ class CheckpointCallback:
         background: bool = True,
         max_failures: int = 3,
         distributed: bool | None = None,
-        mirror: PathArgument | None = None,
+        mirror: "PathArgument | None" = None,
     ) -> None:
         if every_steps is not None:
             whole_number("every_steps", every_steps, 1)

@@ -62,7 +62,7 @@ class Run:
         background: bool = True,
         max_failures: int = 3,
         distributed: bool | None = None,
-        mirror: PathArgument | None = None,
+        mirror: "PathArgument | None" = None,
     ) -> None:
         rule = retention.as_rule(keep)
         self._max_failures = whole_number("max_failures", max_failures, 1)

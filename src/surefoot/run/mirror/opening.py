@@ -24,7 +24,7 @@ def open_saver(
     path: PathArgument,
     keep: Keep | None,
     distributed: bool | None,
-    mirror: PathArgument | None,
+    mirror: "PathArgument | None",
     patience: float = 600,
 ) -> Opened:
     """With a mirror, the saver's `resume` and `close` wait for it, for up to `patience`.
@@ -40,6 +40,8 @@ def open_saver(
     return Opened(store, None, Saver(open_folder(store), keep))
 
 
-def peek(path: PathArgument, mirror: PathArgument | None, into: Any, patience: float = 600) -> None:
+def peek(
+    path: PathArgument, mirror: "PathArgument | None", into: Any, patience: float = 600
+) -> None:
     """Loads part of a run's state ahead of `resume`. Raises `NotFoundError` if nothing is saved."""
     load(path, into)
