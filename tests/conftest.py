@@ -6,7 +6,9 @@ The markers are declared in pyproject.toml and explained in docs/development.md.
 import ast
 import os
 import re
+import shutil
 import sys
+import tempfile
 from importlib import metadata
 from pathlib import Path
 
@@ -27,10 +29,13 @@ ON_WINDOWS = sys.platform == "win32"
 ON_TF210 = _beside_tensorflow_2_10()
 
 
-def pytest_configure() -> None:
+def pytest_configure(config: pytest.Config) -> None:
     # A child process must import this checkout, whichever Surefoot may be installed.
     paths = [str(ROOT / "src"), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    # This is for fixtures that outlive a test. Each test has a folder of its own, in `rescue_root`.
+    rescued = os.environ["SUREFOOT_RESCUE"] = tempfile.mkdtemp(prefix="surefoot-rescued-")
+    config.add_cleanup(lambda: shutil.rmtree(rescued, ignore_errors=True))
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # announces itself at any log level
     # Several suites share the cores: idle OpenMP threads would spin, and timings mean little.
@@ -114,6 +119,15 @@ def corpus() -> Path:
 def scenarios() -> Path:
     """Unchanged training scripts, each of which fails over a file."""
     return _shared("scenarios")
+
+
+@pytest.fixture(autouse=True)
+def rescue_root(tmp_path_factory):
+    """Where this test's saves are rescued to, its children's too. It is made only if one is."""
+    folder = tmp_path_factory.getbasetemp() / "rescued" / os.urandom(4).hex()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SUREFOOT_RESCUE", str(folder))
+        yield folder
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,8 @@ Ctrl-C can leave one held for good. The calling thread therefore uses none of th
 
 import _thread
 import contextlib
+import contextvars
+import functools
 import math
 import threading
 import time
@@ -92,6 +94,14 @@ def start(work: Callable[[], object], name: str, daemon: bool = False) -> Task |
     return None if task._cancel() else task
 
 
+def start_helper(work: Callable[[], object], name: str) -> Task | None:
+    """Like `start`, for a share of the caller's own work, whose progress it counts towards.
+
+    The thread is a daemon, so that one that hangs or is never joined lets the process end.
+    """
+    return start(functools.partial(contextvars.copy_context().run, work), name, daemon=True)
+
+
 def in_task() -> bool:
     """Whether `start` made the calling thread."""
     return hasattr(_this_thread, "is_task")
@@ -118,7 +128,7 @@ def for_each(work: Callable[[T], object], items: Iterable[T], threads: int = 2) 
             errors.append(error)
 
     try:
-        helpers = [start(drain, "worker") for _ in range(min(threads, len(waiting)) - 1)]
+        helpers = [start_helper(drain, "worker") for _ in range(min(threads, len(waiting)) - 1)]
         drain()
     finally:
         waiting.clear()

@@ -28,7 +28,13 @@ class PathError(SurefootError, OSError):
 
 
 class SaveError(SurefootError, OSError):
-    """A save did not commit. Earlier checkpoints are untouched."""
+    """A save did not commit. Earlier checkpoints are untouched.
+
+    Attributes:
+        rescued: Where on a local disk the state was put instead, or None.
+    """
+
+    rescued: str | None = None
 
 
 class DamagedError(SurefootError, ValueError):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from surefoot import _threads
+from surefoot.storage import progress
 from surefoot.storage.bucket_client import Client, for_bucket
 from surefoot.storage.bucket_upload import Upload
 from surefoot.storage.local import leftover_name
@@ -103,8 +104,9 @@ class BucketStore:
         return min(ends)
 
     def _read_range(self, name: str, offset: int, view: memoryview) -> int:
+        progress.proceed()
         try:
-            with self._reading(name) as key:
+            with self._reading(name) as key, progress.transferring(self.read_threads * len(view)):
                 found = self._client.store.get_range(key, start=offset, end=offset + len(view))
         except OSError as error:
             if error.errno != errno.ERANGE:

@@ -11,7 +11,7 @@ from typing import Any
 
 from surefoot._text import quoted
 from surefoot.errors import PathError
-from surefoot.storage import bucket_errors, bucket_settings
+from surefoot.storage import bucket_errors, bucket_settings, progress
 from surefoot.storage.paths import Url
 from surefoot.storage.protocol import failure
 
@@ -83,6 +83,7 @@ class Client:
     def request(self, *, of_file: bool = False) -> Iterator[None]:
         """Goes around every call into obstore. `of_file`: the file may well be absent."""
         global _user
+        progress.note()
         _user = _user or os.getpid()
         if _user != os.getpid():
             # Its threads are gone, so the call would hang. A new client would hang the parent too.

@@ -5,7 +5,7 @@ import errno
 import os
 from typing import Any
 
-from surefoot.storage import bucket_errors
+from surefoot.storage import bucket_errors, progress
 from surefoot.storage.bucket_client import Client
 from surefoot.storage.protocol import Buffer
 
@@ -13,6 +13,7 @@ _SMALL = 1 << 20
 _PART = 8 << 20
 _MOST_PARTS = 10_000  # on S3 and GCS; Azure allows more
 _PARTS_IN_FLIGHT = 8
+_SLOW_LINK = 10  # A home's uplink is so many times slower than a slow disk.
 _MARK = "surefoot"  # the metadata that tells this upload from any other of the same name
 
 
@@ -31,6 +32,7 @@ class Upload:
         self._gathered = bytearray()
         self._writer: Any = None
         self._broken = False
+        self._in_flight = 0  # the most bytes that one call may have to wait for
 
     def write(self, data: Buffer) -> None:
         view = memoryview(data)  # type: ignore[arg-type]
@@ -44,7 +46,9 @@ class Upload:
         if self._broken:  # The caller went on after an error, and would publish a file with a gap.
             raise OSError(errno.EIO, "An earlier write to this file failed")
         self._broken = True
-        with self._client.request():
+        progress.proceed()
+        self._in_flight = min(self._in_flight + len(self._gathered), _PARTS_IN_FLIGHT * self._part)
+        with self._client.request(), self._sending():
             self._writer = self._writer or self._client.open_writer(
                 self._client.store_for_uploads,
                 self._key,
@@ -56,6 +60,9 @@ class Upload:
             self._writer.write(gathered)
         self._broken = False
 
+    def _sending(self) -> contextlib.AbstractContextManager[None]:
+        return progress.transferring(_SLOW_LINK * self._in_flight)
+
     def abandon(self) -> None:
         """Has the service drop the parts that it has, which it would otherwise charge for."""
         writer, self._writer = self._writer, None
@@ -64,11 +71,12 @@ class Upload:
                 writer.__exit__(OSError, OSError(), None)  # Its only way to abort.
 
     def finish(self) -> None:
+        progress.proceed()
         if self._writer or self._broken:
             self._drain()
         writer, self._writer = self._writer, None  # One that has begun to close cannot abort.
         try:
-            with self._client.request():
+            with self._client.request(), self._sending():
                 if writer:
                     writer.close()
                 else:

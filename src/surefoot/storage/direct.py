@@ -10,7 +10,7 @@ import sys
 import numpy as np
 
 from surefoot import _threads
-from surefoot.storage import retry
+from surefoot.storage import progress, retry
 from surefoot.storage.descriptors import PlainFile, flush_descriptor
 
 assert sys.platform == "linux"
@@ -145,8 +145,7 @@ class DirectFile(PlainFile):
         memory = _memory(self._block_size * _BLOCKS)
         for start in range(0, len(memory), self._block_size):
             self._free.put(memory[start : start + self._block_size])
-        # These are daemons, so that an interrupted `close` cannot keep the process from ending.
-        started = (_threads.start(self._drain, "disk", True) for _ in range(_THREADS))
+        started = (_threads.start_helper(self._drain, "disk") for _ in range(_THREADS))
         self._threads.extend(filter(None, started))
         if not self._threads:
             _set_direct(self._descriptor, False)
@@ -199,6 +198,7 @@ class DirectFile(PlainFile):
             if not count:
                 raise OSError(errno.EIO, "The file system accepted no bytes")
             data, offset = data[count:], offset + count
+            progress.note()
 
     def _stop(self) -> None:
         for _ in range(_THREADS):  # Ctrl-C may have kept a started thread off the list.

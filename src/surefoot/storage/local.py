@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from surefoot._text import cause, quoted
-from surefoot.storage import paths, retry
+from surefoot.storage import paths, progress, retry
 from surefoot.storage.descriptors import UNSUPPORTED, NewFile
 from surefoot.storage.mounts import KnownMounts, MountGuard
 from surefoot.storage.protocol import Buffer, FileInfo, Sink, read_bytes, write_bytes
@@ -76,9 +76,11 @@ class _FileSink:
     def __init__(self, file: NewFile) -> None:
         self._file = file
         self._gathered = bytearray()
+        self.size = 0
 
     def write(self, data: Buffer) -> None:
         view = memoryview(data)  # type: ignore[arg-type]
+        self.size += len(view)
         if len(view) < _GATHER:
             self._gathered += view
             if len(self._gathered) >= _GATHER:
@@ -93,7 +95,9 @@ class _FileSink:
 
     def _write_all(self, view: memoryview) -> None:
         while view:
-            count = self._file.write(view[:_LARGEST_CALL])
+            progress.proceed()
+            with progress.transferring(min(len(view), _LARGEST_CALL)):
+                count = self._file.write(view[:_LARGEST_CALL])
             if not count:
                 raise OSError(errno.EIO, "The file system accepted no bytes")
             view = view[count:]
@@ -162,6 +166,7 @@ class LocalStore:
 
     def _once(self, name: str, call: Callable[[str], T]) -> T:
         """Calls the system, and lets `FileNotFoundError` through only where it is the truth."""
+        progress.note()
         try:
             return call(self._native(name))
         except OSError as error:
@@ -337,10 +342,13 @@ class LocalStore:
             raise
 
     def _read(self, path: str, offset: int, view: memoryview) -> int:
+        progress.proceed()
         with self._system.open_existing(path) as file:
-            filled = self._system.read_uncached(file, offset, view)
+            with progress.transferring(len(view)):
+                filled = self._system.read_uncached(file, offset, view)
             file.seek(offset + filled)
             while filled < len(view):
+                progress.proceed()
                 count = file.readinto(view[filled : filled + _LARGEST_CALL])
                 if not count:
                     break
@@ -350,6 +358,7 @@ class LocalStore:
     @contextlib.contextmanager
     def create(self, name: str, size: int | None = None, *, flush: bool = True) -> Iterator[Sink]:
         folder, pid = self.folder_of(name), os.getpid()
+        progress.proceed()
         self.require_mount(name)
         try:
             # A new name has no holder to wait for, and a failed try may have used the name up.
@@ -358,10 +367,13 @@ class LocalStore:
             self._once(folder, lambda path: self._make_folders(folder, path))
             file = self._once(name, lambda path: self._system.open_new(path, size))
         try:
-            with contextlib.closing(file):
+            with contextlib.ExitStack() as ending, contextlib.closing(file):
                 sink = _FileSink(file)
                 yield sink
                 sink.drain()
+                ending.enter_context(
+                    progress.transferring(sink.size)
+                )  # Some mounts upload on closing.
                 file.finish(flush)
             if flush:
                 self._once(folder, self._system.flush_folder)
@@ -408,10 +420,12 @@ class LocalStore:
 
     def flush(self, name: str) -> bool:
         """False if a holder forbids it: Windows flushes only through a handle that may write."""
+        watched = progress.current.get() is not None
 
         def flush(path: str) -> OSError | None:
             try:
-                self._system.flush_file(path)
+                with progress.transferring(self._system.stat(path).size if watched else 0):
+                    self._system.flush_file(path)
             except OSError as error:
                 if error.filename is not None:  # The file did not open.
                     raise
@@ -434,6 +448,7 @@ class LocalStore:
         self, source: str, target: str, *, flush: bool = False, patient: bool = True
     ) -> None:
         """Replaces the target, or leaves both as they were. With `flush`, a power cut keeps it."""
+        progress.proceed()
         old, new = self._native(source), self._native(target)
         # An observer hears which of the two is held, as far as that can be told.
         blamed = source if self._observer != Observer() and not self.find(target) else target

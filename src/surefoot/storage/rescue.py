@@ -1,0 +1,99 @@
+"""The private folders, on a local disk, for saves that could not reach their destination.
+
+A destination is an absolute path or a URL. It is taken as text, since its storage may hang.
+"""
+
+import contextlib
+import errno
+import os
+import re
+import stat
+import sys
+from typing import NamedTuple
+
+from surefoot._text import quoted
+from surefoot.storage import local
+from surefoot.storage.protocol import failure
+
+VARIABLE = "SUREFOOT_RESCUE"
+_LABEL = ".destination"  # ends the name of the file, beside a folder, that says what it is for
+_LONGEST_LABEL = 1 << 17
+
+
+class Rescued(NamedTuple):
+    destination: str
+    folder: str
+
+
+def root() -> str:
+    """Not the home folder, which on a cluster is often on the very storage that has failed."""
+    if chosen := os.environ.get(VARIABLE):
+        return os.path.abspath(chosen)
+    if sys.platform == "win32":
+        above = os.environ.get("LOCALAPPDATA") or os.path.expanduser("~")
+        return os.path.join(above, "surefoot-rescue")
+    else:
+        above = (
+            "/var/tmp" if os.access("/var/tmp", os.W_OK) else "/tmp"
+        )  # The first outlasts boots.
+        return os.path.join(above, f"surefoot-rescue-{os.geteuid()}")
+
+
+def make(destination: str) -> str:
+    """Makes the destination's folder if need be, and returns it. Raises `OSError`."""
+    folder, disk = _folder(destination), local.by_path()
+    os.makedirs(root(), 0o700, exist_ok=True)
+    if not _is_trusted(root()):
+        words = f"{quoted(root())} is not a folder that only this user can write to"
+        raise failure(errno.EACCES, words, f"Set {VARIABLE} to one that is.")
+    os.makedirs(folder, 0o700, exist_ok=True)
+    with disk.replace(folder + _LABEL) as sink:
+        sink.write(destination.encode("utf-8", "surrogatepass"))
+    disk.flush_folder(os.path.dirname(root()))
+    return folder
+
+
+def find(destination: str) -> str | None:
+    """The destination's folder, if it holds anything. Makes nothing, and never raises."""
+    with contextlib.suppress(OSError):
+        if _is_trusted(root()) and os.listdir(folder := _folder(destination)):
+            return folder
+    return None
+
+
+def find_all() -> list[Rescued]:
+    """Every folder of this user's that holds anything."""
+    found, disk = [], local.by_path()
+    with contextlib.suppress(OSError):
+        for name in disk.names(root()) if _is_trusted(root()) else ():
+            with contextlib.suppress(OSError, UnicodeError):
+                if name.endswith(_LABEL):
+                    label = disk.read(os.path.join(root(), name), _LONGEST_LABEL)
+                    destination = label.decode("utf-8", "surrogatepass")
+                    if folder := find(destination):
+                        found.append(Rescued(destination, folder))
+    return sorted(set(found))
+
+
+def remove_if_empty(destination: str) -> None:
+    with contextlib.suppress(OSError):
+        os.rmdir(_folder(destination))
+        os.remove(_folder(destination) + _LABEL)
+
+
+def _folder(destination: str) -> str:
+    import hashlib  # It is slow to import, and every protected process imports this module.
+
+    digest = hashlib.sha256(os.path.normcase(destination).encode("utf-8", "surrogatepass"))
+    name = re.sub(r"[^A-Za-z0-9_-]", "_", os.path.basename(destination))[:40]
+    return os.path.join(root(), f"{name}-{digest.hexdigest()[:16]}")
+
+
+def _is_trusted(folder: str) -> bool:
+    """Another user who made the folder first could read a state, or plant one to resume from."""
+    status = os.stat(folder) if os.environ.get(VARIABLE) else os.lstat(folder)
+    if sys.platform == "win32":
+        return stat.S_ISDIR(status.st_mode)
+    else:
+        is_private = status.st_uid == os.geteuid() and not status.st_mode & 0o022
+        return stat.S_ISDIR(status.st_mode) and is_private
