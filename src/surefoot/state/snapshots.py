@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from surefoot import _memory
 from surefoot._threads import for_each
 from surefoot.codec.dtypes import Array, byte_count
 from surefoot.codec.tensors import Source
@@ -39,7 +40,10 @@ class Snapshotter:
         self._pinned = False
 
     def take(self, captured: Captured) -> Captured:
-        """Overwrites the previous snapshot, which must have been finished with."""
+        """Overwrites the previous snapshot, which must have been finished with.
+
+        Raises `MemoryError` if the copy would not fit.
+        """
         changing = {
             name: source
             for name, source in captured.tensors.items()
@@ -54,6 +58,8 @@ class Snapshotter:
         self.release()
         if needed > buffer.size or (streams and not pinned):
             del buffer  # The old buffer goes first, so that two never exist at once.
+            if not _memory.fits(needed):
+                raise MemoryError
             buffer = next(iter(streams)).pinned(needed) if streams else np.empty(needed, "u1")
             pinned = bool(streams)
 
