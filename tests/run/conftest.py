@@ -1,1 +1,1 @@
-from support.fixtures import disk, drive, mount, no_pauses  # noqa: F401
+from support.fixtures import disk, drive, mount, no_pauses, small_disk  # noqa: F401

@@ -43,3 +43,10 @@ def drive(tmp_path):
     """A real mount that stutters, lags or drops on request."""
     with mounts.flaky(tmp_path) as mount:
         yield mount
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A real file system of 14 MB."""
+    with mounts.mounted(tmp_path / "small", options="size=14000000") as folder:
+        yield folder

@@ -5,6 +5,7 @@ sidecars itself, and protection its own stages. An entry whose condition is unkn
 counted nor deleted.
 """
 
+import dataclasses
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -80,6 +81,36 @@ def plan(scan: Scan, rules: Mapping[History, Sequence[Keep]], by: Collector) -> 
                 removals.append(Removal(entry.prefix, CHECKPOINT, entry.size, files))
     removals += _unfinished_saves(scan, by, {by.committed, *(each.name for each in removals)})
     return Plan([*removals, *_leftovers(scan, by)], kept)
+
+
+def plan_room(
+    scan: Scan,
+    rule: Keep | None,
+    coming: Entry,
+    by: Collector,
+    lacking: int,
+    spared: Collection[str | None],
+) -> list[Removal]:
+    """What may go before a commit that lacks so many bytes.
+
+    That is all the garbage, and as few as will do of the checkpoints that the commit of `coming`
+    would prune. No checkpoint goes if that would not be enough. The save may yet fail, so the
+    newest and the best so far stay too.
+    """
+    removals = plan(scan, {}, by).removals
+    lacking -= sum(each.bytes for each in removals)
+    history = native.NATIVE.name, coming.about.history
+    if lacking <= 0 or not rule or not (entries := scan.histories().get(history)):
+        return removals
+    least = Keep(best=min(rule.best, 1), metric=rule.metric, mode=rule.mode)
+    spared = {*spared, *(entry.prefix for entry in retention.reasons_to_keep(entries, [least]))}
+    afterwards = dataclasses.replace(scan, entries=[*scan.entries, coming])
+    early = []
+    for each in plan(afterwards, {history: [rule]}, by._replace(committed=coming.prefix)).removals:
+        if each.kind == CHECKPOINT and each.name not in spared and lacking > 0:
+            early.append(each)
+            lacking -= each.bytes
+    return removals + early if lacking <= 0 else removals
 
 
 def removal(reference: Reference, size: int = 0) -> Removal:

@@ -7,16 +7,16 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from surefoot._logging import log
-from surefoot._text import byte_size, cause, quoted, remedy, some
+from surefoot._text import cause, quoted, remedy, some
 from surefoot.catalog import commit, locating, names, retention
 from surefoot.catalog.entries import Scan
 from surefoot.catalog.retention import Keep
 from surefoot.catalog.scan import Catalog
-from surefoot.codec import dtypes
 from surefoot.codec.manifest import Manifest
 from surefoot.errors import PathError, SaveError
 from surefoot.formats.base import Reference
 from surefoot.formats.native import Name
+from surefoot.run import room
 from surefoot.run.checkpoint import Checkpoint, restore
 from surefoot.run.housekeeping import Housekeeper
 from surefoot.state import Captured, Options
@@ -55,6 +55,7 @@ class Saver:
         self._digest: int | None = None  # of the tensors last saved
         self._has_begun = self._is_stale = False
         self.housekeeper = Housekeeper(self._catalog, scan, self._writer, keep)
+        self._room = room.Room(self._catalog, self._writer, keep)
         # A notebook drops its Run unclosed, and the next must not take it for a second writer.
         self._withdraw = weakref.finalize(self, self.housekeeper.withdraw)
 
@@ -153,13 +154,38 @@ class Saver:
         except Exception as error:
             if overtaken():
                 raise OvertakenError from error
-            raise self._failure(captured, about.step, error) from error
+            raise self._failure(captured, about, error) from error
 
     def close(self) -> None:
         self.housekeeper.close()
         self._withdraw()
 
     def _attempt(
+        self, captured: Captured, about: Manifest, overtaken: Callable[[], bool]
+    ) -> Checkpoint:
+        try:
+            return self._commit_once(captured, about, overtaken)
+        except OSError as error:
+            if not (retry.is_full(error) and self._make_room(captured, about)):
+                raise
+        return self._commit_once(captured, about, overtaken)
+
+    def _make_room(self, captured: Captured, about: Manifest) -> bool:
+        return self._room.make(
+            Name(self._commit + 1, self._writer, about.step),
+            about._replace(history=self._history or ""),
+            self._size(captured, about),
+            resumed=self._previous and self._previous._reference.prefix,
+            shared=self.housekeeper.is_shared,
+        )
+
+    def _size(self, captured: Captured, about: Manifest) -> int:
+        size = room.size_of(captured, about)
+        if self._workers > 1 and self._previous:  # One worker sees only its own shards.
+            size = max(size, sum(shard.size for shard in self._previous._about.shards))
+        return size
+
+    def _commit_once(
         self, captured: Captured, about: Manifest, overtaken: Callable[[], bool]
     ) -> Checkpoint:
         last_try_committed = self._committed and self._committed.commit == self._commit
@@ -226,25 +252,21 @@ class Saver:
                 step,
                 quoted(self._store.locate()),
             )
+        if self._digest is None:
+            self._room.warn_if_short(saved.about, 1 + sum(each.size for each in saved.about.shards))
         self._is_stale &= is_same
         self._digest = digest
 
-    def _failure(self, captured: Captured, step: int, error: Exception) -> SaveError:
+    def _failure(self, captured: Captured, about: Manifest, error: Exception) -> SaveError:
         advice = remedy(error, "Check the folder's permissions and its disk or connection.")
         if retry.is_full(error):
-            sizes = (dtypes.byte_count(t.dtype, t.shape) for t in captured.tensors.values())
-            size = sum(sizes) + sum(2 * len(name) + 128 for name in captured.tensors)
-            free = self._store.free_space()
-            advice = (
-                f"It needs {byte_size(size)}, and "
-                f"{'an unknown amount' if free is None else byte_size(free)} is free. "
-                "Free some space or quota, or keep fewer checkpoints."
-            )
+            about = about._replace(history=self._history or "")
+            advice = self._room.remedy(about, self._size(captured, about))
         elif not isinstance(error, (OSError, HopelessError)):
             advice = "The state could not be read; leave it unchanged until `save` returns."
         path = self._store.locate()
         return SaveError(
-            f"Could not save step {step} to {quoted(path)}: {cause(error)}.",
+            f"Could not save step {about.step} to {quoted(path)}: {cause(error)}.",
             path=path,
             remedy=f"{advice} Earlier checkpoints are untouched.",
         )
