@@ -175,7 +175,7 @@ class Saver:
             Name(self._commit + 1, self._writer, about.step),
             about._replace(history=self._history or ""),
             self._size(captured, about),
-            resumed=self._previous and self._previous._reference.prefix,
+            resumed=self._previous._reference.prefix if self._previous else None,
             shared=self.housekeeper.is_shared,
         )
 
