@@ -3,8 +3,9 @@
 A copy never replaces different data, and one that was cut off goes on from where it was.
 """
 
+import contextlib
 import errno
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from surefoot._text import quoted
 from surefoot.catalog import collect, commit, names, sidecars
@@ -107,11 +108,8 @@ class Copier:
         return size
 
     def _reports(self, entry: Entry) -> None:
-        present = sidecars.list_all(self._target) if entry.reports else {}
-        for file in (names.private(each) for each in entry.reports if each not in present):
-            with reading.explained(self._source, file):
-                size = self._source.stat(file).size
-            copy_checked(self._source, file, size, self._target, file)
+        if entry.reports:
+            copy_reports(entry, self._target, sidecars.list_all(self._target))
 
     def _remove(self, *files: str) -> None:
         for error in collect.apply(self._target, map(collect.leftover, files)).errors:
@@ -127,6 +125,20 @@ class Copier:
     def _require_free(self, file: str) -> None:
         if self._there.find(file):
             raise self.conflict(file)
+
+
+def copy_reports(entry: Entry, target: Store, present: Collection[str]) -> bool:
+    """Copies those of a checkpoint's reports that are not `present`. False if there were none."""
+    source, copied = entry.reference.store, False
+    for file in (names.private(each) for each in entry.reports if each not in present):
+        with contextlib.suppress(NotFoundError):  # It has been pruned, with its checkpoint.
+            with reading.explained(source, file):
+                size = source.stat(file).size
+            # One that does not verify may still be being written, and is copied the next time.
+            if sidecars.read(source, file.removeprefix(names.private("")), size) is not None:
+                copy_checked(source, file, size, target, file)
+                copied = True
+    return copied
 
 
 def require_absent(store: Store, name: str, remedy: str) -> None:

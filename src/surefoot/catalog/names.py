@@ -17,6 +17,7 @@ RECEIPTS = "receipts"  # a folder, for what they tell it
 _ID_LETTERS = "0123456789abcdefghijklmnopqrstuvwxyz"
 _LEASE = re.compile(r"lease\.(at|from)\.(\d{1,19})(?:\.([0-9a-z]{6}))?\.[0-9a-z]{6}", re.ASCII)
 _REPORT = re.compile(r"metrics\.(.+)\.(\d{20})\.[0-9a-z]{6}", re.ASCII)
+_MIRROR = re.compile(r"mirror\.(\d{20})\.[0-9a-z]{6}", re.ASCII)
 _MESSAGE = re.compile(r"([0-9a-z]{6})\.(\d{1,19})\.(\d{1,9})\.(\w+)\.[0-9a-z]{6}", re.ASCII)
 
 
@@ -76,6 +77,15 @@ def report_file(prefix: str, order: int) -> str:
 def parse_report(file: str) -> tuple[str, int] | None:
     match = _REPORT.fullmatch(file)
     return (match[1], int(match[2])) if match else None
+
+
+def mirror_file(order: int) -> str:
+    return f"mirror.{order:020d}.{new_id()}"
+
+
+def parse_mirror(file: str) -> int | None:
+    match = _MIRROR.fullmatch(file)
+    return int(match[1]) if match else None
 
 
 def message_file(message: Message) -> str:

@@ -334,6 +334,16 @@ class Catalog:
                 remedy="Put them back, or open a new Run to start over.",
             )
         found, damaged = self.newest_among(scan.checkpoints, use_unless_pruned)
+        reasons = self.pass_over(scan, damaged, found and found[0], resuming=resuming)
+        if reasons and not found:
+            is_empty = not (resuming or any(e.name or e.has_index for e in scan.entries))
+            raise self._none_usable(NotFoundError if is_empty else DamagedError, reasons)
+        return found
+
+    def pass_over(
+        self, scan: Scan, damaged: dict[Entry, DamagedError], used: Entry | None, *, resuming: bool
+    ) -> list[str]:
+        """Warns of what was not used, and returns the damage. `used` may be from a mirror."""
         reasons = {}
         if scan.lost:
             path = quoted(self.store.locate(scan.lost))
@@ -346,19 +356,14 @@ class Catalog:
                 log.warning("The save %s never finished.", quoted(entry.path))
             else:
                 reasons[entry.prefix] = str(error)
-        for warning in _passed_over(scan, found and found[0]):
+        for warning in _passed_over(scan, used):
             log.log(level, "%s", warning)
         for prefix, reason in reasons.items():
             if resuming:
                 self.mark_damaged(prefix)
-            if found:
-                _warn_of_fallback(reason, found[0])
-        if reasons and not found:
-            is_empty = not (resuming or any(e.name or e.has_index for e in scan.entries))
-            raise self._none_usable(
-                NotFoundError if is_empty else DamagedError, [*reasons.values()]
-            )
-        return found
+            if used:
+                _warn_of_fallback(reason, used)
+        return [*reasons.values()]
 
     @staticmethod
     def _is_torn_first_save(scan: Scan) -> bool:
@@ -396,7 +401,10 @@ def _warn_of_fallback(reason: str, used: Entry) -> None:
 
 def _passed_over(scan: Scan, used: Entry | None) -> Iterator[str]:
     """Warnings about what looks later than the checkpoint that was used, and was never tried."""
-    position = scan.entries.index(used) if used else 0
+    if used and used.name:  # It may be from a mirror.
+        position = sum(not entry.name or entry.name <= used.name for entry in scan.entries)
+    else:
+        position = scan.entries.index(used) if used else 0
     for entry in scan.entries[position:]:
         if entry.name and not entry.has_index and entry.prefix != scan.lost:
             where = quoted(entry.path)

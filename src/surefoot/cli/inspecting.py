@@ -114,6 +114,8 @@ def ls(
     if not (listing.checkpoints or listing.others or rows):
         below = f" Folders in it: {', '.join(listing.folders)}" if listing.folders else ""
         output.say(f"There are no checkpoints in {listing.path}.{below}")
+    if listing.mirror:
+        output.say(listing.mirror, "mirror", wrap=False)
     for note in listing.notes:
         output.say(note, "note")
     output.finish(listing.problems, as_json=False)
@@ -128,7 +130,7 @@ def _print_checkpoints(rows: list["Row"], most: int | None) -> None:
     histories = {history: str(number) for number, history in enumerate(known, 1)}
     now, titles = time.time(), [f">{name}" for name in metrics]
     output.table(
-        [">step", ">age", ">size", *titles, "format", "kept", ">history", "name"],
+        [">step", ">age", ">size", *titles, "format", "kept", "mirrored", ">history", "name"],
         [
             [
                 "" if row.step is None else str(row.step),
@@ -137,6 +139,7 @@ def _print_checkpoints(rows: list["Row"], most: int | None) -> None:
                 *(output.number(row.metrics.get(name)) for name in metrics),
                 row.format or "",
                 ", ".join(row.kept),
+                {True: "yes", False: "no", None: ""}[row.mirrored],
                 histories.get(row.history, "") if len(histories) > 1 else "",
                 row.name,
             ]

@@ -4,7 +4,7 @@ import time
 from typing import NamedTuple
 
 from surefoot._text import quoted
-from surefoot.catalog import leases, retention
+from surefoot.catalog import leases, mirrored, retention
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.others import series
 from surefoot.catalog.scan import Catalog
@@ -25,6 +25,7 @@ class Row(NamedTuple):
     kept: list[str]
     problem: str | None
     format: str | None = None  # what wrote it, if that is another library
+    mirrored: bool | None = None  # whether it has reached the mirror; None without a mirror
 
 
 class Overview(NamedTuple):
@@ -35,6 +36,7 @@ class Overview(NamedTuple):
     notes: list[str]
     problems: list[str]
     others: list[Row]  # other libraries' that `surefoot.checkpoints` does not give
+    mirror: str | None = None  # as the last run that had one recorded it
 
 
 def list_path(path: str) -> Overview:
@@ -47,7 +49,8 @@ def list_path(path: str) -> Overview:
             rows = [_row(catalog.entry(target))]
         else:
             rows = [row for row in _rows(catalog.scan()) if row.name == target.prefix]
-        return Overview(target.store.locate(), rows, {}, [], [], _problems(rows), [])
+        found = Overview(target.store.locate(), rows, {}, [], [], _problems(rows), [])
+        return found if target.format.is_foreign else _with_mirror(found, target.store)
     return _list_folder(target)
 
 
@@ -73,7 +76,17 @@ def _list_folder(store: Store) -> Overview:
     notes += map(str, filter(None, [finding.overlooked(scan)]))
     problems = _problems(rows + strays)
     problems += map(str, filter(None, [*scan.losses(), scan.state.outage]))
-    return Overview(store.locate(), rows, records, folders, notes, problems, strays)
+    found = Overview(store.locate(), rows, records, folders, notes, problems, strays)
+    return _with_mirror(found, store) if scan.sidecars else found
+
+
+def _with_mirror(overview: Overview, store: Store) -> Overview:
+    """It goes by the folder's own record, since the mirror may be slow or out of reach."""
+    if not (found := mirrored.read(store)):
+        return overview
+    there = set(found[1].prefixes)
+    rows = [row._replace(mirrored=row.name in there) for row in overview.checkpoints]
+    return overview._replace(checkpoints=rows, mirror=found[1].path)
 
 
 def _problems(rows: list[Row]) -> list[str]:

@@ -1,16 +1,23 @@
 """Chooses and opens the saver that a `Run` works through."""
 
+import os
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from surefoot import _engines
+from surefoot._logging import log
 from surefoot.catalog.retention import Keep
+from surefoot.errors import DamagedError, NotFoundError
 from surefoot.run.checkpoint import load
-from surefoot.run.destination import open_folder
+from surefoot.run.destination import check_store, open_folder
+from surefoot.run.mirror.savers import MirroredLeader, MirroredSaver
 from surefoot.run.saver import Saver
 from surefoot.run.workers import opening
+from surefoot.run.workers.collectives import together
 from surefoot.run.workers.follower import Follower
 from surefoot.run.workers.team import Team
 from surefoot.storage import Store, open_store
+from surefoot.storage.outages import Waiter
 from surefoot.storage.paths import PathArgument
 
 
@@ -26,22 +33,46 @@ def open_saver(
     distributed: bool | None,
     mirror: "PathArgument | None",
     patience: float = 600,
+    is_preempted: Callable[[], bool] = lambda: False,
 ) -> Opened:
     """With a mirror, the saver's `resume` and `close` wait for it, for up to `patience`.
 
     Its `close` then raises `SaveError` if the mirror is still behind.
     """
-    if mirror is not None:
-        raise NotImplementedError("mirror= does not copy yet.")
     if group := _engines.choose(path, distributed):
-        team, saver = opening.open_together(group, path, keep)
-        return Opened(team.store, team, saver)
+        team, worker = opening.open_together(group, path, keep)
+
+        def add_mirror() -> Saver | Follower:
+            if mirror is None or isinstance(worker, Follower):
+                return worker
+            worker.close()  # It has done nothing yet.
+            assert worker._catalog.last_scan
+            leader = MirroredLeader(team, worker._catalog.last_scan, keep)
+            leader.open_mirror(mirror, keep, patience, is_preempted)
+            return leader
+
+        # If worker 0 refuses the mirror, all do.
+        chosen = worker if mirror is None else together(group, "Run()", add_mirror)[0]
+        return Opened(team.store, team, chosen)
     store = open_store(path, writing=True)
-    return Opened(store, None, Saver(open_folder(store), keep))
+    if mirror is None:
+        return Opened(store, None, Saver(open_folder(store), keep))
+    checked = check_store(store)
+    for concern in checked.concerns:
+        if concern.topic != "temporary folder":  # That is what the mirror is for.
+            log.warning("%s", concern)
+    saver = MirroredSaver(checked.scan, keep)
+    saver.open_mirror(mirror, keep, patience, is_preempted)
+    return Opened(store, None, saver)
 
 
 def peek(
     path: PathArgument, mirror: "PathArgument | None", into: Any, patience: float = 600
 ) -> None:
     """Loads part of a run's state ahead of `resume`. Raises `NotFoundError` if nothing is saved."""
-    load(path, into)
+    try:
+        load(path, into)
+    except (NotFoundError, DamagedError):
+        if mirror is None:
+            raise
+        Waiter(os.fsdecode(mirror), patience).run(lambda: load(mirror, into), abandonable=False)
