@@ -16,6 +16,17 @@ import hypothesis
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
+SLOW_FILES = [
+    "protection/test_scenarios",
+    "workers/test_engines",
+    "faults/test_campaign",
+    "catalog/test_crashes",
+    "protection/test_outages",
+    "hooks/test_unsteady_storage",
+    "state/test_keras",
+    "frameworks/test_examples",
+    "tests/test_packaging",
+]
 
 
 def _beside_tensorflow_2_10() -> bool:
@@ -36,6 +47,7 @@ def pytest_configure(config: pytest.Config) -> None:
     # This is for fixtures that outlive a test. Each test has a folder of its own, in `rescue_root`.
     rescued = os.environ["SUREFOOT_RESCUE"] = tempfile.mkdtemp(prefix="surefoot-rescued-")
     config.add_cleanup(lambda: shutil.rmtree(rescued, ignore_errors=True))
+    os.environ["SUREFOOT_PATIENCE"] = "0"  # See `no_patience`.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # announces itself at any log level
     # Several suites share the cores: idle OpenMP threads would spin, and timings mean little.
@@ -99,7 +111,13 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
             item.add_marker(pytest.mark.skip(reason=reason))
         selected.append(item)
     config.hook.pytest_deselected(items=deselected)
-    items[:] = selected
+    items[:] = sorted(selected, key=_slow_files_first)
+
+
+def _slow_files_first(item: pytest.Item) -> int:
+    """A slow file that began last would leave the other workers idle."""
+    name = "/".join(item.path.with_suffix("").parts[-2:])
+    return SLOW_FILES.index(name) if name in SLOW_FILES else len(SLOW_FILES)
 
 
 def _shared(name: str) -> Path:
@@ -128,6 +146,22 @@ def rescue_root(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SUREFOOT_RESCUE", str(folder))
         yield folder
+
+
+@pytest.fixture(autouse=True)
+def no_patience(request):
+    """A test of what follows a failure would otherwise wait ten minutes for it."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.node.get_closest_marker("patient"):
+            patch.delenv("SUREFOOT_PATIENCE")
+        else:
+            from surefoot import Run
+            from surefoot.keras import CheckpointCallback
+
+            patch.setenv("SUREFOOT_PATIENCE", "0")  # `protect(patience=...)` changes it.
+            for each in (Run, CheckpointCallback):
+                patch.setitem(each.__init__.__kwdefaults__, "patience", 0)
+        yield
 
 
 @pytest.fixture(autouse=True)

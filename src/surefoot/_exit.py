@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 _unsettled: set[object] = set()
+_ended_children: set[int] = set()
 _finalizers: set[tuple[int, Callable[[], None]]] = set()
 
 
@@ -15,6 +16,11 @@ def shutting_down() -> bool:
     """True once the main script has ended, after which nothing waits for a new thread."""
     # Ctrl-C inside `main_thread().is_alive()` would mark the main thread as ended, for good.
     return bool(threading._SHUTTING_DOWN)  # type: ignore[attr-defined]
+
+
+def is_ending() -> bool:
+    """Like `shutting_down`, and also true in a child of `multiprocessing` whose work is done."""
+    return shutting_down() or os.getpid() in _ended_children
 
 
 def at_child_exit(work: Callable[[], None], priority: int = 0) -> None:
@@ -70,9 +76,11 @@ def _arm() -> None:
 
 def _end_child() -> None:
     """A child of `multiprocessing` may leave through `os._exit`, with no last flush."""
-    for thread in threading.enumerate():
-        if thread.name == "surefoot-save":
-            thread.join()
+    _ended_children.add(os.getpid())
+    for name in ("surefoot-save", "surefoot-mirror"):
+        for thread in threading.enumerate():
+            if thread.name == name:
+                thread.join()
     if _unsettled:
         for stream in filter(None, (sys.stdout, sys.stderr)):
             stream.flush()

@@ -24,6 +24,7 @@ from surefoot.run.checkpoint import plain_metrics
 from surefoot.run.mirror import peek
 from surefoot.run.writer import Run
 from surefoot.state.workers import PerWorker
+from surefoot.storage import outages
 from surefoot.storage.paths import PathArgument
 
 __all__ = ["CheckpointCallback"]
@@ -44,7 +45,7 @@ class CheckpointCallback:
         path: The folder, which belongs to one call of `fit`.
         every_steps: Save every so many batches, rather than after every epoch.
         every_seconds: Save once this long has passed, rather than after every epoch.
-        keep, background, max_failures, distributed, mirror: As for `Run`.
+        keep, background, max_failures, patience, distributed, mirror: As for `Run`.
     """
 
     # It derives from no `Callback`, since a process can hold two Kerases and either may call it.
@@ -58,7 +59,8 @@ class CheckpointCallback:
         every_seconds: float | None = None,
         keep: int | Keep | None = 5,
         background: bool = True,
-        max_failures: int = 3,
+        max_failures: int | None = 3,
+        patience: float = outages.PATIENCE,
         distributed: bool | None = None,
         mirror: "PathArgument | None" = None,
     ) -> None:
@@ -73,6 +75,7 @@ class CheckpointCallback:
             "keep": keep,
             "background": background,
             "max_failures": max_failures,
+            "patience": outages.check_patience(patience),
             "distributed": distributed,
             "mirror": mirror,
         }
@@ -182,8 +185,11 @@ class CheckpointCallback:
     def _build_as_saved(self) -> None:
         """Keras 3 on TensorFlow builds a model only at its first batch, too late to load it."""
         if not self._model.built and hasattr(self._model, "_initial_epoch"):
+            mirror, patience = self._options["mirror"], self._options["patience"]
+            waiter, into = outages.Waiter(str(self._path), patience), {"fit": self._progress}
             with contextlib.suppress(NotFoundError):
-                peek(self._path, self._options["mirror"], {"fit": self._progress})
+                with waiter.watching():
+                    outages.wait_out(lambda: peek(self._path, mirror, into, patience))
                 self._model.build_from_config(json.loads(self._progress.saved_build))
 
     def _start_at(self, epoch: int | None) -> None:
@@ -211,10 +217,8 @@ class CheckpointCallback:
             return True
         if not (seconds and self._run):
             return False
-        # Each worker has a clock of its own, and all must save the same step.
-        return self._run._on_any_worker(
-            "every_seconds", time.monotonic() - self._saved_at >= seconds
-        )
+        # Each worker has a clock of its own, and `due` tells all if one is late.
+        return self._run.due(0 if time.monotonic() - self._saved_at >= seconds else math.inf)
 
     def _stop_if_asked(self) -> bool:
         if self._run and self._run.stop_requested and not self._preempted:

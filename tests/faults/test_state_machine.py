@@ -27,7 +27,7 @@ from surefoot import _exit, _threads
 from surefoot._logging import log
 from surefoot.catalog.scan import Catalog
 from surefoot.formats import bundle, native
-from surefoot.run import housekeeping, watching
+from surefoot.run import housekeeping, rescuing, watching
 from surefoot.storage import local, open_store, processes, retry, write_bytes
 
 FOREIGN_FILES = {"notes.txt", "ckpt.0001.data", ".surefoot/notes.txt"}
@@ -104,6 +104,7 @@ class Machine(RuleBasedStateMachine):
             (_threads, "start", lambda *_, **__: None),
             (housekeeping, "_CHECKPOINTS_PER_SKIP", 1),
             (local, "LONGEST_LAG_SECONDS", 0),
+            (rescuing.Rescuer, "rescue", lambda *_: None),  # It needs a second disk.
             (retry, "PAUSES", (0, 0)),
             (retry, "PATIENCE_SECONDS", 0),
             (watching, "retry", types.SimpleNamespace(attempts=self.while_the_writers_go_on)),
@@ -163,7 +164,9 @@ class Machine(RuleBasedStateMachine):
 
     def open(self, program, resume):
         floor = self.newest_acknowledged()
-        run = surefoot.Run(self.folder, keep=self.keep, background=False, max_failures=ALL)
+        run = surefoot.Run(
+            self.folder, keep=self.keep, background=False, max_failures=ALL, patience=0
+        )
         program.runs.append(run)
         if resume:
             state, program.step = run.resume(state_at(0))

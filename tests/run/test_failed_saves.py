@@ -154,8 +154,8 @@ ENDS_WITH_A_SAVE_PENDING = """
     folder, how, outcome = sys.argv[1:]
 
     def train():
-        run = surefoot.Run(folder)
-        write = os.write
+        run, write = surefoot.Run(folder), os.write
+        surefoot.storage.outages.EXITING_SECONDS = 0.1
 
         def slow(fd, data):
             time.sleep(0.1)

@@ -28,6 +28,7 @@ import surefoot
 from surefoot.catalog import copy
 from surefoot.storage import outages
 
+pytestmark = pytest.mark.patient
 portable = pytest.mark.portable
 MB4 = 1_000_000  # float32s
 BEST = surefoot.Keep(last=1, best=1, metric="loss")

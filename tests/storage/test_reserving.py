@@ -20,6 +20,7 @@ def test_more_than_is_free_is_never_asked_for(tmp_path, monkeypatch):
     asked, allocate = [], direct._allocate
     monkeypatch.setattr(direct, "_allocate", lambda fd, n: asked.append(n) or allocate(fd, n))
     with mounted(tmp_path / "small") as folder:
+        monkeypatch.setenv("SUREFOOT_RESCUE", str(folder / "rescued"))  # That has no room either.
         run = surefoot.Run(folder)
         run.save(1, STATE)
         with pytest.raises(surefoot.SaveError, match=os.strerror(errno.ENOSPC)):

@@ -21,7 +21,7 @@ from surefoot.formats import bundle
 from surefoot.formats.base import Reference
 from surefoot.formats.tensorflow import state
 from surefoot.run import destination
-from surefoot.storage import Store, local, open_store
+from surefoot.storage import Store, local, open_store, rescue
 from surefoot.storage.local import LocalStore
 
 SPEED_TEST_BYTES = 64 << 20
@@ -60,9 +60,10 @@ def diagnose(path: str, progress: Progress) -> Diagnosis:
         store = _folder_meant(path)
     except PathError as error:
         result.findings += [_finding("problem", "path", error), *_drive_relative(path)]
+        result.findings += _rescued(None)
         return result
     result.path = store.locate()
-    result.findings += _drive_relative(path)
+    result.findings += [*_drive_relative(path), *_rescued(store)]
     examined = resuming.examine(store, progress)
     # Much of the advice is about TensorFlow, and means nothing to a folder of PyTorch's.
     is_foreign = bool(examined.checkpoints) and not examined.has_ours
@@ -130,6 +131,22 @@ def _from_check(concern: destination.Concern) -> Finding:
             "problem", topic, reason, "Rename it, then run `surefoot repair` on the folder."
         )
     return Finding("warning", topic, reason, advice)
+
+
+def _rescued(store: Store | None) -> Iterator[Finding]:
+    """All on this machine, since the folder that one belongs in may be gone."""
+    for meant, folder in rescue.find_all():
+        is_here = store and (meant + "/").startswith(
+            (store.locate() + "/", store.locate() + os.sep)
+        )
+        for name in local.by_path().names(folder):
+            yield Finding(
+                "warning" if is_here else "note",
+                "rescued",
+                f"A save for {quoted(meant)} was rescued to {quoted(os.path.join(folder, name))}.",
+                "The next run there takes it back in, unless that folder has moved on or been "
+                "cleared. Delete it if you do not need it.",
+            )
 
 
 def _drive_relative(path: str) -> Iterator[Finding]:

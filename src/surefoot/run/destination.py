@@ -15,7 +15,7 @@ from surefoot.catalog.entries import Scan
 from surefoot.catalog.scan import Catalog
 from surefoot.errors import PathError
 from surefoot.formats.bundle import INDEX
-from surefoot.storage import Store, find, open_store, paths, read_bytes, retry, write_bytes
+from surefoot.storage import Store, find, open_store, outages, paths, read_bytes, retry, write_bytes
 from surefoot.storage.paths import PathArgument
 
 _LITTLE_SPACE = 100_000_000
@@ -82,7 +82,7 @@ def check(path: PathArgument) -> Report:
 
 def open_folder(store: Store) -> Scan:
     """`check` for a writer that is opening, whose warnings are logged."""
-    checked = check_store(store)
+    checked = outages.wait_out(lambda: check_store(store))
     for concern in checked.concerns:
         log.warning("%s", concern)
     return checked.scan

@@ -21,7 +21,7 @@ from surefoot.run.checkpoint import Checkpoint, restore
 from surefoot.run.housekeeping import Housekeeper
 from surefoot.state import Captured, Options
 from surefoot.state.workers import ALONE
-from surefoot.storage import retry
+from surefoot.storage import outages, progress, retry
 from surefoot.storage.paths import PathArgument
 
 Resumed = tuple[Checkpoint, Any]
@@ -57,7 +57,7 @@ class Saver:
         self.housekeeper = Housekeeper(self._catalog, scan, self._writer, keep)
         self._room = room.Room(self._catalog, self._writer, keep)
         # A notebook drops its Run unclosed, and the next must not take it for a second writer.
-        self._withdraw = weakref.finalize(self, self.housekeeper.withdraw)
+        self._withdraw = weakref.finalize(self, _withdraw, self.housekeeper, self._store.locate())
 
     def resume(
         self, state: Any, given: "Checkpoint | PathArgument | None", options: Options
@@ -205,6 +205,7 @@ class Saver:
         saved = commit.save(
             self._catalog, target, about, lambda: self._write(name, captured, about)
         )
+        progress.proceed()  # A thread that wakes from a hang leaves the rest to later saves.
         self._acknowledge(name)
         if not overtaken():
             self.housekeeper.after_commit(saved, scan.state if scan else None)
@@ -265,11 +266,18 @@ class Saver:
         elif not isinstance(error, (OSError, HopelessError)):
             advice = "The state could not be read; leave it unchanged until `save` returns."
         path = self._store.locate()
+        why = error.reason.removesuffix(".") if isinstance(error, PathError) else cause(error)
         return SaveError(
-            f"Could not save step {about.step} to {quoted(path)}: {cause(error)}.",
+            f"Could not save step {about.step} to {quoted(path)}: {why}.",
             path=path,
             remedy=f"{advice} Earlier checkpoints are untouched.",
         )
+
+
+def _withdraw(housekeeper: Housekeeper, where: str) -> None:
+    """This may run as the interpreter exits, which a hang must not hold up."""
+    with contextlib.nullcontext() if progress.relay.get() else outages.Waiter(where, 0).watching():
+        housekeeper.withdraw()
 
 
 def _warn_of_nan(step: int, tensors: list[str], clean_step: int, clean_path: str) -> None:

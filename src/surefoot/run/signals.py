@@ -8,13 +8,14 @@ from types import FrameType
 from typing import Any
 
 from surefoot._logging import log
-
-_SIGNALS = [getattr(signal, n) for n in ("SIGTERM", "SIGUSR1", "SIGBREAK") if hasattr(signal, n)]
+from surefoot.storage import outages
 
 
 class StopSignals:
     def __init__(self) -> None:
         self.received = False
+        self.is_agreed = False  # whether the workers know that one of them has received one
+        self.is_hurried = False  # whether Ctrl-C is ending the run
         # Whether a loop still reads the flag. If none does, a signal acts as it did before.
         self.is_heeded: Callable[[], bool] = lambda: True
         self._pid = os.getpid()
@@ -23,12 +24,16 @@ class StopSignals:
         self._warned = False
         self._held_back: BaseException | None = None
 
+    def is_ending(self) -> bool:
+        """Whether the process has no time left to wait for its storage."""
+        return self.received or self.is_agreed or self.is_hurried
+
     def listen(self) -> None:
         if self._earlier:
             return
         if threading.current_thread() is threading.main_thread():
             self._active = True
-            for number in _SIGNALS:
+            for number in outages.PREEMPTIONS:
                 # None stands for a handler that was not set from Python, which cannot be called.
                 self._earlier[number] = signal.getsignal(number) or signal.SIG_DFL
                 signal.signal(number, self._handle)

@@ -1,28 +1,30 @@
 """`Run`: the training loop's side of saving and resuming."""
 
 import contextlib
+import functools
+import numbers
 import os
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
-from surefoot import _exit, _threads
-from surefoot._logging import log
+from surefoot import _engines
 from surefoot._numbers import whole_number
-from surefoot._text import quoted, remedy
+from surefoot._text import quoted
 from surefoot.catalog import retention
 from surefoot.catalog.retention import Keep
 from surefoot.codec.manifest import Manifest
 from surefoot.errors import SaveError
+from surefoot.run import rescuing
 from surefoot.run.checkpoint import Checkpoint, plain_metrics
-from surefoot.run.job import Job
 from surefoot.run.mirror import open_saver
-from surefoot.run.saver import OvertakenError
+from surefoot.run.saves import Saves, Timings
 from surefoot.run.signals import StopSignals
-from surefoot.state import Captured, Options, Rename, Snapshotter, capture
+from surefoot.state import Options, Rename
+from surefoot.storage import open_store, outages
 from surefoot.storage.paths import PathArgument
 
 State = TypeVar("State")
@@ -38,7 +40,10 @@ class Run:
         path: The folder. It is made if need be.
         keep: How many of this history's newest steps to keep, a `Keep`, or None for all.
         background: Whether `save` returns once the state is copied, rather than committed.
-        max_failures: How many saves in a row may fail before the next one raises.
+        max_failures: How many saves in a row may fail before the next one raises, or None
+            for any number. `wait` and `close` still raise.
+        patience: For how many seconds storage may be unreachable or silent before a save fails,
+            or opening or `resume` raises. Training goes on meanwhile, if `background`.
         distributed: Where there are several workers, True to save from all together, each
             making the same calls in the same order, or False to save from this process alone.
         mirror: A second folder or bucket, filled in the background. `resume` takes the newest
@@ -60,28 +65,39 @@ class Run:
         *,
         keep: int | Keep | None = 5,
         background: bool = True,
-        max_failures: int = 3,
+        max_failures: int | None = 3,
+        patience: float = outages.PATIENCE,
         distributed: bool | None = None,
         mirror: "PathArgument | None" = None,
     ) -> None:
         rule = retention.as_rule(keep)
-        self._max_failures = whole_number("max_failures", max_failures, 1)
-        self._background = background
-        self._store, self._team, self._saver = open_saver(path, rule, distributed, mirror)
-        self._stop_agreed = False
-        self._keep = retention.to_json(rule)
+        if max_failures is not None:
+            max_failures = whole_number("max_failures", max_failures, 1)
+        self._patience = outages.check_patience(patience)
         self._signals = StopSignals()
-        self._snapshotter = Snapshotter()
+        with self._waiter(str(path)).watching():
+            if not (distributed and _engines.find()):
+                _engines.choose(path, distributed)  # Its refusal comes before any change.
+                store = outages.wait_out(lambda: open_store(path, writing=True))
+                rescuing.take_back(store, mirror)
+            opened = open_saver(
+                path, rule, distributed, mirror, self._patience, self._signals.is_ending
+            )
+        self._store, self._team, self._saver = opened
+        if self._team:
+            self._team.waiter = self._waiter(self._store.locate())
+        self._saves = Saves(
+            opened,
+            background=background,
+            max_failures=max_failures,
+            patience=self._patience,
+            is_preempted=self._signals.is_ending,
+        )
+        self._keep = retention.to_json(rule)
         self._lock = threading.RLock()  # Reentrant, for a signal handler that saves.
         self._pid = os.getpid()
-        self._last: Job | None = None
         self._saving = False
-        self._failures = 0
-        self._raised_at = 0  # the count of failures when `save` last raised for them
-        self._refusal: BaseException | None = None  # why this worker last kept all from saving
-        # While either of these keys is registered with `_exit`, the process exits non-zero.
-        self._unfinished = object()  # A save is being written.
-        self._unreported = object()  # The last save failed, and no call has raised that.
+        self._saved_at = time.monotonic()
         self._closed = False
         self._resumed: Checkpoint | None = None
 
@@ -102,12 +118,43 @@ class Run:
             self._signals.listen()
         if self._team is None:
             return self._signals.received
-        if not (self._closed or self._stop_agreed):
-            self._stop_agreed = self._team.any("stop_requested", self._signals.received)
-        return self._stop_agreed
+        if not (self._closed or self._signals.is_agreed):
+            self._signals.is_agreed = any(self._team.ask("stop_requested", self._signals.received))
+        return self._signals.is_agreed
 
-    def _on_any_worker(self, question: str, answer: bool) -> bool:
-        return self._team.any(question, answer) if self._team else answer
+    @property
+    def timings(self) -> Timings | None:
+        """Of the last save that committed: seconds `paused`, seconds `writing`, and `bytes`."""
+        return self._saves.timings
+
+    def due(self, seconds: float) -> bool:
+        """Whether `seconds` have passed since the last `save`, or `stop_requested` is true.
+
+        Before the first save it counts from `resume`, or from opening. Like `stop_requested`, it
+        keeps signals from ending the process, and gives the same answer on every worker.
+
+        Example:
+            >>> with surefoot.Run("runs/a") as run:
+            ...     for step in range(1, 101):
+            ...         if run.due(600) or step == 100:
+            ...             _ = run.save(step, {"lr": 0.1})
+            ...             if run.stop_requested:
+            ...                 break
+            >>> surefoot.checkpoints("runs/a")[-1].step
+            100
+        """
+        if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
+            raise TypeError(f"due takes a number of seconds, not {seconds!r}.")
+        if not float(seconds) >= 0:
+            raise ValueError(f"due takes 0 or more seconds, not {seconds!r}.")
+        if self._closed or not self._team:
+            return self.stop_requested or time.monotonic() - self._saved_at >= seconds
+        self._signals.listen()
+        # Each worker has a clock of its own, and all must save the same step.
+        is_late = bool(time.monotonic() - self._saved_at >= seconds)
+        answers = self._team.ask("due()", [self._signals.received, is_late])
+        self._signals.is_agreed |= any(received for received, _ in answers)
+        return self._signals.is_agreed or any(late for _, late in answers)
 
     def resume(
         self,
@@ -124,17 +171,28 @@ class Run:
         could not tell. `strict` and `rename` are those of `surefoot.load`.
         """
         with self._lock:
-            self._settle_last()
-            found = self._saver.resume(state, checkpoint, Options(strict, rename))
+            if os.getpid() == self._pid:
+                self._saves.settle()
+            options = Options(strict, rename)
+            resume = functools.partial(self._saver.resume, state, checkpoint, options)
+            with self._waiter(self._store.locate()).watching():
+                # Workers cannot each begin again at will, so they wait at each of their reads.
+                found = resume() if self._team else outages.wait_out(resume)
+            self._saved_at = time.monotonic()
             if found is None:
                 return state, 0
             self._resumed, restored = found
+            if (
+                checkpoint is None
+                or self._resumed._reference.store.locate() == self._store.locate()
+            ):
+                self._saves.rescuer.note_resume(self._resumed)
             return cast(State, restored), self._resumed.step
 
     def save(
         self, step: int, state: Any, *, metrics: Mapping[str, Any] | None = None
     ) -> Future[Checkpoint]:
-        """Saves `state`, first waiting for the save in flight.
+        """Saves `state`, first waiting for the save in flight, unless that is held up by an outage.
 
         A save that fails is retried, then logged and set on the future, and training goes on.
         Raises at once for a value that cannot be saved, and `SaveError` after `max_failures`.
@@ -148,84 +206,33 @@ class Run:
             interrupting = self._saving
             try:
                 self._saving = True
-                return self._save(state, about, interrupting)
+                future = self._saves.add(state, about, interrupting)
+                self._saved_at = time.monotonic()
+                return future
             finally:
                 self._saving = interrupting
 
-    def _save(self, state: Any, about: Manifest, interrupting: bool) -> Job:
-        """`interrupting` is true in a signal handler that has interrupted another `save`."""
-        before = self._last
-        error = self._settle_last() or self._refusal
-        interrupting = interrupting or bool(self._last and not self._last.done())
-        if self._team and interrupting:
-            raise SaveError(
-                f"Cannot save to {quoted(self._store.locate())} in the middle of another save: "
-                "workers must save in step.",
-                path=self._store.locate(),
-                remedy="Read stop_requested in the loop, rather than saving from a signal handler.",
-            )
-        if error and self._failures >= self._max_failures and self._failures > self._raised_at:
-            self._raised_at = self._failures  # A caller who mends the cause may save again.
-            _exit.settle(self._unreported)
-            raise SaveError(
-                f"The last {self._failures} saves failed. {getattr(error, 'reason', error)}",
-                path=self._store.locate(),
-                remedy=remedy(error, ""),
-            ) from error
-        # The interrupted save may be using the snapshot's buffer, so a handler takes no snapshot.
-        background = self._background and not (interrupting or _exit.shutting_down())
-        with self._turn():
-            captured = self._team.capture(state) if self._team else capture(state)
-            try:
-                captured = self._snapshotter.take(captured) if background else captured
-            except MemoryError:
-                log.warning("There is no memory to copy step %d, so training waits.", about.step)
-                background = False
-        job: Job = Job(lambda: self._write(captured, about, job))
-        try:
-            if self._last is not before and self._last:
-                return self._last  # A signal handler has saved since, and this must not come after.
-            self._last = job
-            _exit.owe(self._unfinished)
-            if not (background and _threads.start(job.run, "save")):
-                job.run()
-        except BaseException:
-            if not background and self._last is job:
-                self._last = before  # The caller has the error, and may now change the live state.
-            _exit.settle(self._unfinished)
-            raise
-        if job.done():  # A signal handler may have finished the job before it was owed.
-            _exit.settle(self._unfinished)
-        return job
-
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        try:
-            with self._saver.turn():
-                yield
-        except Exception as error:
-            if self._team:  # To the others this is a failed save, and all must count alike.
-                self._failures += 1
-                self._refusal = SaveError(str(error))
-            raise
-
     def wait(self) -> None:
         """Finishes the pending save. Raises `SaveError` if the last save did not commit."""
-        if error := self._settle_last():
-            _exit.settle(self._unreported)
-            raise error
+        if os.getpid() == self._pid:
+            self._saves.wait()
 
     def close(self) -> None:
         """Like `wait`, then frees the snapshot's memory. Closing again does nothing."""
         with self._lock:
             if self._closed or os.getpid() != self._pid:
                 return
-            self._settle_last()
+            try:
+                self._saves.settle()
+            except KeyboardInterrupt:
+                self._signals.is_hurried = True  # The save is rescued as the process ends.
+                raise
             self._closed = True
             try:
-                self._settle_last()  # A signal handler may have saved just before that line.
-                self._snapshotter.release()
-                self._saver.close()  # This raises if the mirror is behind.
+                self._saves.settle()  # A signal handler may have saved just before that line.
+                self._saves.release()
+                with outages.Waiter(self._store.locate(), 0).watching():
+                    self._saver.close()  # This raises if the mirror is behind.
             except SaveError:
                 self.wait()  # A save that reached neither place is the worse news.
                 raise
@@ -244,6 +251,8 @@ class Run:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self._signals.is_hurried = True
         # A failed save has been logged, and must not hide the error that is ending the run.
         exits_cleanly = isinstance(error, SystemExit) and not error.code
         with contextlib.suppress(*([] if error is None or exits_cleanly else [SaveError])):
@@ -254,6 +263,9 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({self._store.locate()!r})"
 
+    def _waiter(self, where: str) -> outages.Waiter:
+        return outages.Waiter(where, self._patience, self._signals.is_ending)
+
     def _require_open(self) -> None:
         if self._closed or os.getpid() != self._pid:
             why = "is closed" if self._closed else "was opened by another process, before a fork"
@@ -262,28 +274,3 @@ class Run:
                 path=self._store.locate(),
                 remedy="Open a new one.",
             )
-
-    def _settle_last(self) -> BaseException | None:
-        """Waits for the last save, and returns its error."""
-        job, error = None, None
-        # A signal handler may begin another save during the wait.
-        while self._last is not job and (job := self._last) and os.getpid() == self._pid:
-            error = job.finish()
-        return error
-
-    def _write(self, captured: Captured, about: Manifest, job: Job) -> Checkpoint:
-        try:
-            checkpoint = self._saver.save(captured, about, lambda: self._last is not job)
-        except OvertakenError:
-            assert self._last is not None
-            return self._last.result()
-        except SaveError as error:
-            self._failures += 1
-            _exit.owe(self._unreported)
-            log.error("%s", error)
-            raise
-        finally:
-            _exit.settle(self._unfinished)
-        self._failures = self._raised_at = 0
-        _exit.settle(self._unreported)
-        return checkpoint

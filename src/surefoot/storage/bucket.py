@@ -65,6 +65,7 @@ class BucketStore:
         key = self._key(folder)
         with self._client.request():
             found = self._client.store.list_with_delimiter(key or None)
+        progress.proceed()  # A later save's files would look like garbage to abandoned work.
         entries = dict.fromkeys(found["common_prefixes"], FileInfo(0, 0.0, is_folder=True))
         for file in found["objects"]:
             if file["size"] or file["path"] not in entries:  # Some tools mark a folder so.

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import ntpath
 import os
 import posixpath
@@ -96,8 +97,8 @@ class _FileSink:
     def _write_all(self, view: memoryview) -> None:
         while view:
             progress.proceed()
-            with progress.transferring(min(len(view), _LARGEST_CALL)):
-                count = self._file.write(view[:_LARGEST_CALL])
+            part = view[:_LARGEST_CALL]
+            count = progress.call(functools.partial(self._file.write, part), len(part))
             if not count:
                 raise OSError(errno.EIO, "The file system accepted no bytes")
             view = view[count:]
@@ -166,9 +167,8 @@ class LocalStore:
 
     def _once(self, name: str, call: Callable[[str], T]) -> T:
         """Calls the system, and lets `FileNotFoundError` through only where it is the truth."""
-        progress.note()
         try:
-            return call(self._native(name))
+            return progress.call(lambda: call(self._native(name)))
         except OSError as error:
             if retry.is_absent(error):
                 self.require_mount(name, writing=False)
@@ -262,6 +262,7 @@ class LocalStore:
     def _listing(self, folder: str, call: Callable[[str], T]) -> T | None:
         def checked(path: str) -> T:
             listing = call(path)
+            progress.proceed()  # A later save's files would look like garbage to abandoned work.
             self.require_mount(folder, writing=False)  # A bare mount point lists without an error.
             return listing
 
@@ -367,14 +368,13 @@ class LocalStore:
             self._once(folder, lambda path: self._make_folders(folder, path))
             file = self._once(name, lambda path: self._system.open_new(path, size))
         try:
-            with contextlib.ExitStack() as ending, contextlib.closing(file):
-                sink = _FileSink(file)
+            sink = _FileSink(file)
+            try:
                 yield sink
                 sink.drain()
-                ending.enter_context(
-                    progress.transferring(sink.size)
-                )  # Some mounts upload on closing.
-                file.finish(flush)
+                progress.call(lambda: file.finish(flush), sink.size)
+            finally:
+                progress.call(file.close, sink.size)  # Some mounts upload only now.
             if flush:
                 self._once(folder, self._system.flush_folder)
             self.require_mount(name)  # The mount may have dropped just before the file was opened.
@@ -586,7 +586,7 @@ class LocalStore:
 
     def free_space(self) -> int | None:
         try:
-            return self._system.free_space(self._native(""))
+            return progress.call(lambda: self._system.free_space(self._native("")))
         except OSError:
             return None
 

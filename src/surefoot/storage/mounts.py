@@ -10,8 +10,15 @@ import os
 from collections.abc import Callable
 
 from surefoot._text import quoted
+from surefoot.storage import progress
 from surefoot.storage.protocol import failure
 from surefoot.storage.system import Mount, System
+
+
+class NeverMountedError(OSError):
+    """Somebody has forgotten to mount it, which no waiting would mend."""
+
+    remedy = "Mount it first, or choose a folder outside it."
 
 
 class MountGuard:
@@ -31,19 +38,19 @@ class MountGuard:
 
         Returns whether it was on it all along, as far as can be told.
         """
-        self._path = self._path or self._system.resolve(self._given)
+        self._path = self._path or progress.call(lambda: self._system.resolve(self._given))
         if self._mount and self._system.mount_of(self._path) == self._mount:
             return True
+        return progress.call(self._look_again)
+
+    def _look_again(self) -> bool:
         exists = self._answers(self._system.stat)  # This also wakes an automounter.
         now = self._system.mount_of(self._path)
         if self._mount is None:
             # What was saved to a bare mount point by mistake can still be read from it.
             if (point := self._system.unmounted(self._path, now)) and (self._writing or not exists):
-                raise failure(
-                    errno.ENOTCONN,
-                    f"{quoted(point)} is a mount point, and nothing is mounted there",
-                    "Mount it first, or choose a folder outside it.",
-                )
+                words = f"{quoted(point)} is a mount point, and nothing is mounted there"
+                raise NeverMountedError(errno.ENOTCONN, words)
         elif not self._may_replace(self._mount, now):
             raise failure(
                 errno.ENOTCONN,
@@ -74,11 +81,12 @@ class KnownMounts:
 
     def require(self, system: System, path: str, *, writing: bool) -> None:
         """Raises as `MountGuard.require` does, if the path lies beneath a mount that is gone."""
-        path = system.resolve(path)
-        MountGuard(system, path, writing=writing).require()
+        path = above = progress.call(lambda: system.resolve(path))
         now = system.mount_of(path)
-        while len(path) >= len(now.point) and path != os.path.dirname(path):
-            if (known := self._by_point.get(path, now)) != now:
-                MountGuard(system, path, mount=known).require()
-            path = os.path.dirname(path)
+        while len(above) >= len(now.point) and above != os.path.dirname(above):
+            if (known := self._by_point.get(above, now)) != now:
+                MountGuard(system, above, mount=known).require()
+            above = os.path.dirname(above)
+        MountGuard(system, path, writing=writing).require()
+        now = system.mount_of(path)  # That look may have woken an automounter.
         self._by_point[now.point] = now

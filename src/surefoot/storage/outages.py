@@ -1,17 +1,22 @@
 """Waits out storage that is disconnected, swapped for a bare mount point, or silent."""
 
+import contextlib
 import contextvars
 import errno
 import math
 import numbers
+import os
+import re
+import signal
+import sys
 import time
-from collections.abc import Callable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
 
-from surefoot import _threads
+from surefoot import _exit, _threads
 from surefoot._logging import log
 from surefoot._text import cause, quoted
-from surefoot.storage import progress, retry
+from surefoot.storage import local, mounts, paths, progress, retry
 from surefoot.storage.protocol import failure
 
 T = TypeVar("T")
@@ -20,8 +25,13 @@ PATIENCE = 600  # seconds, by default
 SILENT_SECONDS = 10.0  # A shorter silence is never taken for a hang, whatever the patience.
 REMINDER_SECONDS = 60.0
 PREEMPTED_SECONDS = 2.0  # the patience that is left to a process that is about to be killed
+EXITING_SECONDS = 30.0  # and to one whose script has ended without waiting
+PREEMPTIONS = [getattr(signal, n) for n in ("SIGTERM", "SIGUSR1", "SIGBREAK") if hasattr(signal, n)]
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
 _POLL_SECONDS = 0.05
+_REMOTE = re.compile(r"fuse(?!ctl)|nfs|cifs|smb|lustre|gpfs|beegfs|ceph|9p|virtiofs|afs|weka|panfs")
+_MOST_STEPS = 1000  # along a path, whose links may form a circle
+_CLEAN_UP_SECONDS = 2.0  # for work that Ctrl-C has ended, to remove its files
 
 
 def check_patience(value: object) -> float:
@@ -36,15 +46,47 @@ def check_patience(value: object) -> float:
 def is_outage(error: BaseException | None) -> bool:
     """Whether the error, or one that it was raised from, says that storage failed to answer.
 
-    A full disk, a refusal, and a folder deleted from healthy storage are no outages.
+    A full disk, a refusal, a folder deleted from healthy storage, and a mount that this process
+    has never seen mounted are no outages.
     """
+    errors = [each for each in _chain(error) if isinstance(each, OSError)]
+    is_unmounted = any(isinstance(each, mounts.NeverMountedError) for each in errors)
+    return any(map(retry.is_passing, errors)) and not is_unmounted
+
+
+def was_waited_for(error: BaseException, patience: float) -> bool:
+    """Whether a waiter has given up on it already, with no less patience than that."""
+    return any(getattr(each, "_waited", -1) >= patience for each in _chain(error))
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
     seen = set()
     while error is not None and id(error) not in seen:
-        if isinstance(error, OSError) and retry.is_passing(error):
-            return True
+        yield error
         seen.add(id(error))
         error = error.__cause__
+
+
+def may_hang(path: str) -> bool:
+    """Whether the path leads to a network or FUSE mount. Asks nothing of that mount."""
+    if sys.platform != "linux":
+        is_own_drive = sys.platform == "win32" and path[:2].upper() == os.getenv("SYSTEMDRIVE")
+        return not (is_own_drive or paths.url_scheme(path))
+    with contextlib.suppress(OSError, ValueError):
+        remote = {mount.point for mount in local.SYSTEM.mounts() if _REMOTE.match(mount.kind)}
+        parts, here = os.path.abspath(os.path.expanduser(path)).split("/"), "/"
+        for _ in range(_MOST_STEPS if remote else 0):
+            if here in remote or not parts:
+                return here in remote
+            here = os.path.normpath(os.path.join(here, parts.pop(0)))
+            if here not in remote and os.path.islink(here):
+                parts[:0] = os.path.join(os.path.dirname(here), os.readlink(here)).split("/")
+                here = "/"
     return False
+
+
+class SupersededError(Exception):
+    """Later work has taken the place of this, and its `run` goes on with the same outage."""
 
 
 class Waiter:
@@ -58,57 +100,127 @@ class Waiter:
     ) -> None:
         self.patience = patience
         self.trouble: BaseException | None = None  # the latest error of the outage under way
-        self._where = quoted(where)
+        self._where = where
         self._is_preempted = is_preempted
         self._since = self._warned_at = 0.0
+        self._is_silent = False  # whether the outage has shown itself only as a hang
+        self._latest: _Attempt[Any] | None = None  # of those that are exclusive
 
-    def run(self, work: Callable[[], T], *, abandonable: bool = True) -> T:
+    def fresh(self) -> "Waiter":
+        """One with the same settings, for other work at the same time."""
+        return Waiter(self._where, self.patience, self._is_preempted)
+
+    def run(
+        self,
+        work: Callable[[], T],
+        *,
+        abandonable: bool = True,
+        exclusive: bool = False,
+        is_superseded: Callable[[], bool] = lambda: False,
+    ) -> T:
         """Calls `work` again after each error that is an outage, until the patience is spent.
 
         Then it raises the last such error, or `TimeoutError` for work that hangs. Any other error
         is raised at once. Work that is `abandonable` runs on a daemon thread, and hangs if it
         goes for long without `progress.note`. It is never begun again while it hangs, and once it
-        is abandoned, the stores let it delete but neither read nor write.
+        is abandoned, the stores let it delete but neither list, read nor write.
+
+        Work that is `exclusive` first ends any such work that a signal or Ctrl-C has left running.
         """
-        self.trouble, pause = None, _FIRST_PAUSE
+        pause, goes_on = _FIRST_PAUSE, False
         try:
             while True:
                 attempt = _Attempt(work)
-                try:
-                    self._finish(attempt, abandonable)
-                finally:
-                    attempt.progress.is_abandoned = not attempt.ended.is_set
+                if exclusive:
+                    self._take_over(attempt)
+                self._finish(attempt, abandonable)
                 if attempt.error is None:
                     self._recover()
                     return attempt.result
-                if not is_outage(attempt.error):
+                if not is_outage(attempt.error) or was_waited_for(attempt.error, self.patience):
                     raise attempt.error
                 self._endure(attempt.error)
+                self._is_silent = False
+                _forget_frames(attempt.error)
                 until = time.monotonic() + pause
-                while time.monotonic() < until and self._seconds_left() > 0:
+                while not (goes_on := is_superseded()) and time.monotonic() < until:
+                    if self._seconds_left() <= 0:
+                        break
+                    progress.proceed()  # To a waiter further out, this is no hang.
                     time.sleep(_POLL_SECONDS)
+                if goes_on:
+                    raise SupersededError
                 pause = min(2 * pause, _LONGEST_PAUSE)
         finally:
-            self.trouble = None
+            if not goes_on:
+                self.trouble = None
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """For work that must stay on its thread, as loading into a model or a collective must.
+
+        In the block, `wait_out` retries as this waiter does. Each call to a mount that may hang is
+        made on a thread that can be abandoned. Once one has been, the others fail at once.
+        """
+        hangs: list[BaseException] = []
+
+        def relay(call: Callable[[], T]) -> T:
+            if hangs:
+                raise hangs[0]
+            waiter, attempt = self.fresh(), _Attempt(call)
+            try:
+                waiter._finish(attempt, abandonable=True)
+            except TimeoutError as hang:
+                hangs.append(hang)
+                raise
+            waiter._recover()
+            if attempt.error:
+                raise attempt.error
+            return attempt.result
+
+        outer = _watcher.get(), progress.relay.get()
+        try:
+            _watcher.set(self)
+            progress.relay.set(relay if may_hang(self._where) else outer[1])
+            yield
+        finally:
+            _watcher.set(outer[0])
+            progress.relay.set(outer[1])
+
+    def _take_over(self, attempt: "_Attempt[T]") -> None:
+        while (latest := self._latest) and latest.abandon() and not latest.has_hung:
+            self._watch(latest)
+        self._latest = attempt
 
     def _finish(self, attempt: "_Attempt[T]", abandonable: bool) -> None:
-        if not (abandonable and _threads.start(attempt.run_watched, "storage", daemon=True)):
-            attempt.run()
-        has_failed, calls, silent, then = self.trouble is not None, 0, 0.0, time.monotonic()
+        try:
+            if not (abandonable and _threads.start(attempt.run_watched, "storage", daemon=True)):
+                attempt.run()
+            self._watch(attempt)
+        except BaseException:
+            if attempt.abandon() and not attempt.has_hung:
+                attempt.ended.wait(_CLEAN_UP_SECONDS)
+            raise
+
+    def _watch(self, attempt: "_Attempt[Any]") -> None:
+        calls, silent, then = 0, 0.0, time.monotonic()
         while not attempt.ended.wait(_POLL_SECONDS):
+            progress.proceed()  # To a waiter further out, this is no hang.
             # Time for which the whole process stood still, as under Ctrl-Z, is not held against it.
             silent, then = silent + min(time.monotonic() - then, 1.0), time.monotonic()
             if calls != attempt.progress.calls:
-                calls, silent = attempt.progress.calls, 0.0
-                if not has_failed:
+                calls, silent, attempt.has_hung = attempt.progress.calls, 0.0, False
+                if self._is_silent:
                     self._recover()
             elif silent >= SILENT_SECONDS + attempt.progress.allowance:
+                attempt.has_hung, self._is_silent = True, self._is_silent or self.trouble is None
                 words = f"The storage has not answered for {silent:.0f} s"
                 hang = failure(errno.ETIMEDOUT, words, "Check the disk or connection.")
                 self._endure(hang, SILENT_SECONDS)
 
     def _seconds_left(self) -> float:
-        patience = min(self.patience, PREEMPTED_SECONDS if self._is_preempted() else math.inf)
+        patience = min(self.patience, EXITING_SECONDS if _exit.is_ending() else math.inf)
+        patience = min(patience, PREEMPTED_SECONDS if self._is_preempted() else math.inf)
         return self._since + patience - time.monotonic()
 
     def _endure(self, error: BaseException, age: float = 0.0) -> None:
@@ -117,13 +229,14 @@ class Waiter:
         if self.trouble is None:
             self._since, self._warned_at = now - age, -math.inf
         if (left := self._seconds_left()) <= 0:
+            error._waited = self.patience  # type: ignore[attr-defined]
             raise error
         self.trouble = error
         if now - self._warned_at >= REMINDER_SECONDS:
             is_first, self._warned_at = self._warned_at == -math.inf, now
             log.warning(
                 "%s %s: %s. Waiting for it%s.",
-                self._where,
+                quoted(self._where),
                 "is unreachable" if is_first else f"is still out after {now - self._since:.0f} s",
                 cause(retry.origin(error) if isinstance(error, OSError) else error).rstrip("."),
                 f", for up to {math.ceil(left)} s more" if left < math.inf else "",
@@ -132,26 +245,54 @@ class Waiter:
     def _recover(self) -> None:
         if self.trouble is not None:
             self.trouble = None
-            log.warning("%s is back after %.0f s.", self._where, time.monotonic() - self._since)
+            seconds = time.monotonic() - self._since
+            log.warning("%s is back after %.0f s.", quoted(self._where), seconds)
+
+
+_watcher: contextvars.ContextVar[Waiter | None] = contextvars.ContextVar("watcher", default=None)
+
+
+def wait_out(work: Callable[[], T]) -> T:
+    """Calls `work` on this thread: through outages inside `Waiter.watching`, and else once."""
+    waiter = _watcher.get()
+    return waiter.fresh().run(work, abandonable=False) if waiter else work()
+
+
+def _forget_frames(error: BaseException) -> None:
+    """The variables in a traceback may hold a whole snapshot."""
+    for each in _chain(error):
+        each.__traceback__ = each.__context__ = None
 
 
 class _Attempt(Generic[T]):
     result: T
 
     def __init__(self, work: Callable[[], T]) -> None:
-        self._work = work
+        self._work = [work]
         self._context = contextvars.copy_context()
+        self._has_thread = False
         self.progress = progress.Progress()
         self.error: BaseException | None = None
         self.ended = _threads.Latch()
+        self.has_hung = False
+
+    def abandon(self) -> bool:
+        """Returns whether its thread is still running. One that has not begun does nothing."""
+        self.progress.is_abandoned = True
+        return self._has_thread and not self.ended.is_set
 
     def run(self) -> None:
         try:
-            self.result = self._work()
+            if self._has_thread:
+                progress.proceed()
+            self.result = self._work.pop()()
         except BaseException as error:
             self.error = error
         self.ended.set()
 
     def run_watched(self) -> None:
+        self._has_thread = True
         self._context.run(progress.current.set, self.progress)
+        self._context.run(progress.relay.set, None)
+        self._context.run(_watcher.set, None)
         self._context.run(self.run)

@@ -2,13 +2,16 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
+
+T = TypeVar("T")
 
 # A flush shows no progress until it ends, so it is given the time that it would take at this rate.
 _SLOWEST_FLUSH = 10e6  # bytes a second
 
 
-class AbandonedError(Exception):
+class AbandonedError(BaseException):
     """Ends work that has woken from a hang, and that nobody waits for any longer."""
 
 
@@ -20,6 +23,24 @@ class Progress:
 
 
 current: contextvars.ContextVar[Progress | None] = contextvars.ContextVar("progress", default=None)
+
+
+# Where this is set, it makes each call to a disk on a thread that can be abandoned.
+relay: contextvars.ContextVar[Callable[[Callable[[], Any]], Any] | None] = contextvars.ContextVar(
+    "relay", default=None
+)
+
+
+def call(work: Callable[[], T], size: int = 0) -> T:
+    """Makes one call to a disk, which may have to move `size` bytes before it returns."""
+
+    def sized() -> T:
+        with transferring(size):
+            return work()
+
+    note()
+    chosen = sized if size else work
+    return cast(T, through(chosen)) if (through := relay.get()) else chosen()
 
 
 def note() -> None:

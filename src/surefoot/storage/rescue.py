@@ -11,11 +11,11 @@ import stat
 import sys
 from typing import NamedTuple
 
+from surefoot._rescue_root import VARIABLE, root
 from surefoot._text import quoted
 from surefoot.storage import local
 from surefoot.storage.protocol import failure
 
-VARIABLE = "SUREFOOT_RESCUE"
 _LABEL = ".destination"  # ends the name of the file, beside a folder, that says what it is for
 _LONGEST_LABEL = 1 << 17
 
@@ -23,20 +23,6 @@ _LONGEST_LABEL = 1 << 17
 class Rescued(NamedTuple):
     destination: str
     folder: str
-
-
-def root() -> str:
-    """Not the home folder, which on a cluster is often on the very storage that has failed."""
-    if chosen := os.environ.get(VARIABLE):
-        return os.path.abspath(chosen)
-    if sys.platform == "win32":
-        above = os.environ.get("LOCALAPPDATA") or os.path.expanduser("~")
-        return os.path.join(above, "surefoot-rescue")
-    else:
-        above = (
-            "/var/tmp" if os.access("/var/tmp", os.W_OK) else "/tmp"
-        )  # The first outlasts boots.
-        return os.path.join(above, f"surefoot-rescue-{os.geteuid()}")
 
 
 def make(destination: str) -> str:
@@ -47,7 +33,7 @@ def make(destination: str) -> str:
         words = f"{quoted(root())} is not a folder that only this user can write to"
         raise failure(errno.EACCES, words, f"Set {VARIABLE} to one that is.")
     os.makedirs(folder, 0o700, exist_ok=True)
-    with disk.replace(folder + _LABEL) as sink:
+    with disk.child(root()).replace(os.path.basename(folder) + _LABEL) as sink:
         sink.write(destination.encode("utf-8", "surrogatepass"))
     disk.flush_folder(os.path.dirname(root()))
     return folder

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import threading
 from collections.abc import Callable, Iterator
 
@@ -17,7 +16,6 @@ from surefoot.storage import progress, retry
 from surefoot.storage.outages import Waiter
 
 _POLL_SECONDS = 0.05
-_ending: set[int] = set()  # the id of this process, if it is a child whose function has returned
 
 
 class Background:
@@ -32,14 +30,13 @@ class Background:
         self, mirror: MirrorFolder, copying: Copying, is_preempted: Callable[[], bool]
     ) -> None:
         self._mirror, self._copying = mirror, copying
-        self._waiter = Waiter(mirror.path, math.inf, lambda: is_preempted() or _is_exiting())
+        self._waiter = Waiter(mirror.path, math.inf, lambda: is_preempted() or _exit.is_ending())
         self._running = threading.Lock()
         self._turn = threading.Lock()
         self._head: Head | None = None
         # Each request is a new object, so that the thread can tell whether it has seen the last.
         self._asked = self._answered = object()
         self._error: SaveError | None = None
-        _exit.at_child_exit(_end_child)
 
     def follow(self, head: Head) -> None:
         """Has the mirror brought up to `head`, without waiting for it."""
@@ -102,7 +99,7 @@ class Background:
             while not self._waiter.run(step):
                 pass
         except Exception as error:
-            if self._waiter.patience < math.inf or _is_exiting():
+            if self._waiter.patience < math.inf or _exit.is_ending():
                 asked = self._asked  # The patience is spent, for later requests too.
             self._give_up(error)
         else:
@@ -126,18 +123,5 @@ class Background:
             "or the next resume on this machine.",
         )
         self._error.__cause__ = error
-        if is_news or _is_exiting():
+        if is_news or _exit.is_ending():
             log.error("%s", self._error)
-
-
-def _is_exiting() -> bool:
-    return _exit.shutting_down() or os.getpid() in _ending
-
-
-def _end_child() -> None:
-    """A child of `multiprocessing` may leave through `os._exit`, which waits for no thread."""
-    _ending.add(os.getpid())
-    for name in ("surefoot-save", "surefoot-mirror"):
-        for thread in threading.enumerate():
-            if thread.name == name:
-                thread.join()

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -75,7 +74,7 @@ class Follower:
         while True:  # Each call starts a new wait, so that writing is not taken for silence.
             for messages, lost in team.watch([0]):
                 # Resending ends, since the leader takes even a torn message for a sign of life.
-                if sent and not sent[-1] and time.monotonic() < resend_until:
+                if sent and not sent[-1] and team.clock() < resend_until:
                     sent[-1] = team.tell(str(max(calls)), receipt)
                 current = [found for found in messages if found.message.turn == team.turn]
                 for found in current:
@@ -99,7 +98,7 @@ class Follower:
                     with team.heartbeats():
                         receipt = self._answer(call, captured, step)
                         sent.append(team.tell(str(attempt), receipt))
-                    resend_until = time.monotonic() + team.patience
+                    resend_until = team.clock() + team.patience
                     break
 
     def _answer(self, call: Any, captured: Captured, step: int) -> Any:

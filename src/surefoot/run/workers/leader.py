@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,6 +22,7 @@ from surefoot.run.workers import receipts, resuming
 from surefoot.run.workers.collectives import to_json
 from surefoot.run.workers.team import IN_STEP, VERDICT, Found, Team, describe
 from surefoot.state import Captured, Options
+from surefoot.storage import progress
 
 _READERS = 8  # threads for receipts, each of which is a round trip to a bucket
 
@@ -51,7 +53,10 @@ class Leader(Saver):
         self, captured: Captured, about: Manifest, overtaken: Callable[[], bool]
     ) -> Checkpoint:
         with self._team.heartbeats(), self._telling_of_failure():
-            checkpoint = super().save(captured, about, overtaken)
+            # The others wait for a verdict, so the tries through an outage are all in this turn.
+            checkpoint = self._team.wait_out(
+                functools.partial(super().save, captured, about, overtaken)
+            )
             self._collect_messages()
         return checkpoint
 
@@ -60,6 +65,7 @@ class Leader(Saver):
         try:
             yield
         except BaseException as error:
+            progress.proceed()  # By now the turn may be a later save's.
             path, why = self._store.locate(), f"{self._team.named([0])} gave up ({describe(error)})"
             other = SaveError(f"Could not save to {quoted(path)}: {why}.", path=path)
             self._decide({"error": to_json(error if isinstance(error, SaveError) else other)})
@@ -68,7 +74,9 @@ class Leader(Saver):
     def _decide(self, verdict: Any) -> None:
         if not self._decided:
             self._decided = True
-            self._team.tell(VERDICT, verdict)
+            if not self._team.tell(VERDICT, verdict) and "prefix" in verdict:
+                with contextlib.suppress(OSError):  # The others find the index in the end.
+                    self._team.wait_out(lambda: self._team.send(VERDICT, verdict))
             self._team.discard(self._calls)
             self._calls = []
 

@@ -18,14 +18,14 @@ from surefoot.run.workers.collectives import together
 from surefoot.run.workers.follower import Follower
 from surefoot.run.workers.leader import Leader
 from surefoot.run.workers.team import HELLO, Team, polls
-from surefoot.storage import Store, open_store, processes
+from surefoot.storage import Store, open_store, outages, processes
 
 SHOW_SECONDS = 70.0  # for a new file to show on another host. NFS caches a listing for up to 60.
 
 
 def open_together(group: Group, path: object, keep: Keep | None) -> tuple[Team, Leader | Follower]:
     def look() -> tuple[Store, Scan | None]:
-        store = open_store(path, writing=True)
+        store = outages.wait_out(lambda: open_store(path, writing=True))
         return store, None if group.rank else open_folder(store)
 
     def introduce(_: object) -> Any:
@@ -43,7 +43,7 @@ def _prove_shared(team: Team) -> None:
 
     def greet() -> None:
         try:
-            sent.append(team.send(HELLO, True))
+            sent.append(outages.wait_out(lambda: team.send(HELLO, True)))
         except OSError as error:
             raise PathError(
                 f"Cannot save to {quoted(team.store.locate())}: {cause(error)}.",

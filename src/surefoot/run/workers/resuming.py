@@ -14,6 +14,7 @@ from surefoot.run.saver import Resumed
 from surefoot.run.workers.collectives import together
 from surefoot.run.workers.team import Team
 from surefoot.storage import Store, open_store
+from surefoot.storage.outages import wait_out
 
 Search = Callable[[Callable[[Reference], Any]], Resumed | None]
 
@@ -34,7 +35,7 @@ def lead(
             together(team.group, _TOPIC, lambda: proposal, lambda said: said)
             return _verify(team, reference, target, options)[1]
 
-    found, _ = together(team.group, _TOPIC, lambda: search(propose), bool)
+    found, _ = together(team.group, _TOPIC, lambda: wait_out(lambda: search(propose)), bool)
     return found and _assign(team, found)
 
 
@@ -62,14 +63,16 @@ def _home(team: Team, given: Any) -> Store:
         place = given._reference if isinstance(given, Checkpoint) else locating.resolve(given)
         return place.store if isinstance(place, Reference) else place
 
-    return together(team.group, _TOPIC if given is None else "resume(checkpoint)", find)[0]
+    return together(
+        team.group, _TOPIC if given is None else "resume(checkpoint)", lambda: wait_out(find)
+    )[0]
 
 
 def _verify(team: Team, reference: Reference, target: Any, options: state.Options) -> Resumed:
     def prepare() -> Resumed:
         return Checkpoint(reference), state.prepare(reference.open(), target, team.worker, options)
 
-    return together(team.group, "the reading in resume()", prepare)[0]
+    return together(team.group, "the reading in resume()", lambda: wait_out(prepare))[0]
 
 
 def _assign(team: Team, found: Resumed) -> Resumed:

@@ -8,8 +8,8 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Collection, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 from surefoot import _threads
 from surefoot._engines import Group
@@ -19,7 +19,9 @@ from surefoot.catalog.names import Message
 from surefoot.run.workers import collectives
 from surefoot.state import Captured, capture
 from surefoot.state.workers import Worker
-from surefoot.storage import Store, processes, retry
+from surefoot.storage import Store, outages, processes, progress, retry
+
+T = TypeVar("T")
 
 # How long a worker may be silent. One that is saving sends heartbeats, however long that takes.
 PATIENCE_SECONDS = 300.0
@@ -46,6 +48,8 @@ class Team:
         self.group, self.store, self.writer = group, store, writer
         self.worker = Worker(group.rank, group.size)
         self.patience = PATIENCE_SECONDS
+        self.waiter = outages.Waiter(store.locate(), 0)  # `Run` gives it one with its patience.
+        self._seconds_out = 0.0
         self.turn = 0  # how many times `save` has been called
         self._hosts = [member["host"] for member in members]
         processes_ = enumerate(member["process"] for member in members)
@@ -56,8 +60,19 @@ class Team:
     def named(self, ranks: Iterable[int]) -> str:
         return collectives.listed(ranks, self._hosts)
 
-    def any(self, question: str, answer: bool) -> bool:
-        return any(collectives.exchange(self.group, question, answer))
+    def ask(self, question: str, answer: Any) -> list[Any]:
+        return collectives.exchange(self.group, question, answer)
+
+    def clock(self) -> float:
+        """It stands still while this worker's storage is out, when nobody could be heard."""
+        return time.monotonic() - self._seconds_out
+
+    def wait_out(self, work: Callable[[], T]) -> T:
+        began = self.clock()
+        try:
+            return self.waiter.fresh().run(work, abandonable=False)
+        finally:
+            self._seconds_out = time.monotonic() - began
 
     def capture(self, state: Any) -> Captured:
         # Twice, since replicas often start alike.
@@ -80,17 +95,38 @@ class Team:
 
     def leave(self, error: BaseException) -> None:
         """Spares the others the wait for saves that this worker will never make."""
-        self.tell(LEFT, describe(error), self.turn + 1)
+        self._tell_unless_hung(LEFT, error, self.turn + 1)
+
+    def withdraw(self, error: BaseException) -> None:
+        """Spares them the wait for the rest of this save."""
+        self._tell_unless_hung(WITHDRAWN, error, self.turn)
+
+    def _tell_unless_hung(self, subject: str, error: BaseException, turn: int) -> None:
+        with outages.Waiter(self.store.locate(), 0).watching():
+            self.tell(subject, describe(error), turn)
 
     def look(self, folder: str) -> list[Found]:
         """The messages of every writer. Nothing, if the folder cannot be listed just now."""
         with contextlib.suppress(OSError):
-            return [
-                Found(message, f"{folder}/{file}", entry.size)
-                for file, entry in self.store.list(names.private(folder)).items()
-                if (message := names.parse_message(file))
-            ]
+            return self._list(folder)
         return []
+
+    def _list(self, folder: str) -> list[Found]:
+        return [
+            Found(message, f"{folder}/{file}", entry.size)
+            for file, entry in self.store.list(names.private(folder)).items()
+            if (message := names.parse_message(file))
+        ]
+
+    def _list_through_outages(self) -> list[Found]:
+        """Like `messages`, but it raises for an outage that outlasts the patience."""
+        try:
+            found = self._list(self.inbox)
+        except OSError as error:
+            if not outages.is_outage(error):
+                return []
+            found = self.wait_out(lambda: retry.again(lambda: self._list(self.inbox)))
+        return [each for each in found if each.message.writer == self.writer]
 
     def messages(self) -> list[Found]:
         return [found for found in self.look(self.inbox) if found.message.writer == self.writer]
@@ -110,13 +146,19 @@ class Team:
 
         The caller may take workers out of `ranks` meanwhile.
         """
-        heard = dict.fromkeys(ranks, time.monotonic())
+        heard = dict.fromkeys(ranks, self.clock())
         seen: set[str] = set()
         for _ in polls():
+            progress.proceed()
             # Before the listing, so that a worker's last message is in it.
             near = [rank for rank in ranks if rank in self._neighbours]
             dead = [rank for rank in near if processes.is_alive(self._neighbours[rank]) is False]
-            now, messages = time.monotonic(), self.messages()
+            now = self.clock()
+            try:
+                messages = self._list_through_outages()
+            except OSError as error:
+                yield [], dict.fromkeys(ranks, f"could not be heard ({cause(error)})")
+                return
             heard.update((found.message.rank, now) for found in messages if found.file not in seen)
             seen.update(found.file for found in messages)
             silent = [rank for rank in ranks if now - heard[rank] > self.patience]
@@ -135,16 +177,16 @@ class Team:
 
     @contextlib.contextmanager
     def heartbeats(self) -> Iterator[None]:
-        done = threading.Event()
+        done, work = threading.Event(), progress.current.get() or progress.Progress()
 
         def heartbeat() -> None:
             last = None
-            while not done.wait(self.patience / _HEARTBEATS_PER_PATIENCE):
+            while not (done.wait(self.patience / _HEARTBEATS_PER_PATIENCE) or work.is_abandoned):
                 before, last = last, self.tell(HEARTBEAT, True)
                 self.discard([before])
             self.discard([last])
 
-        thread = _threads.start(heartbeat, "heartbeat")
+        thread = _threads.start(heartbeat, "heartbeat", daemon=True)
         try:
             yield
         finally:
