@@ -4,6 +4,7 @@ import threading
 
 import pytest
 from support.bucket_servers import BUCKET
+from support.mirrored import COUNTER, PRUNER, Machines
 from support.mounts import mounted
 from support.runs import (
     assert_state_at,
@@ -17,6 +18,9 @@ from support.runs import (
 )
 
 import surefoot
+from surefoot.storage import open_store
+
+pytestmark = pytest.mark.patient
 
 
 def test_a_new_machine_resumes_from_the_bucket_and_goes_on_pruning_it(bucket, tmp_path, caplog):
@@ -66,3 +70,10 @@ def test_a_full_disk_sends_the_save_straight_to_the_bucket(bucket, tmp_path):
 def test_a_bucket_that_does_not_exist_is_refused_at_once(s3, tmp_path):
     with pytest.raises(surefoot.PathError, match="There is no bucket"):
         surefoot.Run(tmp_path, mirror=s3.url.replace(BUCKET, "absent"))
+
+
+def test_an_unchanged_script_goes_on_from_the_bucket_on_any_machine(bucket, tmp_path):
+    machines = Machines(tmp_path, bucket.url)
+    assert [machines.says(name, PRUNER + COUNTER) for name in "aba"] == ["1\n1", "2\n2", "3\n3"]
+    names = [name for name in open_store(bucket.url).list() if not name.startswith(".")]
+    assert sorted(names) == ["last.pkl", "step-2.pkl", "step-3.pkl", "train.log"]

@@ -72,6 +72,7 @@ def test_wrong_usage(tmp_path):
         assert done.returncode == 2 and words in done.stderr and "Traceback" not in done.stderr
 
 
+@pytest.mark.patient
 def test_patience_reaches_children_and_outlasts_a_bare_protect(tmp_path):
     text = """
 import subprocess, sys, surefoot

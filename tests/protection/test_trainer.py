@@ -79,7 +79,8 @@ def test_what_a_callback_makes_of_a_new_checkpoint_is_sealed(run, tmp_path):
         (made := trainer(max_steps=4)).add_callback(Slim)
         made.train()
         print("last", hf.trainer_utils.get_last_checkpoint("out"))
-        Path("out/checkpoint-4/training_args.bin").write_bytes(b"damage")
+        with open("out/checkpoint-4/training_args.bin", "r+b") as file:  # A rewrite is a save.
+            file.seek(40), file.write(b"damage")
         print("then", hf.trainer_utils.get_last_checkpoint("out"))
     """)
     assert "last out/checkpoint-4" in output and "then out/checkpoint-2" in output

@@ -6,6 +6,7 @@ import io
 import os
 import subprocess
 import sys
+import textwrap
 import time
 
 from surefoot.storage import local
@@ -23,6 +24,12 @@ def run(*arguments, command=RUN, **options):
         stdin=subprocess.DEVNULL,
         **options,
     )
+
+
+def as_script(code, folder):
+    path = folder / f"script_{os.urandom(4).hex()}.py"
+    path.write_text(textwrap.dedent(code))
+    return path
 
 
 class SharedMount(System):

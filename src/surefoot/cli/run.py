@@ -9,15 +9,18 @@ from typer.core import TyperCommand
 from surefoot._text import quoted
 
 # Each option of `surefoot run`, with the number of values that follow it.
-_OWN_OPTIONS = {"--warn-only": 0, "--patience": 1, "-h": 0, "--help": 0}
+_OWN_OPTIONS = {"--warn-only": 0, "--patience": 1, "--mirror": 2, "-h": 0, "--help": 0}
 
 
 class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """All that follows our own options is Python's, even `--help` and `--`."""
-        own = 0
+        own, args = 0, list(args)
         while own < len(args) and (option := args[own].partition("=")[0]) in _OWN_OPTIONS:
             own += _OWN_OPTIONS[option] + (option == args[own]) or 1
+            if option == "--mirror":  # Typer repeats only options that take one value.
+                args.insert(own - 1, option)
+                own += 1
         if own > len(args):
             return super().parse_args(ctx, args)  # The parser says which value is missing.
         rest = args[own + 1 :] if args[own : own + 1] == ["--"] else args[own:]
@@ -32,6 +35,14 @@ def run(
     patience: Annotated[
         float | None,
         typer.Option(metavar="SECONDS", help="How long to wait out an outage.  [default: 600]"),
+    ] = None,
+    mirror: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="LOCAL REMOTE",
+            help="Bring the folder LOCAL back from REMOTE, a folder or a bucket, and copy what "
+            "the script saves there. May be repeated.",
+        ),
     ] = None,
 ) -> None:
     """Run a training script, unchanged, with its saves protected.
@@ -57,4 +68,9 @@ def run(
             launcher.set_patience(patience)
         except ValueError as error:
             raise typer.BadParameter(str(error)) from None
+    if mirror:
+        from surefoot.protection.mirroring import supervising
+
+        pairs = list(zip(mirror[::2], mirror[1::2], strict=True))
+        raise SystemExit(supervising.run_python(command, pairs, warn_only=warn_only))
     raise SystemExit(launcher.run_python(command, warn_only=warn_only))

@@ -5,12 +5,23 @@ remembers is in `session`.
 """
 
 import atexit
+import os
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+    from typing import Any
+
+    from surefoot.storage.paths import PathArgument
+
+_HAS_TAKEN_BACK = "SUREFOOT_TAKEN_BACK"  # spares the script's children the same warnings
 _is_protected = False
 
 
-def protect(*, patience: float | None = None) -> None:
+def protect(
+    *, patience: float | None = None, mirror: "Mapping[Any, PathArgument] | None" = None
+) -> None:
     """Does what `surefoot run` does, for this process and the Python processes that it starts.
 
     Libraries may be imported before or after. Calling it again changes only what it is given.
@@ -18,8 +29,15 @@ def protect(*, patience: float | None = None) -> None:
     Args:
         patience: Seconds that storage may be unreachable before a save or a load raises. It is 600
             unless `surefoot run --patience` or an earlier call has set it.
+        mirror: For each local folder, a second folder or a bucket. What the local one lacks is
+            brought back before this returns, and what the script saves is then copied there.
+
+    Raises:
+        PathError: A mirror cannot be reached, or both it and its local folder have changed.
+        DamagedError: A mirror's only version of a file is damaged.
     """
     global _is_protected
+    from surefoot import _rescue_root
     from surefoot.protection import hooks, launcher
 
     if patience is not None:
@@ -29,9 +47,20 @@ def protect(*, patience: float | None = None) -> None:
         atexit.register(_finish)
         hooks.install()
     launcher.protect_children(warn_only=launcher.warn_only())
+    if mirror is not None:
+        from surefoot.protection import mirroring
+
+        mirroring.protect(mirror)
+    if _rescue_root.is_in_use() and not os.environ.get(_HAS_TAKEN_BACK):
+        from surefoot.protection import rescuing
+
+        os.environ[_HAS_TAKEN_BACK] = "1"
+        rescuing.take_back_all()
 
 
 def _finish() -> None:
     """This is registered early, so that it runs after the script's own handlers, which may save."""
     if module := sys.modules.get("surefoot.protection.session"):
         module.session.finish()
+    if module := sys.modules.get("surefoot.protection.mirroring"):
+        module.at_exit()

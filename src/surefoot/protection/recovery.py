@@ -7,7 +7,7 @@ from typing import Any
 
 from surefoot._text import cause, quoted
 from surefoot.errors import SurefootError
-from surefoot.protection import deleting, destinations, transaction
+from surefoot.protection import deleting, destinations, patience, transaction
 from surefoot.protection.session import session
 from surefoot.storage import local, retry, staging
 from surefoot.storage.explaining import unreadable
@@ -164,11 +164,15 @@ def readable(path: Any) -> Any:
     if not (text := destinations.local_text(path)):
         return path
     whole = destinations.absolute(text)
-    with as_path_error(whole, unless_refused=True):
-        entry, folder = session.disk.find(whole), os.path.dirname(whole)
-        is_small = folder in session.small_folders
-        has_changed = is_small and session.small_folders[folder] != _modified(folder)
-        recover_around(whole, again=has_changed or not entry or entry.is_folder)
+
+    def look() -> None:
+        with as_path_error(whole, unless_refused=True):
+            entry, folder = session.disk.find(whole), os.path.dirname(whole)
+            is_small = folder in session.small_folders
+            has_changed = is_small and session.small_folders[folder] != _modified(folder)
+            recover_around(whole, again=has_changed or not entry or entry.is_folder)
+
+    patience.outlast(whole, look)
     return staged_version(whole) or path
 
 

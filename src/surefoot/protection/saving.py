@@ -7,7 +7,15 @@ from collections.abc import Callable
 from typing import Any
 
 from surefoot.errors import SaveError
-from surefoot.protection import destinations, patching, recovery, sets, transaction
+from surefoot.protection import (
+    destinations,
+    outlasting,
+    patching,
+    patience,
+    recovery,
+    sets,
+    transaction,
+)
 from surefoot.protection.session import session
 from surefoot.storage import files as file_tools
 from surefoot.storage.staging import Stage
@@ -37,11 +45,11 @@ def save(
     def plainly() -> Any:
         return call() if text == given else call(**{parameter: text})
 
-    path = destinations.absolute(text)
-    if transaction.is_staged(path) or sets.is_inside(path):
-        return plainly()  # An outer saver is already being protected.
-    sets.release(path)
-    name = os.path.basename(path)
+    spelt = destinations.absolute(text)
+    if transaction.is_staged(spelt) or sets.is_inside(spelt):
+        # An outer saver is already being protected.
+        return patience.outlast(spelt, plainly, writing=True)
+    name = os.path.basename(spelt)
     ending = os.sep if os.path.basename(text) in ("", ".") else ""
 
     def write(stage: Stage) -> Any:
@@ -57,13 +65,14 @@ def save(
         call(**{parameter: (counter := _Counter())})
         return counter.most(name)
 
-    with transaction.failing_as(fails_as):
+    def attempt() -> Any:
+        sets.release(spelt)
         try:
-            with transaction.as_save_error(path):
+            with transaction.as_save_error(spelt):
                 is_special = file_tools.is_special(text)
                 if not is_special:
                     destinations.checked(given)
-                    path, is_folder, in_place = _prepare(path)
+                    path, is_folder, in_place = _prepare(spelt)
         except SaveError as error:
             if not transaction.is_forbidden(error):
                 raise
@@ -87,6 +96,9 @@ def save(
             lone_file=lone_file,
             makes_folders=makes_folders,
         )
+
+    with transaction.failing_as(fails_as):
+        return outlasting.save(spelt, attempt, lambda other: call(**{parameter: other + ending}))
 
 
 def _prepare(path: str) -> tuple[str, bool, bool]:
@@ -128,4 +140,13 @@ def protect_saver(owner: Any, name: str, parameter: str, **traits: Any) -> None:
 
 
 def protect_loader(owner: Any, name: str, parameter: str) -> None:
-    patching.map_argument(owner, name, parameter, recovery.readable)
+    def load(call: patching.Call) -> Any:
+        given = call[parameter]
+
+        def attempt() -> Any:
+            newest = recovery.readable(given)
+            return call() if newest is given else call(**{parameter: newest})
+
+        return outlasting.load(given, attempt)
+
+    patching.intercept(owner, name, load, parameter)

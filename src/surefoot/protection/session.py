@@ -35,6 +35,12 @@ class Session:
         # For each checkpoint that was read, its files' sizes and times then, and its damage.
         self.verified: dict[str, tuple[object, DamagedError | None]] = {}
 
+        self.is_preempted = False
+        # For each folder, what the script has saved or loaded there, with the numbers left out.
+        self.used_names: dict[str, set[str]] = {}
+        # The folders of this process's rescued saves, by their destination and such a name.
+        self.rescued: dict[tuple[str, str], str] = {}
+
         # The flags that the script's parsers know, and that it was not given.
         self.unset_flags: list[str] = []
 
@@ -59,6 +65,7 @@ class Session:
     def after_fork(self) -> None:
         """The parent goes on with its own jobs, and reports what it averted."""
         self.report.forget()
+        self.rescued = {}
         self.backlog = Backlog(self.report, lambda path: self.disk.answers(path))
 
 

@@ -1,6 +1,6 @@
 """Protects a folder that one call of a library writes: a set. This is all that a hook needs.
 
-    with sets.writing(folder, "Accelerate", workers=workers):   # or `begin`, and later `seal`
+    with sets.writing(folder, "Accelerate", workers=workers):   # `outlasting.save_set` calls it
         the library's own save, to its own path
     for old in sets.whole(folders)[:-limit]:
         sets.prune(old)
@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from surefoot._text import quoted
 from surefoot.codec.seal import SEAL
 from surefoot.errors import DamagedError, SurefootError
-from surefoot.protection import destinations, launcher, transaction
+from surefoot.protection import destinations, launcher, patience, transaction
 from surefoot.protection.session import session
 from surefoot.storage import patterns, retry
 from surefoot.storage.local import LocalStore
@@ -82,7 +82,9 @@ def torch_workers(leads: bool | None = None, group: Any = None) -> Workers:
 class OpenSet:
     """A set that is being written. Any thread may end it, and ending it again does nothing."""
 
-    def __init__(self, path: str, saver: str, files: Sequence[str], workers: Workers) -> None:
+    def __init__(
+        self, path: str, saver: str | None, files: Sequence[str], workers: Workers
+    ) -> None:
         self.path, self.files = path, files
         self._saver, self._workers = saver, workers
         self._save: undo.Save | None = None
@@ -130,14 +132,16 @@ class OpenSet:
             self.abandon()
             raise
         _open.remove(self)
-        session.report.saved(self._saver)
+        if self._saver:
+            session.report.saved(self._saver)
 
     def _flush(self) -> None:
         """A rank may be on another host than its leader, whose flush would not reach its cache."""
         from surefoot.protection import undo
 
-        if not self._save:
-            with transaction.as_save_error(self.path):
+        with transaction.as_save_error(self.path):
+            patience.wait_for(self.path)  # A flush that has failed cannot be tried again.
+            if not self._save:
                 folder = session.disk.child(self.path)
                 undo.flush(folder, list(patterns.matching(folder, self.files)))
 
@@ -164,7 +168,7 @@ if sys.platform != "win32":
 
 
 def begin(
-    folder: Any, saver: str, *, files: Sequence[str] = EVERYTHING, workers: Workers = ALONE
+    folder: Any, saver: str | None, *, files: Sequence[str] = EVERYTHING, workers: Workers = ALONE
 ) -> OpenSet:
     """Call it before the library writes, and then `seal` or `abandon` what it returns.
 
@@ -187,7 +191,7 @@ def begin(
 
 @contextlib.contextmanager
 def writing(
-    folder: Any, saver: str, *, files: Sequence[str] = EVERYTHING, workers: Workers = ALONE
+    folder: Any, saver: str | None, *, files: Sequence[str] = EVERYTHING, workers: Workers = ALONE
 ) -> Iterator[OpenSet]:
     """`begin` and `seal` around a block. If the block raises, the earlier set stands."""
     opened = begin(folder, saver, files=files, workers=workers)
@@ -210,16 +214,18 @@ def writing(
 @contextlib.contextmanager
 def amending(folder: Any) -> Iterator[None]:
     """What the block replaces or deletes in a sealed set is meant, so the seal follows it."""
+    from surefoot.formats import seals
     from surefoot.protection import undo
 
-    store, before = None, {}
+    store, seal, before = None, None, {}
     with contextlib.suppress(OSError):  # The save stands, whatever the storage says now.
         if store := _existing(folder):
-            before = patterns.matching(store, EVERYTHING)
+            # The seal is read now, since a file that the block saves again leaves it.
+            before, seal = patterns.matching(store, EVERYTHING), seals.read_seal(store)
     yield
-    if store and before:
+    if store and seal:
         with transaction.as_save_error(store.locate()):
-            undo.amend(store, before)
+            undo.amend(store, seal, before)
 
 
 def release(path: str) -> None:
@@ -257,6 +263,7 @@ def _path(path: Any) -> str | None:
 def _is_file(path: str) -> bool:
     """The library has its own words for that mistake."""
     with transaction.as_save_error(path):
+        patience.wait_for(path)
         return bool((info := session.disk.find(path)) and not info.is_folder)
 
 
@@ -294,8 +301,11 @@ def recover(folder: Any) -> None:
 def _fault(folder: Any, last: str, *, loading: bool = True) -> "judging.Fault | None":
     from surefoot.protection import judging
 
-    store = _existing(folder)
-    return judging.fault_of(store, last, loading=loading) if store else None
+    def judge() -> "judging.Fault | None":
+        store = _existing(folder)
+        return judging.fault_of(store, last, loading=loading) if store else None
+
+    return patience.outlast(folder, judge) if loading else judge()
 
 
 def newest(folders: Sequence[Any], *, last: str = "", workers: Workers = ALONE) -> Any:

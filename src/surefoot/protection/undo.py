@@ -193,9 +193,9 @@ class Save:
         _own_saves.discard(self._marker.save)
 
 
-def amend(folder: LocalStore, before: dict[str, FileInfo]) -> None:
+def amend(folder: LocalStore, seal: Seal, before: dict[str, FileInfo]) -> None:
     """Seals anew the sealed files that differ from `before`, and leaves out those that are gone."""
-    if not (seal := seals.read_seal(folder)):
+    if not ((now := seals.read_seal(folder)) and now.save == seal.save):
         return
     found = {name: info for name in seal.files if (info := folder.find(name))}
     changed = [name for name, info in found.items() if info != before.get(name)]

@@ -14,7 +14,9 @@ from surefoot.protection import (
     destinations,
     failures,
     meeting,
+    outlasting,
     patching,
+    patience,
     set_folders,
     sets,
     transaction,
@@ -70,7 +72,7 @@ def _number(folder: str) -> int:
 
 
 def _folders_in(parent: str) -> list[str]:
-    listed = session.disk.list(destinations.absolute(parent))
+    listed = outlasting.load(parent, lambda: session.disk.list(destinations.absolute(parent)))
     return [os.path.join(parent, n) for n, info in listed.items() if info.is_folder and n[0] != "."]
 
 
@@ -85,7 +87,8 @@ def _start(start: Callable[..., None], accelerator: Any, *args: Any, **kwargs: A
     start(accelerator, *args, **kwargs)
     if not (project := destinations.local_text(accelerator.project_configuration.project_dir)):
         return
-    with contextlib.suppress(OSError):  # Loading reports what is wrong with the storage.
+    # Loading reports what is wrong with the storage.
+    with contextlib.suppress(OSError), patience.never_waiting():
         numbered = _numbered(parent) if (parent := _numbered_in(accelerator)) else []
         for folder in [*_folders_in(project), *numbered]:
             if set_folders.was_only_begun(folder, writing=_OBJECTS, is_numbered=folder in numbered):
@@ -127,8 +130,18 @@ def _save(call: patching.Call) -> Any:
             files.append("random_states_0.pkl")
     if not (workers or _leads(accelerator)):
         return call()
-    with sets.writing(folder, "Accelerate", files=files, workers=workers or sets.ALONE):
-        return call()
+    return _save_set(call, folder, files, workers or sets.ALONE)
+
+
+def _save_set(call: patching.Call, folder: str, files: list[str], workers: sets.Workers) -> Any:
+    project = call["self"].project_configuration
+    number = project.iteration
+
+    def write(to: str) -> Any:
+        project.iteration = number  # Each call counts on.
+        return call(output_dir=to)
+
+    return outlasting.save_set(folder, "Accelerate", write, files=files, workers=workers)
 
 
 def _files(accelerator: Any, folder: str, *, of_the_leader: bool = False) -> list[str]:
@@ -158,11 +171,8 @@ def _save_numbered(call: patching.Call, accelerator: Any, parent: str) -> Any:
         with _setting(project, "total_limit", None):
             return call()
     project.iteration, folder = number, os.path.join(parent, f"checkpoint_{number}")
-    with (
-        _setting(project, "automatic_checkpoint_naming", False),
-        sets.writing(folder, "Accelerate", files=files, workers=workers),
-    ):
-        result = call(output_dir=folder)
+    with _setting(project, "automatic_checkpoint_naming", False):
+        result = _save_set(call, folder, files, workers)
     workers.leaders(lambda: _prune(parent, folder, project.total_limit))
     return result
 
@@ -187,7 +197,8 @@ def _surplus(folders: list[str], limit: int | None) -> list[str]:
 
 
 def _prune(parent: str, saved: str, limit: int | None) -> None:
-    with contextlib.suppress(OSError):  # The save stands, and the next one prunes.
+    # The save stands, and the next one prunes.
+    with contextlib.suppress(OSError), patience.never_waiting():
         others = [folder for folder in _numbered(parent) if folder != saved]
         if limit is not None:
             # A broken folder pushes out no whole one, and goes when Accelerate would have taken it.

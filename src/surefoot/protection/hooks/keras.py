@@ -10,7 +10,15 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from surefoot.protection import deleting, destinations, patching, recovery, saving, transaction
+from surefoot.protection import (
+    deleting,
+    destinations,
+    patching,
+    patience,
+    recovery,
+    saving,
+    transaction,
+)
 from surefoot.protection.session import session
 from surefoot.storage.staging import Stage
 
@@ -141,7 +149,10 @@ def _back_up(call: patching.Call) -> Any:
         with _changed(callback, {name: staged(name) for name in _BACKUP}):
             return call()
 
-    return transaction.save(folder, write, call, saver="Keras", inside=True)
+    def attempt() -> Any:
+        return transaction.save(folder, write, call, saver="Keras", inside=True)
+
+    return patience.outlast(folder, attempt, writing=True)
 
 
 def _delete_backup(call: patching.Call) -> Any:

@@ -16,6 +16,7 @@ from surefoot.protection import (
     deleting,
     destinations,
     failures,
+    outlasting,
     patching,
     recovery,
     saving,
@@ -46,6 +47,7 @@ def _cloud_io(module: ModuleType) -> None:
 @patching.on_import(*_fabric("plugins.io.torch_io"), protects="Lightning's use of held files")
 def _torch_io(module: ModuleType) -> None:
     patching.map_argument(module.TorchCheckpointIO, "load_checkpoint", "path", _readable)
+    patching.intercept(module.TorchCheckpointIO, "save_checkpoint", _save_with_folder, "path")
     patching.intercept(module.TorchCheckpointIO, "remove_checkpoint", _remove, "path")
 
 
@@ -76,6 +78,18 @@ def _local(path: object) -> str | None:
     """Where fsspec would go, which expands `~`. None for a URL or a chain of them."""
     text = destinations.local_text(path)
     return destinations.absolute(os.path.expanduser(text)) if text and "::" not in text else None
+
+
+def _save_with_folder(call: patching.Call) -> Any:
+    if not (path := _local(call["path"])):
+        return call()
+
+    def attempt() -> Any:
+        with transaction.as_save_error(path):
+            session.disk.require_mount(path)  # Lightning would make its folder on the bare disk.
+            return call()
+
+    return outlasting.save(path, attempt, lambda other: call(path=other))
 
 
 def _save(call: patching.Call) -> Any:
@@ -225,7 +239,15 @@ def _newest_good(entries: "list[Entry]") -> "tuple[str | None, list[DamagedError
 
 def _note_search(call: patching.Call) -> Any:
     setattr(call["trainer"], _WANTS_LAST, True)
-    return call()
+    if not (folder := _local(call["self"].dirpath)):
+        return call()
+
+    def search() -> Any:
+        with recovery.as_path_error(folder, unless_refused=True):
+            session.disk.find(folder)  # Lightning takes a folder that is out for an empty one.
+        return call()
+
+    return outlasting.load(folder, search)
 
 
 def _forget_search(call: patching.Call) -> Any:

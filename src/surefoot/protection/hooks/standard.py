@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 def install() -> None:
     importing.after("shutil", _shutil)
     importing.after("argparse", _argparse)
+    importing.after("pathlib", lambda module: _replace(module.Path, "mkdir", _make_folders))
+    importing.after("os", lambda module: _replace(module, "makedirs", _make_folders))
     importing.after("multiprocessing.queues", _queues)
 
 
@@ -62,6 +64,21 @@ def _copyfile(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     from surefoot.protection.hooks import shutil
 
     return patching.call_through(shutil.copyfile, original, args, kwargs)
+
+
+def _make_folders(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Most functions that save begin by making their folder."""
+    try:
+        return original(*args, **kwargs)
+    except (FileExistsError, FileNotFoundError, NotADirectoryError, PermissionError):
+        raise
+    except OSError as error:
+        from surefoot.protection import patience
+
+        if not patience.is_worth_waiting(error, sys._getframe(2)):
+            raise
+        path = error.filename
+    return patience.outlast(path, lambda: original(*args, **kwargs))
 
 
 def _put(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from surefoot.errors import DamagedError, SurefootError
-from surefoot.protection import destinations, failures, patching, recovery, saving
+from surefoot.protection import destinations, failures, outlasting, patching, recovery, saving
 from surefoot.protection.session import session
 from surefoot.storage import Store, files, opened
 
@@ -45,6 +45,10 @@ def _export(module: ModuleType) -> None:
 
 
 def _load(call: patching.Call) -> Any:
+    return outlasting.load(call["f"], lambda: _load_checked(call))
+
+
+def _load_checked(call: patching.Call) -> Any:
     """PyTorch ignores its zip's checksums. All other faults it finds itself, in obscure words."""
     source = recovery.readable(call["f"])
     with _as_store(source) as store:

@@ -4,7 +4,8 @@ from types import ModuleType
 from typing import Any
 
 from surefoot.errors import SurefootError
-from surefoot.protection import failures, patching, set_folders, sets, transaction
+from surefoot.protection import failures, outlasting, patching, set_folders, sets, transaction
+from surefoot.storage import outages
 
 _PACKAGE = "torch.distributed.checkpoint"
 _FILES = ("*.distcp", "*.metadata", "*.metadata.tmp")
@@ -19,6 +20,21 @@ def _saver(module: ModuleType) -> None:
 @patching.on_import(f"{_PACKAGE}.state_dict_loader", protects=f"{_PACKAGE}.load")
 def _loader(module: ModuleType) -> None:
     patching.intercept(module, "_load_state_dict", _load, "storage_reader", *_RANKS)
+
+
+@patching.on_import(f"{_PACKAGE}.filesystem", protects=f"{_PACKAGE} during an outage")
+def _filesystem(module: ModuleType) -> None:
+    validate = module.FileSystem.validate_checkpoint_id
+
+    def is_local(_: type, checkpoint_id: Any) -> Any:
+        try:
+            return validate(checkpoint_id)
+        except OSError as error:
+            if not outages.is_outage(error):
+                raise
+            return True  # The save or load that follows waits for it.
+
+    module.FileSystem.validate_checkpoint_id = classmethod(is_local)
 
 
 def _folder(storage: Any, method: str) -> Any:
@@ -46,19 +62,28 @@ def _save(call: patching.Call) -> Any:
     if not (folder := _folder(call["storage_writer"], "write_data")):
         return call()
     workers = _workers(call)
-    try:
-        with sets.writing(folder, _PACKAGE, files=_FILES, workers=workers):
+
+    def write(to: Any) -> Any:
+        call["storage_writer"].path = type(folder)(to)
+        try:
             return call()
-    except SurefootError as error:
-        raise _as_its_own(error, "write") from error.__cause__
-    except _own_error() as error:
+        except _own_error() as error:
+            for failure, _ in error.failures.values():
+                # `torch.save` hides a failed write behind an error of its own.
+                if isinstance(cause := failure.__context__ or failure, OSError):
+                    raise failures.also(transaction.refusal(str(to), cause), error) from error
+            raise
+        finally:
+            call["storage_writer"].path = folder
+
+    try:
+        return outlasting.save_set(folder, _PACKAGE, write, files=_FILES, workers=workers)
+    except _own_error():
         if workers is not sets.ALONE:  # Every rank gets this error, once all have stopped writing.
             workers.leaders(lambda: sets.recover(folder))
-        for failure, _ in error.failures.values():
-            # `torch.save` hides a failed write behind an error of its own.
-            if isinstance(cause := failure.__context__ or failure, OSError):
-                raise failures.also(transaction.refusal(str(folder), cause), error) from error
         raise
+    except SurefootError as error:
+        raise _as_its_own(error, "write") from error.__cause__
 
 
 def _load(call: patching.Call) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 
 from surefoot._text import quoted
 from surefoot.errors import DamagedError
-from surefoot.protection import destinations, patching, sets
+from surefoot.protection import destinations, outlasting, patching, sets
 from surefoot.protection.patching import Call
 from surefoot.protection.session import session
 
@@ -23,7 +23,7 @@ _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_m
 
 # While Trainer saves, this holds what has to wait for the seal.
 _after_seal: contextvars.ContextVar[list[Callable[[], object]]] = contextvars.ContextVar("later")
-_pretrained: contextvars.ContextVar[sets.OpenSet] = contextvars.ContextVar("pretrained")
+_pretrained: contextvars.ContextVar[sets.OpenSet | None] = contextvars.ContextVar("pretrained")
 
 
 @patching.on_import("transformers.trainer_utils", protects="resuming with Trainer")
@@ -75,7 +75,8 @@ def _hub_paths(module: ModuleType) -> None:
 
 def _checkpoints(folder: Any) -> list[str]:
     """Trainer's folders by step, spelt as it spells them."""
-    entries = session.disk.list(destinations.absolute(os.fsdecode(folder) or "."))
+    whole = destinations.absolute(os.fsdecode(folder) or ".")
+    entries = outlasting.load(whole, lambda: session.disk.list(whole))
     names = [name for name, info in entries.items() if info.is_folder and _step(name) is not None]
     return [os.path.join(folder, name) for name in sorted(names, key=lambda n: _step(n) or 0)]
 
@@ -90,7 +91,9 @@ def _beside(checkpoint: Any) -> list[str]:
 
 def _last_checkpoint(call: Call) -> Any:
     """A script may call this on one rank or on all, so each judges by itself, and all alike."""
-    return call() and sets.newest(_checkpoints(call["folder"]), last=_STATE)
+    return outlasting.load(call["folder"], call) and sets.newest(
+        _checkpoints(call["folder"]), last=_STATE
+    )
 
 
 def _workers(trainer: Any) -> sets.Workers:
@@ -131,10 +134,15 @@ def _save_checkpoint(call: Call) -> Any:
     if trainer.args.world_size > 1 and _workers(trainer) is sets.ALONE:
         session.report.warn(f"The ranks have no process group, so {quoted(run)} gets no seals.")
         return call()
-    token = _after_seal.set(waiting := list[Callable[[], object]]())
+    waiting: list[Callable[[], object]] = []
+
+    def write(to: str) -> Any:
+        waiting.clear()
+        return call() if to == folder else _save_elsewhere(call, os.path.dirname(to), run)
+
+    token = _after_seal.set(waiting)
     try:
-        with sets.writing(folder, "Trainer", workers=_workers(trainer)):
-            result = call()
+        result = outlasting.save_set(folder, "Trainer", write, workers=_workers(trainer))
     finally:
         _after_seal.reset(token)
     if trainer.args.should_save:
@@ -144,6 +152,24 @@ def _save_checkpoint(call: Call) -> Any:
     if trainer.args.should_save and (trainer.args.save_total_limit or 0) > 0:
         _prune_broken(trainer, run)
     return result
+
+
+def _save_elsewhere(call: Call, other: str, run: str) -> Any:
+    """The checkpoint must name the best one by the path that it will have once it is back."""
+    trainer, state = call["self"], call["self"].state
+    best = state.best_model_checkpoint
+
+    def save_state(path: str) -> None:
+        if (state.best_model_checkpoint or "").startswith(other):
+            state.best_model_checkpoint = state.best_model_checkpoint.replace(other, run, 1)
+        type(state).save_to_json(state, path)
+
+    trainer._get_output_dir, state.save_to_json = lambda trial: other, save_state
+    try:
+        return call()
+    finally:
+        del trainer._get_output_dir, state.save_to_json
+        state.best_model_checkpoint = best
 
 
 def _on_save(call: Call) -> Any:
@@ -217,12 +243,14 @@ def _save_adapters(call: Call) -> Any:
 
 
 def _as_set(call: Call, files: list[str]) -> Any:
-    with sets.writing(call["save_directory"], "save_pretrained", files=files) as opened:
-        token = _pretrained.set(opened)
+    def write(folder: Any) -> Any:
+        token = _pretrained.set(sets.open_at(folder))
         try:
-            return call()
+            return call(save_directory=folder)
         finally:
             _pretrained.reset(token)
+
+    return outlasting.save_set(call["save_directory"], "save_pretrained", write, files=files)
 
 
 def _seal_before_upload(call: Call) -> Any:
@@ -240,7 +268,7 @@ def _hide_seal(call: Call) -> Any:
 def _recover_before(owner: type, name: str, parameter: str) -> None:
     def around(call: Call) -> Any:
         if folder := destinations.local_text(call[parameter]):
-            sets.recover(folder)
+            outlasting.load(folder, lambda: sets.recover(folder))
             if call["subfolder"]:
                 sets.recover(os.path.join(folder, call["subfolder"]))
         return call()

@@ -64,9 +64,19 @@ class _Open(Replacement):
                 is_checkpoint = "b" in mode and name.endswith(SUFFIXES)
                 matters = is_checkpoint or diverted or (_WINDOWS and "a" in mode)
                 if matters and (route := self._route or self._load()):
-                    opened = route(self.__wrapped__, file, name, is_checkpoint, mode, args, kwargs)
-                    if opened is not None:
-                        return opened
+                    try:
+                        plain = self.__wrapped__
+                        opened = route(plain, file, name, is_checkpoint, mode, args, kwargs)
+                        return plain(file, mode, *args, **kwargs) if opened is None else opened
+                    except OSError as error:
+                        from surefoot.protection import patience
+
+                        caller = sys._getframe(1)
+                        if not (is_checkpoint and patience.is_worth_waiting(error, caller)):
+                            raise
+                    from surefoot.protection.opening import waiting
+
+                    return waiting.open_again(name, mode, lambda: self(file, mode, *args, **kwargs))
         return self.__wrapped__(file, mode, *args, **kwargs)
 
     def _load(self) -> Callable[..., Any] | None:

@@ -14,7 +14,7 @@ from typing import Any
 from surefoot import _exit
 from surefoot._text import cause, quoted
 from surefoot.errors import SurefootError
-from surefoot.protection import transaction, undo
+from surefoot.protection import rescuing, transaction, undo
 from surefoot.protection.opening import (
     continuing,
     diversions,
@@ -258,6 +258,8 @@ class Rewrite:
             raise transaction.refusal(self.path, error) from error
         if counts:
             session.report.saved("open")
+            rescuing.forget(self.path)
+            rescuing.note_use(self.path)
 
     def attempt(self, *, last: bool) -> bool:
         if self._is_over:

@@ -19,7 +19,7 @@ from surefoot.protection.opening import (
     samples,
 )
 from surefoot.protection.session import session
-from surefoot.storage import drafts, files, staging
+from surefoot.storage import drafts, files, retry, staging
 
 _OPTIONS = ("buffering", "encoding", "errors", "newline", "closefd", "opener")
 _TEXT_OPTIONS = _OPTIONS[1:4]
@@ -68,8 +68,10 @@ def route(
             return _rewrite(file, name, mode, options.get("buffering", -1))
         if transaction.waiting():
             session.backlog.retry()
-    except (OSError, ValueError):
-        pass  # Python's own `open` meets the same obstacle, and says so in its own words.
+    except (OSError, ValueError) as error:
+        if isinstance(error, OSError) and is_checkpoint and retry.is_passing(error):
+            raise  # On a bare mount point Python would succeed.
+        # Python's own `open` meets the same obstacle, and says so in its own words.
     return None
 
 
@@ -174,6 +176,7 @@ def _rewrite(file: str | bytes, name: str, mode: str, buffering: int) -> Any:
     is_worth_it = _may_replace(path, old) if old else not samples.is_next(path)
     if not is_worth_it:
         return None
+    session.disk.require_mount(path)
     if old:
         sets.release(path)
     return rewriting.Rewrite(path, old).open(file, mode, buffering)

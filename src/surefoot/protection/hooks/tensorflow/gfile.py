@@ -14,7 +14,15 @@ from typing import Any
 
 from surefoot._text import cause, quoted, remedy
 from surefoot.errors import SaveError, SurefootError
-from surefoot.protection import deleting, destinations, patching, recovery, renaming, transaction
+from surefoot.protection import (
+    deleting,
+    destinations,
+    patching,
+    patience,
+    recovery,
+    renaming,
+    transaction,
+)
 from surefoot.protection.session import session
 from surefoot.storage import FileInfo, retry, staging
 from surefoot.storage.files import is_placeholder, is_special
@@ -60,10 +68,14 @@ def _local(path: Any, *, writing: bool = False) -> str | None:
     if not (text := destinations.local_text(destinations.respelt(path))):
         return None
     whole = destinations.absolute(text)
-    if writing:
-        session.disk.require_mount(whole)
-    try:
+
+    def look() -> None:
+        if writing:
+            session.disk.require_mount(whole)
         session.disk.find(whole)
+
+    try:
+        patience.outlast(whole, look)
     except OSError as error:
         if retry.is_refusal(error):
             return None

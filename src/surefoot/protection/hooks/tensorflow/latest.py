@@ -16,7 +16,15 @@ from typing import TYPE_CHECKING, Any
 
 from surefoot._text import quoted
 from surefoot.errors import DamagedError, NotFoundError, SurefootError
-from surefoot.protection import deleting, destinations, patching, recovery, transaction
+from surefoot.protection import (
+    deleting,
+    destinations,
+    outlasting,
+    patching,
+    patience,
+    recovery,
+    transaction,
+)
 from surefoot.protection.hooks.tensorflow import gfile
 from surefoot.protection.session import session
 from surefoot.storage import find, retry
@@ -50,6 +58,10 @@ def _state_path(call: patching.Call) -> Any:
 
 
 def _write_state(call: patching.Call) -> Any:
+    return patience.outlast(call["save_dir"], lambda: _write_state_once(call), writing=True)
+
+
+def _write_state_once(call: patching.Call) -> Any:
     folder = destinations.respelt(call["save_dir"])
     name = call["latest_filename"] or _USUAL
     usual = destinations.local_text(os.path.join(os.fsdecode(folder), name))
@@ -89,7 +101,7 @@ def _read_state(call: patching.Call) -> Any:
     if not (text := destinations.local_text(given)):
         return call()
     with recovery.as_path_error(text):
-        return _usable_state(call, given, text)
+        return outlasting.load(text, lambda: _usable_state(call, given, text))
 
 
 def _ask_tensorflow(call: patching.Call, given: Any) -> tuple[Any, ValueError | None]:

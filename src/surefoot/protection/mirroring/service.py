@@ -1,0 +1,201 @@
+"""The process that does a mirror's copying.
+
+It reads its orders from standard input and answers on standard output, a line of JSON each.
+"""
+
+import contextlib
+import json
+import logging
+import math
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from surefoot import _threads
+from surefoot._logging import log
+from surefoot._text import byte_size, counted, quoted, some
+from surefoot.errors import PathError, SurefootError
+from surefoot.protection.mirroring import restoring
+from surefoot.protection.mirroring.copying import Copier, explained
+from surefoot.protection.mirroring.folder import Folder
+from surefoot.protection.mirroring.remote import OvertakenError, Remote
+from surefoot.storage import local, open_store, outages, processes, retry
+
+T = TypeVar("T")
+
+_LOOK_SECONDS = 0.5
+_RESTING = 10  # times as long as a look took, so that a folder of many files costs little
+_PREEMPTIONS = ("SIGTERM", "SIGUSR1", "SIGBREAK")
+_IGNORED = ("SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR2")
+
+_saying = threading.Lock()
+
+
+def _say(**message: object) -> None:
+    with _saying:
+        try:
+            print(json.dumps(message), flush=True)
+        except OSError:  # The script was killed, and the copying goes on without it.
+            if "log" in message:
+                with contextlib.suppress(OSError, ValueError):
+                    print(message["log"], file=sys.stderr, flush=True)
+
+
+class _Relay(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        text = record.getMessage().removeprefix("surefoot: ")
+        _say(log=f"surefoot: {text}", level=record.levelno)
+
+
+class _Service:
+    def __init__(self, orders: dict[str, Any]) -> None:
+        self._local, self._remote = orders["local"], orders["remote"]
+        self._owner, self._patience = orders["owner"], orders["patience"]
+        self._is_preempted = self._is_started = self._ended_well = False
+        self._ended = _threads.Latch()
+        self._round_began = time.monotonic()
+        self._waiter = outages.Waiter(self._remote, self._patience, self._must_hurry)
+
+    def _must_hurry(self) -> bool:
+        """Until the script has ended, it may yet save, and the storage may yet come back."""
+        return self._is_preempted and self._ended.is_set
+
+    def listen(self) -> None:
+        """Signals that are meant for the whole job must leave time to copy its last save."""
+        for name in (*_PREEMPTIONS, *_IGNORED):
+            if hasattr(signal, name):
+                handler = self._preempt if name in _PREEMPTIONS else signal.SIG_IGN
+                signal.signal(getattr(signal, name), handler)
+        _threads.start(self._read_orders, "orders", daemon=True)
+        _threads.start(self._watch_owner, "owner", daemon=True)
+
+    def _preempt(self, *_: object) -> None:
+        self._is_preempted = True
+
+    def _read_orders(self) -> None:
+        for order in map(json.loads, sys.stdin):
+            if order.get("preempted"):
+                self._preempt()
+            if "ended_well" in order:
+                self._patience = order["patience"]
+                self._end(order["ended_well"])
+        self._end(False)
+
+    def _watch_owner(self) -> None:
+        """A forked child of a killed script may keep the pipe open."""
+        while not self._ended.wait(1.0):
+            if processes.is_alive(self._owner) is False:
+                self._end(False)
+
+    def _end(self, well: bool) -> None:
+        if not self._is_started:
+            os._exit(1)
+        if not self._ended.is_set:
+            self._ended_well = well
+            self._ended.set()
+            waited = time.monotonic() - self._round_began if self._waiter.trouble else 0
+            self._waiter.patience = waited + self._patience
+
+    def _in_turn(self, folder: Folder, work: Callable[[], T]) -> T:
+        def attempt() -> T:
+            with folder.turn():
+                return retry.again(work, OvertakenError)
+
+        self._round_began = time.monotonic()
+        try:
+            return self._waiter.run(attempt)
+        except OvertakenError:
+            reason = f"Another run is writing to the mirror {quoted(self._remote)}."
+            remedy = "Give each run, and each machine of a run, a mirror of its own."
+            raise PathError(reason, path=self._remote, remedy=remedy) from None
+
+    def _open(self) -> tuple[Folder, Remote]:
+        here, there = (open_store(path, writing=True) for path in (self._local, self._remote))
+        assert isinstance(here, local.LocalStore)
+        one, other = here.identity(), there.identity()
+        if one.startswith(other) or other.startswith(one):
+            both = f"{quoted(self._local)} to {quoted(self._remote)}"
+            reason = f"Cannot mirror {both}: one holds the other."
+            raise PathError(reason, path=self._remote, remedy="Choose a folder on other storage.")
+        if (found := here.find("")) and not found.is_folder:
+            reason = f"Cannot mirror {quoted(self._local)}: it is a file."
+            raise PathError(reason, path=self._local, remedy="Name the folder that it is in.")
+        return Folder(here), Remote(there)
+
+    def run(self) -> None:
+        try:
+            folder, mirror = self._waiter.run(self._open)
+            self._in_turn(folder, lambda: restoring.restore(folder, mirror))
+            copier = Copier(folder, mirror, self._owner["pid"])
+        except (OSError, SurefootError) as error:
+            return self._refuse(error)
+        self._waiter.patience, self._is_started = math.inf, True
+        _say(started=True)
+        problem = self._follow(folder, copier) or self._catch_up(folder, copier)
+        where = quoted(self._remote)
+        if behind := copier.behind():
+            log.error(
+                "the mirror %s is BEHIND: it lacks the last version of %s. %s Everything is in %s, "
+                "and is copied when the same command is next run on this machine.",
+                *(where, some(behind), problem or copier.problem, quoted(self._local)),
+            )
+        elif copier.copied["files"]:
+            files, size = counted(copier.copied["files"], "file"), byte_size(copier.copied["bytes"])
+            log.warning("copied %s (%s) to the mirror %s, which is up to date.", files, size, where)
+        _say(is_behind=bool(behind))
+
+    def _refuse(self, error: Exception) -> None:
+        if not isinstance(error, SurefootError) or outages.is_outage(error):
+            remedy = "It may hold later work, so the script was not started."
+            if outages.is_outage(error):
+                remedy += " To go on from what is on this machine, run without the mirror."
+            error = PathError(explained(error, self._remote), path=self._remote, remedy=remedy)
+        _say(error=type(error).__name__, reason=error.reason, path=error.path, remedy=error.remedy)
+
+    def _follow(self, folder: Folder, copier: Copier) -> str | None:
+        """Copies until the script has ended. Returns what went wrong if the patience is spent."""
+        said = set()
+        while not self._ended.is_set:
+            began = time.process_time()
+            try:
+                if self._in_turn(folder, copier.copy):
+                    continue
+            except (OSError, SurefootError) as error:
+                problem = explained(error, self._remote)
+                if outages.is_outage(error) and self._ended.is_set:
+                    copier.look_again()
+                    return problem
+                if problem not in said:
+                    said.add(problem)
+                    log.warning("Could not copy to the mirror. %s", problem)
+            self._ended.wait(max(_LOOK_SECONDS, min(_RESTING * (time.process_time() - began), 30)))
+        return None
+
+    def _catch_up(self, folder: Folder, copier: Copier) -> str | None:
+        copier.try_again()
+        try:
+            while self._in_turn(
+                folder, lambda: copier.copy(is_last=True, ended_well=self._ended_well)
+            ):
+                pass
+        except (OSError, SurefootError) as error:
+            return explained(error, self._remote)
+        return None
+
+
+def main() -> None:
+    log.logger.addHandler(_Relay())
+    if sys.platform != "win32":  # All the files of a set are open while it is copied.
+        import resource
+
+        with contextlib.suppress(ValueError, OSError):
+            most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    service = _Service(json.loads(sys.stdin.readline()))
+    service.listen()
+    service.run()
+    os._exit(0)  # A thread may hang on the storage.

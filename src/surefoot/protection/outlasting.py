@@ -1,0 +1,101 @@
+"""What a hook puts around a library's save or load, so that it survives its storage.
+
+A save is rescued as soon as an outage begins, since a job may be killed while it waits.
+"""
+
+import errno
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from surefoot import _rescue_root
+from surefoot._text import quoted
+from surefoot.errors import SaveError
+from surefoot.protection import destinations, failures, patience, rescuing, sets
+from surefoot.protection.session import session
+from surefoot.storage import outages, retry
+
+T = TypeVar("T")
+
+
+def save(
+    given: object,
+    work: Callable[[], T],
+    write: Callable[[str], object],
+    patterns: Sequence[str] | None = None,
+) -> T:
+    """`work` saves to the path `given`, and may be repeated. `write` saves to any other path."""
+    text = destinations.local_text(given)
+    if not text or patience.is_repeating():
+        return work()
+    path = os.path.abspath(text)
+    if sets.is_inside(path) or sets.open_at(path):  # One rank's part is of no use by itself.
+        return patience.outlast(path, work, writing=True)
+    rescue = functools.cache(lambda: rescuing.put_aside(path, write, patterns))
+
+    def meanwhile() -> None:
+        if where := rescue():
+            session.report.warn(f"Until {quoted(path)} can be saved, a copy is at {quoted(where)}.")
+
+    try:
+        result = patience.outlast(path, work, writing=True, meanwhile=meanwhile)
+    except SaveError as error:
+        if not (_is_over_storage(error) and (where := rescue())):
+            raise
+        raise telling(error, where).with_traceback(error.__traceback__) from error.__cause__
+    rescuing.forget(path)
+    rescuing.note_use(path)
+    return result
+
+
+def _is_over_storage(error: SaveError) -> bool:
+    """Nothing could ever be taken back to a path that is wrong."""
+    is_refused = error.errno in (errno.EACCES, errno.EPERM, errno.EROFS)
+    return outages.is_outage(error) or retry.is_full(error) or is_refused
+
+
+def telling(error: SaveError, where: str) -> SaveError:
+    advice = (
+        f"{error.remedy} The save was rescued to {quoted(where)}, and the next protected run on "
+        "this machine takes it back in."
+    )
+    told = SaveError(error.reason, path=error.path, remedy=advice.lstrip())
+    told.errno, told.rescued = error.errno, where
+    return failures.also(told, error)
+
+
+def save_set(
+    folder: Any,
+    saver: str,
+    write: Callable[[Any], T],
+    *,
+    files: Sequence[str] = sets.EVERYTHING,
+    workers: sets.Workers = sets.ALONE,
+) -> T:
+    """`write` is the library's call, and saves to the folder that it is given."""
+
+    def work() -> T:
+        with sets.writing(folder, saver, files=files, workers=workers):
+            return write(folder)
+
+    # One rank cannot begin a collective call again, so each waits at the steps within it.
+    return save(folder, work, write, files) if workers is sets.ALONE else work()
+
+
+def load(given: object, work: Callable[[], T]) -> T:
+    """`work` reads the path `given`, or looks in that folder, and may be repeated."""
+    text = destinations.local_text(given)
+    if not text or patience.is_repeating():
+        return work()
+    path = os.path.abspath(text)
+
+    def after_taking_back() -> T:
+        if _rescue_root.is_in_use():  # The script may have mounted the storage itself.
+            rescuing.take_back(os.path.dirname(path))
+            rescuing.take_back(path)
+        return work()
+
+    result = patience.outlast(path, after_taking_back)
+    rescuing.note_use(path)
+    return result
