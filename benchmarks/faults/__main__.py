@@ -1,7 +1,7 @@
 """Runs the fault campaign on Surefoot and its peers: python -m benchmarks.faults
 
-Needs Linux, root for power cuts and full disks, and FUSE for bursts, lags and drops. Exits non-zero
-unless Surefoot comes through.
+Needs Linux, root for power cuts and full disks, and FUSE for bursts, lags, drops and outages.
+Exits non-zero unless Surefoot comes through.
 """
 
 import argparse
@@ -15,7 +15,7 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from . import trials, unsteady
+from . import machines, trials, unsteady
 from .savers import SAVERS
 
 FAULTS = {  # Each has its function, and its number of trials.
@@ -26,6 +26,8 @@ FAULTS = {  # Each has its function, and its number of trials.
     "bursts": (unsteady.bursts, 60),
     "lags": (unsteady.lags, 20),
     "drops": (unsteady.drops, 20),
+    "outages": (unsteady.outages, 100),
+    "lost_machines": (machines.lost_machines, 100),
 }
 
 

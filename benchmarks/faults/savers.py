@@ -30,11 +30,11 @@ class Saver:
 class Surefoot(Saver):
     modules = ("psutil", "surefoot.run.writer", "surefoot.state.frameworks.numpy")
 
-    def __init__(self, folder, size):
+    def __init__(self, folder, size, mirror=None):
         import surefoot
 
         self.folder, self.size = folder, size
-        self.run = surefoot.Run(folder, keep=KEEP)
+        self.run = surefoot.Run(folder, keep=KEEP, mirror=mirror)
 
     def save(self, step, arrays):
         self.run.save(step, arrays).result()

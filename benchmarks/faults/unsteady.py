@@ -6,6 +6,7 @@ left once the mount is healthy. Each public function yields one outcome for each
 
 import contextlib
 import errno
+import math
 import multiprocessing
 import tempfile
 import time
@@ -18,6 +19,7 @@ from .values import SMALL, is_state_at, state_at
 _ERRORS = (errno.EIO, errno.ENOTCONN, errno.ESTALE)
 _BURST_CALLS = (1, 2, 2, 3, 5, 10, None)  # With None, every call fails until the time is up.
 _OUTAGE_SECONDS = (0.1, 0.1, 0.3, 0.3, 3)  # The longest outlasts a few quick retries.
+_LONG_OUTAGE_SECONDS = (0.1, 8)  # the least and the most
 _LAG_SECONDS = (0.1, 0.5, 2)
 _PATIENCE_SECONDS = 60
 _NEVER = 1 << 60
@@ -234,3 +236,22 @@ def drops(saver, scratch, count, draws):
             with _drop(trial.mount, calls["load"], draws) as meanwhile:
                 trial.resume(is_open=is_open, meanwhile=meanwhile)
             yield trial.outcome()
+
+
+def outages(saver, scratch, count, draws):
+    """Nothing here catches an error, so a save or a resume that raises ends the run."""
+    calls = _count_calls(saver, scratch)
+
+    def outage(mount, calls):
+        error, seconds = draws.choice(_ERRORS), draws.uniform(*map(math.log, _LONG_OUTAGE_SECONDS))
+        mount.set(fail=error, after=int(draws.random() * calls))
+        return _outage(math.exp(seconds), mount.struck, mount.heal)
+
+    for _ in range(count):
+        with contextlib.closing(_Trial(saver, scratch)) as trial:
+            with outage(trial.mount, calls["save"]) as meanwhile:
+                trial.save(meanwhile=meanwhile)
+            trial.trainer.close()
+            with outage(trial.mount, calls["open"] + calls["load"]) as meanwhile:
+                trial.resume(meanwhile=meanwhile)
+            yield "DIED" if (outcome := trial.outcome()) == "raised" else outcome

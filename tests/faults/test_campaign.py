@@ -16,7 +16,7 @@ def campaign(tmp_path, before="", **counts):
     """The exit status and the line that it printed. `before` is code to run first."""
     if sys.platform != "linux":
         pytest.skip("the campaign needs Linux")
-    if counts.keys() & {"bursts", "lags", "drops"}:
+    if counts.keys() & {"bursts", "lags", "drops", "outages"}:
         with flaky(tmp_path):
             pass  # It skips where there is no FUSE.
     if counts.keys() & {"cuts", "full_disks"}:
@@ -70,6 +70,20 @@ def test_an_unsteady_mount_costs_no_acknowledged_save(tmp_path, fault, count):
     tallies = {name: int(n) for n, name in (each.split(" ", 1) for each in outcomes.split(", "))}
     assert tallies.keys() <= {"resumed", "raised"}
     assert (status, sum(tallies.values())) == (0, count)
+
+
+@pytest.mark.parametrize(("fault", "count"), [("outages", 2), ("lost_machines", 10)])
+def test_no_run_dies_of_an_outage_or_with_its_machine(tmp_path, fault, count):
+    assert campaign(tmp_path, **{fault: count}) == (0, f"{count} resumed")
+
+
+def test_a_mirror_that_is_ignored_does_show(tmp_path):
+    before = (
+        "from surefoot.run.mirror.savers import MirroredSaver, Saver\n"
+        "MirroredSaver._resume = Saver._resume"
+    )
+    status, outcomes = campaign(tmp_path, before, lost_machines=3)
+    assert status == 1 and "STARTED OVER" in outcomes
 
 
 def test_listings_that_lag_neither_fail_a_save_nor_hide_it(tmp_path):
