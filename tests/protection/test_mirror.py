@@ -197,3 +197,65 @@ def test_the_released_records_of_a_mirror_are_read(machines, tmp_path):
     shutil.copytree(released / "mirror", machines.mirror)
     shutil.copytree(released / "out", tmp_path / "a/out")  # It is one save behind.
     assert machines.says("a", COUNTER) == "3"
+
+
+def test_a_mirror_that_is_always_behind_is_pruned_all_the_same(tmp_path, drive):
+    code = """
+        import os, sys, time
+        os.makedirs("out")
+        for step in range(14):
+            with open(f"out/step-{step}.bin", "wb") as file:
+                file.write(bytes(1_000_000))
+            if step:
+                os.remove(f"out/step-{step - 1}.bin")
+            time.sleep(0.7)
+            print(sum(name[0] != "." for name in os.listdir(sys.argv[1])))
+    """
+    drive.set(rate=0.6e6)
+    flags = ["--mirror", "out", drive.path / "run"]
+    done = run(*flags, as_script(code, tmp_path), drive.backing / "run", cwd=tmp_path)
+    assert 1 <= max(map(int, done.stdout.split())) <= 3, done.stderr
+    assert visible(drive.backing / "run") == ["step-13.bin"]
+
+
+@pytest.mark.parametrize("how", ["shutil.rmtree('out')", "[*map(os.remove, glob.glob('out/*'))]"])
+def test_a_save_after_the_folder_was_emptied_costs_the_mirror_nothing(machines, how):
+    save = "import glob, os, pathlib, shutil, time\nos.makedirs('out', exist_ok=True)\n"
+    save += "for name in {}: pathlib.Path('out', name).write_bytes(b'1')\n"
+    kept = ["best.pkl", "config.json", "milestone-100.pkl"]
+    machines.says("a", save.format(kept))
+    machines.says("a", f"{save.format([])}{how}\ntime.sleep(2)\n{save.format(['step-2.pkl'])}")
+    assert visible(machines.mirror) == [*kept, "step-2.pkl"]
+
+
+def test_a_bare_mount_point_is_not_an_empty_mirror(tmp_path, drive):
+    machines = Machines(tmp_path, drive.path / "run")
+    machines.says("a", COUNTER)
+    drive.unmount()
+    done = machines.run("a", COUNTER, "--patience", "0")
+    assert done.returncode and not done.stdout and "no longer there" in done.stderr
+    assert os.listdir(drive.path) == []
+
+
+@portable
+def test_protecting_again_waits_for_the_mirror(machines, tmp_path):
+    call = f"import surefoot; surefoot.protect(mirror={{'out': {str(machines.mirror)!r}}})\n"
+    look = f"print(os.path.exists({str(machines.mirror / 'last.pkl')!r}))\n"
+    done = run("-c", call + COUNTER + call + look + COUNTER, command=[sys.executable], cwd=tmp_path)
+    assert done.stdout.split() == ["1", "True", "2"], done.stderr
+    assert machines.says("b", COUNTER) == "3"
+
+
+def test_a_signal_to_the_whole_job_reaches_the_script_once(machines, tmp_path):
+    code = """
+        import signal, time
+        signal.signal(signal.SIGTERM, lambda *_: print("signal", flush=True))
+        print("ready", flush=True)
+        time.sleep(2)
+    """
+    words = [*RUN, "--mirror", "out", machines.mirror, as_script(code, tmp_path)]
+    options = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen(words, cwd=tmp_path, **options) as job:
+        assert job.stdout.readline() == "ready\n"
+        os.killpg(job.pid, signal.SIGTERM)
+        assert job.stdout.read() == "signal\n"

@@ -295,3 +295,20 @@ def test_a_save_that_the_released_format_rescued_is_taken_in(tmp_path):
     shutil.copytree(released, Path(rescue.make(str(folder)), "script-abcdef01"))
     assert "is back" in run(as_script("", tmp_path)).stderr
     assert pickle.loads((folder / "last.pkl").read_bytes()) == 7
+
+
+@pytest.mark.parametrize(("lost", "pair"), [("model", [1, 1]), ("optimizer", [2, 2])])
+def test_a_rescued_file_never_leaves_its_fellow_behind(drive, lost, pair):
+    library = """
+        import pathlib, pickle
+        save = lambda name, n: pathlib.Path(out, name + ".pkl").write_bytes(pickle.dumps(n))
+    """
+    with script(drive, library, "--patience", "0") as first:
+        first.ask("save('model', 1), save('optimizer', 1)")
+        if lost == "optimizer":
+            first.ask("save('model', 2)")
+        drive.set(fail=errno.ENOTCONN)
+        first.ask(f"save({lost!r}, 2)")
+    drive.heal()
+    assert "rescued" in next_run(drive)[1]
+    assert [pickle.loads(each.read_bytes()) for each in sorted(drive.path.glob("out/*"))] == pair

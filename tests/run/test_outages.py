@@ -295,3 +295,30 @@ def test_a_save_that_the_released_format_rescued_is_taken_in(tmp_path):
     released = Path(__file__).parents[1] / "fixtures/rescued-1/run"
     shutil.copytree(released, Path(rescue_folders.make(str(folder)), "run-abcdef"))
     assert resumed_step(folder) == 7
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, getattr(signal, "SIGKILL", None)])
+def test_a_job_that_is_ended_while_it_waits_loses_nothing(drive, rescue_root, number):
+    code = """
+        import signal, sys, numpy as np, surefoot
+        from surefoot.storage import retry
+        retry.PAUSES, retry.PATIENCE_SECONDS = (), 0
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        with surefoot.Run(sys.argv[1] + "/run") as run:
+            print("open", flush=True)
+            input()
+            run.save(5, {"w": np.ones(9)})
+    """
+
+    def is_rescued():
+        return any(rescue_root.glob("*/*/*.index")) and not any(rescue_root.glob("*/*/*.pending"))
+
+    with started(code, drive.path) as process:
+        drive.set(fail=errno.ENOTCONN)
+        print(file=process.stdin)
+        wait_until(is_rescued)
+        process.send_signal(number)
+        assert process.wait(30)
+    drive.heal()
+    surefoot.Run(drive.path / "run").close()
+    assert steps_in(drive.path / "run") == [5]

@@ -4,6 +4,8 @@
 remembers is in `session`.
 """
 
+from __future__ import annotations
+
 import atexit
 import os
 import sys
@@ -20,7 +22,7 @@ _is_protected = False
 
 
 def protect(
-    *, patience: float | None = None, mirror: "Mapping[Any, PathArgument] | None" = None
+    *, patience: float | None = None, mirror: Mapping[Any, PathArgument] | None = None
 ) -> None:
     """Does what `surefoot run` does, for this process and the Python processes that it starts.
 
@@ -31,6 +33,7 @@ def protect(
             unless `surefoot run --patience` or an earlier call has set it.
         mirror: For each local folder, a second folder or a bucket. What the local one lacks is
             brought back before this returns, and what the script saves is then copied there.
+            Naming the same pair again waits until the mirror has caught up.
 
     Raises:
         PathError: A mirror cannot be reached, or both it and its local folder have changed.

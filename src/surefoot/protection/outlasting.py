@@ -3,6 +3,8 @@
 A save is rescued as soon as an outage begins, since a job may be killed while it waits.
 """
 
+from __future__ import annotations
+
 import errno
 import functools
 import os
@@ -97,5 +99,5 @@ def load(given: object, work: Callable[[], T]) -> T:
         return work()
 
     result = patience.outlast(path, after_taking_back)
-    rescuing.note_use(path)
+    rescuing.note_use(path, is_save=False)
     return result

@@ -1,12 +1,12 @@
 """Repeats a script's own call to a library through an outage."""
 
+from __future__ import annotations
+
 import contextlib
 import contextvars
 import errno
 import os
 import re
-import signal
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -80,7 +80,7 @@ def outlast(
                 raise
             failure = hidden or error
         if tries == 1:
-            listening.enter_context(_noting_preemption())
+            listening.enter_context(outages.overhearing(_note_preemption))
             meanwhile()
         raise failure
 
@@ -141,23 +141,5 @@ def _failure_to_write(folder: str) -> OSError | None:
     return None
 
 
-@contextlib.contextmanager
-def _noting_preemption() -> Iterator[None]:
-    """A signal that the script does not handle needs no help, since it ends the process."""
-    earlier: dict[int, Any] = {}
-
-    def handle(number: int, frame: object) -> None:
-        session.is_preempted = True
-        earlier[number](number, frame)
-
-    if threading.current_thread() is threading.main_thread():
-        for number in outages.PREEMPTIONS:
-            if callable(handler := signal.getsignal(number)):
-                earlier[number] = handler
-                signal.signal(number, handle)
-    try:
-        yield
-    finally:
-        for each, handler in earlier.items():
-            if signal.getsignal(each) is handle:
-                signal.signal(each, handler)
+def _note_preemption() -> None:
+    session.is_preempted = True

@@ -4,7 +4,10 @@ A rescued save is a sealed set that holds what the destination's folder would ha
 is written last, and says when it was made and what the folder was known to hold.
 """
 
+from __future__ import annotations
+
 import contextlib
+import itertools
 import json
 import os
 import time
@@ -35,13 +38,22 @@ class _Note(NamedTuple):
     time: float
     writer: dict[str, object]
     directory: str  # the script's working directory
+    followers: Sequence[str] = ()  # like `known`, of the files that were due to be saved next
 
 
-def note_use(path: str) -> None:
+def note_use(path: str, *, is_save: bool = True) -> None:
     """If nothing like this is there when a save is to be taken back, the folder was cleared."""
     folder, name = os.path.split(path)
-    if len(names := session.used_names.setdefault(folder, set())) < _MOST_KNOWN:
-        names.add(series(name))
+    counts = session.used_names.setdefault(folder, {})
+    if (key := series(name)) in counts or len(counts) < _MOST_KNOWN:
+        counts[key] = counts.get(key, 0) + is_save
+
+
+def _followers(destination: str, name: str) -> list[str]:
+    """What the script has so far saved after each such save, as an optimizer after its model."""
+    counts = session.used_names.get(destination, {})
+    later = list(itertools.dropwhile(series(name).__ne__, counts))
+    return [each for each in later[1:] if counts[each] == counts[later[0]]]
 
 
 def put_aside(
@@ -56,7 +68,8 @@ def put_aside(
                 write(os.path.join(kept, name))
             known = sorted(session.used_names.get(destination, ()))
             wanted = None if patterns is None else list(patterns)
-            note = _Note(name, wanted, known, time.time(), processes.identity(), os.getcwd())
+            who, followers = (processes.identity(), os.getcwd()), _followers(destination, name)
+            note = _Note(name, wanted, known, time.time(), *who, followers)
             with session.disk.child(kept).replace(_NOTE) as sink:
                 sink.write(json.dumps(note._asdict()).encode())
     except BaseException as error:
@@ -105,7 +118,8 @@ def take_back(destination: str, *, is_in_use: bool = True) -> None:
         notes = {kept: note for kept in saves if (note := _read_note(kept))}
         ended = [kept for kept, note in notes.items() if not processes.is_alive(note.writer)]
         # All are judged first, since one that has been moved in looks like later work.
-        verdicts = {kept: _why_not(kept, notes[kept], destination) for kept in ended}
+        rescued = {series(note.name) for note in notes.values()}
+        verdicts = {kept: _why_not(kept, notes[kept], destination, rescued) for kept in ended}
         for kept in sorted(ended, key=lambda kept: notes[kept].time):
             note = notes[kept]
             path, source = (os.path.join(each, note.name) for each in (destination, kept))
@@ -125,7 +139,7 @@ def _read_note(kept: str) -> _Note | None:
     return None
 
 
-def _why_not(kept: str, note: _Note, destination: str) -> str | None:
+def _why_not(kept: str, note: _Note, destination: str, rescued: set[str]) -> str | None:
     disk, declined = session.disk, os.path.join(kept, _DECLINED)
     if disk.find(declined):
         return disk.read(declined, _LARGEST_NOTE).decode(errors="replace")
@@ -135,6 +149,8 @@ def _why_not(kept: str, note: _Note, destination: str) -> str | None:
         why = "its folder has been cleared"
     elif later := _later_save(kept, note, destination, names):
         why = f"{quoted(later)} was saved after it"
+    elif lacking := set(note.followers) - rescued:
+        why = f"it may belong with a file like {quoted(min(lacking))}, which was not saved"
     else:
         return None
     disk.write(declined, why.encode(errors="replace"), flush=True)

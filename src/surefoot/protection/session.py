@@ -36,8 +36,9 @@ class Session:
         self.verified: dict[str, tuple[object, DamagedError | None]] = {}
 
         self.is_preempted = False
-        # For each folder, what the script has saved or loaded there, with the numbers left out.
-        self.used_names: dict[str, set[str]] = {}
+        # For each folder, what the script has saved or loaded there, with the numbers left out,
+        # in the order of first use, and how often it has saved each.
+        self.used_names: dict[str, dict[str, int]] = {}
         # The folders of this process's rescued saves, by their destination and such a name.
         self.rescued: dict[tuple[str, str], str] = {}
 

@@ -4,6 +4,8 @@ A rescued save is an ordinary checkpoint, in a folder of its run's. A sidecar li
 that it continues, by step and time, which a copy or a mirror leaves as they were.
 """
 
+from __future__ import annotations
+
 import collections
 import contextlib
 import functools
@@ -47,6 +49,7 @@ class Rescuer:
         # A try that was reported as failed may have left a whole checkpoint all the same.
         self._tries: collections.deque[Mark] = collections.deque(maxlen=_MOST_TRIES)
         self._kept: Reference | None = None
+        self._given: Manifest | None = None
 
     def note_try(self, about: Manifest) -> None:
         self._tries.append(_mark(about))
@@ -63,6 +66,10 @@ class Rescuer:
                 self._watched().run(lambda: _discard(kept.store, self._destination))
 
     def rescue(self, captured: Captured, about: Manifest) -> None:
+        """Does nothing for a save that it has already been given."""
+        if self._given is about:
+            return
+        self._given = about
         try:
             self._kept = self._watched().run(lambda: self._write(captured, about))
         except Exception as error:
@@ -111,7 +118,7 @@ class Rescuer:
         return target
 
 
-def take_back(store: Store, mirror: "PathArgument | None") -> None:
+def take_back(store: Store, mirror: PathArgument | None) -> None:
     """Moves into `store` the rescued save that continues it, and warns of any other."""
     for entry in sorted(_rescued(store.locate()), key=lambda entry: -entry.about.time):
         try:
@@ -157,7 +164,7 @@ def _rescued(destination: str) -> Iterator[Entry]:
                     yield from [entry for entry in scan.checkpoints if entry.is_sound][-1:]
 
 
-def _move_in(rescued: Entry, store: Store, mirror: "PathArgument | None") -> str | None:
+def _move_in(rescued: Entry, store: Store, mirror: PathArgument | None) -> str | None:
     """Returns why not, where the save does not continue the run."""
     source = rescued.reference
     note = sidecars.read(source.store, _CONTINUES + rescued.prefix)

@@ -1,5 +1,8 @@
 """Turns a preemption signal into a flag that the training loop reads between steps."""
 
+from __future__ import annotations
+
+import contextlib
 import os
 import signal
 import threading
@@ -15,23 +18,30 @@ class StopSignals:
     def __init__(self) -> None:
         self.received = False
         self.is_agreed = False  # whether the workers know that one of them has received one
-        self.is_hurried = False  # whether Ctrl-C is ending the run
+        self.is_hurried = False  # whether Ctrl-C, or a signal that the script handles, is ending it
         # Whether a loop still reads the flag. If none does, a signal acts as it did before.
         self.is_heeded: Callable[[], bool] = lambda: True
         self._pid = os.getpid()
         self._active = False
         self._earlier: dict[int, Any] = {}
-        self._warned = False
+        self._warned = self._is_overhearing = False
+        self._overhearing = contextlib.ExitStack()
         self._held_back: BaseException | None = None
 
     def is_ending(self) -> bool:
-        """Whether the process has no time left to wait for its storage."""
+        """Whether the process has no time left to wait for its storage. Asked in an outage."""
+        if not (self._earlier or self._is_overhearing) and _is_main():
+            self._is_overhearing = True
+            self._overhearing.enter_context(outages.overhearing(self._hurry))
         return self.received or self.is_agreed or self.is_hurried
+
+    def _hurry(self) -> None:
+        self.is_hurried = True
 
     def listen(self) -> None:
         if self._earlier:
             return
-        if threading.current_thread() is threading.main_thread():
+        if _is_main():
             self._active = True
             for number in outages.PREEMPTIONS:
                 # None stands for a handler that was not set from Python, which cannot be called.
@@ -47,10 +57,11 @@ class StopSignals:
     def restore(self) -> BaseException | None:
         """Puts the earlier handlers back, and returns what one of them raised meanwhile."""
         self._active = False
-        if threading.current_thread() is threading.main_thread():
+        if _is_main():
             for number, earlier in self._earlier.items():
                 if signal.getsignal(number) == self._handle:  # Else someone chains to this one.
                     signal.signal(number, earlier)
+            self._overhearing.close()
         held_back, self._held_back = self._held_back, None
         return held_back
 
@@ -70,3 +81,7 @@ class StopSignals:
             signal.raise_signal(number)
         elif callable(earlier):
             earlier(number, frame)
+
+
+def _is_main() -> bool:
+    return threading.current_thread() is threading.main_thread()

@@ -1,5 +1,7 @@
 """Waits out storage that is disconnected, swapped for a bare mount point, or silent."""
 
+from __future__ import annotations
+
 import contextlib
 import contextvars
 import errno
@@ -9,6 +11,7 @@ import os
 import re
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
@@ -85,6 +88,28 @@ def may_hang(path: str) -> bool:
     return False
 
 
+@contextlib.contextmanager
+def overhearing(note: Callable[[], None]) -> Iterator[None]:
+    """Calls `note` before the script's own handler of a preemption. Any other ends the process."""
+    earlier: dict[int, Any] = {}
+
+    def handle(number: int, frame: object) -> None:
+        note()
+        earlier[number](number, frame)
+
+    if threading.current_thread() is threading.main_thread():
+        for number in PREEMPTIONS:
+            if callable(handler := signal.getsignal(number)):
+                earlier[number] = handler
+                signal.signal(number, handle)
+    try:
+        yield
+    finally:
+        for each, handler in earlier.items():
+            if signal.getsignal(each) is handle:
+                signal.signal(each, handler)
+
+
 class SupersededError(Exception):
     """Later work has taken the place of this, and its `run` goes on with the same outage."""
 
@@ -106,7 +131,7 @@ class Waiter:
         self._is_silent = False  # whether the outage has shown itself only as a hang
         self._latest: _Attempt[Any] | None = None  # of those that are exclusive
 
-    def fresh(self) -> "Waiter":
+    def fresh(self) -> Waiter:
         """One with the same settings, for other work at the same time."""
         return Waiter(self._where, self.patience, self._is_preempted)
 
@@ -187,12 +212,12 @@ class Waiter:
             _watcher.set(outer[0])
             progress.relay.set(outer[1])
 
-    def _take_over(self, attempt: "_Attempt[T]") -> None:
+    def _take_over(self, attempt: _Attempt[T]) -> None:
         while (latest := self._latest) and latest.abandon() and not latest.has_hung:
             self._watch(latest)
         self._latest = attempt
 
-    def _finish(self, attempt: "_Attempt[T]", abandonable: bool) -> None:
+    def _finish(self, attempt: _Attempt[T], abandonable: bool) -> None:
         try:
             if not (abandonable and _threads.start(attempt.run_watched, "storage", daemon=True)):
                 attempt.run()
@@ -202,7 +227,7 @@ class Waiter:
                 attempt.ended.wait(_CLEAN_UP_SECONDS)
             raise
 
-    def _watch(self, attempt: "_Attempt[Any]") -> None:
+    def _watch(self, attempt: _Attempt[Any]) -> None:
         calls, silent, then = 0, 0.0, time.monotonic()
         while not attempt.ended.wait(_POLL_SECONDS):
             progress.proceed()  # To a waiter further out, this is no hang.

@@ -8,17 +8,19 @@ and leaves the script free to fork, which a process that has used a bucket is no
 
 import contextlib
 import json
+import math
 import os
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from surefoot import _exit, _threads, errors
 from surefoot._logging import log
 from surefoot._text import quoted
-from surefoot.errors import PathError
+from surefoot.errors import PathError, SaveError
 from surefoot.protection import launcher
 from surefoot.storage import paths, processes
 
@@ -35,6 +37,7 @@ class _Service:
     def __init__(self, local: str, remote: str) -> None:
         """Returns once the local folder is up to date, and raises if it cannot be made so."""
         self.remote, self.owner = remote, os.getpid()
+        self.signalled: dict[int, float] = {}
         self._answer: dict[str, Any] = {}
         self._answered = _threads.Latch()
         self._process = subprocess.Popen(
@@ -69,9 +72,12 @@ class _Service:
                 message = dict(json.loads(line))
             except (ValueError, TypeError):
                 continue  # The environment's own start-up code may print.
-            if "log" not in message:
+            if "signal" in message:
+                self.signalled[message["signal"]] = time.monotonic()
+            elif "log" in message:
+                log.log(message["level"], "%s", message["log"])
+            else:
                 return message
-            log.log(message["level"], "%s", message["log"])
         return {}
 
     def _listen(self) -> None:
@@ -106,9 +112,11 @@ def start(mirrors: Iterable[tuple[object, object]]) -> None:
     """Brings each local folder up to date, and has it copied until `finish`."""
     for local, remote in [(_folder(local), _place(remote)) for local, remote in mirrors]:
         running = _running()
-        if local in running:
-            if running[local][0] == remote:
+        if local in running and running[local][0] == remote:
+            if not _catch_up(remote):
                 continue
+            del running[local]
+        if local in running:
             reason = f"{quoted(local)} is mirrored to {quoted(running[local][0])} already."
             raise PathError(reason, path=local, remedy="Give a folder one mirror.")
         if any(remote == other for other, _ in running.values()):
@@ -116,6 +124,27 @@ def start(mirrors: Iterable[tuple[object, object]]) -> None:
             raise PathError(reason, path=remote, remedy="Give each folder a mirror of its own.")
         _services.append(_Service(local, remote))
         os.environ[_VARIABLE] = json.dumps({**running, local: [remote, processes.identity()]})
+
+
+def _catch_up(remote: str) -> bool:
+    """Ends this process's copying to that mirror. False if another process does the copying."""
+    for service in _services:
+        if service.remote == remote and service.owner == os.getpid():
+            service.tell(ended_well=False, patience=launcher.patience())
+            _services.remove(service)
+            os.environ[_VARIABLE] = json.dumps(
+                {k: v for k, v in _running().items() if v[0] != remote}
+            )
+            if not service.wait():
+                reason = f"The mirror {quoted(remote)} is behind, and the copying has stopped."
+                raise SaveError(reason, path=remote, remedy="Mend it, and call `protect` again.")
+            return True
+    return False
+
+
+def was_signalled(number: int, since: float) -> bool:
+    """Whether the copying had that signal too, which shows that the whole job was sent it."""
+    return any(service.signalled.get(number, -math.inf) >= since for service in _services)
 
 
 def protect(mirrors: object) -> None:

@@ -33,6 +33,8 @@ class Copier:
         self._gone_since: dict[str, float] = {}
         self._failed: dict[str, tuple[FileInfo | None, float]] = {}
         self._said: set[str] = set()
+        self._gone_at_once: set[str] = set()  # as if the folder had been emptied, and not pruned
+        self._is_saving = False
         self.copied: dict[str, int] = {"files": 0, "bytes": 0}
         self.problem = ""  # the last that was no outage
 
@@ -42,9 +44,11 @@ class Copier:
         ready = self._ready(changed, is_last)
         if not (ready or self._gone_since):
             return False
+        self._is_saving = any(self._kind(name) == Kind.CHECKPOINT for name in changed)
         if not ready:
-            is_saving = any(self._kind(name) == Kind.CHECKPOINT for name in changed)
-            return not is_saving and self._drop(is_last, ended_well)
+            return self._drop(is_last, ended_well)
+        if self._gone_since:  # A slow mirror always has something waiting, and would fill up.
+            self._drop(False, ended_well=False)
         for batch in plans.batches(ready, self._tree.files, self._tree.units):
             if self._attempt(batch, is_last):
                 return True
@@ -69,9 +73,12 @@ class Copier:
         tree = self._tree = self._folder.look(recover=is_last)
         base, now = self._folder.base, time.monotonic()
         changed = plans.changed(tree.files, base)
-        gone = [
-            name for name in base.files.keys() - tree.files.keys() if not tree.is_unsealed(name)
-        ]
+        self._folder.spared -= tree.files.keys()
+        absent = base.files.keys() - tree.files.keys() - self._folder.spared
+        gone = [name for name in absent if not tree.is_unsealed(name)]
+        self._gone_at_once &= absent
+        if len(gone) > 1 and base.files.keys().isdisjoint(tree.files):
+            self._gone_at_once |= absent
         self._changed_since = {name: self._changed_since.get(name, now) for name in changed}
         self._gone_since = {name: self._gone_since.get(name, now) for name in gone}
         if tree.linked and "links" not in self._said:
@@ -254,7 +261,7 @@ class Copier:
 
     def _drop(self, is_last: bool, ended_well: bool) -> bool:
         # A folder that is being deleted must not pass for one that was pruned, so two looks agree.
-        if not all(name in self._tree.files for name in self._seen):
+        if not all(name in self._tree.files for name in self._seen) and not self._is_saving:
             if is_last:
                 time.sleep(0.1)
             return is_last
@@ -266,6 +273,7 @@ class Copier:
                 self._refresh()
                 if names := self._droppable(ended_well):
                     self._mirror.send({}, {}, names)
+                    self._failed.clear()  # There may be room now.
                     self._refresh()
             except (OSError, SurefootError) as error:
                 if outages.is_outage(error) and not is_last:
@@ -282,7 +290,13 @@ class Copier:
         arrived = {n: e for n, e in record.files.items() if n in here and tree.units[n] in whole}
         gone = {name: record.files[name] for name in self._gone_since.keys() & record.files.keys()}
         overdue = {n for n in gone if ended_well or now > self._gone_since[n] + _OVERDUE_SECONDS}
-        return plans.droppable(gone, arrived, overdue)
+
+        def is_loose(name: str) -> bool:
+            return not (self._is_saving or name in self._gone_at_once)
+
+        if self._gone_at_once and not tree.files:
+            return []
+        return plans.droppable(gone, arrived, overdue, is_loose)
 
 
 def _folder_of(name: str) -> str:

@@ -1,5 +1,7 @@
 """The local folder, with its record of what it last had in common with the mirror."""
 
+from __future__ import annotations
+
 import contextlib
 
 from surefoot.codec.wire import MalformedError, NewerFormatError
@@ -14,6 +16,8 @@ class Folder:
     def __init__(self, store: local.LocalStore) -> None:
         self.store = store
         self.base = Base.new()
+        self.place: tuple[str, ...] = ()  # the mirror's path and mount point, if it is on a disk
+        self.spared: set[str] = set()  # what was in the folder when it was deleted whole
         self._base_file: FileInfo | None = None
         self._tree: Tree | None = None
 
@@ -30,21 +34,27 @@ class Folder:
             for folder in tree.unsealed:
                 sets.recover(store.locate(folder))
             tree = Tree(store, tree)
-        if (found := store.find(BASE)) and found != self._base_file:
+        if (found := self._find_base()) and found != self._base_file:
             # Without a base, whatever differs counts as changed on both sides, which loses nothing.
             with contextlib.suppress(MalformedError, NewerFormatError, FileNotFoundError):
                 self.base = records.decode_base(store.read(BASE, records.LARGEST))
         self._base_file, self._tree = found, tree
         return tree
 
+    def _find_base(self) -> FileInfo | None:
+        if not (found := self.store.find(BASE)) and self._base_file:
+            self.spared |= self.base.files.keys()
+        return found
+
     def remember(self, base: Base) -> None:
         """A script may insist on a folder that is absent or empty, so such a one stays so."""
         store, is_saved = self.store, base == self.base and self._base_file
         if not is_saved and (names := store.names()):
+            self._find_base()
             for name in names:
                 if local.is_leftover(name, of=BASE) and not name.endswith(local.DELETED):
                     store.delete_leftover(name)
             with store.replace(BASE) as sink:
-                sink.write(records.encode(base))
+                sink.write(records.encode(base._replace(place=self.place or base.place)))
             self._base_file = store.find(BASE)
         self.base = base

@@ -1,7 +1,10 @@
 """What to bring back, copy and drop, as pure functions of listings and records."""
 
+from __future__ import annotations
+
+import math
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -100,6 +103,9 @@ def start(
 
     replaced_here = {units_here[name] for name in ours}
     lacking = {name for name in sound if name not in here and units[name] not in replaced_here}
+    # The mirror is behind, and has yet to drop what the script pruned here.
+    ahead = set(map(series, ours_saved))
+    lacking = {n for n in lacking if not (base.get(n) == there[n] and series(n) in ahead)}
     # What was pruned elsewhere may be the last good one, if what followed it is not whole.
     needed = set(map(series, broken))
     stale = [n for n in here.keys() - there.keys() - ours if series(units_here[n]) not in needed]
@@ -154,12 +160,16 @@ def batches(
 
 
 def droppable(
-    gone: Mapping[str, Entry], arrived: Mapping[str, Entry], overdue: Collection[str]
+    gone: Mapping[str, Entry],
+    arrived: Mapping[str, Entry],
+    overdue: Collection[str],
+    loose: Callable[[str], bool],
 ) -> list[str]:
     """Those of the files that the script has deleted whose successors are among `arrived`.
 
     A successor is no older, and is named alike but for its numbers. For a file that is `overdue`,
-    or has no number, any file of no lesser kind will do. Files of one step go together.
+    or has no number, any file of no lesser kind will do, if it is `loose`. Files of one step go
+    together. A slow mirror's newest is gone too by the time it arrives, and succeeds the others.
     """
     by_series: dict[str, float] = {}
     by_kind = dict.fromkeys(Kind, float("-inf"))
@@ -169,8 +179,14 @@ def droppable(
             if each <= kind(name, entry.unit):
                 by_kind[each] = max(by_kind[each], entry.modified)
 
+    newest_gone: dict[str, float] = {}
+    for name, entry in gone.items():
+        newest_gone[series(name)] = max(entry.modified, newest_gone.get(series(name), -math.inf))
+
     def is_succeeded(name: str, entry: Entry) -> bool:
-        is_loose = name in overdue or not _NUMBER.search(name)
+        if newest_gone[series(name)] > entry.modified:
+            return True
+        is_loose = loose(name) and (name in overdue or not _NUMBER.search(name))
         any_later = is_loose and by_kind[kind(name, entry.unit)] >= entry.modified
         return any_later or by_series.get(series(name), float("-inf")) >= entry.modified
 

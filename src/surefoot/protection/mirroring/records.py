@@ -1,5 +1,7 @@
 """What the mirror holds, and what the local folder last had in common with it. No I/O."""
 
+from __future__ import annotations
+
 import json
 import os
 from typing import Any, NamedTuple
@@ -38,7 +40,7 @@ class Record(NamedTuple):
     garbage: list[str]
 
     @staticmethod
-    def new() -> "Record":
+    def new() -> Record:
         return Record(os.urandom(8).hex(), {}, [], {}, {}, [])
 
     def versions(self) -> dict[str, Version]:
@@ -55,9 +57,10 @@ class Base(NamedTuple):
     # Versions that were on their way. Each counts as one of `files` if it has arrived.
     sent: dict[str, Version]
     fetched: dict[str, Version]
+    place: tuple[str, ...] = ()  # the mirror's path, and the mount point that it was under
 
     @staticmethod
-    def new(mirror: str = "") -> "Base":
+    def new(mirror: str = "") -> Base:
         return Base(mirror, 0, {}, {}, {}, {})
 
 
@@ -100,7 +103,8 @@ def decode_base(data: bytes) -> Base:
             for key in ("files", "sent", "fetched")
         )
         modified = {name: float(moment) for name, moment in body["modified"].items()}
-        return Base(str(body["mirror"]), int(body["number"]), files, modified, sent, fetched)
+        place = tuple(map(str, body.get("place", ())))
+        return Base(str(body["mirror"]), int(body["number"]), files, modified, sent, fetched, place)
     except _MALFORMED:
         raise MalformedError("it is not the record of a mirrored folder") from None
 

@@ -9,6 +9,8 @@
 Whoever loads the mirror goes back if step 3 was not reached, and on if it was.
 """
 
+from __future__ import annotations
+
 import contextlib
 import os
 import posixpath
@@ -25,7 +27,7 @@ from surefoot.storage import Store, files, find, local, read_bytes, write_bytes
 from surefoot.storage.local import LocalStore
 from surefoot.storage.pinning import ChangedError
 
-Source = Callable[[], Iterable[bytes | memoryview]]
+Source = Callable[[], Iterable["bytes | memoryview"]]
 
 _RECORD = re.compile(r"([0-9]{8,18})\.json")
 

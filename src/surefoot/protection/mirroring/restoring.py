@@ -1,21 +1,24 @@
 """Before the script starts, brings back what the local folder lacks or has an older version of."""
 
 import contextlib
+import errno
 import os
 
 from surefoot._logging import log
 from surefoot._text import byte_size, counted, quoted, some
+from surefoot._zipping import zip_exactly
 from surefoot.errors import DamagedError, PathError
 from surefoot.formats import seals
 from surefoot.protection import undo
 from surefoot.protection.mirroring import plans, remote, trees
 from surefoot.protection.mirroring.folder import Folder
 from surefoot.protection.mirroring.plans import Kind
-from surefoot.protection.mirroring.records import INCOMING, Base, Entry, Version
+from surefoot.protection.mirroring.records import BASE, INCOMING, Base, Entry, Version
 from surefoot.protection.mirroring.remote import Remote
-from surefoot.storage import files, find, pinning, retry
+from surefoot.storage import files, find, local, pinning, retry
 from surefoot.storage.explaining import explain
 from surefoot.storage.local import LocalStore
+from surefoot.storage.protocol import failure
 
 
 class _MismatchedFileError(Exception):
@@ -25,6 +28,7 @@ class _MismatchedFileError(Exception):
 def restore(folder: Folder, mirror: Remote) -> None:
     """Raises if both sides have changed, and then neither has lost anything."""
     if isinstance(mirror.store, LocalStore):
+        _refuse_bare_mount_point(folder, mirror.store)
         mirror.store.make_folders("")
         mirror.store.all_names()
     else:
@@ -40,6 +44,22 @@ def restore(folder: Folder, mirror: Remote) -> None:
                 remedy = "Stop whatever is writing to it, and check its disk or connection."
                 raise DamagedError(reason, path=path, remedy=remedy) from None
             doubted.add(name)
+
+
+def _refuse_bare_mount_point(folder: Folder, store: LocalStore) -> None:
+    """The system knows only the usual mount points, but an earlier run has seen this one."""
+    folder.look()
+    path = store.locate()
+    mount = local.SYSTEM.mount_of(local.SYSTEM.resolve(path)).point
+    earlier_path, earlier, *_ = *folder.base.place, "", ""
+    if earlier_path == path and len(earlier) > len(mount) and not store.list():
+        raise failure(
+            errno.ENOTCONN,
+            f"The storage that was mounted at {quoted(earlier)} is no longer there",
+            "Mount it again or, if the mirror is now meant to be a plain folder, delete "
+            f"{quoted(folder.store.locate(BASE))}.",
+        )
+    folder.place = path, mount
 
 
 class _Restoration:
@@ -168,7 +188,7 @@ class _Restoration:
     def _shown(self, names: list[str]) -> str:
         units = {**self._tree.units, **{n: e.unit for n, e in self._mirror.record.files.items()}}
         sets = (plans.is_seal(units[name]) and units[name].rpartition("/")[0] for name in names)
-        return some([*dict.fromkeys(each or name for each, name in zip(sets, names, strict=True))])
+        return some([*dict.fromkeys(each or name for each, name in zip_exactly(sets, names))])
 
     def _pass_over(self, unit: str, names: list[str], missing: set[str]) -> None:
         mirror = self._mirror
@@ -213,7 +233,7 @@ class _Restoration:
             for group in plans.grouped(names, {n: entries[n].unit for n in names}).values():
                 hidden = [self._download(name, entries[name]) for name in group]
                 self._clear_unsealed(group)
-                for path, name in zip(hidden, group, strict=True):
+                for path, name in zip_exactly(hidden, group):
                     remote.move(store, path, name)
         except OSError as error:
             if retry.is_full(error):

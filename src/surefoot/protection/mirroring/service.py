@@ -3,6 +3,8 @@
 It reads its orders from standard input and answers on standard output, a line of JSON each.
 """
 
+from __future__ import annotations
+
 import contextlib
 import json
 import logging
@@ -29,8 +31,7 @@ T = TypeVar("T")
 
 _LOOK_SECONDS = 0.5
 _RESTING = 10  # times as long as a look took, so that a folder of many files costs little
-_PREEMPTIONS = ("SIGTERM", "SIGUSR1", "SIGBREAK")
-_IGNORED = ("SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR2")
+_SIGNALS = ("SIGTERM", "SIGUSR1", "SIGBREAK", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR2")
 
 _saying = threading.Lock()
 
@@ -66,20 +67,19 @@ class _Service:
 
     def listen(self) -> None:
         """Signals that are meant for the whole job must leave time to copy its last save."""
-        for name in (*_PREEMPTIONS, *_IGNORED):
+        for name in _SIGNALS:
             if hasattr(signal, name):
-                handler = self._preempt if name in _PREEMPTIONS else signal.SIG_IGN
-                signal.signal(getattr(signal, name), handler)
+                signal.signal(getattr(signal, name), self._on_signal)
         _threads.start(self._read_orders, "orders", daemon=True)
         _threads.start(self._watch_owner, "owner", daemon=True)
 
-    def _preempt(self, *_: object) -> None:
-        self._is_preempted = True
+    def _on_signal(self, number: int, _: object) -> None:
+        self._is_preempted |= number in outages.PREEMPTIONS
+        _threads.start(lambda: _say(signal=number), "signal", daemon=True)
 
     def _read_orders(self) -> None:
         for order in map(json.loads, sys.stdin):
-            if order.get("preempted"):
-                self._preempt()
+            self._is_preempted |= bool(order.get("preempted"))
             if "ended_well" in order:
                 self._patience = order["patience"]
                 self._end(order["ended_well"])

@@ -6,8 +6,10 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterable
 
+from surefoot import _threads
 from surefoot.protection import launcher, mirroring
 
 BEHIND = 120  # the exit status, as for a save that is still waiting
@@ -29,6 +31,7 @@ def run_python(arguments: list[str], mirrors: Iterable[tuple[str, str]], *, warn
 
 if sys.platform != "win32":
     _PREEMPTIONS = (signal.SIGTERM, signal.SIGUSR1)
+    _ECHO_SECONDS = 0.3
     _TYPED = (signal.SIGINT, signal.SIGQUIT)
 
     def _supervise(command: list[str]) -> int:
@@ -47,6 +50,13 @@ if sys.platform != "win32":
             if not children:
                 early.append(number)
             elif not (number in _TYPED and _has_terminal()):  # A terminal tells the script itself.
+                _threads.start(functools.partial(pass_on, number), "signal", daemon=True)
+
+        def pass_on(number: int) -> None:
+            """A scheduler signals every process of a job, and the script must not get two."""
+            since = time.monotonic() - _ECHO_SECONDS
+            time.sleep(_ECHO_SECONDS)
+            if not mirroring.was_signalled(number, since):
                 children[0].send_signal(number)
 
         for number in (*_PREEMPTIONS, *_TYPED, signal.SIGHUP, signal.SIGUSR2):

@@ -1,5 +1,7 @@
 """Looks at a folder or a bucket: which files are published, and which belong together."""
 
+from __future__ import annotations
+
 import contextlib
 import posixpath
 from collections.abc import Iterable, Iterator
@@ -23,7 +25,7 @@ _LARGEST_JSON = 64 << 20
 class Tree:
     """One look. Surefoot's private files are left out, except for seals."""
 
-    def __init__(self, store: Store, earlier: "Tree | None" = None) -> None:
+    def __init__(self, store: Store, earlier: Tree | None = None) -> None:
         self.files: dict[str, FileInfo] = {}
         self.units: dict[str, str] = {}
         self.seals: dict[str, Seal] = {}
@@ -35,7 +37,7 @@ class Tree:
         for name, seal in sorted(self.seals.items(), key=lambda item: -item[0].count("/")):
             self.units |= dict.fromkeys([name, *self.members(name, seal)], name)
 
-    def _look(self, folder: str, earlier: "Tree | None") -> None:
+    def _look(self, folder: str, earlier: Tree | None) -> None:
         store, listing = self._store, self._store.list(folder)
         if UNSEALED in listing:
             marker = seals.read_unsealed(store.child(folder))
