@@ -48,7 +48,7 @@ def compare(label, arguments, peer_label, peer, rounds=1, after=lambda: None):
         for results, command in ((ours, [*SUREFOOT, *arguments]), (theirs, peer)):
             results.append(measure(command))
             after()
-    wall, processor, peak = map(statistics.median, zip(*ours, strict=True))
+    wall, processor, peak = map(statistics.median, zip(*ours))
     ratio = wall / statistics.median(result[0] for result in theirs)
     figures = f"{wall:.2f} s | {processor:.2f} s | {peak:.0f} MB"
     print(f"| {label} | {figures} | {ratio:.1f} x {peer_label} |", flush=True)

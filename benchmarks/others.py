@@ -57,7 +57,7 @@ def medians(rounds, *calls, before=lambda: None):
     """The calls take turns, after a round that is not counted."""
     seconds = [[] for _ in calls]
     for _ in range(rounds + 1):
-        for call, times in zip(calls, seconds, strict=True):
+        for call, times in zip(calls, seconds):
             before()
             start = time.perf_counter()
             result = call()

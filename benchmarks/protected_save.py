@@ -61,10 +61,8 @@ def main(folder):
         checkpoint.write(str(folder / "protected"))
 
     rounds = [(measure(stock), measure(protected)) for _ in range(ROUNDS + 1)][1:]
-    for name, results in zip(
-        ("stock + flush", "protected"), zip(*rounds, strict=True), strict=True
-    ):
-        seconds, memory = zip(*results, strict=True)
+    for name, results in zip(("stock + flush", "protected"), zip(*rounds)):
+        seconds, memory = zip(*results)
         print(f"{name:14} {statistics.median(seconds):.3f} s, at most {max(memory):.0f} MB more")
     ratios = sorted(ours[0] / theirs[0] for theirs, ours in rounds)
     print(f"ratio          {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})")

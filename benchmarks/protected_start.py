@@ -26,7 +26,7 @@ def medians(rounds, *calls):
     """The calls take turns, after a round that is not counted."""
     seconds = [[] for _ in calls]
     for _ in range(rounds + 1):
-        for call, times in zip(calls, seconds, strict=True):
+        for call, times in zip(calls, seconds):
             start = time.perf_counter()
             call()
             times.append(time.perf_counter() - start)

@@ -68,7 +68,7 @@ def compare(label, ours, dataset, rounds):
     """Both sides hand Python their data as bytes or NumPy. Counting the items warms them up."""
     sides = [(make, sum(1 for _ in make())) for make in (ours, dataset.as_numpy_iterator)]
     times = [[seconds(*side) for side in sides] for _ in range(rounds)]
-    own, peer = map(statistics.median, zip(*times, strict=True))
+    own, peer = map(statistics.median, zip(*times))
     print(f"| {label} | {own * 1e3:.0f} ms | {peer * 1e3:.0f} ms | {peer / own:.2f} |", flush=True)
 
 

@@ -63,10 +63,8 @@ def main(folder):
         return [save(pipe, step) for pipe in pipes[::order]][::order]
 
     rounds = [both(step) for step in range(1, ROUNDS + 2)][1:]
-    for name, results in zip(
-        ("plain + flush", "protected"), zip(*rounds, strict=True), strict=True
-    ):
-        seconds, sizes = zip(*results, strict=True)
+    for name, results in zip(("plain + flush", "protected"), zip(*rounds)):
+        seconds, sizes = zip(*results)
         print(f"{name:14} {statistics.median(seconds):.2f} s for {sizes[0] / 1e9:.2f} GB")
     ratios = sorted(ours[0] / theirs[0] for theirs, ours in rounds)
     print(f"ratio          {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})")

@@ -45,7 +45,7 @@ def train(folder: str = "runs/digits-tensorflow", steps: str = "5000") -> None:
             losses = tf.nn.sparse_softmax_cross_entropy_with_logits(y, model(x, training=True))
             loss = tf.reduce_mean(losses)
         variables = model.trainable_variables
-        optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables, strict=True))
+        optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables))
         return loss
 
     state = {"model": model, "optimizer": optimizer, "batches": batches}

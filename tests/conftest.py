@@ -3,6 +3,8 @@
 The markers are declared in pyproject.toml and explained in docs/development.md.
 """
 
+from __future__ import annotations
+
 import ast
 import os
 import re

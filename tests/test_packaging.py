@@ -1,5 +1,7 @@
 """Surefoot as a user gets it: installed outside the checkout, with nothing but its dependencies."""
 
+from __future__ import annotations
+
 import os
 import shutil
 import subprocess

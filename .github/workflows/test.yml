@@ -36,7 +36,9 @@ jobs:
       fail-fast: false
       matrix:
         os: [ubuntu-latest, macos-latest, windows-latest]
-        python: ["3.10", "3.13"]
+        python: ["3.13"]
+        include:
+          - { os: windows-latest, python: "3.9" }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -51,7 +53,7 @@ jobs:
       # The same two sets of packages as under Wine, here on Windows itself.
       - if: runner.os == 'Windows'
         env:
-          PACKAGES: ${{ matrix.python == '3.10' && 'tf210' || 'current' }}
+          PACKAGES: ${{ matrix.python == '3.9' && 'tf210' || 'current' }}
         run: |
           python -m pip install --editable . --requirement "scripts/requirements/wine-$PACKAGES.txt"
           python -m pytest

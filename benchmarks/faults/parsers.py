@@ -139,7 +139,7 @@ class Table(Index):
                     bundle.parse_index(parsed(bytes(stored)).items_in((0, len(body))))
                 return None
             parts = body.split(SEPARATOR)
-            index = table.build(zip(parts[::2], parts[1::2], strict=False), {})
+            index = table.build(zip(parts[::2], parts[1::2]), {})
             v1 = Reference(TENSORFLOW, self.reference.store, "v1.ckpt", ("v1.ckpt",))
             return self.load(self.reference if form == 2 else v1, index)
 
@@ -194,7 +194,7 @@ class Manifest(Index):
         return data[:1] + json.dumps(root[0], separators=(",", ":")).encode()
 
     def _slots(self, value):
-        if isinstance(value, list | dict):
+        if isinstance(value, (list, dict)):
             for key in range(len(value)) if isinstance(value, list) else value:
                 yield value, key
                 yield from self._slots(value[key])

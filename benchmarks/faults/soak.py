@@ -67,7 +67,7 @@ class Gauge:
         quarter = max(1, len(self._samples) // 4)
         return {
             name: [statistics.median_low(part) for part in (values[:quarter], values[-quarter:])]
-            for name, values in zip(ALLOWED_GROWTH, zip(*self._samples, strict=True), strict=True)
+            for name, values in zip(ALLOWED_GROWTH, zip(*self._samples))
         }
 
 

@@ -85,8 +85,8 @@ def draw(samples, path):
     chart, rows = plt.subplots(
         len(samples), 3, figsize=(10, 2.1 * len(samples)), sharey=True, squeeze=False
     )
-    for row, (workload, by_name) in zip(rows, samples.items(), strict=True):
-        for axes, figure in zip(row, shown, strict=True):
+    for row, (workload, by_name) in zip(rows, samples.items()):
+        for axes, figure in zip(row, shown):
             medians = {
                 n: statistics.median(f[figure]) * 1e3
                 for n, f in reversed(by_name.items())

@@ -71,7 +71,7 @@ def warm(library, shapes, folder):
         with open(path, "rb", buffering=0) as file:
             while file.read(1 << 20):
                 pass
-    return dict(zip(["warm load", "load memory"], timed(library.load, folder), strict=True))
+    return dict(zip(["warm load", "load memory"], timed(library.load, folder)))
 
 
 def live(library, shapes, folder):

@@ -1,5 +1,7 @@
 """Finds the user's distributed engine, of which one thing is asked: to gather bytes from all."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import json
@@ -11,13 +13,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from surefoot._text import quoted
+from surefoot._text import cause, quoted
 from surefoot.errors import SurefootError
 
 Array = NDArray[np.int32]
 
 # TensorFlow counts its own groups and collectives up from 1.
 _TENSORFLOW_KEY = 0x5F00_0000
+
+
+class _GlooError(SurefootError, RuntimeError):
+    pass
 
 
 class Group(NamedTuple):
@@ -85,7 +91,14 @@ def _gloo_beside(world: Any) -> Any:
     timeouts = [ranks.default_pg_timeout]
     with contextlib.suppress(AttributeError, RuntimeError):
         timeouts += [world._get_backend(device).options._timeout for device in world._device_types]
-    return ranks.new_group(backend="gloo", timeout=max(timeouts))
+    try:
+        return ranks.new_group(backend="gloo", timeout=max(timeouts))
+    except RuntimeError as error:
+        raise _GlooError(
+            f"Cannot make the Gloo group through which the workers agree: {cause(error)}.",
+            remedy="Gloo finds its own network interface, whichever NCCL uses. Set "
+            "GLOO_SOCKET_IFNAME on every node to one that reaches the others, such as eth0.",
+        ) from error
 
 
 def _jax_size() -> int:

@@ -26,4 +26,4 @@ class _Logger(logging.LoggerAdapter):  # type: ignore[type-arg]
             write()
 
 
-log = _Logger(logging.getLogger("surefoot"))
+log = _Logger(logging.getLogger("surefoot"), {})

@@ -5,6 +5,8 @@ Python runs a signal handler on the main thread, between any two lines. `Thread.
 Ctrl-C can leave one held for good. The calling thread therefore uses none of them here.
 """
 
+from __future__ import annotations
+
 import _thread
 import contextlib
 import contextvars

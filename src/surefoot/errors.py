@@ -1,5 +1,7 @@
 """The errors that Surefoot raises. Each names the path, the cause and the remedy."""
 
+from __future__ import annotations
+
 
 class SurefootError(Exception):
     """The base of Surefoot's own errors. The message is the reason, followed by the remedy.

@@ -1,5 +1,7 @@
 """Saves and resumes `model.fit`, for Keras 3 on any backend, Keras 2.10 and tf-keras."""
 
+from __future__ import annotations
+
 import contextlib
 import json
 import math
@@ -9,20 +11,22 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from surefoot import _keras_callbacks
 from surefoot._logging import log
 from surefoot._numbers import whole_number
 from surefoot._text import quoted
 from surefoot.catalog import retention
 from surefoot.catalog.retention import Keep
-from surefoot.errors import NotFoundError, SaveError
+from surefoot.errors import MismatchError, NotFoundError, SaveError
 from surefoot.run.checkpoint import plain_metrics
 from surefoot.run.mirror import peek
 from surefoot.run.writer import Run
+from surefoot.state.frameworks import keras_adapted
 from surefoot.state.workers import PerWorker
 from surefoot.storage import outages
 from surefoot.storage.paths import PathArgument
@@ -32,7 +36,7 @@ __all__ = ["CheckpointCallback"]
 
 # The callbacks whose `fit` has begun and not ended, each with its thread. Keras does not tell a
 # callback that `fit` raised, so the next `fit` on that thread closes the `Run` that was left open.
-_begun: "weakref.WeakKeyDictionary[CheckpointCallback, int]" = weakref.WeakKeyDictionary()
+_begun: weakref.WeakKeyDictionary[CheckpointCallback, int] = weakref.WeakKeyDictionary()
 
 
 class CheckpointCallback:
@@ -62,7 +66,7 @@ class CheckpointCallback:
         max_failures: int | None = 3,
         patience: float = outages.PATIENCE,
         distributed: bool | None = None,
-        mirror: "PathArgument | None" = None,
+        mirror: PathArgument | None = None,
     ) -> None:
         if every_steps is not None:
             whole_number("every_steps", every_steps, 1)
@@ -97,21 +101,25 @@ class CheckpointCallback:
         self._params = params
 
     def on_train_begin(self, logs: Any = None) -> None:
+        listing = _listing_of(self)
+        if listing and self._let_others_go_first(listing):
+            return
         for other, thread in list(_begun.items()):
             if thread == threading.get_ident() and not _is_fitting(other):
                 with contextlib.suppress(SaveError):  # It has been logged.
                     other._close()  # Or its `Run` would pass for a second writer.
         self._close()
         self._run = run = Run(self._path, **self._options)
-        if _is_fitting(self):  # Rather than called from a loop of the user's own.
+        if listing:  # Rather than called from a loop of the user's own.
             _begun[self] = threading.get_ident()
             callback = weakref.ref(self)  # A handler must not keep the model in memory.
             run._signals.is_heeded = lambda: _is_fitting(callback())
-        self._progress = _Progress(self._model)
+        self._progress = _Progress(self._model, listing.callbacks if listing else ())
         self._state = {"model": self._model, "fit": self._progress}
         try:
             self._build_as_saved()
             _, self._step = run.resume(self._state)
+            self._progress.require_same_vocabularies(str(self._path))
         except BaseException:
             self._close()
             raise
@@ -122,8 +130,19 @@ class CheckpointCallback:
         self._steps: Any = self._params.get("steps") or math.inf
         if run.resumed:
             log.info("Resuming at epoch %d from %s.", self._progress.epochs + 1, run.resumed)
-            self._start_at(self._progress.epochs)
-            if self._finished or self._progress.epochs >= (self._params.get("epochs") or math.inf):
+            has_stopped = self._progress.others.has_stopped()
+            self._start_at(self._params.get("epochs") if has_stopped else self._progress.epochs)
+            if has_stopped:
+                log.warning(
+                    "%s holds a fit that EarlyStopping ended after %d epoch(s). It has been "
+                    "loaded, and trains no further unless that callback is removed or its "
+                    "patience is raised.",
+                    quoted(self._path),
+                    self._progress.epochs,
+                )
+            elif self._finished or self._progress.epochs >= (
+                self._params.get("epochs") or math.inf
+            ):
                 log.warning(
                     "%s holds a fit that ended after %d epoch(s). Its weights and optimizer, "
                     "learning rate included, have been loaded, and those epochs are not repeated. "
@@ -181,6 +200,19 @@ class CheckpointCallback:
 
     def _implements_train_batch_hooks(self) -> bool:
         return True
+
+    def _let_others_go_first(self, listing: Any) -> bool:
+        """Moves this callback after the last of Keras's whose state it saves, if one follows it.
+
+        Keras is going through the old list, and so comes to this callback again in its new place.
+        """
+        old = listing.callbacks
+        own = old.index(self)
+        last = max((n for n, each in enumerate(old) if _keras_callbacks.kind_of(each)), default=0)
+        if last > own:
+            old.insert(last + 1, self)
+            listing.callbacks = old[:own] + old[own + 1 :]
+        return bool(last > own)
 
     def _build_as_saved(self) -> None:
         """Keras 3 on TensorFlow builds a model only at its first batch, too late to load it."""
@@ -244,24 +276,30 @@ class CheckpointCallback:
             run.close()
 
 
-def _is_fitting(callback: CheckpointCallback | None) -> bool:
-    """Whether this thread is inside a `fit` that has the callback in its `CallbackList`."""
+def _listing_of(callback: CheckpointCallback | None) -> Any:
+    """The `CallbackList` that has the callback, of a `fit` that this thread is inside."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name == "fit":
-            listed = getattr(frame.f_locals.get("callbacks"), "callbacks", ())
-            if any(each is callback for each in listed):
-                return True
-    return False
+            listing = frame.f_locals.get("callbacks")
+            if any(each is callback for each in getattr(listing, "callbacks", ())):
+                return listing
+    return None
+
+
+def _is_fitting(callback: CheckpointCallback | None) -> bool:
+    return _listing_of(callback) is not None
 
 
 class _Progress:
-    """How far `fit` has come, and the global generators that shuffling and dropout draw from.
+    """How far `fit` has come, the other callbacks, and the generators that dropout draws from.
 
-    All of it is plain values, so that it loads whichever backend saved it.
+    All of it is plain values and NumPy's arrays, so that it loads whichever backend saved it.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, callbacks: Iterable[Any]) -> None:
         self.epochs = 0  # that are complete
+        self.others = _keras_callbacks.Memories(callbacks)
+        self._saved_vocabularies: list[str | None] = []
         self.saved_build = "null"
         self._model = model
 
@@ -275,11 +313,33 @@ class _Progress:
             generators[device] = generator.get_state().numpy().tobytes()
         is_keras_3 = hasattr(self._model, "_initial_epoch")
         build = json.dumps(self._model.get_build_config() if is_keras_3 else None, default=list)
-        return {"epochs": self.epochs, "build": build, "generators": PerWorker(generators)}
+        return {
+            "epochs": self.epochs,
+            "build": build,
+            "generators": PerWorker(generators),
+            "callbacks": self.others.state(),
+            "vocabularies": self._vocabularies(),
+        }
+
+    def _vocabularies(self) -> list[str | None]:
+        """Keras 3's are saved with the model. Keras 2's are not in TensorFlow's object graph."""
+        layers = () if hasattr(self._model, "_initial_epoch") else self._model._flatten_layers()
+        adapted = filter(keras_adapted.is_adapted, layers)
+        return [keras_adapted.learnt(layer)["digest"] for layer in adapted]
+
+    def require_same_vocabularies(self, path: str) -> None:
+        if self._saved_vocabularies and self._saved_vocabularies != self._vocabularies():
+            raise MismatchError(
+                f"Cannot go on from {quoted(path)}: a layer of the model was adapted differently "
+                "then, so the saved weights do not belong to its words or bins.",
+                path=path,
+                remedy="Adapt it to the same data, or give this fit a folder of its own.",
+            )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.epochs, generators = state["epochs"], state["generators"].value
-        self.saved_build = state["build"]
+        self.saved_build, self._saved_vocabularies = state["build"], state.get("vocabularies", [])
+        self.others.load(state.get("callbacks", {}))
         random.setstate(generators["python"])
         np.random.set_state(generators["numpy"])
         for device, generator in self._torch_generators().items():

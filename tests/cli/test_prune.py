@@ -6,6 +6,7 @@ from support.protected import held
 from support.runs import data_of, flip, index_of, litter, python, state_at, steps_in, train
 
 import surefoot
+from surefoot._zipping import zip_exactly
 from surefoot.commands.progress import Progress
 from surefoot.commands.prune import Pruning
 from surefoot.storage import local
@@ -41,7 +42,7 @@ def test_the_runs_own_best_stays_whatever_is_asked(tmp_path, command):
 
 
 def test_reported_metrics_count_and_a_misspelt_one_stops_it(tmp_path, command):
-    for checkpoint, score in zip(train(tmp_path, [1, 2, 3], keep=None), [2, 1, 0], strict=True):
+    for checkpoint, score in zip_exactly(train(tmp_path, [1, 2, 3], keep=None), [2, 1, 0]):
         checkpoint.report({"acc": score})
     rule = ["--best=1", "--mode=max", "--yes"]
     assert "It has 'acc'" in command("prune", tmp_path, *rule, "--metric=ac", status=1).err

@@ -1,7 +1,6 @@
 """Surefoot's public calls on a bucket that works."""
 
 import collections
-import itertools
 import json
 import os
 import subprocess
@@ -86,7 +85,7 @@ def test_gcs_gets_one_write_a_second_to_a_name(bucket, monkeypatch):
     monkeypatch.setattr(bucket_client, "REWRITE_SECONDS", 1.0)
     saved = train(bucket.url, [1, 2, 3])
     times = [request.time for request in bucket.proxy.seen("PUT .*/checkpoint$")]
-    assert min(later - earlier for earlier, later in itertools.pairwise(times)) >= 1
+    assert min(later - earlier for earlier, later in zip(times, times[1:])) >= 1
     others = [str(request) for request in bucket.proxy.seen("PUT (?!.*/checkpoint$)")]
     assert len(others) == len(set(others))
     assert named_by_state_file(bucket.url) == saved[-1].path

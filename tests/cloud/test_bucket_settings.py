@@ -4,10 +4,12 @@ import errno
 import json
 import os
 import sys
+from urllib.parse import urlsplit
 
 import pytest
 from support.bucket_servers import AZURE_KEY, SECRET, USER
-from support.runs import python
+from support.proxy import Reply
+from support.runs import python, steps_in, train
 
 import surefoot
 from surefoot.storage import bucket_errors, bucket_settings, open_store
@@ -93,6 +95,7 @@ def test_an_aws_profile(s3, aws_files, monkeypatch):
     )
     # First, since a client that lacked these would look elsewhere.
     assert bucket_settings.for_scheme("s3") == {
+        "disable_bulk_delete": True,
         "region": "eu-west-1",
         "endpoint": endpoint,
         "access_key_id": USER,
@@ -160,3 +163,55 @@ def test_finding_no_credentials_is_not_taken_for_an_absent_file(text):
     error = bucket_errors.translate(Exception(text), "gs", "b", of_file=True)
     assert error.errno == errno.EACCES
     assert "GOOGLE_APPLICATION_CREDENTIALS" in error.remedy
+
+
+def test_a_provider_without_the_call_for_several_deletions_is_pruned(s3):
+    s3.proxy.refuse(r"\?delete", 501, "NotImplemented")
+    train(s3.url, [1, 2], keep=1)
+    assert steps_in(s3.url) == [2] and not s3.proxy.seen(r"\?delete")
+
+
+def test_a_profile_from_aws_login_is_left_to_boto3(aws_files, monkeypatch):
+    """Signing in takes Amazon's own service, so boto3 is not really asked."""
+    monkeypatch.setattr(bucket_settings, "_renewing_credentials", lambda name: f"boto3's {name}")
+    aws_files("[profile lab]\nlogin_session = arn:aws:iam::1:user/me\n")
+    assert bucket_settings.for_scheme("s3")["credential_provider"] == "boto3's lab"
+
+
+@pytest.mark.parametrize("bucket", ["gs"], indirect=True)
+def test_an_external_account_of_googles(bucket, tmp_path, monkeypatch):
+    answer = json.dumps({"access_token": "exchanged", "expires_in": 3600}).encode()
+    bucket.proxy.on("/exchange", lambda _: Reply(200, {"content-length": str(len(answer))}, answer))
+    (tmp_path / "token").write_text("own")
+    here = f"http://127.0.0.1:{bucket.proxy.port}"
+    account = {
+        "type": "external_account",
+        "audience": "test",  # With a project's number in it, Google's library would look that up.
+        "subject_token_type": "urn:ietf:params:oauth:token-type:jwt",
+        "token_url": f"{here}/exchange",
+        "credential_source": {"file": str(tmp_path / "token")},
+    }
+    (tmp_path / "account.json").write_text(json.dumps(account))
+    monkeypatch.delenv("GOOGLE_SERVICE_ACCOUNT_KEY")
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "account.json"))
+    monkeypatch.setenv("GOOGLE_BASE_URL", here)
+    monkeypatch.setenv("HTTPS_PROXY", here)  # Nothing meant for Google could then leave the host.
+    # First, since a client that lacked them would look elsewhere.
+    assert bucket_settings.for_scheme("gs")["credential_provider"]()["token"] == "exchanged"
+    store = open_store(bucket.url)
+    assert store.list() == {}
+    assert bucket.proxy.requests[-1].headers["authorization"] == "Bearer exchanged"
+
+
+@pytest.mark.parametrize("is_excepted", [False, True])
+def test_the_proxy_variables_are_heeded(s3, monkeypatch, is_excepted):
+    def relay(request):
+        target = urlsplit(request.target)._replace(scheme="", netloc="").geturl()
+        return s3.proxy.forward(request._replace(target=target))
+
+    relayed = s3.proxy.on("http://", relay)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{s3.port}")
+    monkeypatch.setenv("HTTP_PROXY", f"http://127.0.0.1:{s3.proxy.port}")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1" if is_excepted else "")
+    surefoot.check(s3.url)
+    assert bool(relayed.hits) != is_excepted

@@ -15,6 +15,7 @@ from support.libraries import assert_cuts_are_caught, checked, made_by, problem
 from support.runs import steps_in, train
 
 import surefoot
+from surefoot._zipping import zip_exactly
 from surefoot.storage import local, retry
 
 TRAINER_RUNS = [libraries.trainer_run, libraries.peft_run, libraries.model_only_run]
@@ -28,7 +29,7 @@ def assert_same(loaded, expected):
         for key, value in expected.items():
             assert_same(loaded[key], value)
     elif isinstance(expected, (list, tuple)):
-        for pair in zip(loaded, expected, strict=True):
+        for pair in zip_exactly(loaded, expected):
             assert_same(*pair)
     else:
         assert loaded == expected

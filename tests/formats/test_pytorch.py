@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import surefoot
+from surefoot._zipping import zip_exactly
 from surefoot.catalog.locating import resolve
 from surefoot.codec.trees import StandIn
 from surefoot.formats import blocks
@@ -73,7 +74,7 @@ def random_state(draws, types, earlier, depth=0):
     kind = draws.randrange(0 if depth < 3 else 4, 9 if depth else 4)
     if kind < 4:
         items = [random_state(draws, types, earlier, depth + 1) for _ in range(draws.randrange(6))]
-        pairs = zip(draws.sample(KEYS, len(items)), items, strict=True)
+        pairs = zip_exactly(draws.sample(KEYS, len(items)), items)
         make = [list, tuple, dict, collections.OrderedDict][kind]
         return make(items if kind < 2 else pairs)
     if kind == 4:
@@ -95,7 +96,7 @@ def assert_same(loaded, saved, arrays):
         arrays.append(loaded)
     elif isinstance(saved, np.ndarray):
         assert loaded.dtype == saved.dtype.newbyteorder("=") and loaded.tolist() == saved.tolist()
-    elif isinstance(saved, dict | list | tuple):
+    elif isinstance(saved, (dict, list, tuple)):
         assert type(loaded) is type(saved) and len(loaded) == len(saved)
         for key in saved if isinstance(saved, dict) else range(len(saved)):
             assert_same(loaded[key], saved[key], arrays)
@@ -241,7 +242,7 @@ def test_blocks_are_cut_as_for_any_format(save, monkeypatch, form):
     reader = resolve(path).open()
     assert reader.read(["few"])["few"].tolist() == list(range(5, 50, 3))
     for name, tensor in saved.items():
-        pairs = zip(reader.blocks(name), blocks.of_array(tensor.numpy()), strict=True)
+        pairs = zip_exactly(reader.blocks(name), blocks.of_array(tensor.numpy()))
         assert all(np.array_equal(*pair) for pair in pairs)
     if form != "older":
         data = bytearray(path.read_bytes())

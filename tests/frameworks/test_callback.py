@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import tensorflow as tf
 from frameworks import fitting
@@ -14,6 +15,7 @@ from frameworks.fitting import X, Y, fit
 from support.runs import warnings_in
 
 import surefoot
+from surefoot.state.frameworks import keras_adapted
 
 pytestmark = pytest.mark.portable
 
@@ -180,3 +182,100 @@ def test_a_rate_that_a_callback_set_is_resumed_and_batches_may_be_grouped(keras,
     fitted("stopped", 2)
     assert fitted("stopped", 3) == fitted("unbroken", 3)
     assert saved(tmp_path / "stopped") == [(3, 2), (6, 3)]
+
+
+class Crash(Exception):
+    pass
+
+
+def fit_beside(keras, folder, others, crash_at=None, is_first=False, epochs=6, **optimizer):
+    def crash(epoch, logs):
+        if epoch == crash_at:
+            raise Crash
+
+    ones = keras.layers.Dense(1, kernel_initializer="ones")
+    model = keras.Sequential([keras.Input((3,)), ones])
+    model.compile(keras.optimizers.SGD(0.1, **optimizer), "mse", run_eagerly=True)
+    ours = [surefoot.keras.CheckpointCallback(folder, background=False)]
+    callbacks = [keras.callbacks.LambdaCallback(on_epoch_begin=crash)]
+    callbacks += [*ours, *others] if is_first else [*others, *ours]
+    history = model.fit(X, -Y, 12, epochs, verbose=0, callbacks=callbacks, shuffle=False)
+    return history.epoch, [each.tolist() for each in model.get_weights()]
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+def test_keras_own_callbacks_go_on_where_they_were(keras, tmp_path, is_first):
+    def run(name, **options):
+        stuck = {"monitor": "loss", "min_delta": 100}
+        others = [
+            keras.callbacks.ReduceLROnPlateau(patience=2, **stuck),
+            keras.callbacks.EarlyStopping(patience=4, restore_best_weights=True, **stuck),
+        ]
+        found = fit_beside(keras, tmp_path / name, others, is_first=is_first, **options)
+        return *found, surefoot.checkpoints(tmp_path / name)[-1].metrics["loss"]
+
+    unbroken = run("unbroken")
+    with pytest.raises(Crash):
+        run("broken", crash_at=2)
+    assert unbroken[0] == [0, 1, 2, 3, 4]
+    assert run("broken") == ([2, 3, 4], *unbroken[1:])
+    assert run("broken") == ([], *unbroken[1:])
+
+
+def test_a_fit_that_stopped_early_goes_on_only_with_more_patience_or_none(keras, tmp_path):
+    def epochs(*patiences):
+        others = [keras.callbacks.EarlyStopping("loss", 100, each) for each in patiences]
+        return fit_beside(keras, tmp_path, others)[0]
+
+    found = [epochs(1), epochs(1), epochs(2), epochs(2), epochs()]
+    assert found == [[0, 1], [], [2], [], [3, 4, 5]]
+
+
+def test_averaged_weights_that_are_swapped_in_resume_exactly(keras, tmp_path):
+    if not hasattr(keras.callbacks, "SwapEMAWeights"):
+        pytest.skip("needs Keras 3")
+
+    def run(name, **options):
+        others = [keras.callbacks.SwapEMAWeights(swap_on_epoch=True)]
+        return fit_beside(keras, tmp_path / name, others, use_ema=True, epochs=4, **options)
+
+    with pytest.raises(Crash):
+        run("broken", crash_at=2)
+    assert run("broken") == ([2, 3], run("unbroken")[1])
+
+
+@pytest.mark.parametrize("kind", ["TextVectorization", "StringLookup"])
+def test_a_vocabulary_that_has_changed_is_refused(keras, tmp_path, kind):
+    def fit_words(words):
+        (lookup := getattr(keras.layers, kind)()).adapt(words)
+        layers = keras.layers.Embedding(8, 1), keras.layers.GlobalAveragePooling1D()
+        model = keras.Sequential([keras.Input((1,), dtype="string"), lookup, *layers])
+        model.compile("sgd", "mse", run_eagerly=True)
+        data = tf.data.Dataset.from_tensors(([["good"], ["bad"]], [[1.0], [-1.0]]))
+        callbacks = [surefoot.keras.CheckpointCallback(tmp_path)]
+        return model.fit(data, verbose=0, shuffle=False, callbacks=callbacks).epoch
+
+    assert [fit_words(["good", "good", "bad"]) for _ in range(2)] == [[0], []]
+    with pytest.raises(surefoot.MismatchError, match="adapted differently"):
+        fit_words(["good", "bad", "bad"])
+
+
+@pytest.mark.current
+def test_a_layer_that_was_never_adapted_takes_what_was_saved(tmp_path, monkeypatch):
+    import keras
+
+    def layers():
+        text = keras.layers.TextVectorization(output_mode="tf_idf")
+        return [text, keras.layers.IntegerLookup(), keras.layers.Discretization(num_bins=3)]
+
+    data, adapted = [["a b", "a", "c a"], [5, 5, 7], [0.0, 1.0, 4.0, 9.0]], layers()
+    for layer, each in zip(adapted, data):
+        layer.adapt(each)
+    with surefoot.Run(tmp_path) as run:
+        saved = run.save(1, adapted).result()
+        with monkeypatch.context() as patch:
+            patch.setattr(keras_adapted, "is_adapted", lambda _: False)
+            as_first_released = run.save(2, adapted).result()
+    as_first_released.load(adapted)
+    for layer, back, each in zip(adapted, saved.load(layers()), data):
+        assert np.array_equal(layer(tf.constant(each)), back(tf.constant(each)))

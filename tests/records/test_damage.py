@@ -191,3 +191,38 @@ def test_a_file_that_changes_meanwhile_is_an_error(tmp_path, monkeypatch, change
         error, words = surefoot.PathError, "changed"
     with pytest.raises(error, match=f"f' {words} while"):
         list(reader)
+
+
+def test_removing_the_oldest_of_some_daily_files_draws_no_warning(tmp_path, caplog):
+    for day in ("20240101", "20240102", "20240105"):
+        with surefoot.RecordWriter(tmp_path / f"clicks-{day}") as writer:
+            writer.write(day.encode())
+    (tmp_path / "clicks-20240101").unlink()
+    assert sorted(surefoot.read_records(tmp_path / "clicks-*")) == [b"20240102", b"20240105"]
+    assert warnings_in(caplog) == []
+
+
+def test_a_kill_between_a_surplus_shard_and_its_count_draws_no_warning(tmp_path, caplog):
+    def write_set(count):
+        with surefoot.RecordWriter(tmp_path / "set", shard_records=1) as writer:
+            for _ in range(count):
+                writer.write(b"x")
+
+    code = """
+        import os, sys, surefoot
+        from surefoot.storage.local import LocalStore
+        delete = LocalStore.delete
+        def or_die(store, name, **options):
+            os._exit(9) if name.startswith(".set-00002.1-") else delete(store, name, **options)
+        LocalStore.delete = or_die
+        with surefoot.RecordWriter(sys.argv[1], shard_records=1) as writer:
+            writer.write(b"y"), writer.write(b"y")
+    """
+    write_set(3)
+    assert python(code, tmp_path / "set").returncode == 9
+    assert list(surefoot.read_records(tmp_path / "set-*")) == [b"y", b"y"]
+    assert warnings_in(caplog) == []
+    write_set(3)
+    (tmp_path / "set-00002").unlink()
+    list(surefoot.read_records(tmp_path / "set-*"))
+    assert "missing from its set" in warnings_in(caplog)[0], "a real loss still shows"

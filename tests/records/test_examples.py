@@ -6,6 +6,7 @@ from support.records import framed, write
 from support.runs import flip
 
 import surefoot
+from surefoot._zipping import zip_exactly
 from surefoot.codec import example, example_batch
 from surefoot.codec.wire import MalformedError, varint
 from surefoot.records import examples
@@ -194,7 +195,7 @@ def test_one_record_with_other_keys_keeps_its_own_values(usual, keys):
     ]
     found = [{}, {}, {}]
     for name, column in example_batch.columns(list(map(example.encode, rows)), None).items():
-        for row, value in zip(column.rows, column.values, strict=True):
+        for row, value in zip_exactly(column.rows, column.values):
             found[row][name] = value
     assert found == rows
 
@@ -242,7 +243,7 @@ def test_parsing_in_step_agrees_with_protobuf_on_mangled_records():
         rows = [{}, {}, {}]
         for name, column in columns.items():
             pieces = np.split(column.values, column.counts.cumsum()[:-1])
-            for row, values in zip(column.rows, pieces, strict=True):
+            for row, values in zip_exactly(column.rows, pieces):
                 rows[row][name] = values
         assert plain(rows) == plain([example.decode(record) for record in records])
         agreed += 1

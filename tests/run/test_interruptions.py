@@ -10,6 +10,7 @@ from support.runs import assert_state_at, python, resumed_step, state_at
 from support.simulated_disk import SimulatedDisk
 
 import surefoot
+from surefoot._zipping import zip_exactly
 
 pytestmark = pytest.mark.portable
 
@@ -67,7 +68,7 @@ def test_ctrl_c_as_the_saving_thread_starts(tmp_path, monkeypatch, started):
             patch.setattr(_thread, "start_new_thread", interrupted)
             run.save(1, state_at(1))
         run.save(2, state_at(2))
-    for step, checkpoint in zip([1, 2], surefoot.checkpoints(tmp_path), strict=True):
+    for step, checkpoint in zip_exactly([1, 2], surefoot.checkpoints(tmp_path)):
         assert_state_at(checkpoint.load(), step)
 
 

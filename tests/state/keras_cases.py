@@ -11,6 +11,7 @@ import pytest
 from frameworks import fitting
 from state.saving import InMemory, checkpoint_of, mismatch, round_trip, save
 
+from surefoot._zipping import zip_exactly
 from surefoot.state import capture, restore
 
 BACKEND = keras.backend.backend()
@@ -59,7 +60,7 @@ def fit(model, *callbacks):
 
 
 def assert_equal(a, b):
-    for x, y in zip(a.variables, b.variables, strict=True):
+    for x, y in zip_exactly(a.variables, b.variables):
         np.testing.assert_array_equal(numpy(x), numpy(y))
 
 

@@ -11,7 +11,7 @@ from surefoot.codec.dtypes import TensorInfo, numpy_dtype
 from surefoot.errors import MismatchError
 from surefoot.state import Captured, capture, restore
 
-_SCRATCH = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+_SCRATCH = tempfile.TemporaryDirectory()
 
 
 def checkpoint_of(state):

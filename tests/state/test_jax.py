@@ -10,6 +10,7 @@ import pytest
 from flax import core, nnx
 from flax.training.train_state import TrainState
 from state.saving import checkpoint_of, mismatch, round_trip, save
+from support.runs import python
 
 from surefoot.state import Snapshotter, capture, restore
 
@@ -195,3 +196,40 @@ def test_an_nnx_model_takes_what_fits():
     assert contents(new["model"].layers[0]) == contents(old["model"].layers[0])
     assert contents(new["model"].layers[1]) == head
     assert not any(leaf.any() for leaf in jax.tree.leaves(nnx.state(new["optimizer"])))
+
+
+def test_large_arrays_on_eight_devices_resume_with_their_shardings(tmp_path):
+    code = """
+        import itertools, sys, jax, numpy as np, surefoot
+        from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
+        from surefoot.state.frameworks import jax as adapters
+
+        values = np.arange(2 << 20, dtype="f4").reshape(-1, 1024)  # 8 MiB, and so two blocks
+        with surefoot.Run(sys.argv[1]) as run:
+            for axes, spec, memory in itertools.product(
+                (AxisType.Explicit, AxisType.Auto),
+                (P("x"), P(None, "x"), P("y", "x"), P()),
+                ("device", "pinned_host"),
+            ):
+                mesh = jax.make_mesh((4, 2), ("x", "y"), axis_types=(axes, axes))
+                sharding = NamedSharding(mesh, spec, memory_kind=memory)
+                abstract = NamedSharding(mesh.abstract_mesh, spec, memory_kind=memory)
+                array = jax.device_put(values, sharding)
+                with jax.set_mesh(mesh):
+                    saved = run.save(1, {"w": array}).result()
+                    shape = jax.ShapeDtypeStruct(values.shape, values.dtype, sharding=abstract)
+                    for target in (jax.device_put(0 * values, sharding), shape):
+                        back = saved.load({"w": target})["w"]
+                        assert np.array_equal(back, values) and back.sharding == sharding
+                    # As on a GPU, where the shards are not in the host's memory.
+                    source = adapters._Shards(array, "float32")
+                    shards = [s.data for s in array.addressable_shards if s.replica_id == 0]
+                    source._shards = [(s[0], data) for s, data in zip(source._shards, shards)]
+                    assert b"".join(source.chunks()) == values.tobytes()
+                # As across processes.
+                back = adapters._GlobalLeaf(array).fill(values)
+                assert np.array_equal(back, values) and back.sharding == sharding
+    """
+    flags = {"XLA_FLAGS": "--xla_force_host_platform_device_count=8", "JAX_PLATFORMS": "cpu"}
+    done = python(code, tmp_path, env=os.environ | flags)
+    assert done.returncode == 0, done.stderr

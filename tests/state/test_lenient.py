@@ -20,7 +20,7 @@ def zeros(*shape, dtype="f4"):
 
 
 def names(tree, prefix=""):
-    if not isinstance(tree, dict | list):
+    if not isinstance(tree, (dict, list)):
         return [prefix[:-1]]
     items = tree.items() if isinstance(tree, dict) else enumerate(tree)
     return [name for key, item in items for name in names(item, f"{prefix}{key}/")]

@@ -9,6 +9,7 @@ import tensorflow as tf
 from state.saving import InMemory, checkpoint_of, mismatch, round_trip, save
 
 import surefoot
+from surefoot._zipping import zip_exactly
 from surefoot.state import Snapshotter, capture, graphs, restore
 
 pytestmark = pytest.mark.portable
@@ -76,7 +77,7 @@ def train(state, steps=2, compiled=False):
             loss = tf.reduce_mean((state["model"](x + noise) - y) ** 2)
         variables = state["model"].trainable_variables
         gradients = tape.gradient(loss, variables)
-        state["optimizer"].apply_gradients(zip(gradients, variables, strict=True))
+        state["optimizer"].apply_gradients(zip_exactly(gradients, variables))
         state["step"].assign_add(1)
 
     step = tf.function(step, autograph=False) if compiled else step

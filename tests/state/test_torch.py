@@ -1,6 +1,7 @@
 import contextlib
 import copy
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -282,6 +283,8 @@ def test_cuda_copies_on_a_simulated_stream(monkeypatch):
     real_copy, real_empty = torch.Tensor.copy_, torch.empty
 
     class Stream:
+        device = "cuda:3"
+
         def synchronize(self):
             synchronized.append(len(queue))
             while queue:
@@ -290,7 +293,14 @@ def test_cuda_copies_on_a_simulated_stream(monkeypatch):
     stream = Stream()
 
     @contextlib.contextmanager
+    def select(device):
+        current.device = device
+        yield
+        current.device = None
+
+    @contextlib.contextmanager
     def use(chosen):
+        assert current.device == chosen.device, "leaving the block would make a context on GPU 0"
         current.stream = chosen
         yield
         current.stream = None
@@ -310,11 +320,31 @@ def test_cuda_copies_on_a_simulated_stream(monkeypatch):
     monkeypatch.setattr(torch, "empty", empty)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
     monkeypatch.setattr(torch.cuda, "stream", use)
+    monkeypatch.setattr(torch.cuda, "device", select)
+    monkeypatch.setattr(torch._C, "_host_emptyCache", lambda: pins.pop(), raising=False)
     snapshotter = Snapshotter()
     snapshotter.take(capture(np.ones(100)))
     for captured in (capture(state), *(snapshotter.take(capture(state)) for _ in range(2))):
         assert repr(save(captured).arrays) == repr(expected)
     assert (pins, synchronized) == ([True], [2, 2])
+    snapshotter.release()
+    assert pins == [True], "a snapshot still has the buffer"
+    del captured
+    assert pins == []
+
+
+def test_tensors_on_a_simulated_mps_device_are_copied_by_one_thread(monkeypatch):
+    threads, to_host = set(), torch.Tensor.cpu
+
+    def cpu(tensor):
+        threads.add(threading.get_ident())
+        time.sleep(0.01)
+        return to_host(tensor)
+
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(torch.Tensor, "cpu", cpu)
+    Snapshotter().take(capture([torch.ones(100_000) for _ in range(20)]))
+    assert len(threads) == 1
 
 
 @needs_gpu

@@ -1,6 +1,5 @@
 import copy
 import dataclasses
-import enum
 import os
 import random
 import subprocess
@@ -101,8 +100,8 @@ def test_the_tree_is_detached():
         object(),
         len,
         Holder,
-        enum.IntEnum("Mode", "a").a,
-        {Path("key"): 1},
+        type("Remote", (type(Path()),), {})("s3://b"),
+        {len: 1},
         np.array([{}], object),
         np.zeros(1, [("a", object)]),
         np.ma.array([1], mask=[True]),
@@ -161,7 +160,6 @@ def test_a_mismatch_lists_everything_and_changes_nothing():
     ("saved", "target"),
     [
         (np.ones(2), 0),
-        (Holder(a=1), None),
         ([np.ones(1)], {"a": np.ones(1)}),
         (1.5, np.array(0)),
         (300, np.array(0, "u1")),

@@ -14,6 +14,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from surefoot._zipping import zip_exactly
+
 
 @contextlib.contextmanager
 def having_imported(*modules, **environment):
@@ -34,7 +36,7 @@ def having_imported(*modules, **environment):
 
         def launch(commands, environments=None):
             logs = [Path(scratch, str(number)) for number in range(len(commands))]
-            jobs = zip(commands, environments or [{}] * len(commands), logs, strict=True)
+            jobs = zip_exactly(commands, environments or [{}] * len(commands), logs)
             print(json.dumps(list(jobs), default=str), file=server.stdin, flush=True)
             status = server.stdout.readline().strip()
             assert status == "0", "\n".join([f"Status {status}", *map(Path.read_text, logs)])

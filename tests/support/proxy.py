@@ -1,5 +1,7 @@
 """Reverse proxies on loopback: one that injects faults, and one that makes S3 speak as GCS."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import http.client

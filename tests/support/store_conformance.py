@@ -1,6 +1,7 @@
 """What every store must do. A test class derives from this and supplies a `store` fixture."""
 
 import random
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -66,6 +67,10 @@ class StoreConformance:
 
     @pytest.mark.parametrize("name", ["模型", "Bördel", "my run", "run[1]", "a%20b", "#1+1"])
     def test_names_are_literal(self, store, name):
+        if store.is_remote and sys.version_info < (3, 10) and not store.allows(name):
+            with pytest.raises(OSError, match="another name"):
+                store.stat(name)
+            return
         write_bytes(store, f"{name}/{name}", b"x")
         assert list(store.list()) == list(store.list(name)) == [name]
         assert content(store, f"{name}/{name}") == b"x"

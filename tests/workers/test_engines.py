@@ -11,10 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.forking import having_imported
-from support.runs import steps_in
+from support.runs import python, steps_in
 from support.workers import side_by_side
 
 import surefoot
+from surefoot._zipping import zip_exactly
 
 PROGRAMS = Path(__file__).parent / "programs"
 
@@ -77,7 +78,7 @@ def test_two_tensorflow_workers_save_and_resume(tmp_path):
     with having_imported("tf_keras") as launch:
         for action in ("save", "resume"):
             cluster = {role: [] for role in ("chief", "worker")}
-            for addresses, port in zip(cluster.values(), free_ports(2), strict=True):
+            for addresses, port in zip_exactly(cluster.values(), free_ports(2)):
                 addresses.append(f"127.0.0.1:{port}")
             tasks = [{"cluster": cluster, "task": {"type": role, "index": 0}} for role in cluster]
             environments = [{"TF_CONFIG": json.dumps(task)} for task in tasks]
@@ -108,3 +109,17 @@ def test_the_ray_train_example_survives_a_killed_worker(tmp_path):
     last = surefoot.checkpoints(tmp_path / "run")[-1]
     assert last.step == 500 and 100 <= last.metrics["resumed_at"] < 500, output
     assert last.load()["seen"] == [500 * 64] * 2
+
+
+def test_gloo_without_an_interface_names_its_variable(tmp_path):
+    code = """
+        import sys, torch.distributed as ranks, surefoot
+        from torch.testing._internal.distributed import fake_pg  # It stands in for NCCL.
+        ranks.init_process_group("fake", rank=0, world_size=2, store=ranks.HashStore())
+        try:
+            surefoot.Run(sys.argv[1], distributed=True)
+        except surefoot.SurefootError as error:
+            print(isinstance(error, RuntimeError), error)
+    """
+    done = python(code, tmp_path, env=os.environ | {"GLOO_SOCKET_IFNAME": "absent0"})
+    assert done.stdout.startswith("True") and "Set GLOO_SOCKET_IFNAME" in done.stdout, done.stderr

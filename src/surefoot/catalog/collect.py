@@ -5,6 +5,8 @@ sidecars itself, and protection its own stages. An entry whose condition is unkn
 counted nor deleted.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import math
 import re

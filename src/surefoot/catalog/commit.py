@@ -78,7 +78,7 @@ def save(
         about = about._replace(shards=written.shards, nan=tuple(sorted(written.nan)))
         blocks = manifest.blocks(about, written.tree)
         index = table.build(bundle.index_items(written.contents), blocks)
-        return {file: shard.size for file, shard in zip(target.files, about.shards, strict=False)}
+        return {file: shard.size for file, shard in zip(target.files, about.shards)}
 
     def write_index() -> int:
         write_bytes(target.store, target.index_file, index)

@@ -8,6 +8,7 @@ import errno
 from collections.abc import Collection, Iterator
 
 from surefoot._text import quoted
+from surefoot._zipping import zip_exactly
 from surefoot.catalog import collect, commit, names, sidecars
 from surefoot.catalog.entries import Entry
 from surefoot.codec.crc import crc32c
@@ -120,7 +121,7 @@ class Copier:
         if (old := self._there.entries[file]).is_folder:
             return False
         both = (_chunks(store, file, old.size) for store in (self._source, self._target))
-        return all(_equal(a, b) for a, b in zip(*both, strict=True))
+        return all(_equal(a, b) for a, b in zip_exactly(*both))
 
     def _require_free(self, file: str) -> None:
         if self._there.find(file):

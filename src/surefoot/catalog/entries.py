@@ -1,5 +1,7 @@
 """What a scan finds. It is plain data, so that deciding on it takes no further look."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import itertools

@@ -4,6 +4,8 @@ A lease's name says what it covers, so one listing tells the collector all that 
 writes a new name, which no holder of the old file and no limit on rewrites can hinder.
 """
 
+from __future__ import annotations
+
 import contextlib
 import os
 import threading

@@ -1,5 +1,7 @@
 """From a path to a folder or a checkpoint, whatever form the path takes."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import TypeVar
 

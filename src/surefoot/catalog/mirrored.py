@@ -1,5 +1,7 @@
 """A folder's record of what has reached its mirror, so that nobody need ask the mirror itself."""
 
+from __future__ import annotations
+
 import contextlib
 from typing import NamedTuple
 
@@ -19,9 +21,15 @@ def read(store: Store) -> tuple[str, Record] | None:
     """The newest record that verifies, and its file in `.surefoot`."""
     for file in reversed(_files(store)):
         with contextlib.suppress(OSError):
-            match sidecars.read(store, file):
-                case {"path": str(path), "mount": str() | None as mount, "prefixes": [*prefixes]}:
-                    return file, Record(path, mount, [p for p in prefixes if isinstance(p, str)])
+            fields = sidecars.read(store, file)
+            found = fields if isinstance(fields, dict) else {}
+            path, mount, prefixes = (found.get(name) for name in Record._fields)
+            if (
+                isinstance(path, str)
+                and isinstance(mount or "", str)
+                and isinstance(prefixes, list)
+            ):
+                return file, Record(path, mount, [p for p in prefixes if isinstance(p, str)])
     return None
 
 

@@ -1,5 +1,7 @@
 """The names of the files that Surefoot keeps beside its checkpoints, most in `.surefoot`."""
 
+from __future__ import annotations
+
 import hashlib
 import os
 import re

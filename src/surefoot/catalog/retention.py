@@ -1,5 +1,7 @@
 """Which checkpoints of a history to keep."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 import sys

@@ -1,5 +1,7 @@
 """`Catalog`: what is in a folder, and which of it is the newest that verifies."""
 
+from __future__ import annotations
+
 import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence

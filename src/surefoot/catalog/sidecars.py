@@ -1,5 +1,7 @@
 """The small files in `.surefoot`. Each is checksummed JSON, written once under a new name."""
 
+from __future__ import annotations
+
 import contextlib
 import time
 from collections.abc import Iterable, Mapping
@@ -62,7 +64,7 @@ class Reports:
         self._files: dict[str, list[str]] = {}  # by stem, oldest first
         self._read: dict[str, dict[str, float]] = {}
 
-    def refresh(self, files: Iterable[str] | None = None) -> "Reports":
+    def refresh(self, files: Iterable[str] | None = None) -> Reports:
         """Takes in a listing of `.surefoot`, or makes one."""
         self._files = {}
         listed = sorted(list_all(self._store) if files is None else files)

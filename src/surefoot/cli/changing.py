@@ -1,7 +1,9 @@
 """The commands that write or delete: `repair`, `prune`, `cp` and `export`."""
 
+from __future__ import annotations
+
 import sys
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Optional
 
 import typer
 
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
 def repair(
     path: Annotated[str, typer.Argument(metavar="PATH")],
     to: Annotated[
-        str | None,
+        Optional[str],
         typer.Option("--output", metavar="FILE", help="Where a record file's good records go."),
     ] = None,
     as_json: output.Json = False,
@@ -50,17 +52,17 @@ def _count(flag: str, least: int, words: str) -> Any:
 
 def prune(
     path: Annotated[str, typer.Argument(metavar="PATH")],
-    last: Annotated[int | None, _count("--last", 1, "Keep the newest N steps.")] = None,
-    best: Annotated[int | None, _count("--best", 1, "Keep the best N by --metric.")] = None,
-    metric: Annotated[str | None, typer.Option(metavar="NAME", help="Goes with --best.")] = None,
+    last: Annotated[Optional[int], _count("--last", 1, "Keep the newest N steps.")] = None,
+    best: Annotated[Optional[int], _count("--best", 1, "Keep the best N by --metric.")] = None,
+    metric: Annotated[Optional[str], typer.Option(metavar="NAME", help="Goes with --best.")] = None,
     mode: Annotated[
-        str | None, typer.Option(metavar="min|max", help="Which end of --metric is best.")
+        Optional[str], typer.Option(metavar="min|max", help="Which end of --metric is best.")
     ] = None,
     every_steps: Annotated[
-        int | None, _count("--every-steps", 0, "Keep one every N steps; 0 for none.")
+        Optional[int], _count("--every-steps", 0, "Keep one every N steps; 0 for none.")
     ] = None,
     every_seconds: Annotated[
-        int | None, _count("--every-seconds", 0, "Keep one every N seconds; 0 for none.")
+        Optional[int], _count("--every-seconds", 0, "Keep one every N seconds; 0 for none.")
     ] = None,
     tensorflow: Annotated[
         bool, typer.Option("--tensorflow", help="Prune what TensorFlow saved too.")
@@ -112,7 +114,7 @@ def prune(
     output.finish(problems, as_json=as_json)
 
 
-def _print_plan(plan: "Pruning") -> None:
+def _print_plan(plan: Pruning) -> None:
     rows = [[r.name, "delete", r.kind, byte_size(r.bytes)] for r in plan.removals]
     rows += [[name, "keep", ", ".join(reasons), ""] for name, reasons in plan.kept.items()]
     rows.sort(key=lambda row: natural(row[0]))
@@ -121,7 +123,7 @@ def _print_plan(plan: "Pruning") -> None:
         output.say(note)
 
 
-def _confirmed(plan: "Pruning", as_json: bool) -> bool:
+def _confirmed(plan: Pruning, as_json: bool) -> bool:
     # The user must have seen the plan. Both streams count, since NUL passes for a terminal.
     if as_json or not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
         raise typer.BadParameter(
@@ -131,7 +133,7 @@ def _confirmed(plan: "Pruning", as_json: bool) -> bool:
     return typer.confirm(f"Delete {_amount(plan.removals)}?", default=False)
 
 
-def _amount(removals: list["Removal"]) -> str:
+def _amount(removals: list[Removal]) -> str:
     return f"{counted(len(removals), 'item')}, {byte_size(sum(r.bytes for r in removals))}"
 
 
@@ -174,7 +176,7 @@ def export(
     source: Annotated[str, typer.Argument(metavar="SRC")],
     file: Annotated[str, typer.Argument(metavar="OUT")],
     only: Annotated[
-        str | None,
+        Optional[str],
         typer.Option(metavar="NAME", help="Just this subtree, such as model, without its name."),
     ] = None,
     as_json: output.Json = False,

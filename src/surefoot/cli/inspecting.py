@@ -1,5 +1,7 @@
 """The commands that change nothing: `doctor`, `ls`, `show`, `verify` and `diff`."""
 
+from __future__ import annotations
+
 import collections
 import math
 import os
@@ -68,7 +70,7 @@ def doctor(
     raise typer.Exit(bool(problems))
 
 
-def _print_others(found: "Diagnosis") -> None:
+def _print_others(found: Diagnosis) -> None:
     if not found.others:
         return
     skimmed = f"; only the headers of {found.headers_only:,} were read" * bool(found.headers_only)
@@ -121,7 +123,7 @@ def ls(
     output.finish(listing.problems, as_json=False)
 
 
-def _print_checkpoints(rows: list["Row"], most: int | None) -> None:
+def _print_checkpoints(rows: list[Row], most: int | None) -> None:
     """Of other libraries' whole checkpoints, it prints only the last `most`."""
     foreign = [row.path for row in rows if row.format and not row.problem]
     hidden = set(foreign[:-most] if most else ())
@@ -171,7 +173,8 @@ def _outermost(names: Iterable[str], most: int | None) -> list[str]:
     """`most` of them: from each top branch in turn, its least deeply nested."""
     turns, taken = {}, collections.Counter[str]()
     for name in sorted(names, key=lambda name: name.count("/")):
-        taken[top := name.partition("/")[0]] += 1
+        top = name.partition("/")[0]
+        taken[top] += 1
         turns[name] = taken[top]
     return sorted(turns, key=turns.__getitem__)[:most]
 
@@ -215,7 +218,7 @@ def show(
         output.finish(contents.problems, as_json=as_json)
 
 
-def _print_checkpoint(contents: "Contents", *, is_whole: bool) -> None:
+def _print_checkpoint(contents: Contents, *, is_whole: bool) -> None:
     from surefoot.commands.contents import short_names
 
     elements = sum(math.prod(tensor.shape) for tensor in contents.tensors.values())
@@ -280,7 +283,7 @@ def _as_tree(cells: dict[str, list[str]], *, is_whole: bool) -> list[list[str]]:
     return rows if is_whole else [[_SETTINGS.sub("{...}", name), *rest] for name, *rest in rows]
 
 
-def _print_records(found: "Records") -> None:
+def _print_records(found: Records) -> None:
     output.say(found.path)
     facts = [counted(found.records, "record"), byte_size(found.bytes), found.compression]
     output.say(", ".join(filter(None, facts)))
@@ -318,7 +321,8 @@ def verify(
         for verdict in verify.verify(paths, progress, unchecked):
             verdicts.append(verdict)
             if verdict.format and not (verdict.is_fault or everything):
-                by_folder[folder := os.path.dirname(verdict.path)] += 1
+                folder = os.path.dirname(verdict.path)
+                by_folder[folder] += 1
                 if by_folder[folder] > MOST_FILES:
                     hidden += 1
                     continue
@@ -339,7 +343,7 @@ def verify(
     raise typer.Exit(any(verdict.is_fault for verdict in verdicts) or not is_any_good)
 
 
-def tally(verdicts: list["Verdict"]) -> str:
+def tally(verdicts: list[Verdict]) -> str:
     good = [verdict.checksummed for verdict in verdicts if verdict.status == "ok"]
     faults = counted(sum(verdict.is_fault for verdict in verdicts), "problem")
     if all(good):
@@ -388,7 +392,7 @@ def diff(
     raise typer.Exit(bool(found.tensors or found.values))
 
 
-def _cells(change: "Change") -> list[str]:
+def _cells(change: Change) -> list[str]:
     sides = dict.fromkeys(filter(None, (change.before, change.after)))
     what = " -> ".join(f"{dtype} {output.shape(shape)}" for dtype, shape in sides)
     share = ""

@@ -1,5 +1,7 @@
 """Printing that works on any terminal. Every line passes through `escaped`."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import math
@@ -13,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import typer
 
 from surefoot._text import printable
+from surefoot._zipping import zip_exactly
 
 if TYPE_CHECKING:
     from surefoot.commands.progress import Progress
@@ -76,13 +79,13 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     cells = [list(map(escaped, titles)), *([escaped(_cut(row[n])) for n in used] for row in rows)]
     first, *rest = (
         _Column(column, max(map(cell_len, column)), header[n].startswith(">"))
-        for n, column in zip(used, zip(*cells, strict=True), strict=True)
+        for n, column in zip_exactly(used, zip_exactly(*cells))
     )
     room = width() or math.inf
     if any(_width_of([first, column]) > room for column in rest):
         for name, *others in cells[1:]:
             say(name)
-            if pairs := [f"{a}: {b}" for a, b in zip(cells[0][1:], others, strict=True) if b]:
+            if pairs := [f"{a}: {b}" for a, b in zip_exactly(cells[0][1:], others) if b]:
                 say(", ".join(pairs), indent=4)
         return
     tables = [[first]]
@@ -200,7 +203,7 @@ def finish(problems: Sequence[str], *, as_json: bool) -> None:
 
 
 @contextlib.contextmanager
-def progress() -> Iterator["Progress"]:
+def progress() -> Iterator[Progress]:
     """A bar on standard error, if that is a terminal."""
     if sys.stderr.isatty():
         from surefoot.cli.bar import Bar

@@ -1,12 +1,15 @@
 """`surefoot run`"""
 
+from __future__ import annotations
+
 import os
-from typing import Annotated, Any
+from typing import Annotated, Any, Optional
 
 import typer
 from typer.core import TyperCommand
 
 from surefoot._text import quoted
+from surefoot._zipping import zip_exactly
 
 # Each option of `surefoot run`, with the number of values that follow it.
 _OWN_OPTIONS = {"--warn-only": 0, "--patience": 1, "--mirror": 2, "-h": 0, "--help": 0}
@@ -33,11 +36,11 @@ def run(
         bool, typer.Option("--warn-only", help="Warn of a doubtful flag or path; do not stop.")
     ] = False,
     patience: Annotated[
-        float | None,
+        Optional[float],
         typer.Option(metavar="SECONDS", help="How long to wait out an outage.  [default: 600]"),
     ] = None,
     mirror: Annotated[
-        list[str] | None,
+        Optional[list[str]],
         typer.Option(
             metavar="LOCAL REMOTE",
             help="Bring the folder LOCAL back from REMOTE, a folder or a bucket, and copy what "
@@ -71,6 +74,6 @@ def run(
     if mirror:
         from surefoot.protection.mirroring import supervising
 
-        pairs = list(zip(mirror[::2], mirror[1::2], strict=True))
+        pairs = list(zip_exactly(mirror[::2], mirror[1::2]))
         raise SystemExit(supervising.run_python(command, pairs, warn_only=warn_only))
     raise SystemExit(launcher.run_python(command, warn_only=warn_only))

@@ -1,5 +1,7 @@
 """TensorFlow's V2 checkpoint: an index of where each tensor lies in the data files."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Iterable, Iterator

@@ -1,5 +1,7 @@
 """The files that lie beside a model's weights, and how each shows that it was cut short."""
 
+from __future__ import annotations
+
 import json
 import re
 from typing import Any

@@ -1,5 +1,7 @@
 """Element types, and what TensorFlow, safetensors and NumPy call each."""
 
+from __future__ import annotations
+
 import functools
 import math
 from typing import Any, NamedTuple

@@ -1,7 +1,9 @@
 """Example and SequenceExample, one at a time. Reads every form; writes the one TensorFlow does."""
 
+from __future__ import annotations
+
 from collections.abc import Container, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Union
 
 import numpy as np
 
@@ -11,7 +13,7 @@ from surefoot.codec.dtypes import Array
 from surefoot.codec.wire import read_varint
 
 # A feature is a flat array, or None if it has no type. A feature list is a list of features.
-Value: TypeAlias = "Array | list[Array | None] | None"
+Value = Union[Array, "list[Array | None]", None]
 
 # An Example is a SequenceExample without feature lists. Maps are spelt as their entries,
 # whose key is written even if it is empty: TensorFlow rejects a record that lacks one.
@@ -55,7 +57,7 @@ def decode(record: bytes, wanted: Container[str] | None = None) -> dict[str, Val
     return found
 
 
-def _values(feature: Any) -> "Array | None":
+def _values(feature: Any) -> Array | None:
     kind = feature.WhichOneof("kind")
     if kind == "bytes_list":
         return objects(feature.bytes_list.value)
@@ -100,7 +102,7 @@ def encode(features: Mapping[str, Any]) -> bytes:
     return bytes(example.SerializeToString())
 
 
-def flat(value: Any) -> "Array | None":
+def flat(value: Any) -> Array | None:
     """What a user passed, as a feature. An empty list has no type."""
     if isinstance(value, (bytes, bytearray, memoryview, str)):
         return objects([_as_bytes(value)])

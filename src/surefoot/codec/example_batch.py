@@ -4,6 +4,8 @@ Only the form that TensorFlow writes is followed. Anything else, valid or not, r
 and is left to `example.decode`.
 """
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Container
 from itertools import count
@@ -11,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from surefoot._zipping import zip_exactly
 from surefoot.codec import example, protos
 from surefoot.codec.dtypes import Array
 from surefoot.codec.wire import MalformedError, read_varint, varint
@@ -89,7 +92,7 @@ def _by_key(joined: bytes, rows: Array, starts: Array, ends: Array, total: int) 
     order = ranks.argsort(kind="stable")
     _require(np.diff(ranks[order]).all())  # No key comes twice.
     bounds = np.bincount(numbered).cumsum().tolist()
-    return {key: order[a:b] for key, a, b in zip(numbers, [0, *bounds], bounds, strict=False)}
+    return {key: order[a:b] for key, a, b in zip(numbers, [0, *bounds], bounds)}
 
 
 def _in_one_order(joined: bytes, rows: Array, starts: Array, ends: Array, total: int) -> bool:
@@ -99,7 +102,7 @@ def _in_one_order(joined: bytes, rows: Array, starts: Array, ends: Array, total:
     starts, sizes = starts.reshape(-1, total), (ends - starts).reshape(-1, total)
     if not (sizes == sizes[:, :1]).all():
         return False
-    for own, size in zip(starts, sizes[:, 0].tolist(), strict=True):
+    for own, size in zip_exactly(starts, sizes[:, 0].tolist()):
         keys = _gather(joined, own, size).tobytes()
         if keys != keys[:size] * total:
             return False
@@ -140,12 +143,12 @@ def _entries(data: Array, places: Array, ends: Array) -> tuple[Array, Array, Arr
         _require(((tags == _FIRST) & (places <= ends)).all())
         found.append((rows, starts, places))
     _require(found)
-    rows, starts, ends = map(np.concatenate, zip(*found, strict=True))
+    rows, starts, ends = map(np.concatenate, zip_exactly(*found))
     return rows, starts, ends
 
 
 def _cut(joined: Bytes, starts: Array, ends: Array) -> list[Bytes]:
-    return [joined[a:b] for a, b in zip(starts.tolist(), ends.tolist(), strict=True)]
+    return [joined[a:b] for a, b in zip_exactly(starts.tolist(), ends.tolist())]
 
 
 def _gather(joined: bytes, starts: Array, size: int) -> Array:

@@ -1,5 +1,7 @@
 """TFRecord framing: a length, its checksum, the payload, its checksum. Nothing marks the end."""
 
+from __future__ import annotations
+
 import functools
 import struct
 from typing import Any

@@ -1,8 +1,11 @@
 """An HDF5 file's superblock, which says how long the file is and whether it was closed."""
 
+from __future__ import annotations
+
 import struct
 from collections.abc import Callable
 
+from surefoot._zipping import zip_exactly
 from surefoot.codec.wire import MalformedError, NewerFormatError
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -60,7 +63,7 @@ def lookup3(data: bytes) -> int:
     words = [(0xDEADBEEF + len(data)) & _MASK] * 3
     for start in range(0, len(data), 12):
         added = struct.unpack("<3I", data[start : start + 12].ljust(12, b"\0"))
-        a, b, c = ((word + more) & _MASK for word, more in zip(words, added, strict=True))
+        a, b, c = ((word + more) & _MASK for word, more in zip_exactly(words, added))
         if start + 12 < len(data):
             for bits in (4, 6, 8, 16, 19, 4):
                 a, b, c = b, (c + b) & _MASK, ((a - c) & _MASK) ^ rotated(c, bits)

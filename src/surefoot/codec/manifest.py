@@ -1,5 +1,7 @@
 """What Surefoot adds to an index, as JSON in blocks that TensorFlow passes over."""
 
+from __future__ import annotations
+
 import json
 import math
 from collections.abc import Mapping

@@ -3,10 +3,13 @@
 Manifests and nodes have a CRC-32C. The values that lie outside nodes have none.
 """
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import numpy as np
 
+from surefoot._zipping import zip_exactly
 from surefoot.codec import crc
 from surefoot.codec.wire import MalformedError, NewerFormatError, RefusedError, read_varint
 
@@ -54,9 +57,7 @@ def children(node: bytes, base: str) -> tuple[list[Place], list[Place]]:
     if height:
         return body.places(files, count), []
     sizes = body.numbers(count)
-    sizes = [
-        size for size, is_outside in zip(sizes, body.numbers(count), strict=True) if is_outside
-    ]
+    sizes = [size for size, is_outside in zip_exactly(sizes, body.numbers(count)) if is_outside]
     return [], body.places(files, len(sizes), sizes)
 
 
@@ -104,7 +105,7 @@ class _Cursor:
         """Each file's path and base. A path is stored without what it shares with the last."""
         count, path, files = self.number(), b"", []
         columns = [0, *self.numbers(count - 1)], self.numbers(count), self.numbers(count)
-        for shared, own, base_size in zip(*columns, strict=False):
+        for shared, own, base_size in zip(*columns):
             if len(base) + shared + own > _MAX_PATH:
                 raise MalformedError("it names a file by an overlong path")
             path = path[:shared] + self.take(own)
@@ -118,7 +119,7 @@ class _Cursor:
         self, files: list[tuple[str, str]], count: int, sizes: list[int] | None = None
     ) -> list[Place]:
         numbers, offsets = self.numbers(count), self.numbers(count)
-        rows = zip(numbers, offsets, self.numbers(count) if sizes is None else sizes, strict=True)
+        rows = zip_exactly(numbers, offsets, self.numbers(count) if sizes is None else sizes)
         if any(number >= len(files) for number in numbers):
             raise MalformedError("it refers to a file that it does not name")
         return [Place(*files[n], offset, size) for n, offset, size in rows if size != _NO_ROOT]

@@ -1,5 +1,7 @@
 """Turns an inert pickle into plain values, a `View` for each tensor, and stand-ins for the rest."""
 
+from __future__ import annotations
+
 import collections
 import functools
 import math
@@ -9,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from surefoot._text import byte_size
+from surefoot._zipping import zip_exactly
 from surefoot.codec import trees, views
 from surefoot.codec.dtypes import BY_NAME, numpy_dtype
 from surefoot.codec.trees import MAX_DEPTH, MAX_VALUES, StandIn
@@ -113,7 +116,7 @@ class Converter:
 
     def fill(self, mapping: dict[Any, Any], pairs: list[Any]) -> Any:
         self.spend(len(pairs) // 2)
-        for number, (raw, value) in enumerate(zip(pairs[::2], pairs[1::2], strict=True)):
+        for number, (raw, value) in enumerate(zip_exactly(pairs[::2], pairs[1::2])):
             key = self.key(raw)
             mapping[_label(raw, number) if key is _NO_KEY else key] = self.convert(value)
         return mapping
@@ -127,7 +130,7 @@ class Converter:
         count, key = self._count, self.convert(raw)
         parts = [key]
         for part in parts:
-            if isinstance(part, tuple | frozenset):
+            if isinstance(part, (tuple, frozenset)):
                 parts.extend(part)
             elif not isinstance(part, _SCALARS) or isinstance(part, np.void):
                 return _NO_KEY

@@ -1,5 +1,7 @@
 """The header of a safetensors file: its length, then JSON that places each tensor after it."""
 
+from __future__ import annotations
+
 import math
 from typing import Any, NamedTuple
 

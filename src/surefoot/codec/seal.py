@@ -1,5 +1,7 @@
 """The two markers in a folder that another library saves under protection. See docs/format.md."""
 
+from __future__ import annotations
+
 import json
 from typing import Any, NamedTuple
 

@@ -1,11 +1,14 @@
 """Tensors that are stored in rectangular parts."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from surefoot._zipping import zip_exactly
 from surefoot.codec.dtypes import Array
 from surefoot.codec.wire import MalformedError
 
@@ -36,9 +39,9 @@ def region(extents: Extents, shape: tuple[int, ...]) -> Region:
         raise MalformedError("a slice has another rank than its tensor")
     bounds = [
         (0, size) if length == -1 else (start, start + length)
-        for (start, length), size in zip(extents, shape, strict=True)
+        for (start, length), size in zip_exactly(extents, shape)
     ]
-    if not all(0 <= a <= b <= size for (a, b), size in zip(bounds, shape, strict=True)):
+    if not all(0 <= a <= b <= size for (a, b), size in zip_exactly(bounds, shape)):
         raise MalformedError("a slice lies outside its tensor")
     return tuple(slice(*bound) for bound in bounds)
 
@@ -53,14 +56,14 @@ def crop(array: Array, extents: Extents) -> Array:
 
 
 def overlap(first: Region, second: Region) -> Region | None:
-    pairs = zip(first, second, strict=True)
+    pairs = zip_exactly(first, second)
     both = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
     return both if all(span.start < span.stop for span in both) else None
 
 
 def within(part: Region, outer: Region) -> Region:
     """Where a part lies, counted from the corner of a region that holds it."""
-    pairs = zip(part, outer, strict=True)
+    pairs = zip_exactly(part, outer)
     return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)
 
 
@@ -78,5 +81,5 @@ def cover(parts: Sequence[Region], shape: tuple[int, ...]) -> bool:
     cells = [{edge: cell for cell, edge in enumerate(axis)} for axis in edges]
     covered = np.zeros([len(axis) - 1 for axis in edges], bool)
     for part in parts:
-        covered[tuple(slice(c[s.start], c[s.stop]) for c, s in zip(cells, part, strict=True))] = 1
+        covered[tuple(slice(c[s.start], c[s.stop]) for c, s in zip_exactly(cells, part))] = 1
     return bool(covered.all())

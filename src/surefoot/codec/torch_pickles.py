@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from surefoot._text import quoted
+from surefoot._zipping import zip_exactly
 from surefoot.codec.dtypes import BY_NAME
 from surefoot.codec.pickles import Builder, Converter
 from surefoot.codec.trees import StandIn
@@ -128,7 +129,7 @@ def _quantized(layout: _Layout, converter: Converter, call: Call) -> StandIn:
         entries = {"packed": converter.convert(source), "shape": converter.convert(shape)}
     else:
         entries = {"values": _tensor(layout, converter, Call("", call.args[:4]))}
-    named = zip(("scale", "zero_point", "axis"), converter.each(parameters), strict=False)
+    named = zip(("scale", "zero_point", "axis"), converter.each(parameters))
     return StandIn("torch.quantized", {**entries, **dict(named)})
 
 
@@ -137,15 +138,13 @@ def _sparse(converter: Converter, call: Call) -> StandIn:
     if type(layout) is not str:
         raise TypeError
     if layout == "torch.sparse_coo":
-        return StandIn(layout, zip(("indices", "values", "shape"), parts, strict=False))
+        return StandIn(layout, zip(("indices", "values", "shape"), parts))
     names = "compressed_indices", "plain_indices", "values", "shape"
-    return StandIn(layout, zip(names, parts, strict=True))
+    return StandIn(layout, zip_exactly(names, parts))
 
 
 def _meta(converter: Converter, call: Call) -> StandIn:
-    return StandIn(
-        "torch.meta", zip(("dtype", "shape"), converter.each(call.args[:2]), strict=True)
-    )
+    return StandIn("torch.meta", zip_exactly(("dtype", "shape"), converter.each(call.args[:2])))
 
 
 def _subclass(converter: Converter, call: Call) -> Any:

@@ -1,5 +1,7 @@
 """The tree in another library's file: ordinary Python values, with a `Slot` for each tensor."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,7 +25,7 @@ class Slot:
     ) -> None:
         self.name, self.origin, self.dtype, self.strings = name, origin, dtype, strings
 
-    def renamed(self, name: str) -> "Slot":
+    def renamed(self, name: str) -> Slot:
         return Slot(name, self.origin, self.dtype, self.strings)
 
 

@@ -5,6 +5,8 @@ library's unpickler in its Python form, since the one in C lets no instruction b
 allocates whatever a length or a memo index claims, and crashes on hashing a deep tuple.
 """
 
+from __future__ import annotations
+
 import io
 import pickle
 import struct

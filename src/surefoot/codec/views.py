@@ -1,5 +1,7 @@
 """Where a tensor's elements lie in a run of bytes, and how they become an array."""
 
+from __future__ import annotations
+
 import math
 import re
 from dataclasses import dataclass
@@ -8,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from surefoot._text import quoted
+from surefoot._zipping import zip_exactly
 from surefoot.codec.dtypes import BY_NAME, Array, TensorInfo, numpy_dtype
 from surefoot.codec.trees import Slot
 from surefoot.codec.wire import MalformedError, RefusedError
@@ -20,7 +23,7 @@ _TYPE_CODE = re.compile(
 )
 
 
-@dataclass(slots=True)
+@dataclass
 class View:
     source: str | bytes  # the name of a run of bytes in the file, or the bytes themselves
     type: str  # as in `TensorInfo`, or as `state.elements` names the types that are not there
@@ -56,7 +59,7 @@ class View:
         """How many bytes lie from its first element to the end of its last."""
         if self.strides is None:
             return self.size
-        last = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+        last = sum((n - 1) * stride for n, stride in zip_exactly(self.shape, self.strides))
         return (last + 1) * self.stored.itemsize
 
     @property
@@ -76,7 +79,7 @@ class View:
         elif self.strides is None:
             array = raw[: self.size].view(self.stored).reshape(self.shape)
         else:
-            steps = zip(self.shape, self.strides, strict=True)
+            steps = zip_exactly(self.shape, self.strides)
             strides = [stride * self.stored.itemsize * (n > 1) for n, stride in steps]
             array = np.ndarray(self.shape, self.stored, raw, 0, strides)
         if not (may_keep and self.strides is None and array.flags.aligned and self.stored.isnative):
@@ -125,7 +128,7 @@ def plain_dtype(code: str) -> np.dtype[Any]:
 
 def _is_c_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     expected = 1
-    for size, stride in zip(shape[::-1], strides[::-1], strict=True):
+    for size, stride in zip_exactly(shape[::-1], strides[::-1]):
         if size > 1 and stride != expected:
             return 0 in shape
         expected *= size

@@ -1,5 +1,7 @@
 """Varints, and the errors that parsers raise."""
 
+from __future__ import annotations
+
 from surefoot.errors import DamagedError, SurefootError
 
 

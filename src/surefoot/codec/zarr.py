@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from surefoot._zipping import zip_exactly
 from surefoot.codec import crc
 from surefoot.codec.wire import MalformedError
 
@@ -44,7 +45,7 @@ def layout(description: dict[str, Any]) -> Layout:
 def _count(shape: list[int], chunk: list[int]) -> int:
     if len(shape) > 64 or not all(type(n) is int and 0 <= n < 1 << 63 for n in [*shape, *chunk]):
         raise ValueError
-    return math.prod(-(-whole // part) for whole, part in zip(shape, chunk, strict=True))
+    return math.prod(-(-whole // part) for whole, part in zip_exactly(shape, chunk))
 
 
 def check_chunk(layout: Layout, read: Read, size: int) -> None:

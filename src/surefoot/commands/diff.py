@@ -1,5 +1,7 @@
 """`diff`: how two checkpoints differ."""
 
+from __future__ import annotations
+
 import collections
 import math
 from collections.abc import Iterable, Iterator
@@ -8,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from surefoot._text import counted, quoted
+from surefoot._zipping import zip_exactly
 from surefoot.catalog import leases
 from surefoot.codec import dtypes
 from surefoot.codec.dtypes import Array, TensorInfo
@@ -81,7 +84,7 @@ class _Side:
             collections.deque(self.blocks(key), maxlen=0)
         return self.nan.get(key, 0)
 
-    def narrow_to(self, other: "_Side") -> str | None:
+    def narrow_to(self, other: _Side) -> str | None:
         """Keeps only the subtree that has most of the other's keys, and says so."""
         starts = collections.Counter(
             key[: n + 1]
@@ -146,7 +149,7 @@ def _change(name: str, first: _Side, second: _Side) -> Change | None:
         return Change(name, "reshaped", before, after)
     change = Change(name, "changed" if before == after else "retyped", before, after)
     # `strict` also drives the second tensor to its end, where its checksum is checked.
-    pairs = zip(first.blocks(name), second.blocks(name), strict=True)
+    pairs = zip_exactly(first.blocks(name), second.blocks(name))
     numeric = [bool(dtypes.BY_NAME[info.dtype].width) for info in (before, after)]
     if all(numeric):
         change = _measured(change, pairs)

@@ -1,5 +1,7 @@
 """`doctor`: whether saving to a folder will work, and what to do if not."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import itertools

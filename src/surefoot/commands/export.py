@@ -1,5 +1,7 @@
 """`export`: a checkpoint's tensors as one safetensors or NumPy file."""
 
+from __future__ import annotations
+
 import zipfile
 from collections.abc import Iterator
 from typing import Any, NamedTuple, cast

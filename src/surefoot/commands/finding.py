@@ -1,5 +1,7 @@
 """Finds what a command's path means: folders, a checkpoint, or record files."""
 
+from __future__ import annotations
+
 import collections
 import re
 from collections.abc import Callable, Iterable, Iterator

@@ -1,5 +1,7 @@
 """`ls`: what a folder holds, and why."""
 
+from __future__ import annotations
+
 import time
 from typing import NamedTuple
 

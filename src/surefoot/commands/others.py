@@ -1,5 +1,7 @@
 """Other libraries' checkpoints in a tree of folders, and the files that no command can check."""
 
+from __future__ import annotations
+
 import dataclasses
 import itertools
 from collections.abc import Iterable

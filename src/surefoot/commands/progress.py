@@ -1,5 +1,7 @@
 """Counts the bytes that long work reads, without the readers knowing."""
 
+from __future__ import annotations
+
 from typing import Any, cast
 
 from surefoot.catalog import leases

@@ -1,5 +1,7 @@
 """Describes a record file, and saves what is good in a damaged one."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 from collections.abc import Iterator
@@ -66,7 +68,7 @@ class Tally:
         if self.gaps <= MAX_GAPS:
             self._described.append(f"{gap}.")
 
-    def finish(self) -> "Tally":
+    def finish(self) -> Tally:
         for _ in self:
             pass
         return self

@@ -1,5 +1,7 @@
 """`repair`: mends by adding. Whatever it replaces is kept under another name."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import os

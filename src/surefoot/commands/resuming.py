@@ -1,5 +1,7 @@
 """`doctor`'s look at other libraries' checkpoints: what is broken, and where to go on from."""
 
+from __future__ import annotations
+
 import dataclasses
 import re
 from typing import NamedTuple

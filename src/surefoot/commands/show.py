@@ -1,5 +1,7 @@
 """`show`: what is inside one checkpoint."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple

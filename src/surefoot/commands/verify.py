@@ -1,5 +1,7 @@
 """`verify`: every checksum under a path."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 

@@ -1,5 +1,7 @@
 """A zip file on any store. `zipfile` reads its directory, and `spans` reads its members."""
 
+from __future__ import annotations
+
 import contextlib
 import io
 import itertools
@@ -12,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from surefoot._text import byte_size, cause, quoted
+from surefoot._zipping import zip_exactly
 from surefoot.codec import crc
 from surefoot.codec.dtypes import Array
 from surefoot.codec.wire import MalformedError, RefusedError
@@ -75,7 +78,7 @@ class Archive:
     def read(self, names: Sequence[str]) -> list[Array]:
         """Each member's bytes, checked."""
         whole = [name for name in names if not self._is_streamed(name)]
-        found = dict(zip(whole, spans.read(self.store, self.file, self.spans(whole)), strict=True))
+        found = dict(zip_exactly(whole, spans.read(self.store, self.file, self.spans(whole))))
         return [
             self._inflate(name, found.pop(name, None))
             if self.members[name].is_deflated
@@ -98,7 +101,7 @@ class Archive:
             for span in self.spans(names)
         ]
         heads = []
-        for name, raw in zip(names, spans.peek(self.store, self.file, starts), strict=True):
+        for name, raw in zip_exactly(names, spans.peek(self.store, self.file, starts)):
             with self._inflating(name):
                 is_deflated = self.members[name].is_deflated
                 head = zlib.decompressobj(-15).decompress(raw, size) if is_deflated else raw
@@ -120,7 +123,7 @@ class Archive:
             batch = deflated[start : start + _BATCH]
             small = [name for name in batch if not self._is_streamed(name)]
             packed = spans.read(self.store, self.file, self.spans(small))
-            found = dict(zip(small, packed, strict=True))
+            found = dict(zip_exactly(small, packed))
             for name in batch:
                 self._inflate(name, found.get(name), keep=False)
 
@@ -155,8 +158,7 @@ class Archive:
         entries.sort(key=lambda entry: entry.header_offset)
         starts = [*(entry.header_offset for entry in entries), min(directory, self.size)]
         members = {
-            entry.filename: _member(entry, end)
-            for entry, end in zip(entries, starts[1:], strict=True)
+            entry.filename: _member(entry, end) for entry, end in zip_exactly(entries, starts[1:])
         }
         check_expansion(sum(entry.file_size for entry in entries), self.size)
         return members
@@ -169,7 +171,7 @@ class Archive:
             members = [self.members[name] for name in names]
             places = [Span(each.start, _HEADER.size + len(each.raw_name)) for each in members]
             headers = spans.peek(self.store, self.file, places)
-            for name, member, header in zip(names, members, headers, strict=True):
+            for name, member, header in zip_exactly(names, members, headers):
                 magic, name_size, extras_size = _HEADER.unpack_from(header)
                 offset = member.start + _HEADER.size + name_size + extras_size
                 is_own = magic == MAGIC and header[_HEADER.size :] == member.raw_name

@@ -1,5 +1,7 @@
 """What every checkpoint format provides, and the listing that it is given."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -49,7 +51,7 @@ class Listing:
     def has_file(self, name: str) -> bool:
         return bool((entry := self.find(name)) and not entry.is_folder)
 
-    def derived(self, work: "Callable[[Listing], T]") -> T:
+    def derived(self, work: Callable[[Listing], T]) -> T:
         """The result of `work`, which is called once, so that all who ask get the same answer."""
         if work not in self._derived:
             self._derived[work] = work(self)
@@ -79,7 +81,7 @@ class Reader(Stored, Protocol):
 class Reference(NamedTuple):
     """Where a checkpoint is, or would be."""
 
-    format: "Format"
+    format: Format
     store: Store
     prefix: str
     files: tuple[str, ...]  # The file that commits is the last, whether or not it exists.

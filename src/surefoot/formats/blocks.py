@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from surefoot._zipping import zip_exactly
 from surefoot.codec import crc, dtypes, slices
 from surefoot.codec.bundle import Piece
 from surefoot.codec.dtypes import Array
@@ -59,7 +60,7 @@ def _gather(box: Region, parts: list[Part]) -> Array:
     for part in parts:
         shared = tuple(
             slice(max(a.start, b.start) - a.start, min(a.stop, b.stop) - a.start)
-            for a, b in zip(box, part.region, strict=True)
+            for a, b in zip_exactly(box, part.region)
         )
         if all(span.start < span.stop for span in shared):
             values = part.take(slices.shape_of(shared))

@@ -1,5 +1,7 @@
 """The bundle, an index and its data files. Surefoot's format and TensorFlow's V2 are bundles."""
 
+from __future__ import annotations
+
 import errno
 import re
 from abc import abstractmethod

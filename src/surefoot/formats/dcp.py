@@ -3,12 +3,15 @@
 Each item is a file of `torch.save`'s in its own right, with that format's checksums.
 """
 
+from __future__ import annotations
+
 import posixpath
 import re
 from typing import Any, NamedTuple, cast
 
 from surefoot import _threads
 from surefoot._text import quoted
+from surefoot._zipping import zip_exactly
 from surefoot.codec import unpickling
 from surefoot.codec.wire import MalformedError
 from surefoot.formats import archive, folders, reading, spans
@@ -145,7 +148,7 @@ def _items(pickled: bytes, folder: str) -> list[_Item]:
         pairs = _attributes(metadata)["storage_data"].pairs
         return [
             _item(_attributes(index), _attributes(place), folder)
-            for index, place in zip(pairs[::2], pairs[1::2], strict=True)
+            for index, place in zip_exactly(pairs[::2], pairs[1::2])
         ]
     except MalformedError:
         raise
@@ -155,9 +158,7 @@ def _items(pickled: bytes, folder: str) -> list[_Item]:
 
 def _attributes(instance: Any) -> dict[str, Any]:
     pairs = instance.state.pairs[:64]
-    return {
-        key: value for key, value in zip(pairs[::2], pairs[1::2], strict=True) if type(key) is str
-    }
+    return {key: value for key, value in zip_exactly(pairs[::2], pairs[1::2]) if type(key) is str}
 
 
 def _item(index: dict[str, Any], place: dict[str, Any], folder: str) -> _Item:

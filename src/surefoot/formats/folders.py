@@ -1,5 +1,7 @@
 """What the formats share whose checkpoint is a folder: finding one, and naming what it lacks."""
 
+from __future__ import annotations
+
 import posixpath
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,5 +1,7 @@
 """What other libraries' formats have in common. Surefoot reads them, and never changes them."""
 
+from __future__ import annotations
+
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence

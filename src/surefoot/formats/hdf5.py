@@ -1,5 +1,7 @@
 """HDF5 files, such as Keras's `.h5` and `.weights.h5`. Their arrays have no checksum to check."""
 
+from __future__ import annotations
+
 import functools
 
 from surefoot.codec import hdf5

@@ -1,5 +1,7 @@
 """Files that are named like checkpoints and are none. Each is named for what it is."""
 
+from __future__ import annotations
+
 from surefoot._text import quoted
 from surefoot.errors import DamagedError
 from surefoot.formats import foreign

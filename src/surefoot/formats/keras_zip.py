@@ -1,5 +1,7 @@
 """Keras's `.keras` files: a zip of the model's configuration and its weights."""
 
+from __future__ import annotations
+
 from surefoot._text import quoted
 from surefoot.codec import hdf5
 from surefoot.codec.wire import MalformedError

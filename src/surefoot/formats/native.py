@@ -1,5 +1,7 @@
 """Surefoot's own format: a bundle with a manifest, under a name that is never used twice."""
 
+from __future__ import annotations
+
 import bisect
 import collections
 import functools

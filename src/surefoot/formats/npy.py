@@ -1,5 +1,7 @@
 """NumPy's files: a `.npy` is a header and one array, and a `.npz` is a zip of those."""
 
+from __future__ import annotations
+
 import ast
 import functools
 import re
@@ -9,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from surefoot._text import byte_size
+from surefoot._zipping import zip_exactly
 from surefoot.codec import pickles, unpickling, views
 from surefoot.codec.wire import MalformedError, RefusedError
 from surefoot.formats import archive, spans
@@ -68,7 +71,7 @@ class NpzFormat(FileFormat):
             zipped = Archive(reference.store, reference.index_file)
             arrays, value = _Arrays(zipped), {}
             names = [name for name in zipped.members if not name.endswith("/")]
-            for name, head in zip(names, zipped.heads(names, _USUAL_HEADER), strict=True):
+            for name, head in zip_exactly(names, zipped.heads(names, _USUAL_HEADER)):
                 if name.endswith(".npy") or head.startswith(MAGIC):
                     more = functools.partial(_head, zipped, name)
                     value[name.removesuffix(".npy")] = arrays.value(name, head, more)

@@ -1,5 +1,7 @@
 """Orbax's folders. They show whether every array is there in full, but arrays have no checksum."""
 
+from __future__ import annotations
+
 import collections
 import functools
 import posixpath

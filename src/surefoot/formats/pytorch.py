@@ -1,5 +1,7 @@
 """Files from `torch.save`, which Lightning's are too, and PyTorch's other zip files."""
 
+from __future__ import annotations
+
 import contextlib
 import gc
 import re

@@ -1,9 +1,12 @@
 """A safetensors file. It has no checksum, so all that can be proved is that it is complete."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator
 
 from surefoot._logging import log
 from surefoot._text import quoted
+from surefoot._zipping import zip_exactly
 from surefoot.codec import dtypes, safetensors
 from surefoot.codec.dtypes import Array
 from surefoot.codec.safetensors import LENGTH_BYTES, MAX_HEADER
@@ -67,7 +70,7 @@ class _Reader(ForeignReader):
         memory = spans.read(self._store, self._file, list(map(self._span, wanted)))
         return {
             name: self._typed(name, raw).reshape(self.tensors[name].shape)
-            for name, raw in zip(wanted, memory, strict=True)
+            for name, raw in zip_exactly(wanted, memory)
         }
 
     def verify(self, copy: Store | None = None) -> None:

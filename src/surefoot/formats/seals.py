@@ -1,5 +1,7 @@
 """Judges a folder by the markers that `surefoot run` left in it."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar

@@ -1,5 +1,7 @@
 """Weights in several files, with an index in JSON that says which file holds each tensor."""
 
+from __future__ import annotations
+
 import contextlib
 import re
 from collections.abc import Iterable, Iterator

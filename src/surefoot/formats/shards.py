@@ -1,5 +1,7 @@
 """Reads and checksums runs of bytes in data files, on several threads, straight into place."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -8,6 +10,7 @@ import numpy as np
 
 from surefoot import _threads
 from surefoot._text import quoted
+from surefoot._zipping import zip_exactly
 from surefoot.codec import bundle, crc, dtypes, strings
 from surefoot.codec.bundle import Piece
 from surefoot.codec.dtypes import Array
@@ -65,7 +68,7 @@ class ShardReader:
         )
         crcs = [0] * len(fixed)
         for position, segment in enumerate(segments):
-            for (number, size), value in zip(segment.parts, sums[position], strict=True):
+            for (number, size), value in zip_exactly(segment.parts, sums[position]):
                 crcs[number] = crc.combine(crcs[number], value, size)
         for number, piece in enumerate(fixed):
             if crc.mask(crcs[number]) != piece.crc:

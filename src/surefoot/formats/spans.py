@@ -1,5 +1,7 @@
 """Reads runs of bytes in another library's file, on several threads, checking their CRC-32."""
 
+from __future__ import annotations
+
 import errno
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

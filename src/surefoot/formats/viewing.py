@@ -1,5 +1,7 @@
 """The reader of a file whose tensors are views of runs of bytes, as PyTorch's and NumPy's are."""
 
+from __future__ import annotations
+
 import collections
 import dataclasses
 import math
@@ -9,6 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from surefoot._text import byte_size, printable, quoted
+from surefoot._zipping import zip_exactly
 from surefoot.codec import trees
 from surefoot.codec.dtypes import Array, byte_count
 from surefoot.codec.views import View
@@ -104,7 +107,7 @@ class ViewReader(ForeignReader):
             for run in [run for run in users if self._is_mostly_unwanted(run, users[run])]:
                 parts = {name: self._part(self._views[name]) for name in users.pop(run)}
                 raws = spans.read(self._store, self._file, list(parts.values()))
-                for name, raw in zip(parts, raws, strict=True):
+                for name, raw in zip_exactly(parts, raws):
                     arrays[name] = self._views[name].array(raw, True)
             raws = self._runs.read(list(users))
             for sharing in reversed(users.values()):

@@ -1,5 +1,7 @@
 """Work that a holder or an outage has put off. It is retried in the background, and at exit."""
 
+from __future__ import annotations
+
 import contextlib
 import itertools
 import threading

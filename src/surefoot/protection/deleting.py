@@ -4,6 +4,8 @@ A file that has to stay gets a tombstone beside it, so that no protected process
 resumes from what the script believes to be gone.
 """
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import os

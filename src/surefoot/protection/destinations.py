@@ -1,5 +1,7 @@
 """The path rules, for paths that belong to someone else's script."""
 
+from __future__ import annotations
+
 import contextlib
 import json
 import ntpath

@@ -1,5 +1,7 @@
 """Makes an error of Surefoot's that the script's own `except` clause catches too."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import os

@@ -1,5 +1,7 @@
 """Says whether one folder holds a whole set: by its seal, or without one, by its format."""
 
+from __future__ import annotations
+
 import contextlib
 import re
 from typing import Literal, NamedTuple

@@ -1,5 +1,7 @@
 """Finishes what a killed process left in a folder, and finds the newest version of a path."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 from collections.abc import Iterator, Sequence

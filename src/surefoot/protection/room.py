@@ -1,5 +1,7 @@
 """Where a save is staged, when its disk has room for the new files only once the old are gone."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterator
 

@@ -1,5 +1,7 @@
 """Protects any saver that takes a path and writes files at or beside it."""
 
+from __future__ import annotations
+
 import errno
 import io
 import os
@@ -18,7 +20,10 @@ from surefoot.protection import (
 )
 from surefoot.protection.session import session
 from surefoot.storage import files as file_tools
+from surefoot.storage import local, paths
 from surefoot.storage.staging import Stage
+
+_MAX_PATH = 240  # Windows allows 259 characters, and a saver may add to the name.
 
 
 def save(
@@ -56,7 +61,9 @@ def save(
         new = stage.staged(stage.subject)
         # A saver may go by the name's suffix or its final slash, or record the name.
         written = stage.staged(name) if stage.subject else new
-        result = call(**{parameter: written + ending})
+        # The stage adds 19 characters, which may pass a limit that the script's path did not.
+        is_long = local.SYSTEM.windows and len(written) >= _MAX_PATH and (is_file or lone_file)
+        result = call(**{parameter: (paths.extended(written) if is_long else written) + ending})
         if written != new:
             disk.rename(written, new)
         return result

@@ -12,6 +12,8 @@ A call that takes `workers` must be made by all of them, and gives all the same 
 `undo` has the steps on disk, and `judging` says what is whole. Both are slow to import.
 """
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import os
@@ -298,10 +300,10 @@ def recover(folder: Any) -> None:
             session.report.warn(str(seals.unfinished(store, marker)))
 
 
-def _fault(folder: Any, last: str, *, loading: bool = True) -> "judging.Fault | None":
+def _fault(folder: Any, last: str, *, loading: bool = True) -> judging.Fault | None:
     from surefoot.protection import judging
 
-    def judge() -> "judging.Fault | None":
+    def judge() -> judging.Fault | None:
         store = _existing(folder)
         return judging.fault_of(store, last, loading=loading) if store else None
 
@@ -328,9 +330,7 @@ def newest(folders: Sequence[Any], *, last: str = "", workers: Workers = ALONE) 
     return found
 
 
-def _newest(
-    folders: Sequence[Any], last: str, workers: Workers
-) -> "tuple[Any, list[judging.Fault]]":
+def _newest(folders: Sequence[Any], last: str, workers: Workers) -> tuple[Any, list[judging.Fault]]:
     from surefoot.catalog.scan import Catalog
     from surefoot.protection import judging
 

@@ -4,6 +4,8 @@ A save that a holder keeps out waits in its stage. `staged` is for a block that 
 for a write that ends in a later call, and `save` for a saver that can be called again.
 """
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import os

@@ -9,6 +9,8 @@
 Whoever finds the marker of a dead writer goes back if step 4 was not reached, and on if it was.
 """
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import functools

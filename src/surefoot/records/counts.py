@@ -16,7 +16,7 @@ from surefoot._text import quoted
 from surefoot.storage import FileInfo, Store
 
 _COUNT_FILE = re.compile(r"\.(.+)\.(0|[1-9][0-9]{0,18})-([0-9a-f]{8})\.count")
-_OUR_SHARD = re.compile(r"(.+)-[0-9]{5,}")
+_OUR_SHARD = re.compile(r"(.+)-([0-9]{5,})")
 _ONE_OF_SO_MANY = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(?:\..*)?")
 _ANY_SHARD = re.compile(r"(.*?-)([0-9]{5})(-of-[0-9]{5}(?:\..*)?)?")
 
@@ -37,6 +37,11 @@ def counts_in(names: Iterable[str]) -> dict[str, list[Count]]:
     for match in filter(None, map(_COUNT_FILE.fullmatch, names)):
         found[match[1]].append(Count(int(match[2]), int(match[3], 16)))
     return dict(found)
+
+
+def surplus_mark(file: str) -> str:
+    """An empty file that says that this shard is being deleted on purpose."""
+    return f".{file}.surplus"
 
 
 def note_written(folder: Store, name: str) -> None:
@@ -78,12 +83,23 @@ def lost_shards(
 
     A count alone shows nothing: it is hidden, and stays when a file is renamed or removed.
     """
-    gone = [_OUR_SHARD.fullmatch(name) for name in sorted(counts) if name not in listing]
-    sets = {match[1] for match in map(_OUR_SHARD.fullmatch, listing if gone else ()) if match}
+
+    def is_shard(match: "re.Match[str]") -> bool:
+        """A set starts at 0 and has no gaps, which tells its numbers from dates."""
+        earlier = f"{match[1]}-{'00000' if len(match[2]) == 5 else '99999'}"
+        return earlier in counts or earlier in listing
+
+    def shards(names: Iterable[str]) -> list[tuple[str, str]]:
+        matches = filter(None, map(_OUR_SHARD.fullmatch, names))
+        return [(match[0], match[1]) for match in matches if is_shard(match)]
+
+    gone = shards(n for n in sorted(counts) if n not in listing and surplus_mark(n) not in listing)
+    sets = {stem for _, stem in shards(listing if gone else ())}
     return {
         name: f"{quoted(folder.locate(name))} is missing from its set. Restore it from a copy or, "
         f"if it was removed on purpose, delete {quoted(counts[name][0].name_for(name))}."
-        for name in (match[0] for match in gone if match and match[1] in sets)
+        for name, stem in gone
+        if stem in sets
     }
 
 

@@ -1,5 +1,7 @@
 """`read_examples`: records parsed into NumPy, singly or in batches."""
 
+from __future__ import annotations
+
 import contextlib
 import itertools
 import math
@@ -151,7 +153,7 @@ def _room_for(feature: Feature, count: int) -> Any:
 def _by_row(column: Column, count: int) -> list[Any]:
     rows: list[Any] = [None] * count
     ends = column.counts.cumsum().tolist()
-    for row, start, end in zip(column.rows.tolist(), [0, *ends], ends, strict=False):
+    for row, start, end in zip(column.rows.tolist(), [0, *ends], ends):
         rows[row] = column.values[start:end]
     return rows
 

@@ -1,5 +1,7 @@
 """Finds the files that a path, a list or a pattern means, and reads blocks from them."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import fnmatch

@@ -5,6 +5,8 @@ position is where each lane stood when the window began, so it stays small. Save
 on every rule and constant here: changing one needs a new `VERSION`.
 """
 
+from __future__ import annotations
+
 import bisect
 import dataclasses
 import itertools

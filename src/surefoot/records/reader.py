@@ -1,10 +1,12 @@
 """`read_records`, and the iterator that it shares with `read_examples`."""
 
+from __future__ import annotations
+
 import contextlib
 import hashlib
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar, Union
 
 from surefoot._logging import log
 from surefoot._numbers import whole_number
@@ -16,7 +18,7 @@ from surefoot.records.order import VERSION, Cursor, Order, Part, Position, Windo
 from surefoot.records.scanning import MAX_RECORD_BYTES, Gap
 from surefoot.storage.paths import PathArgument
 
-Paths: TypeAlias = "PathArgument | Iterable[PathArgument]"
+Paths = Union[PathArgument, Iterable[PathArgument]]
 Self = TypeVar("Self", bound="Reader")
 
 

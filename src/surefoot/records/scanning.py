@@ -1,5 +1,7 @@
 """Walks one file, giving its good records and every gap between them."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple

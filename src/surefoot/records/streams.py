@@ -1,5 +1,7 @@
 """A record file's bytes, decompressed where need be, through a buffer of bounded size."""
 
+from __future__ import annotations
+
 import contextlib
 import zlib
 from collections.abc import Callable

@@ -1,5 +1,7 @@
 """`RecordWriter`: files that show under their names only once they are whole."""
 
+from __future__ import annotations
+
 import contextlib
 import copy
 import itertools
@@ -16,7 +18,7 @@ from surefoot._text import cause, quoted
 from surefoot.codec import example, framing
 from surefoot.codec.crc import crc32c
 from surefoot.errors import PathError, SaveError
-from surefoot.records.counts import Count, counts_in, list_folder, note_written
+from surefoot.records.counts import Count, counts_in, list_folder, note_written, surplus_mark
 from surefoot.storage import Store, open_store, write_bytes
 from surefoot.storage.explaining import explain
 from surefoot.storage.local import STAGED, is_leftover
@@ -155,7 +157,7 @@ class RecordWriter:
             self._closed = True
             self._clear_older_set()
 
-    def __enter__(self) -> "RecordWriter":
+    def __enter__(self) -> RecordWriter:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -193,9 +195,11 @@ class RecordWriter:
                 with self._housekeeping(f"remove {quoted(self._store.locate(name))}"):
                     self._store.delete(name)
 
-    def _delete_counts(self, name: str) -> None:
+    def _delete_counts(self, name: str, *, is_marked: bool = False) -> None:
         for count in self._counts.get(name, ()):
             self._store.delete(count.name_for(name), flush=True)
+        if is_marked or surplus_mark(name) in self._before:
+            self._store.delete(surplus_mark(name))
 
     def _clear_older_set(self) -> None:
         """Removes the shards left from an earlier set, which a reader would add to this set."""
@@ -214,8 +218,10 @@ class RecordWriter:
                 if name in self._counts:  # Only its count shows that Surefoot wrote a file.
                     older.remove(name)
                     with self._housekeeping(f"remove {quoted(self._store.locate(name))}"):
+                        if surplus_mark(name) not in self._before:
+                            write_bytes(self._store, surplus_mark(name), b"")
                         self._store.delete(name, flush=True)
-                        self._delete_counts(name)
+                        self._delete_counts(name, is_marked=True)
         elif f"{self._name}-00000" not in older:
             return
         if older:

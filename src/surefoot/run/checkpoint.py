@@ -1,5 +1,7 @@
 """The public ways to read: `Checkpoint`, `checkpoints` and `load`."""
 
+from __future__ import annotations
+
 import numbers
 from collections.abc import Mapping
 from typing import Any

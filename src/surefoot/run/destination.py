@@ -1,5 +1,7 @@
 """Finds out before step 1 whether saving to a folder will work."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import errno

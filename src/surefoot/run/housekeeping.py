@@ -1,5 +1,7 @@
 """The state file and the collecting that go with a commit. None of it can fail a save."""
 
+from __future__ import annotations
+
 import contextlib
 import math
 import os

@@ -1,5 +1,7 @@
 """One save on its way, which a signal handler or Ctrl-C may interrupt at any line."""
 
+from __future__ import annotations
+
 import concurrent.futures
 import threading
 from collections.abc import Callable, Iterable
@@ -21,7 +23,7 @@ class Job(Future[Checkpoint]):
     """
 
     def __init__(
-        self, step: int, work: "Callable[[Job], Checkpoint]", earlier: "Iterable[Job]"
+        self, step: int, work: Callable[[Job], Checkpoint], earlier: Iterable[Job]
     ) -> None:
         """It begins once the `earlier` jobs have ended, except one that it has interrupted."""
         super().__init__()
@@ -57,7 +59,7 @@ class Job(Future[Checkpoint]):
             _exit.settle(self.key)
             self.set_exception(error)
 
-    def _next_ahead(self) -> "Job | None":
+    def _next_ahead(self) -> Job | None:
         return next((job for job in self._ahead if not job.done()), None)
 
     def _run(self) -> None:

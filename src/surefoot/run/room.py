@@ -1,5 +1,7 @@
 """Makes room on a full disk, and says how many checkpoints a disk can hold."""
 
+from __future__ import annotations
+
 import contextlib
 import math
 

@@ -1,5 +1,7 @@
 """Carries one writer's saves through: names, retries, the commit and the housekeeping."""
 
+from __future__ import annotations
+
 import contextlib
 import weakref
 from collections.abc import Callable
@@ -60,7 +62,7 @@ class Saver:
         self._withdraw = weakref.finalize(self, _withdraw, self.housekeeper, self._store.locate())
 
     def resume(
-        self, state: Any, given: "Checkpoint | PathArgument | None", options: Options
+        self, state: Any, given: Checkpoint | PathArgument | None, options: Options
     ) -> Resumed | None:
         return self._resume(given, lambda reference: restore(reference, state, options, ALONE))
 
@@ -69,7 +71,7 @@ class Saver:
         return contextlib.nullcontext()
 
     def _resume(
-        self, given: "Checkpoint | PathArgument | None", use: Callable[[Reference], Any]
+        self, given: Checkpoint | PathArgument | None, use: Callable[[Reference], Any]
     ) -> Resumed | None:
         def open_and_use(reference: Reference) -> Resumed:
             return Checkpoint(reference), use(reference)

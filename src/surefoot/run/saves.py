@@ -1,5 +1,7 @@
 """The saves of one `Run` that are on their way: their order, outages, failures and rescue."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import threading
@@ -54,6 +56,8 @@ class Saves:
         self._last: Job | None = None
         self._unfinished: list[Job] = []
         self._committed: Job | None = None
+        self._awaited: Job | None = None  # the last that a caller has waited for in an outage
+        self._omitted: set[str] = set()
         self._failures = 0
         self._remedy = ""  # for the last failure
         self._raised_at = 0  # the count of failures when `save` last raised for them
@@ -85,6 +89,7 @@ class Saves:
         earlier = [job for job in self._unfinished if not job.done()]
         with self._turn():
             captured = self._team.capture(state) if self._team else capture(state)
+            self._warn_of_omissions(captured)
             try:
                 if background and earlier:
                     self._snapshotter.release()  # Its buffer stays with the save that has it.
@@ -116,9 +121,16 @@ class Saves:
     def settle(self, enough: Callable[[], bool] = lambda: False) -> BaseException | None:
         """Waits for the last save, or until it has waited `enough`, and returns its error."""
         job, error = None, None
+
+        def is_enough() -> bool:
+            if self._waiter.trouble and not enough():
+                self._awaited = job
+                self._is_preempted()  # Asked on this thread, it begins to listen.
+            return enough()
+
         # A signal handler may begin another save during the wait.
         while self._last is not job and (job := self._last):
-            error = job.finish(enough)
+            error = job.finish(is_enough)
         return error
 
     def wait(self) -> None:
@@ -128,6 +140,12 @@ class Saves:
 
     def release(self) -> None:
         self._snapshotter.release()
+
+    def _warn_of_omissions(self, captured: Captured) -> None:
+        for what in captured.omissions:
+            if (kind := what.partition(", at ")[0]) not in self._omitted:
+                self._omitted.add(kind)
+                log.warning("Checkpoints in %s leave out %s.", quoted(self._path), what)
 
     def _raise_if_too_many_failed(self, state: Any, about: Manifest) -> None:
         def are_too_many() -> bool:
@@ -197,7 +215,12 @@ class Saves:
         def is_superseded() -> bool:
             return self._last is not job
 
+        is_awaited = not _threads.in_task()
+
         def save() -> Checkpoint:
+            # A job that waits may have been told to stop, and be killed before its patience ends.
+            if self._waiter.trouble and (is_awaited or self._awaited is job) and not self._team:
+                self.rescuer.rescue(captured, about)
             return self._saver.save(captured, about, lambda: job.is_overtaken and is_superseded())
 
         if _exit.shutting_down() and threading.current_thread() is threading.main_thread():

@@ -1,5 +1,7 @@
 """`watch`: the evaluator's side of a run."""
 
+from __future__ import annotations
+
 import contextlib
 import math
 from collections.abc import Generator

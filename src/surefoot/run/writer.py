@@ -1,5 +1,7 @@
 """`Run`: the training loop's side of saving and resuming."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import numbers
@@ -68,7 +70,7 @@ class Run:
         max_failures: int | None = 3,
         patience: float = outages.PATIENCE,
         distributed: bool | None = None,
-        mirror: "PathArgument | None" = None,
+        mirror: PathArgument | None = None,
     ) -> None:
         rule = retention.as_rule(keep)
         if max_failures is not None:
@@ -159,7 +161,7 @@ class Run:
     def resume(
         self,
         state: State,
-        checkpoint: "Checkpoint | PathArgument | None" = None,
+        checkpoint: Checkpoint | PathArgument | None = None,
         *,
         strict: bool = True,
         rename: Rename | None = None,
@@ -242,7 +244,7 @@ class Run:
             if raised_by_handler:
                 raise raised_by_handler
 
-    def __enter__(self) -> "Run":
+    def __enter__(self) -> Run:
         return self
 
     def __exit__(

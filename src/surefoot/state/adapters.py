@@ -4,6 +4,8 @@ To add a framework, write a module in `frameworks/` whose `adapt(value)` returns
 None for a value that is not the framework's, and add its name to `frameworks._FRAMEWORKS`.
 """
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
@@ -95,8 +97,8 @@ class Stateful:
         groups = getattr(self.value, "param_groups", ())
         return [parameter for group in groups for parameter in group["params"]]
 
-    def tied(self, keys: Collection[Any]) -> Collection[Any]:
-        """The keys whose variables get their values through one of `keys`."""
+    def excused(self, keys: Collection[Any]) -> Collection[Any]:
+        """The keys that a checkpoint with `keys` may lack, such as those of tied weights."""
         return ()
 
     def parameters(self, name_of: Callable[[Any], str]) -> list[str] | None:

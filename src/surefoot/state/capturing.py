@@ -1,15 +1,18 @@
 """Walks a live state, and gives its tree and its tensors."""
 
+from __future__ import annotations
+
 import re
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from surefoot._text import quoted
 from surefoot.codec.crc import crc32c
 from surefoot.codec.dtypes import BY_NAME
 from surefoot.codec.tensors import Source
-from surefoot.state import containers, frameworks, graphs, scalars, workers
+from surefoot.state import containers, frameworks, graphs, records, scalars, workers
 from surefoot.state.adapters import Leaf, Stateful
 from surefoot.state.frameworks.numpy import ArrayLeaf
 from surefoot.state.places import Place, Refusal
@@ -20,6 +23,7 @@ from surefoot.state.workers import PerWorker, Worker, scope_of
 _RESERVED_NAMES = ("__metadata__", graphs.KEY)
 _MAX_INLINE_BYTES = 4096
 _CHECKED_FROM = 100_000  # A state with fewer values is spared the time that checking takes.
+_COMMON = {float, int, str, bool, type(None)}
 _SCOPED = re.compile(r"worker\.\d+/")
 
 
@@ -28,6 +32,7 @@ class Captured:
     tree: Any
     tensors: dict[str, Source]
     share: workers.Share | None = None  # This is set where several workers save together.
+    omissions: tuple[str, ...] = ()  # what the checkpoint will lack, in words
 
 
 def capture(state: Any, worker: Worker | None = None, *, sample: bool = False) -> Captured:
@@ -44,20 +49,26 @@ def capture(state: Any, worker: Worker | None = None, *, sample: bool = False) -
     if own_tensors and (taken := next(filter(_SCOPED.match, tensors), None)):
         refusal = Refusal("has a name that is kept for PerWorker.", "Rename it.")
         raise Place((taken,)).unsupported(refusal)
+    omissions = tuple({**own.omissions, **walk.omissions}.values())
     if worker:
         mine, share = workers.divide(tensors, own_tensors, walk.entries, worker, sample)
         share.samples.update(walk.samples)
-        return Captured(tree, mine, share)
-    return Captured(tree, tensors | {scope_of(0) + name: s for name, s in own_tensors.items()})
+        return Captured(tree, mine, share, omissions)
+    tensors |= {scope_of(0) + name: source for name, source in own_tensors.items()}
+    return Captured(tree, tensors, None, omissions)
 
 
 class _Walk:
     """`own` walks the entries that are this worker's alone; inside those there is none."""
 
-    def __init__(self, own: "_Walk | None", several: bool, sample: bool = False) -> None:
+    def __init__(self, own: _Walk | None, several: bool, sample: bool = False) -> None:
         self._own, self._several, self._sample = own, several, sample
         self.samples: dict[str, int] = {}  # a checksum of each top-level entry's plain values
         self.entries: list[tuple[str, Any]] = []
+        self.omissions: dict[str, str] = {}  # by what is left out, with its first place added
+        self._is_trial = False
+        self._extras_open = 0
+        self._extras_seen: dict[int, Any] = {}
         self._leaves: dict[str, Leaf] = {}
         # Keys are kept and places are not, since the garbage collector skips plain tuples.
         self._keys: dict[str, tuple[Any, ...]] = {}
@@ -133,8 +144,10 @@ class _Walk:
 
     def _plain(self, value: Any, place: Place) -> Any:
         node = scalars.encode(value)
+        if type(value) not in _COMMON and (loss := scalars.loss_in(value)):
+            self._omit(loss, place)
         # A set's order may differ between workers, so sets are not compared.
-        if self._sample and not isinstance(value, set | frozenset):
+        if self._sample and not isinstance(value, (set, frozenset)):
             entry = Place(place.keys[:1]).tensor_name
             checksum = crc32c(ascii((place.path, node)).encode())
             self.samples[entry] = self.samples.get(entry, 0) + checksum
@@ -178,12 +191,53 @@ class _Walk:
         while self._value_count > _CHECKED_FROM and self._unchecked:
             containers.check_size(*self._unchecked.pop())
         items = [self.visit(item, place.child(key)) for key, item in entries.items()]
+        if type(value) not in (dict, list, tuple):
+            for name in containers.unsaved_attributes(value, kind):
+                self._omit(f"the attribute {quoted(name)} of {type(value).__name__}", place)
+            if kind == "tuple":
+                self._omit(f"the class of a {type(value).__name__}", place)
         if kind == "list":
             return items
         stored_kind = "dict" if kind == "pytree" else kind
-        node = {"kind": stored_kind, "items": items, **containers.annotations(value, kind)}
+        node = {"kind": stored_kind, "items": items, **containers.details(value, kind)}
         if kind not in containers.SEQUENCES:
             node["keys"] = [scalars.encode(key) for key in entries]
+            if not _COMMON.issuperset(map(type, entries)):
+                for loss in filter(None, map(scalars.loss_in, entries)):
+                    self._omit(loss, place)
+        if kind == "dataclass" and not self._is_trial:
+            self._add_extras(value, node, place)
         if kind == "OrderedDict" and hasattr(value, "_metadata"):
             node["metadata"] = self.visit(value._metadata, place.child("_metadata"))
         return node
+
+    def _add_extras(self, record: Any, node: dict[str, Any], place: Place) -> None:
+        for name, value in records.extras(record).items():
+            if not self._can_save_extra(value, place.child(name)):
+                self._omit(f"the attribute {quoted(name)} of {type(record).__name__}", place)
+                continue
+            node.setdefault("fields", len(node["keys"]))
+            self._extras_open += 1
+            node["items"].append(self.visit(value, place.child(name)))
+            self._extras_open -= 1
+            node["keys"].append(scalars.encode(name))
+
+    def _can_save_extra(self, value: Any, place: Place) -> bool:
+        if type(value) in _COMMON:
+            return True
+        # Records that all refer to each other would be saved once for each path among them.
+        if self._extras_open and not scalars.is_scalar(value) and id(value) in self._extras_seen:
+            return False
+        self._extras_seen[id(value)] = value
+        trial = _Walk(None, self._several)
+        trial._is_trial = True
+        try:
+            trial.visit_all(value, place)
+            trial.finish()
+        except Exception:  # An object's own `state_dict` may raise anything.
+            return False
+        return True
+
+    def _omit(self, what: str, place: Place) -> None:
+        if what not in self.omissions:
+            self.omissions[what] = f"{what}, at {place}"

@@ -1,20 +1,27 @@
 """Takes containers apart and puts them together."""
 
+from __future__ import annotations
+
+import argparse
 import collections
 import copy
 import dataclasses
 import functools
 import itertools
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
-from surefoot.state import scalars
+from surefoot._zipping import zip_exactly
+from surefoot.state import records, scalars
 from surefoot.state.places import MAX_DEPTH, Place, Refusal
 
 SEQUENCES = ("list", "tuple", "deque")
-MAPPINGS = ("dict", "OrderedDict", "Counter", "defaultdict")
+MAPPINGS = ("dict", "OrderedDict", "Counter", "defaultdict", "Namespace", "SimpleNamespace")
 RECORDS = ("namedtuple", "dataclass")
+
+NAMESPACES = {"Namespace": argparse.Namespace, "SimpleNamespace": types.SimpleNamespace}
 
 # Each value takes two bytes or more of an index block, which holds 2 GiB at most.
 _MAX_VALUES = 1 << 30
@@ -26,7 +33,7 @@ _FACTORIES = {cls.__name__: cls for cls in (bool, int, float, str, list, tuple, 
 def kind_of(value: Any) -> str | None:
     """A `pytree` is any other class that is registered with JAX. It is stored as a `dict`."""
     jax = sys.modules.get("jax")
-    builtin = value is None or isinstance(value, tuple | list | dict | collections.deque)
+    builtin = value is None or isinstance(value, (tuple, list, dict, collections.deque))
     if jax and not builtin and not jax.tree_util.all_leaves([value]):
         return "pytree"
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -38,6 +45,9 @@ def kind_of(value: Any) -> str | None:
             return cls.__name__
     if isinstance(value, collections.deque):
         return "deque"
+    for name, namespace in NAMESPACES.items():
+        if isinstance(value, namespace):
+            return name
     return "list" if isinstance(value, list) else None
 
 
@@ -48,8 +58,18 @@ def entries(value: Any, kind: str) -> dict[Any, Any]:
         names = [field.name for field in dataclasses.fields(value)]
         return {name: getattr(value, name) for name in names if hasattr(value, name)}
     if kind == "namedtuple":
-        return dict(zip(value._fields, value, strict=True))
+        return dict(zip_exactly(value._fields, value))
+    if kind in NAMESPACES:
+        return dict(vars(value))
     return dict(enumerate(value) if kind in SEQUENCES else value.items())
+
+
+def unsaved_attributes(value: Any, kind: str) -> list[str]:
+    """The public ones of a subclass of a built-in container. Some dicts repeat their keys so."""
+    if kind in ("pytree", "dataclass", *NAMESPACES):
+        return []
+    keys = value if isinstance(value, dict) else ()
+    return [name for name in getattr(value, "__dict__", ()) if name[0] != "_" and name not in keys]
 
 
 def check_size(state: Any, place: Place) -> None:
@@ -94,13 +114,15 @@ def _flatten(pytree: Any) -> tuple[dict[Any, Any], Any]:
     ]
     if not all(map(scalars.is_scalar, keys)) or len(set(keys)) < len(keys):
         keys = list(range(len(keys)))
-    return {key: child for key, (_, child) in zip(keys, children, strict=True)}, structure
+    return {key: child for key, (_, child) in zip_exactly(keys, children)}, structure
 
 
-def annotations(value: Any, kind: str) -> dict[str, Any]:
+def details(value: Any, kind: str) -> dict[str, Any]:
     """What `maker` needs beyond the entries."""
     if kind in RECORDS:
-        return {"name": scalars.encode(type(value).__name__)}
+        cls = type(value)
+        where = [scalars.encode(str(cls.__module__)), scalars.encode(cls.__qualname__)]
+        return {"name": scalars.encode(cls.__name__), "class": where}
     if kind == "deque":
         return {"maxlen": value.maxlen}
     if kind == "defaultdict" and value.default_factory in _FACTORIES.values():
@@ -112,8 +134,13 @@ def maker(node: dict[str, Any], keys: list[Any]) -> Callable[[dict[Any, Any]], A
     """Makes a node's container from its entries, for when there is no target to go by."""
     kind = node["kind"]
     if kind in RECORDS:
-        cls = _stand_in(kind, scalars.decode(node["name"]), tuple(keys))
-        return lambda items: cls(*items.values())
+        where = tuple(map(scalars.decode, node.get("class", ())))
+        count = node.get("fields", len(keys)) if kind == "dataclass" else len(keys)
+        return records.maker(kind, scalars.decode(node["name"]), where, tuple(keys), count)
+    if kind in NAMESPACES:
+        if not all(type(key) is str for key in keys):
+            raise TypeError("an attribute has a name that is not text")
+        return lambda items: refill(NAMESPACES[kind](), kind, items, in_place=True)
     if kind == "deque":
         maxlen = collections.deque(maxlen=node["maxlen"]).maxlen
         return lambda items: collections.deque(items.values(), maxlen)
@@ -122,17 +149,6 @@ def maker(node: dict[str, Any], keys: list[Any]) -> Callable[[dict[Any, Any]], A
     if kind in SEQUENCES:
         return lambda items: (list if kind == "list" else tuple)(items.values())
     return {"OrderedDict": collections.OrderedDict, "Counter": collections.Counter}.get(kind, dict)
-
-
-@functools.lru_cache(256)
-def _stand_in(kind: str, name: str, fields: tuple[str, ...]) -> Any:
-    """A new class with the same fields. Both makers refuse a field that is not an identifier."""
-    name = name if name.isidentifier() else "Record"
-    if kind == "namedtuple":
-        return collections.namedtuple(name, fields, rename=True)
-    cls = dataclasses.make_dataclass(name, fields)
-    cls(*[None] * len(fields))  # A field such as `__class__` fails now, before anything is loaded.
-    return cls
 
 
 def refill(target: Any, kind: str, items: dict[Any, Any], in_place: bool) -> Any:
@@ -148,7 +164,13 @@ def refill(target: Any, kind: str, items: dict[Any, Any], in_place: bool) -> Any
         target = copy.copy(target)
     if kind == "dataclass":
         for name, item in items.items():
-            object.__setattr__(target, name, item)
+            if name in target.__dataclass_fields__:
+                object.__setattr__(target, name, item)
+            else:
+                records.set_attribute(target, name, item)
+        return target
+    if kind in NAMESPACES:
+        vars(target).update(items)
         return target
     target.clear()
     if kind in SEQUENCES:

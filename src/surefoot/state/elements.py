@@ -1,5 +1,7 @@
 """Names for every NumPy element type, including those that a data file has no code for."""
 
+from __future__ import annotations
+
 import ast
 import functools
 import re
@@ -60,7 +62,7 @@ def _vetted(description: Any) -> Any:
     elif isinstance(description, tuple):
         for part in description:
             _vetted(part)
-    elif not (isinstance(description, int | str) and _PLAIN_NAME.fullmatch(str(description))):
+    elif not (isinstance(description, (int, str)) and _PLAIN_NAME.fullmatch(str(description))):
         raise ValueError(f"{description!r} is not a type of plain data")
     return description
 
@@ -104,7 +106,7 @@ def from_strings(array: Array, style: str) -> Array:
 def from_scalar(value: Any, name: str) -> Array | None:
     """A 0-d array of a number, or None if more than a float's rounding would be lost."""
     dtype = None if name == "string" else find(name)
-    if dtype is None or not isinstance(value, int | float | complex | np.generic):
+    if dtype is None or not isinstance(value, (int, float, complex, np.generic)):
         return None
     if np.iscomplexobj(value) and dtype.kind != "c":
         return None

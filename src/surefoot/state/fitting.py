@@ -1,5 +1,7 @@
 """Renames a checkpoint's tree as asked, and plans its loading into a target."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from surefoot._zipping import zip_exactly
 from surefoot.codec import protos
 from surefoot.codec.tensors import Stored
 from surefoot.codec.wire import MalformedError
@@ -56,7 +57,7 @@ def read(stored: Stored) -> Graph:
 
 def encode(graph: Graph, prefixes: list[str]) -> bytes:
     message = Message()
-    for node, prefix in zip(graph, prefixes, strict=True):
+    for node, prefix in zip_exactly(graph, prefixes):
         message.nodes.add(
             children=[{"node": number, "name": name} for name, number in node.children.items()],
             attributes=[{"name": n, "key": prefix + end} for n, end in node.attributes.items()],

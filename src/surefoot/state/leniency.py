@@ -1,5 +1,7 @@
 """`strict=False`: an entry that does not fit is left as it is, and the rest is loaded."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 from collections.abc import Iterator
@@ -9,6 +11,7 @@ import numpy as np
 
 from surefoot._logging import log
 from surefoot._text import quoted
+from surefoot._zipping import zip_exactly
 from surefoot.codec.dtypes import Array
 from surefoot.codec.tensors import Stored
 from surefoot.state import containers, elements, graphs, nodes, scalars
@@ -89,7 +92,7 @@ class LenientPlan(Plan):
         if problems:
             self._leave(target, place, owner, problems)
             return None
-        if not isinstance(node, Branch | Object) or is_plain(target, place):
+        if not isinstance(node, (Branch, Object)) or is_plain(target, place):
             self._tally.taken.append(place)
         return step
 
@@ -132,7 +135,7 @@ class LenientPlan(Plan):
             # PyTorch's optimizers go by position, which the order of a module's keys gives.
             own = adapter.variables()
             saved = [key for key in state.entries if key in own]
-            pairs = zip(saved, (key for key in own if key in state.entries), strict=True)
+            pairs = zip_exactly(saved, (key for key in own if key in state.entries))
             self._unloaded.update(id(own[key]) for key, other in pairs if key != other)
         return step
 
@@ -141,7 +144,7 @@ class LenientPlan(Plan):
         if any(id(variable) in self._unloaded for variable in trained):
             return "it trains a variable that was not loaded, or was saved in another order"
         names = (node.parameters if isinstance(node, Object) else None) or ()
-        for name, variable in zip(names, trained, strict=False):
+        for name, variable in zip(names, trained):
             if self._variables.get(name, variable) is not variable:
                 return "it was saved for other variables"
         return None
@@ -211,7 +214,7 @@ class LenientPlan(Plan):
         yield problems
         problems += self.problems[lengths[0] :]
         if problems:
-            for each, length in zip(lists, lengths, strict=True):
+            for each, length in zip_exactly(lists, lengths):
                 del each[length:]
             while len(self.windows) > windows:
                 self.windows.popitem()

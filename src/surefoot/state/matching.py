@@ -1,5 +1,8 @@
 """Matches a stored tree against a live target, and works out every assignment in advance."""
 
+from __future__ import annotations
+
+import enum
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +13,16 @@ from surefoot._text import cause, printable
 from surefoot.codec.dtypes import Array
 from surefoot.codec.tensors import Stored, Window
 from surefoot.errors import SurefootError
-from surefoot.state import containers, elements, frameworks, graphs, nodes, scalars
+from surefoot.state import (
+    containers,
+    elements,
+    frameworks,
+    graphs,
+    nodes,
+    records,
+    scalars,
+    settings,
+)
 from surefoot.state.adapters import Leaf, ShardedLeaf, Stateful, describe
 from surefoot.state.nodes import ABSENT, Branch, Object, Tensor, WorkerItem
 from surefoot.state.places import Place, Refusal
@@ -83,7 +95,7 @@ class Plan:
             self._note_count(1, place)
         if isinstance(node, Branch) and node.stand_in and (owner or not isinstance(adapter, str)):
             return self._pickled(node, place)
-        in_graph = isinstance(node, Tensor | Object) and node.number is not None
+        in_graph = isinstance(node, (Tensor, Object)) and node.number is not None
         if in_graph and frameworks.is_trackable(target):
             return self._trackable(node, target, place)
         if isinstance(adapter, Leaf):
@@ -161,7 +173,9 @@ class Plan:
 
     def _scalar(self, node: Any, target: Any, place: Place, owner: Stateful | None) -> Step:
         if target is None and not owner:
-            return self._new(node, place, stand_ins=True)
+            return self._new(node, place, as_stored=True)
+        if isinstance(target, enum.Enum) and isinstance(node, enum.Enum):
+            return self._member(node, type(target), place)
         if owner or _is_plain_node(node):
             return self._new(node, place)
         if not isinstance(node, Tensor) or node.info.shape:
@@ -170,6 +184,14 @@ class Plan:
         if isinstance(target, np.generic):
             return lambda: self._arrays[node.name][()]
         return lambda: self._arrays[node.name].item()
+
+    def _member(self, saved: Any, cls: type, place: Place) -> Step:
+        """The target's class counts, if it has the same name as the saved one."""
+        if type(saved) is cls or type(saved).__name__ != cls.__name__:
+            return lambda: saved
+        if (member := settings.member_of(cls, *settings.take_apart(saved)[1][2:])) is None:
+            return self._problem(place, f"saved {saved}, which the target's enum lacks")
+        return lambda: member
 
     def _leaf(self, node: Any, leaf: Leaf, place: Place, owner: Stateful | None) -> Step:
         # The array starts empty, and may have grown before it was saved.
@@ -256,10 +278,15 @@ class Plan:
                 "optimizer. Pass the optimizer itself, or call its load_state_dict afterwards."
             )
         saved = node.entries
+        extras = self._extras(node, target, wanted, place, owner) if kind == "dataclass" else {}
+        if unused := (extras.keys() or node.extras):
+            saved = {key: saved[key] for key in saved if key in wanted or key not in unused}
         # Some containers take the saved entries, whichever keys they have now.
         fixed = kind in (*containers.RECORDS, "pytree") or (top and not sequence)
         if fixed or wanted.keys() == saved.keys():
             resizable = False
+        elif kind in containers.NAMESPACES:  # A script gains flags, and loses some.
+            resizable = True
         elif owner:
             # A PyTorch module, which marks its state so, would refuse entries that it lacks.
             is_module = self._is_lenient_here() and hasattr(target, "_metadata")
@@ -270,9 +297,9 @@ class Plan:
         absent = [key for key in wanted if key not in saved]
         if resizable and not (whole and self._is_lenient_here()):
             absent = [key for key in absent if not (sequence or is_plain(wanted[key], place))]
-        tied = owner.tied(saved.keys()) if whole and owner and absent else ()
+        excused = owner.excused(saved.keys()) if whole and owner and absent else ()
         for key in absent:
-            if key not in tied:
+            if key not in excused:
                 self._entry(ABSENT, wanted[key], place.child(key), owner)
         steps: dict[Any, Step | None] = {}  # An entry with no step stays as it is.
         for key, child in saved.items():
@@ -284,6 +311,7 @@ class Plan:
                 is_excused = not sequence and (top or _is_optimizer(child))
                 self._unwanted(child, place.child(key), is_excused)
         steps.update(dict.fromkeys(absent))
+        steps.update({key: step for key, step in extras.items() if step})
         if whole and owner and owner.fills_gaps:
             steps = {key: step for key, step in steps.items() if step}
         has_metadata = node.metadata is not None and kind == "OrderedDict"
@@ -293,13 +321,34 @@ class Plan:
             # Entries load in the target's order, since one object's loading may affect another's.
             order = [key for key in {**wanted, **steps} if key in steps]
             loaded = {key: step() if (step := steps[key]) else wanted[key] for key in order}
-            items = {key: loaded[key] for key in (wanted if top and not resizable else steps)}
+            keeps_order = top and not (resizable or extras)
+            items = {key: loaded[key] for key in (wanted if keeps_order else steps)}
             value = containers.refill(target, kind, items, in_place=owner is None)
             if metadata:
                 value._metadata = metadata()
             return value
 
         return fill
+
+    def _extras(
+        self, node: Branch, target: Any, fields: Any, place: Place, owner: Stateful | None
+    ) -> dict[str, Step | None]:
+        """Attributes come and go as a program runs, so neither side need have the other's."""
+        own, steps = records.extras(target), dict[str, "Step | None"]()
+        for key, child in node.entries.items():
+            if key in fields or not (key in node.extras or key in own):
+                continue
+            live, inner = own.get(key), place.child(key)
+            parts = [each for each in nodes.descendants(child) if isinstance(each, Object)]
+            is_buildable = all(frameworks.is_value(each.type) for each in parts)
+            if _is_alike(child, live):  # What is filled in place stays on its device.
+                steps[key] = self._entry(child, live, inner, owner)
+            elif is_buildable:
+                steps[key] = self._new(child, inner)
+            else:
+                self.warnings.append(f"{inner} is not loaded, since the target has no such object.")
+                steps[key] = None
+        return steps
 
     def _entry(self, node: Any, target: Any, place: Place, owner: Stateful | None) -> Step | None:
         return self._match(node, target, place, owner)
@@ -315,19 +364,23 @@ class Plan:
     def _pickled(self, node: Branch, place: Place) -> Step:
         return self._problem(place, f"saved {nodes.describe(node)}, which is never rebuilt")
 
-    def _new(self, node: Any, place: Place, stand_ins: bool = False) -> Step:
-        """For what has no counterpart in the target, and so comes back as it was saved."""
-        if not stand_ins and (stand_in := nodes.stand_in_within(node)):
+    def _new(self, node: Any, place: Place, as_stored: bool = False) -> Step:
+        """For what has no counterpart in the target, and so comes back as it was saved.
+
+        With `as_stored`, an object comes back as its state.
+        """
+        if not as_stored and (stand_in := nodes.stand_in_within(node)):
             return self._pickled(stand_in, place)
         for part in nodes.descendants(node):
             if isinstance(part, Tensor):
                 self.needed.append(part)
-            elif not frameworks.is_value(part.type):
+            elif not (as_stored or frameworks.is_value(part.type)):
                 return self._problem(place, f"saved {nodes.describe(part)}, which the target lacks")
         return lambda: nodes.build(
             node,
             lambda part: frameworks.revive_array(part.origin, part.info, self._arrays[part.name]),
             lambda part, state: frameworks.revive_value(part.type, state),
+            own=True,
         )
 
     def _differ(self, place: Place, node: Any, wanted: str) -> Step:
@@ -365,3 +418,25 @@ def _is_plain_node(node: Any) -> bool:
 
 def _is_optimizer(node: Any) -> bool:
     return isinstance(node, Object) and ".optimizer." in (node.type or "")
+
+
+def _is_alike(node: Any, live: Any) -> bool:
+    """Whether the two have the same structure, shapes and types, down to any objects."""
+    if isinstance(node, WorkerItem):
+        return _is_alike(node.state, live.value if isinstance(live, PerWorker) else live)
+    if scalars.is_scalar(live):
+        return not isinstance(node, (Tensor, Branch, Object))
+    try:
+        adapter = frameworks.adapt(live)
+    except Refusal:
+        return False
+    if isinstance(adapter, Leaf):
+        return isinstance(node, Tensor) and node.info == (adapter.dtype, adapter.shape)
+    if isinstance(adapter, Stateful):
+        return isinstance(node, Object) or adapter.transparent
+    own = containers.entries(live, adapter)
+    return (
+        isinstance(node, Branch)
+        and own.keys() == node.entries.keys() - node.extras
+        and all(_is_alike(node.entries[key], item) for key, item in own.items())
+    )

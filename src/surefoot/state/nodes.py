@@ -3,6 +3,8 @@
 A node is a `Tensor`, `Branch`, `Object` or `WorkerItem`. Any other value stands for itself.
 """
 
+from __future__ import annotations
+
 import functools
 import re
 from collections.abc import Callable, Iterator
@@ -10,11 +12,12 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from surefoot._text import cause, printable, quoted
+from surefoot._zipping import zip_exactly
 from surefoot.codec import trees
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.tensors import Stored
 from surefoot.errors import DamagedError, SurefootError
-from surefoot.state import adapters, containers, elements, scalars
+from surefoot.state import adapters, classes, containers, elements, records, scalars
 from surefoot.state.places import MAX_DEPTH
 from surefoot.state.workers import scope_of
 
@@ -49,6 +52,11 @@ class Branch:
     metadata: Any = None
     stand_in: str | None = None  # the class of a pickled object, which was never imported
 
+    @property
+    def extras(self) -> tuple[str, ...]:
+        """The keys of a dataclass's attributes that were not fields."""
+        return getattr(self.make, "extras", ())
+
 
 @dataclass
 class Object:
@@ -72,6 +80,8 @@ def parse(stored: Stored, rank: int | None = None) -> Any:
     """Without a `rank`, what each worker saved for itself becomes a list."""
     if isinstance(stored.tree, trees.Plain):
         return _from_plain(stored.tree.value, stored)
+    classes.forget()
+    records.maker.cache_clear()
     try:
         root = _parse(stored.tree, stored, 0, rank, "")
         _check_repeats([node for node in descendants(root) if isinstance(node, Tensor)])
@@ -94,7 +104,7 @@ def malformed(stored: Stored, error: Exception) -> DamagedError:
 def descendants(node: Any) -> Iterator[Tensor | Object]:
     if isinstance(node, Branch):
         for child in (*node.entries.values(), node.metadata):
-            if isinstance(child, Tensor | Branch | Object | WorkerItem):
+            if isinstance(child, (Tensor, Branch, Object, WorkerItem)):
                 yield from descendants(child)
     elif isinstance(node, Object):
         yield node
@@ -109,19 +119,21 @@ def build(
     node: Any,
     tensor: Callable[[Tensor], Any],
     revive: Callable[[Object, Any], Any] = lambda _, state: state,
+    own: bool = False,
 ) -> Any:
-    """Makes a node's value with no target to go by."""
+    """Makes a node's value with no target to go by. With `own`, records get the program's class."""
     if isinstance(node, Tensor):
         return tensor(node)
     if isinstance(node, Object):
-        return revive(node, build(node.state, tensor, revive))
+        return revive(node, build(node.state, tensor, revive, own))
     if isinstance(node, WorkerItem):
-        return build(node.state, tensor, revive)
+        return build(node.state, tensor, revive, own)
     if not isinstance(node, Branch):
         return node
-    value = node.make({key: build(child, tensor, revive) for key, child in node.entries.items()})
+    make = getattr(node.make, "own", node.make) if own else node.make
+    value = make({key: build(child, tensor, revive, own) for key, child in node.entries.items()})
     if node.metadata is not None:
-        value._metadata = build(node.metadata, tensor, revive)
+        value._metadata = build(node.metadata, tensor, revive, own)
     return value
 
 
@@ -208,7 +220,7 @@ def _parse(node: Any, stored: Stored, depth: int, rank: int | None, scope: str) 
         keys = list(range(len(items)))
     else:
         keys = [scalars.decode(key) for key in _expect(node["keys"], list)]
-    entries = dict(zip(keys, items, strict=True))
+    entries = dict(zip_exactly(keys, items))
     if len(entries) < len(keys):
         raise ValueError("a key comes twice")
     metadata = node.get("metadata") if kind == "OrderedDict" else None

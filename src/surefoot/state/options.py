@@ -1,9 +1,12 @@
 """How a checkpoint is to be fitted to a target: the `strict` and `rename` of the public calls."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Union
 
-Rename = Mapping[str, str] | Callable[[str], str]
+Rename = Union[Mapping[str, str], Callable[[str], str]]
 
 
 @dataclass(frozen=True)

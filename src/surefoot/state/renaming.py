@@ -4,6 +4,8 @@ Only the tree changes. A tensor is still read under the name that it was stored 
 names that an optimizer recorded for its variables still find them.
 """
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -47,7 +49,7 @@ def opened(node: Any) -> Branch | None:
         return None
     if "param_groups" in node.entries:
         return None
-    nests = any(isinstance(child, Tensor | Branch | Object) for child in node.entries.values())
+    nests = any(isinstance(child, (Tensor, Branch, Object)) for child in node.entries.values())
     return node if nests or node.kind not in containers.SEQUENCES else None
 
 
@@ -151,7 +153,7 @@ class Renaming:
                 raise self._collision("/".join(paths.get(children[key], (new,))), old, new)
         return result
 
-    def _insert(self, folder: "_Folder", keys: Keys, entry: Entry) -> None:
+    def _insert(self, folder: _Folder, keys: Keys, entry: Entry) -> None:
         for depth, key in enumerate(keys):
             if folder.entry:
                 raise self._collision(folder.first, entry.name, Place(keys[:depth]).path)

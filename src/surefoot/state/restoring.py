@@ -1,5 +1,7 @@
 """Loads a checkpoint in three passes, so that the first two can fail and change nothing."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 

@@ -1,22 +1,37 @@
 """Values that live in the tree itself, as JSON that any strict parser reads without loss."""
 
+from __future__ import annotations
+
 import base64
 import enum
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from surefoot.state import elements
+from surefoot.state import elements, settings
 from surefoot.state.places import MAX_DEPTH, Refusal
 
 _TYPES = (type(None), int, float, complex, str, bytes, np.generic, range, set, frozenset)
+_EXACT = {*_TYPES, bool, *settings.TYPES}
 
 
 def is_scalar(value: Any) -> bool:
-    # An enum would come back as a bare number or string.
-    return isinstance(value, _TYPES) and not isinstance(value, enum.Enum)
+    return type(value) in _EXACT or isinstance(value, (*_TYPES, enum.Enum))
+
+
+def loss_in(value: Any) -> str | None:
+    """What a scalar, or a key, will lack when it comes back."""
+    members = value if isinstance(value, (tuple, set, frozenset)) else ()
+    if inner := next(filter(None, map(loss_in, members)), None):
+        return inner
+    if type(value) in _EXACT or type(value) is tuple or isinstance(value, enum.Enum):
+        return "a time zone, but for its offset" if settings.loses_zone(value) else None
+    if isinstance(value, np.generic) and not isinstance(value, (str, bytes)):
+        return None
+    return f"the class of a {type(value).__name__}, which comes back as its built-in base"
 
 
 def encode(value: Any, depth: int = 0) -> Any:
@@ -32,6 +47,9 @@ def encode(value: Any, depth: int = 0) -> Any:
         )
     if value is None or isinstance(value, bool):
         return value
+    if type(value) in settings.TYPES or isinstance(value, enum.Enum):
+        kind, parts = settings.take_apart(value)
+        return _node(kind, [encode(part) for part in parts])
     if isinstance(value, str):
         try:
             return value.encode().decode()  # This also turns a subclass into a plain `str`.
@@ -55,7 +73,7 @@ def encode(value: Any, depth: int = 0) -> Any:
 
 
 def decode(node: Any) -> Any:
-    if node is None or isinstance(node, int | float | str):
+    if node is None or isinstance(node, (int, float, str)):
         return node
     return DECODERS[node["kind"]](node["value"])
 
@@ -81,7 +99,12 @@ def _numpy(value: list[str]) -> Any:
     return scalar
 
 
+def _setting(make: Callable[..., Any], parts: list[Any]) -> Any:
+    return make(*map(decode, parts))
+
+
 DECODERS: dict[str, Callable[[Any], Any]] = {
+    **{kind: functools.partial(_setting, make) for kind, make in settings.MAKERS.items()},
     "none": lambda _: None,
     "str": lambda text: _bytes(text).decode("utf-8", "surrogatepass"),
     "bytes": _bytes,

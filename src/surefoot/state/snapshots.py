@@ -9,6 +9,7 @@ import numpy as np
 
 from surefoot import _memory
 from surefoot._threads import for_each
+from surefoot._zipping import zip_exactly
 from surefoot.codec.dtypes import Array, byte_count
 from surefoot.codec.tensors import Source
 from surefoot.state.capturing import Captured
@@ -67,7 +68,7 @@ class Snapshotter:
         serial: list[tuple[BlockSource, Index, Array]] = []
         jobs: list[Callable[[], None]] = [functools.partial(_copy_each, serial)]
         offset = 0
-        for (name, source), size in zip(changing.items(), sizes, strict=True):
+        for (name, source), size in zip_exactly(changing.items(), sizes):
             out = buffer[offset : offset + size]
             offset += _aligned(size)
             if not isinstance(source, BlockSource):
@@ -80,7 +81,7 @@ class Snapshotter:
             for index, length in source.blocks():
                 part = out if length == size else out[start : start + length]
                 start += length
-                if length < _SMALL_BYTES or source.stream:
+                if length < _SMALL_BYTES or not source.is_thread_safe or source.stream:
                     serial.append((source, index, part))
                 else:
                     jobs.append(functools.partial(source.copy, index, part))

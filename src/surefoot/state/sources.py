@@ -1,5 +1,7 @@
 """Tensors' bytes, a bounded block at a time."""
 
+from __future__ import annotations
+
 import itertools
 import math
 from abc import ABC, abstractmethod
@@ -14,7 +16,7 @@ from surefoot.codec.dtypes import BY_NAME, Array
 BLOCK_BYTES = 4 << 20
 _STRINGS_PER_CHUNK = 4096
 
-Index = tuple[int | slice, ...]
+Index = tuple["int | slice", ...]
 
 
 class Stream(Protocol):
@@ -30,6 +32,7 @@ class BlockSource(ABC):
     """A tensor of fixed-width elements, whose blocks can be read in any order."""
 
     stream: Stream | None = None
+    is_thread_safe = True  # Whether two threads may read such tensors at once.
     frozen = False  # Whether its bytes cannot change while it lives, so that it needs no snapshot.
 
     def __init__(self, dtype: str, shape: tuple[int, ...], width: int, viewed: bool) -> None:

@@ -1,5 +1,7 @@
 """Finds the arguments that would mend a mismatch. Each guess is tried before it is suggested."""
 
+from __future__ import annotations
+
 import collections
 import itertools
 import re
@@ -20,7 +22,7 @@ _MOST_RULES = 4
 _MOST_VOTERS = 40
 _MOST_TRIALS = 40
 
-Shapes = dict[str, tuple[int, ...] | None]
+Shapes = dict[str, "tuple[int, ...] | None"]
 
 
 def remedy(fitting: Fitting, given: Options) -> str:

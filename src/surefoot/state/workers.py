@@ -1,5 +1,7 @@
 """A state among several workers: what is each one's own, and which bytes each one writes."""
 
+from __future__ import annotations
+
 import hashlib
 import heapq
 from collections.abc import Iterable, Iterator, Mapping
@@ -133,7 +135,7 @@ def _extents(index: Index, start: tuple[int, ...], shape: tuple[int, ...]) -> Ex
     spans = [(i.start, i.stop - i.start) if isinstance(i, slice) else (i, 1) for i in index]
     spans += [(0, length) for length in shape[len(index) :]]
     offsets = (*start, 0)  # A type that is stored as bytes has one more axis.
-    return tuple((offset + a, n) for offset, (a, n) in zip(offsets, spans, strict=False))
+    return tuple((offset + a, n) for offset, (a, n) in zip(offsets, spans))
 
 
 class _Slice(BlockSource):

@@ -1,8 +1,11 @@
 """A folder in a bucket: the objects whose keys begin with its path and a slash."""
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import posixpath
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +18,7 @@ from surefoot.storage.paths import Url
 from surefoot.storage.protocol import FileInfo, Sink, failure, write_bytes
 
 _RANGE = 8 << 20
+_ESCAPED = re.compile(r'[^ -}]|[\\{}\[\]<>^%`"#|*?]')
 
 
 class BucketStore:
@@ -28,22 +32,28 @@ class BucketStore:
         self._client = client or for_bucket(url)
 
     def _key(self, name: str) -> str:
+        if not self.allows(key := self._joined(name)):
+            words = "This release of obstore would give it another name"
+            raise failure(errno.EINVAL, words, "Use a plainer name, or Python 3.10 or later.")
+        return key
+
+    def _joined(self, name: str) -> str:
         return "/".join(filter(None, (self._url.key, name)))
 
     def locate(self, name: str = "") -> str:
-        return str(self._url._replace(key=self._key(name)))
+        return str(self._url._replace(key=self._joined(name)))
 
-    def parent(self) -> "tuple[BucketStore, str]":
+    def parent(self) -> tuple[BucketStore, str]:
         folder, name = posixpath.split(self._url.key)
         return BucketStore(self._url._replace(key=folder), self._client), name
 
-    def child(self, name: str) -> "BucketStore":
-        return BucketStore(self._url._replace(key=self._key(name)), self._client)
+    def child(self, name: str) -> BucketStore:
+        return BucketStore(self._url._replace(key=self._joined(name)), self._client)
 
     def identity(self) -> str:
         return self.locate().rstrip("/") + "/"
 
-    def follow(self, path: str) -> "tuple[BucketStore, str] | None":
+    def follow(self, path: str) -> tuple[BucketStore, str] | None:
         *steps, name = path.split("/")
         if path == self.locate(name):
             return self, name
@@ -56,7 +66,7 @@ class BucketStore:
         return True
 
     def allows(self, name: str) -> bool:
-        return True
+        return not (self._client.escapes_names and _ESCAPED.search(name))
 
     def is_link(self, name: str) -> bool:
         return False

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 import time
 import weakref
 from collections.abc import Iterator
@@ -23,6 +24,8 @@ TIMEOUT_SECONDS = 60.0
 UPLOAD_TIMEOUT_SECONDS = 900.0
 DOUBT_SECONDS = 120.0  # how long a put that got no answer is thought able to arrive
 REWRITE_SECONDS = 1.0  # GCS allows one write a second to a name.
+
+_SETTING = re.compile(r"AWS|GOOGLE|CLOUDSDK|AZURE|.*_PROXY$")
 
 _user = 0  # the process that made the first request
 
@@ -45,6 +48,7 @@ class Client:
         kind = {"s3": "S3Store", "gs": "GCSStore", "az": "AzureStore"}[url.scheme]
         self._kind = getattr(obstore.store, kind)
         self.open_writer = obstore.open_writer
+        self.escapes_names = obstore.__version__.startswith("0.8.")  # the last for Python 3.9
         self._for_uploads = None
         try:
             self._settings = bucket_settings.for_scheme(url.scheme)
@@ -124,6 +128,6 @@ _clients: "weakref.WeakValueDictionary[object, Client]" = weakref.WeakValueDicti
 
 def for_bucket(url: Url) -> Client:
     """Shared while in use, so that a list of a thousand URLs needs one set of connections."""
-    settings = sorted(v for v in os.environ.items() if v[0].startswith(("AWS", "GOOGLE", "AZURE")))
+    settings = sorted(each for each in os.environ.items() if _SETTING.match(each[0].upper()))
     key = (url.scheme, url.bucket, *settings)
     return _clients.get(key) or _clients.setdefault(key, Client(url))

@@ -1,14 +1,18 @@
 """The settings that each cloud's own tools read, where obstore does not read them itself."""
 
 import configparser
+import json
 import os
 from datetime import timedelta
 from typing import Any
 
+_RENEWED = {"role_arn", "sso_session", "sso_start_url", "credential_process", "login_session"}
+_READ_BY_OBSTORE = ("service_account", "authorized_user")
+
 
 def for_scheme(scheme: str) -> dict[str, Any]:
     """Arguments for obstore's store. Raises `ValueError` for settings that cannot work."""
-    return {} if scheme == "gs" else _aws() if scheme == "s3" else _azure()
+    return {"gs": _google, "s3": _aws, "az": _azure}[scheme]()
 
 
 def _aws() -> dict[str, Any]:
@@ -17,6 +21,8 @@ def _aws() -> dict[str, Any]:
     profile = _section("AWS_CONFIG_FILE", "config", f"profile {name}", name)
     profile |= _section("AWS_SHARED_CREDENTIALS_FILE", "credentials", name)
     settings: dict[str, Any] = {}
+    if _deletes_in_bulk():  # Files go one at a time, and some providers lack the call for several.
+        settings["disable_bulk_delete"] = True
     if "region" in profile and not _any_set("AWS_REGION", "AWS_DEFAULT_REGION"):
         settings["region"] = profile["region"]
     if "endpoint_url" in profile and not _any_set(
@@ -27,10 +33,23 @@ def _aws() -> dict[str, Any]:
         return settings
     if chosen and not profile:
         raise ValueError(f"AWS_PROFILE is {chosen!r}, and there is no such profile")
-    if profile.keys() & {"role_arn", "sso_session", "sso_start_url", "credential_process"}:
+    if profile.keys() & _RENEWED:
         return settings | {"credential_provider": _renewing_credentials(name)}
     keys = ("access_key_id", "secret_access_key", "session_token")
     return settings | {key: profile[f"aws_{key}"] for key in keys if f"aws_{key}" in profile}
+
+
+def _deletes_in_bulk() -> bool:
+    """Whether this release of obstore knows the setting that turns that off."""
+    import obstore.exceptions
+    import obstore.store
+
+    try:
+        settings: Any = {"disable_bulk_delete": True, "skip_signature": True}
+        obstore.store.S3Store("unused", **settings)
+    except obstore.exceptions.UnknownConfigurationKeyError:
+        return False
+    return True
 
 
 def _any_set(*variables: str) -> bool:
@@ -55,6 +74,32 @@ def _renewing_credentials(profile: str) -> Any:
         raise ValueError(f"the AWS profile {profile!r} needs `pip install boto3`") from None
     # botocore renews credentials that have under ten minutes left, so these outlast their `ttl`.
     return Boto3CredentialProvider(boto3.Session(profile_name=profile), ttl=timedelta(minutes=9))
+
+
+def _google() -> dict[str, Any]:
+    """Workload identity federation and impersonation are left to Google's own library."""
+    home = os.environ.get("APPDATA") if os.name == "nt" else os.path.expanduser("~/.config")
+    folder = os.environ.get("CLOUDSDK_CONFIG") or os.path.join(home or "", "gcloud")
+    usual = os.path.join(folder, "application_default_credentials.json")
+    path = os.environ.get("GOOGLE_APPLICATION_CREDENTIALS") or usual
+    if _any_set(*(f"GOOGLE_SERVICE_ACCOUNT{end}" for end in ("", "_KEY", "_PATH"))):
+        return {}
+    try:
+        with open(path, "rb") as file:
+            kind = json.load(file)["type"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return {}  # obstore says what is wrong with it, if it is needed.
+    if kind in _READ_BY_OBSTORE:
+        return {}
+    try:
+        import google.auth.transport.requests
+        from obstore.auth.google import GoogleCredentialProvider
+    except ImportError:
+        needs = "`pip install google-auth requests`"
+        raise ValueError(f"the credentials in {path}, of type {kind!r}, need {needs}") from None
+    scopes = ["https://www.googleapis.com/auth/cloud-platform"]
+    credentials, _ = google.auth.default(scopes)  # It finds the same file.
+    return {"credential_provider": GoogleCredentialProvider(credentials)}
 
 
 def _azure() -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Writes one object, which appears whole or not at all."""
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import os

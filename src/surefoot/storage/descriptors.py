@@ -6,12 +6,13 @@ space from being freed after it is pruned, and its mount from being unmounted.
 
 import contextlib
 import errno
+import functools
 import io
 import os
 import sys
 import time
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
 
@@ -93,18 +94,50 @@ class PlainFile:
 
 
 def flush_descriptor(descriptor: int) -> None:
+    if sys.platform == "win32":
+        return _flush_on_windows(descriptor)
     if sys.platform == "darwin":
         import fcntl
 
-        # There, fsync stops at the drive's cache. Some mounts have nothing better.
-        with contextlib.suppress(OSError):
-            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # There, fsync stops at the drive's cache.
             return
+        except OSError as error:
+            # Some mounts have only fsync. After a real failure it would pass, with the data lost.
+            if error.errno not in (*UNSUPPORTED, errno.ENOTTY):
+                raise
     try:
         os.fsync(descriptor)
     except OSError as error:
         if error.errno not in UNSUPPORTED:
             raise
+
+
+if sys.platform == "win32":
+    _INVALID_FUNCTION, _NOT_SUPPORTED = 1, 50
+    _ACCESS_DENIED, _INVALID_HANDLE, _DISK_FULL = 5, 6, (39, 112, 1295)
+
+    @functools.cache
+    def _kernel() -> Any:
+        import ctypes
+
+        return ctypes.WinDLL("kernel32", use_last_error=True)
+
+    def _flush_on_windows(descriptor: int) -> None:
+        """`os.fsync` reports every failure there as EBADF, even a full disk or a lost share."""
+        import ctypes
+        import msvcrt
+
+        if _kernel().FlushFileBuffers(ctypes.c_void_p(msvcrt.get_osfhandle(descriptor))):
+            return
+        if (code := ctypes.get_last_error()) in (_INVALID_FUNCTION, _NOT_SUPPORTED):
+            return
+        # Python's own table would make a refusal of a bad sector, and EINVAL of most others.
+        numbers = {_ACCESS_DENIED: errno.EBADF, _INVALID_HANDLE: errno.EBADF}
+        number = errno.ENOSPC if code in _DISK_FULL else numbers.get(code, errno.EIO)
+        error = OSError(number, ctypes.FormatError(code).rstrip(". "))
+        error.winerror = code
+        raise error
 
 
 def flush_and_close(descriptor: int) -> None:

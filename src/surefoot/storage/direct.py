@@ -1,5 +1,7 @@
 """Large files on Linux, past the page cache: filling it takes longer than the disk does."""
 
+from __future__ import annotations
+
 import ctypes
 import errno
 import mmap

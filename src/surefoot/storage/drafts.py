@@ -4,6 +4,8 @@ Unlike a stage, a draft costs no folder, so there can be one for each sample of 
 says who made it and when, which is all that the next process needs to clear it away.
 """
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import itertools
@@ -41,7 +43,7 @@ class Draft(NamedTuple):
 
     def is_abandoned(self) -> bool:
         if self.host == _host():
-            return not processes.was_running_at(self.pid, self.begun + 1)
+            return not processes.was_running_at(self.pid, self.begun + 1, self.path)
         found = os.stat(self.path)  # An empty one may be waiting for a whole run's result.
         return bool(found.st_size) and time.time() > found.st_mtime + processes.ABANDONED_SECONDS
 

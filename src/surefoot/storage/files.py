@@ -1,5 +1,7 @@
 """What a path that a script names really is, beyond a file or a folder, and how to mimic it."""
 
+from __future__ import annotations
+
 import contextlib
 import io
 import os

@@ -1,5 +1,7 @@
 """A folder on a disk or a mount."""
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import functools
@@ -143,17 +145,17 @@ class LocalStore:
     def _native(self, name: str) -> str:
         return paths.extended(self.locate(name)) if self._system.windows else self.locate(name)
 
-    def _at(self, root: str) -> "LocalStore":
+    def _at(self, root: str) -> LocalStore:
         return LocalStore(root, self._system, self._guard, self._observer)
 
-    def parent(self) -> "tuple[LocalStore, str]":
+    def parent(self) -> tuple[LocalStore, str]:
         folder, name = self._flavour.split(self._root)
         return self._at(folder), name
 
-    def child(self, name: str) -> "LocalStore":
+    def child(self, name: str) -> LocalStore:
         return self._at(self.locate(name))
 
-    def by_path(self) -> "LocalStore":
+    def by_path(self) -> LocalStore:
         """The same storage, with absolute paths for names."""
         return self._at("")
 
@@ -566,7 +568,7 @@ class LocalStore:
     def identity(self) -> str:
         return os.path.join(os.path.normcase(os.path.realpath(self._root)), "")
 
-    def follow(self, path: str) -> "tuple[LocalStore, str] | None":
+    def follow(self, path: str) -> tuple[LocalStore, str] | None:
         folder, name = os.path.split(os.path.join(self._root, path))
         if os.path.normcase(os.path.normpath(folder)) == os.path.normcase(self._root):
             return self, name

@@ -4,6 +4,8 @@ A mount that drops leaves its mount point behind as an empty, writable folder. N
 so only the system's list of mounts shows that saves would go to the wrong disk.
 """
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import os

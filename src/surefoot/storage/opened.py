@@ -1,5 +1,7 @@
 """A file that a script has open, as a store that holds only that file."""
 
+from __future__ import annotations
+
 import contextlib
 import io
 import os

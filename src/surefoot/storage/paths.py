@@ -1,18 +1,21 @@
 """Turns what the user typed into one absolute path or URL, or says why it cannot be meant."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import ntpath
 import os
 import re
 import tempfile
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Union
 
 from surefoot._logging import log
 from surefoot._text import quoted
+from surefoot._zipping import zip_exactly
 from surefoot.errors import PathError
 
-PathArgument: TypeAlias = "str | os.PathLike[str]"
+PathArgument = Union[str, "os.PathLike[str]"]
 Problem = tuple[str, str]  # what is wrong with a path, and the remedy
 
 
@@ -131,7 +134,7 @@ def _say_drive_relative(text: str, absolute: str) -> None:
 def _problem(text: str, windows: bool) -> Problem | None:
     if controls := dict.fromkeys(_CONTROL.findall(text)):
         known = [_CONTROL_NAMES.get(c, (f"character {ord(c)}", f"{ord(c):o}")) for c in controls]
-        meant = text.translate({ord(c): f"\\{k[1]}" for c, k in zip(controls, known, strict=True)})
+        meant = text.translate({ord(c): f"\\{k[1]}" for c, k in zip_exactly(controls, known)})
         return (
             f"it contains {' and '.join(name for name, _ in known)}",
             f"If a backslash was meant, write r{quoted(meant)} or use forward slashes; if the path "

@@ -1,5 +1,7 @@
 """Tells, where it can be proved, whether the process that left a file is still running."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import os
@@ -29,8 +31,15 @@ def _started(pid: int) -> float | None:
         process = psutil.Process(pid)
         if process.status() == psutil.STATUS_ZOMBIE:
             return None
-        return process.create_time() - (psutil.boot_time() if sys.platform == "linux" else 0)
-    except psutil.NoSuchProcess:
+        if sys.platform == "linux":
+            # psutil adds the time of the boot, which moves with the clock, and may be a stale one.
+            with open(f"/proc/{pid}/stat", "rb") as status:
+                return int(status.read().rpartition(b")")[2].split()[19]) / os.sysconf("SC_CLK_TCK")
+        if sys.platform == "darwin" and psutil.version_info >= (7, 1):
+            # Only this gives the kernel's figure, with no allowance for changes of the clock.
+            return float(process._proc.create_time(monotonic=True))  # type: ignore[attr-defined]
+        return float(process.create_time())
+    except (psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
         if sys.platform != "win32" and pid > 0:
             # Clusters often hide other users' processes. For one of those, this raises.
             with contextlib.suppress(ProcessLookupError):
@@ -56,13 +65,22 @@ def is_alive(who: Any) -> bool | None:
         return None
 
 
-def was_running_at(pid: int, moment: float) -> bool:
-    """Whether a process of this host lives, and is old enough to have written a file then."""
+def was_running_at(pid: int, moment: float, path: str | None = None) -> bool:
+    """Whether a process of this host lives, and is old enough to have written a file then.
+
+    Setting the clock forward makes it look younger, so having `path` open counts too.
+    """
     import psutil
 
     try:
         process = psutil.Process(pid)
-        return process.status() != psutil.STATUS_ZOMBIE and process.create_time() < moment + 2
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return False
+        if process.create_time() < moment + 2:
+            return True
+        if not path or sys.platform == "win32":  # There a process's time of birth does not move.
+            return False
+        return os.path.realpath(path) in (file.path for file in process.open_files())
     except psutil.AccessDenied:
         return True
     except (psutil.Error, OverflowError, ValueError):

@@ -1,5 +1,7 @@
 """Lets one thread see whether another's calls to storage still return, and abandon that thread."""
 
+from __future__ import annotations
+
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator

@@ -3,13 +3,15 @@
 A commit needs only `create`, `stat`, `read_into`, `list` and `delete`.
 """
 
+from __future__ import annotations
+
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Union
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-Buffer: TypeAlias = "bytes | bytearray | memoryview | NDArray[Any]"  # flat, one byte an item
+Buffer = Union[bytes, bytearray, memoryview, "NDArray[Any]"]  # flat, one byte an item
 
 
 class FileInfo(NamedTuple):
@@ -36,16 +38,16 @@ class Store(Protocol):
     def locate(self, name: str = "") -> str:
         """The path or URL by which a person or another program reaches `name`."""
 
-    def parent(self) -> "tuple[Store, str]":
+    def parent(self) -> tuple[Store, str]:
         """The folder above, and this one's name in it. The name is empty at the root."""
 
-    def child(self, name: str) -> "Store":
+    def child(self, name: str) -> Store:
         """A folder below, which need not exist."""
 
     def identity(self) -> str:
         """Equal for every spelling of this folder, and the start of those of the folders below."""
 
-    def follow(self, path: str) -> "tuple[Store, str] | None":
+    def follow(self, path: str) -> tuple[Store, str] | None:
         """The folder and the name that a path in one of this folder's files leads to.
 
         None where it leads to another host or bucket: a file's contents never send Surefoot there.

@@ -3,6 +3,8 @@
 A destination is an absolute path or a URL. It is taken as text, since its storage may hang.
 """
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import os

@@ -1,5 +1,7 @@
 """The one retry policy: which errors pass, which last, which mean absence, and how long to wait."""
 
+from __future__ import annotations
+
 import errno
 import math
 import time

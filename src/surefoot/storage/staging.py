@@ -11,6 +11,8 @@ A stage is a hidden folder beside the files that it will replace. Besides the ne
                         holds the path of their folder, which has the same name as the stage
 """
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import itertools

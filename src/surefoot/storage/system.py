@@ -1,5 +1,7 @@
 """The boundary to the operating system: the few calls that the local store is made of."""
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import functools

@@ -1,5 +1,7 @@
 """Windows: handles that never stand in another program's way, and the names of those that do."""
 
+from __future__ import annotations
+
 import contextlib
 import ctypes
 import errno

@@ -3,9 +3,12 @@
 import contextlib
 import os
 import sys
+import types
 
 import pytest
 from support.protected import names_in, run, wait_until_tidy
+
+from surefoot.protection import saving
 
 pytestmark = [pytest.mark.windows, pytest.mark.usefixtures("no_pauses")]
 
@@ -95,3 +98,18 @@ def test_a_forbidden_name_is_saved_under_a_legal_one(tmp_path, said):
     (tmp_path / "best?.pkl").write_bytes(b"model")
     assert (tmp_path / "best?.pkl").read_bytes() == b"model"
     assert os.listdir(tmp_path) == ["best%3F.pkl"] and "best%3F.pkl" in said()
+
+
+def test_a_stage_does_not_take_a_saver_past_the_longest_path(tmp_path):
+    """Wine has no such limit, so this saver keeps to it."""
+
+    def save(path):
+        assert len(path) < 260 or path.startswith("\\\\?\\")
+        with open(path, "wb") as file:
+            file.write(b"new")
+
+    saving.protect_saver(
+        library := types.SimpleNamespace(save=save), "save", "path", lone_file=True
+    )
+    library.save(str(path := tmp_path / ("m" * (250 - len(str(tmp_path))) + ".pt")))
+    assert path.read_bytes() == b"new"

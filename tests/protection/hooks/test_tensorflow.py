@@ -16,6 +16,7 @@ from support.managers import train
 from support.protected import files_in, held, names_in, seen_by_others, wait_until_tidy
 
 import surefoot
+from surefoot._zipping import zip_exactly
 from surefoot.codec import state_file
 from surefoot.protection.hooks.tensorflow import savers as tf_savers
 from surefoot.protection.session import session as protection
@@ -86,7 +87,7 @@ def test_with_no_holder_the_files_are_stocks(tmp_path, monkeypatch, said):
     save_everything(tmp_path / "stock")
 
     assert names_in(tmp_path / "ours") == names_in(tmp_path / "stock")
-    for ours, stock in zip(files_in(tmp_path / "ours"), files_in(tmp_path / "stock"), strict=True):
+    for ours, stock in zip_exactly(files_in(tmp_path / "ours"), files_in(tmp_path / "stock")):
         if ours.suffix in (".index", DATA) or ours.parts[-2:] == ("v1", "checkpoint"):
             assert ours.read_bytes() == stock.read_bytes(), ours
     assert said() == ""

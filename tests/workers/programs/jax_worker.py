@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import surefoot
+from surefoot._zipping import zip_exactly
 from surefoot.state import workers
 
 folder, saving, port, rank = Path(sys.argv[1]), sys.argv[2] == "save", sys.argv[3], int(sys.argv[4])
@@ -65,7 +66,7 @@ with surefoot.Run(folder, distributed=True) as run:
         state, step = run.resume(target)
         expected = make(3, specs[::-1])
         assert step == 1
-        for got, wanted in zip(jax.tree.leaves(state), jax.tree.leaves(expected), strict=True):
+        for got, wanted in zip_exactly(jax.tree.leaves(state), jax.tree.leaves(expected)):
             np.testing.assert_array_equal(plain(got), plain(wanted), strict=True)
             if isinstance(got, jax.Array):
                 assert got.sharding.is_equivalent_to(wanted.sharding, got.ndim)

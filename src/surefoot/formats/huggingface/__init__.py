@@ -1,5 +1,7 @@
 """The folders that Trainer, Accelerate's `save_state` and `save_pretrained` write."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Collection
 

@@ -1,5 +1,7 @@
 """The names that transformers, PEFT, diffusers and Accelerate give their files."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Collection, Iterable
 

@@ -1,5 +1,7 @@
 """Reads a folder of weights, states and settings as one checkpoint."""
 
+from __future__ import annotations
+
 import functools
 import posixpath
 from collections.abc import Iterable, Iterator, Mapping

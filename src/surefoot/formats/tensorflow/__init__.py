@@ -1,5 +1,7 @@
 """TensorFlow's own checkpoints, V1 and V2, and the order that its state file puts them in."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterable, Sequence
 

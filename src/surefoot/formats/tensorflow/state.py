@@ -1,5 +1,7 @@
 """What a folder's `checkpoint` file says. Nothing else reads or writes that file."""
 
+from __future__ import annotations
+
 import dataclasses
 import os
 import re

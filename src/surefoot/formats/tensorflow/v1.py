@@ -1,5 +1,7 @@
 """Reads a V1 checkpoint: one or several tables with the values inside."""
 
+from __future__ import annotations
+
 import bisect
 import functools
 import re

@@ -10,7 +10,7 @@ import sys
 def _start():  # type: ignore[no-untyped-def]
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [path for path in sys.path if os.path.abspath(path) != here]
-    if os.environ.get("SUREFOOT_PROTECT") and sys.version_info[:2] >= (3, 10):
+    if os.environ.get("SUREFOOT_PROTECT") and sys.version_info[:2] >= (3, 9):
         from importlib.machinery import PathFinder
 
         # Another environment's Python is protected only if it has what Surefoot needs.

@@ -1,5 +1,7 @@
 """Accelerate: `save_state` and `load_state`, with one folder or numbered ones."""
 
+from __future__ import annotations
+
 import contextlib
 import glob
 import os

@@ -79,12 +79,13 @@ def _is_the_scripts(frame: FrameType) -> bool:
     if module == "__main__" or (package and module.split(".")[0] == package.split(".")[0]):
         return True
     installed = re.search(r"(site|dist)-packages", frame.f_code.co_filename)
-    return not installed and module.partition(".")[0] not in sys.stdlib_module_names
+    standard = (os.path.join(os.path.dirname(os.__file__), ""), "<frozen ")
+    return not installed and not frame.f_code.co_filename.startswith(standard)
 
 
 def _flags_in(words: Sequence[object]) -> Iterator[tuple[str, str]]:
     texts = [word for word in words if isinstance(word, str)]
-    for word, following in zip(texts, [*texts[1:], ""], strict=False):
+    for word, following in zip(texts, [*texts[1:], ""]):
         if word == "--":
             return
         if match := _FLAG.fullmatch(word):

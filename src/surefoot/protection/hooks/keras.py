@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
+from surefoot._zipping import zip_exactly
 from surefoot.protection import (
     deleting,
     destinations,
@@ -143,7 +144,7 @@ def _back_up(call: patching.Call) -> Any:
             return stage.staged(os.path.basename(getattr(callback, name)))
 
         if getattr(callback, "double_checkpoint", False):
-            for name, previous in zip(_BACKUP, _PREVIOUS, strict=True):
+            for name, previous in zip_exactly(_BACKUP, _PREVIOUS):
                 if disk.find(source := _current(getattr(callback, name))):
                     disk.copy(source, staged(previous))
         with _changed(callback, {name: staged(name) for name in _BACKUP}):

@@ -1,5 +1,7 @@
 """Lightning and Fabric, under both of their package names."""
 
+from __future__ import annotations
+
 import contextlib
 import inspect
 import io
@@ -217,7 +219,7 @@ def _verify(path: str) -> None:
         raise damage.with_traceback(None)
 
 
-def _checkpoints_in(folders: Iterable[str], suffix: str) -> "list[Entry]":
+def _checkpoints_in(folders: Iterable[str], suffix: str) -> list[Entry]:
     """Lightning's, and what may have been. They are in its order, which is by time."""
     from surefoot.catalog.scan import Catalog
 
@@ -230,7 +232,7 @@ def _checkpoints_in(folders: Iterable[str], suffix: str) -> "list[Entry]":
     return sorted(found, key=lambda entry: (entry.modified, entry.about.step))
 
 
-def _newest_good(entries: "list[Entry]") -> "tuple[str | None, list[DamagedError]]":
+def _newest_good(entries: list[Entry]) -> tuple[str | None, list[DamagedError]]:
     from surefoot.catalog.scan import Catalog
 
     found, damaged = Catalog.newest_among([entry.path for entry in entries], _verify)

@@ -1,5 +1,7 @@
 """`shutil`: deleting a folder whose files are open, and copying a save that is still waiting."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 from typing import Any

@@ -1,5 +1,7 @@
 """PyTorch: `torch.save`, TorchScript and `torch.export`, and the checks that their loaders lack."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import io

@@ -1,5 +1,7 @@
 """transformers and PEFT: Trainer's checkpoints and the folders of `save_pretrained` are sets."""
 
+from __future__ import annotations
+
 import contextvars
 import glob
 import math

@@ -40,7 +40,7 @@ class Replacement:
         self.__wrapped__, self.__module__, self.__doc__ = original, home, original.__doc__
         self.__name__ = self.__qualname__ = original.__name__
         importing.replacements[id(original)] = self  # type: ignore[assignment]
-        # Python 3.10's pathlib keeps its copies in a class.
+        # Before Python 3.11, pathlib keeps its copies in a class.
         accessor = getattr(sys.modules.get("pathlib"), "_NormalAccessor", None)
         if getattr(accessor, self.__name__, None) is original:
             setattr(accessor, self.__name__, self)

@@ -4,6 +4,8 @@ A look at the path, by `stat` or by opening it to read, is sent to the hidden fi
 else is done to the path, the hidden file takes its name, and Python carries on as it always does.
 """
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import os

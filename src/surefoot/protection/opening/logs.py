@@ -4,6 +4,8 @@ It is a whole copy, so that a script which reads its log, or writes a header onl
 finds what it expects. The copy's name has the log's, and the offset where the new lines begin.
 """
 
+from __future__ import annotations
+
 import contextlib
 import io
 import os

@@ -1,5 +1,7 @@
 """A checkpoint that a script rewrites through `open`: it goes to a draft until it is closed."""
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import io

@@ -1,5 +1,7 @@
 """Decides what becomes of an `open` that may matter. None leaves it to Python, errors and all."""
 
+from __future__ import annotations
+
 import builtins
 import os
 import re
@@ -42,6 +44,9 @@ def route(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
+    # Python 3.9's `Path.open` passes an opener that does just what `open` would.
+    if getattr(kwargs.get("opener"), "__qualname__", "") == "Path._opener":
+        kwargs = {**kwargs, "opener": None}
     if _WINDOWS and is_checkpoint and _FORBIDDEN.search(name.removeprefix("\\\\?\\"), 2):
         return _under_legal_name(plain, file, mode, args, kwargs)
     if is_checkpoint and continuing.beginnings:
@@ -100,7 +105,7 @@ def _tidy(folder: str) -> None:
 
 def _options(mode: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
     """None if there is an opener, or anything that Python would refuse or warn of."""
-    options = dict(zip(_OPTIONS, args, strict=False), **kwargs)
+    options = dict(zip(_OPTIONS, args), **kwargs)
     if len(options) != len(args) + len(kwargs) or not options.keys() <= {*_OPTIONS}:
         return None
     buffering, is_binary = options.get("buffering", -1), "b" in mode

@@ -1,5 +1,7 @@
 """Tells a file that is closed because its save has failed from one that is closed when done."""
 
+from __future__ import annotations
+
 import dis
 import sys
 import traceback

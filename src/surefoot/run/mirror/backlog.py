@@ -1,5 +1,7 @@
 """Decides, from a scan of each place, what the mirror still lacks."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 from surefoot.catalog import retention

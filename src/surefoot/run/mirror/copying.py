@@ -1,5 +1,7 @@
 """One step towards a mirror that is up to date: share reports, copy one checkpoint, prune."""
 
+from __future__ import annotations
+
 import contextlib
 import math
 

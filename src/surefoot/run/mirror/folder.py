@@ -1,5 +1,7 @@
 """The mirror itself, which may be out of reach when a run opens, and at any time after."""
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import re

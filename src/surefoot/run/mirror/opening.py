@@ -1,5 +1,7 @@
 """Chooses and opens the saver that a `Run` works through."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -31,7 +33,7 @@ def open_saver(
     path: PathArgument,
     keep: Keep | None,
     distributed: bool | None,
-    mirror: "PathArgument | None",
+    mirror: PathArgument | None,
     patience: float = 600,
     is_preempted: Callable[[], bool] = lambda: False,
 ) -> Opened:
@@ -66,9 +68,7 @@ def open_saver(
     return Opened(store, None, saver)
 
 
-def peek(
-    path: PathArgument, mirror: "PathArgument | None", into: Any, patience: float = 600
-) -> None:
+def peek(path: PathArgument, mirror: PathArgument | None, into: Any, patience: float = 600) -> None:
     """Loads part of a run's state ahead of `resume`. Raises `NotFoundError` if nothing is saved."""
     try:
         load(path, into)

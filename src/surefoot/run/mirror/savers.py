@@ -1,5 +1,7 @@
 """Savers that keep a mirror beside the run's own folder."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -54,7 +56,7 @@ class MirroredSaver(Saver):
             log.warning("%s Opening without it, for now.", self._unreachable(error))
 
     def _resume(
-        self, given: "Checkpoint | PathArgument | None", use: Callable[[Reference], Any]
+        self, given: Checkpoint | PathArgument | None, use: Callable[[Reference], Any]
     ) -> Resumed | None:
         found = self._resume_newest(use) if given is None else super()._resume(given, use)
         if found and self._history == found[0]._about.history:

@@ -1,5 +1,7 @@
 """Agreement through the engine's collectives. Only the thread that trains may use these."""
 
+from __future__ import annotations
+
 import json
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -19,7 +21,7 @@ _NAMED = 8
 _LONGEST_REASON = 4000
 
 # These errors already name the workers that they came from, and may be passed on again.
-_attributed: "weakref.WeakSet[SurefootError]" = weakref.WeakSet()
+_attributed: weakref.WeakSet[SurefootError] = weakref.WeakSet()
 
 
 def exchange(group: Group, topic: str, value: Any) -> list[Any]:

@@ -1,5 +1,7 @@
 """Any worker but 0: it writes its data file when the leader calls, and waits for the verdict."""
 
+from __future__ import annotations
+
 import contextlib
 import errno
 from collections.abc import Callable, Iterator

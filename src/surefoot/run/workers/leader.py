@@ -1,5 +1,7 @@
 """Worker 0: a single writer, except that the others write most of the data."""
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import functools

@@ -1,5 +1,7 @@
 """Opens a run on every worker, once they have proved that they see one folder."""
 
+from __future__ import annotations
+
 import contextlib
 import json
 import os
@@ -85,7 +87,7 @@ def _prove_shared(team: Team) -> None:
 def _suggestion() -> str:
     """Where the platform means output to go."""
     offered = [(name, os.environ.get(name)) for name in ("AIP_CHECKPOINT_DIR", "AIP_MODEL_DIR")]
-    for flag, following in zip(sys.argv, [*sys.argv[1:], None], strict=False):
+    for flag, following in zip(sys.argv, [*sys.argv[1:], None]):
         name, _, value = flag.partition("=")
         if name in ("--job-dir", "--job_dir"):
             offered.append((name, value or following))

@@ -98,6 +98,6 @@ def _fingerprint(tree: Any, scope: str, contents: bundle.Contents) -> Any:
 def _tensors_in(node: Any) -> Iterator[str]:
     if isinstance(node, dict) and node["kind"] == "tensor":
         yield node["name"]
-    elif isinstance(node, dict | list):
+    elif isinstance(node, (dict, list)):
         for child in node.values() if isinstance(node, dict) else node:
             yield from _tensors_in(child)

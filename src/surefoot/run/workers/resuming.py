@@ -1,5 +1,7 @@
 """The leader proposes checkpoints, and no worker assigns anything until all have verified one."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +18,7 @@ from surefoot.run.workers.team import Team
 from surefoot.storage import Store, open_store
 from surefoot.storage.outages import wait_out
 
-Search = Callable[[Callable[[Reference], Any]], Resumed | None]
+Search = Callable[[Callable[[Reference], Any]], "Resumed | None"]
 
 _TOPIC = "resume()"
 

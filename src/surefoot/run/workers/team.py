@@ -4,6 +4,8 @@ A message is a file in one of two folders: the leader's calls, and everyone else
 are found by listing, since a mount may remember that a name was absent.
 """
 
+from __future__ import annotations
+
 import contextlib
 import math
 import threading

@@ -1,5 +1,7 @@
 """Finds the adapter for a value. A framework's module is imported only once the framework is."""
 
+from __future__ import annotations
+
 import functools
 import importlib
 import sys
@@ -13,7 +15,7 @@ from surefoot.state.workers import PerWorker
 
 # Each is a module here with an `adapt(value)`. Keras comes before its backends, since a Keras layer
 # is also a PyTorch module or a TensorFlow trackable.
-_FRAMEWORKS = ("numpy", "random", "keras", "torch", "tensorflow", "flax", "jax")
+_FRAMEWORKS = ("numpy", "random", "keras", "torch", "tensorflow", "flax", "jax", "omegaconf")
 
 
 def adapt(value: Any) -> Leaf | Stateful | str:
@@ -28,11 +30,11 @@ def adapt(value: Any) -> Leaf | Stateful | str:
             adapter: Leaf | Stateful | None = _import(name).adapt(value)
             if adapter:
                 return adapter
-    if isinstance(value, Leaf | Stateful):  # An adapter may put adapters in its state.
+    if isinstance(value, (Leaf, Stateful)):  # An adapter may put adapters in its state.
         return value
     cls = type(value)
     # A dict that serves its keys as attributes may raise anything when asked for another.
-    holder = cls if isinstance(value, dict | type) else value
+    holder = cls if isinstance(value, (dict, type)) else value
     if all(callable(getattr(holder, name, None)) for name in ("state_dict", "load_state_dict")):
         adapter = Stateful(value)
         adapter.per_worker = hasattr(cls, "_is_per_worker")  # Record readers have this mark.
@@ -59,7 +61,8 @@ def is_value(type_: str | None) -> bool:
 
 def revive_value(type_: str | None, state: Any) -> Any:
     module = _module((type_ or "").partition(".")[0])
-    return module.revive_value(type_, state) if hasattr(module, "revive_value") else state
+    can_revive = is_value(type_) and hasattr(module, "revive_value")
+    return module.revive_value(type_, state) if can_revive else state
 
 
 def revive_array(origin: str | None, info: TensorInfo, array: Array) -> Any:

@@ -1,5 +1,7 @@
 """Flax NNX's objects. They are pytrees too, but are filled in place, as their users expect."""
 
+from __future__ import annotations
+
 import sys
 from typing import Any
 

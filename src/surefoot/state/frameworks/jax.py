@@ -1,25 +1,30 @@
 """JAX's arrays and keys. Its pytrees are containers."""
 
+from __future__ import annotations
+
+import contextlib
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding, SingleDeviceSharding
 
+from surefoot._zipping import zip_exactly
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.slices import Extents
 from surefoot.codec.tensors import Source
 from surefoot.state import elements
 from surefoot.state.adapters import Leaf, ShardedLeaf, Stateful
 from surefoot.state.places import Refusal
-from surefoot.state.sources import ArraySource, Part, sharded
+from surefoot.state.sources import ArraySource, BlockSource, Index, Part, sharded
 
 
 def adapt(value: Any) -> Leaf | Stateful | None:
     if isinstance(value, jax.core.Tracer):
         raise Refusal("is being traced.", "Save and load outside jit and JAX's other transforms.")
-    if not isinstance(value, jax.Array | jax.ShapeDtypeStruct):
+    if not isinstance(value, (jax.Array, jax.ShapeDtypeStruct)):
         return None
     is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
     return _Key(value) if is_key else leaf_of(value)
@@ -34,14 +39,15 @@ class ArrayLeaf(Leaf):
         self.value, self.shape = value, tuple(value.shape)
         self.dtype = elements.name_of(value.dtype)
 
-    def source(self) -> ArraySource:
+    def source(self) -> BlockSource:
         array, width = self.value, self.value.dtype.itemsize
         _require_values(array)
+        if len(array.devices()) > 1:
+            return _Shards(array, self.dtype)
         if [device.platform for device in array.devices()] == ["cpu"]:
             # While this view lives, a function that is donated the buffer makes a new one instead.
             return ArraySource(np.asarray(array), self.dtype, width, frozen=True)
-        # Nothing keeps a device's buffer from being donated, so a snapshot has to copy it.
-        return ArraySource(array, self.dtype, width)
+        return _Shards(array, self.dtype)
 
     def annotations(self) -> dict[str, Any]:
         return {"from": "jax"}
@@ -57,6 +63,57 @@ class ArrayLeaf(Leaf):
         return _placed(array.item() if weak and _is_default(array) else array, self.value)
 
 
+class _Shards(BlockSource):
+    """Puts each block together from the devices that hold it.
+
+    Indexing the array itself would gather all of it for every block, or be refused.
+    """
+
+    def __init__(self, array: Any, dtype: str) -> None:
+        super().__init__(dtype, tuple(array.shape), array.dtype.itemsize, viewed=False)
+        self._dtype = array.dtype
+        # Nothing keeps a device's buffer from being donated, so a snapshot has to copy it.
+        self.frozen = all(device.platform == "cpu" for device in array.devices())
+        self._shards = [
+            (_extents(shard.index, array.shape), np.asarray(data) if self.frozen else data)
+            for shard in array.addressable_shards
+            if shard.replica_id == 0 or len(array.devices()) == 1
+            for data in [shard.data]
+        ]
+
+    def read(self, index: Index) -> Array:
+        spans = [slice(at, at + 1) if isinstance(at, int) else at for at in index]
+        box = _extents((*spans, *[slice(None)] * (len(self._extent) - len(spans))), self._extent)
+        block = np.empty([length for _, length in box], self._dtype)
+        for extents, data in self._shards:
+            starts = [max(one[0], other[0]) for one, other in zip(box, extents)]
+            stops = [min(sum(one), sum(other)) for one, other in zip(box, extents)]
+            if all(start < stop for start, stop in zip(starts, stops)):
+                here, there = (
+                    tuple(slice(a - at, b - at) for a, b, (at, _) in zip(starts, stops, origin))
+                    for origin in (box, extents)
+                )
+                if (part := _fetch(data, there)).shape == block.shape:
+                    return part.ravel().view(np.uint8)
+                block[here] = part
+        return block.ravel().view(np.uint8)
+
+
+def _fetch(data: Any, spans: tuple[slice, ...]) -> Array:
+    is_whole = all(span.stop - span.start == length for span, length in zip(spans, data.shape))
+    if is_whole or isinstance(data, np.ndarray) or "host" in (data.sharding.memory_kind or ""):
+        return np.asarray(np.asarray(data)[spans])
+    # One device's array cannot be sliced while a mesh of several is current.
+    has_mesh = hasattr(jax, "set_mesh") and not jax.sharding.get_abstract_mesh().empty
+    with jax.set_mesh(None) if has_mesh else contextlib.nullcontext():
+        return np.asarray(data[spans])
+
+
+def _extents(index: tuple[slice, ...], shape: tuple[int, ...]) -> Extents:
+    bounds = [span.indices(length) for span, length in zip(index, shape)]
+    return tuple((start, stop - start) for start, stop, _ in bounds)
+
+
 class _GlobalLeaf(ShardedLeaf):
     """An array on the devices of several processes."""
 
@@ -65,7 +122,7 @@ class _GlobalLeaf(ShardedLeaf):
         self.value, self.dtype, self.shape = value, self._plain.dtype, self._plain.shape
         self._sharding = _concrete(value.sharding)
         local = self._sharding.addressable_devices_indices_map(self.shape)
-        self._places = {device: self._extents(index) for device, index in local.items()}
+        self._places = {device: _extents(index, self.shape) for device, index in local.items()}
         self.regions = list(dict.fromkeys(self._places.values()))
 
     def source(self) -> Source:
@@ -92,15 +149,15 @@ class _GlobalLeaf(ShardedLeaf):
         return self._plain.obstacle()
 
     def like_parts(self, arrays: list[Array]) -> Any:
-        by_region = dict(zip(self.regions, arrays, strict=True))
-        parts = [jax.device_put(by_region[place], device) for device, place in self._places.items()]
+        by_region = dict(zip_exactly(self.regions, arrays))
+        kind = self._sharding.memory_kind
+        parts = [
+            jax.device_put(by_region[place], SingleDeviceSharding(device, memory_kind=kind))
+            for device, place in self._places.items()
+        ]
         # If this worker has no part, JAX has to be told the type.
         dtype = {} if parts else {"dtype": self.value.dtype}
         return jax.make_array_from_single_device_arrays(self.shape, self._sharding, parts, **dtype)
-
-    def _extents(self, index: tuple[slice, ...]) -> Extents:
-        bounds = [span.indices(length) for span, length in zip(index, self.shape, strict=True)]
-        return tuple((start, stop - start) for start, stop, _ in bounds)
 
 
 class _Key(Stateful):
@@ -142,7 +199,9 @@ def _concrete(sharding: Any) -> Any:
     """`eval_shape` gives a mesh without devices. The current mesh has them."""
     if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
         mesh = getattr(jax.sharding, "get_mesh", lambda: None)()
-        return jax.sharding.NamedSharding(mesh, sharding.spec) if mesh and not mesh.empty else None
+        if not mesh or mesh.empty:
+            return None
+        return NamedSharding(mesh, sharding.spec, memory_kind=sharding.memory_kind)
     return sharding
 
 
@@ -161,8 +220,7 @@ def _placed(value: Any, target: Any) -> Any:
     """An array that was free to move between devices stays so."""
     sharding: Any = target.sharding if getattr(target, "committed", True) else None
     if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
-        # `eval_shape` gives a mesh without devices, so JAX is left to use the current mesh.
-        sharding = sharding.spec
+        sharding = _concrete(sharding) or sharding.spec  # JAX says what is wrong with the last.
     return jax.device_put(value, sharding)
 
 

@@ -4,9 +4,11 @@ A variable is named by the attributes that lead to it. Its own `name` and `path`
 change when a model is built twice in one process.
 """
 
+from __future__ import annotations
+
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import keras
@@ -16,6 +18,7 @@ from surefoot.codec.dtypes import Array
 from surefoot.codec.tensors import Source
 from surefoot.state import elements
 from surefoot.state.adapters import Leaf, Stateful, library_class
+from surefoot.state.frameworks import keras_adapted
 from surefoot.state.places import Refusal
 from surefoot.state.sources import ArraySource, StringSource
 
@@ -114,6 +117,10 @@ class _Layer(_Variables):
     def _variables(self) -> dict[Any, Any]:
         return {key: part for key, part in self.state().items() if isinstance(part, keras.Variable)}
 
+    def excused(self, keys: Collection[Any]) -> Collection[Any]:
+        """The first release did not save what a layer had been adapted to."""
+        return [key for key, part in self.state().items() if type(part) is keras_adapted.Adapted]
+
     def differences(self, peek: Callable[[], Any], parameters: list[str] | None) -> Iterator[str]:
         if not self.value.built and peek().keys() - self.state().keys():
             yield "the target is not built; call it on one batch first"
@@ -192,9 +199,11 @@ def _contents(layer: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, An
     if isinstance(layer, keras.layers.TorchModuleWrapper):
         yield f"{prefix}module", layer.module  # A PyTorch module's buffers are not Keras variables.
         return
+    if keras_adapted.is_adapted(layer):
+        yield prefix + keras_adapted.NAME, keras_adapted.Adapted(layer)
     variables = layer._trainable_variables + layer._non_trainable_variables
     layers = layer._flatten_layers(include_self=False, recursive=False)
-    if isinstance(layer, keras.Sequential | keras.Function):
+    if isinstance(layer, (keras.Sequential, keras.Function)):
         children = [(f"layers/{i}", child) for i, child in enumerate(layer.layers)]
         children += _named(layer, [c for c in layers if c not in layer.layers], "others")
     else:
@@ -229,7 +238,7 @@ def _named(owner: Any, parts: list[Any], fallback: str) -> list[tuple[str, Any]]
         # A layer's private lists are Keras's or the backend's own, and differ between backends.
         private = name.startswith("_") and (isinstance(owner, keras.Layer) or name == "_variables")
         held = attributes[name]
-        if not private and isinstance(held, list | tuple | dict):
+        if not private and isinstance(held, (list, tuple, dict)):
             items = held.items() if isinstance(held, dict) else enumerate(held)
             paths += [(f"{name}/{key}", item) for key, item in items]
 

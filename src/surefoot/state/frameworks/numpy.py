@@ -1,5 +1,7 @@
 """NumPy's arrays and random generators."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from typing import Any
 

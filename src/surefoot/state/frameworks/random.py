@@ -1,5 +1,7 @@
 """Python's random generators."""
 
+from __future__ import annotations
+
 import random
 from collections.abc import Callable, Iterable
 from typing import Any

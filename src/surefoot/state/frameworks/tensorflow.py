@@ -1,5 +1,7 @@
 """TensorFlow's tensors and variables. Its other objects are saved and matched as one graph."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -125,7 +127,7 @@ class _Trackable(Stateful):
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)
-        self.per_worker = isinstance(value, tf.random.Generator | tf.data.Iterator)
+        self.per_worker = isinstance(value, (tf.random.Generator, tf.data.Iterator))
 
     def template(self, parameters: list[str] | None, find: Callable[[str], Any]) -> Any:
         raise Refusal("the target is a TensorFlow object, and what was saved is not")

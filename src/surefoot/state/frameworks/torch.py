@@ -1,5 +1,7 @@
 """PyTorch's objects, and the values other than dense tensors that their states hold."""
 
+from __future__ import annotations
+
 import re
 import sys
 from collections import OrderedDict
@@ -9,6 +11,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
+from surefoot._zipping import zip_exactly
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.state.adapters import Leaf, Stateful, describe, library_class
 from surefoot.state.frameworks.torch_tensors import DTYPES, NAMES, TensorLeaf, from_array
@@ -44,7 +47,7 @@ def adapt(value: Any) -> Leaf | Stateful | None:
         return _Optimizer(value) if stock or "param_groups" in value.state_dict() else None
     if isinstance(value, torch.Generator):
         return _Generator(value)
-    if isinstance(value, torch.dtype | torch.device | torch.Size):
+    if isinstance(value, (torch.dtype, torch.device, torch.Size)):
         return _Value(value, type(value).__name__)
     if any(cls.__name__ == "GradScaler" for cls in type(value).__mro__):
         return _GradScaler(value)
@@ -136,7 +139,7 @@ class _Module(Stateful):
             self._variables = {self._name(key): live[key] for key in self._own if key in live}
         return self._variables
 
-    def tied(self, keys: Collection[Any]) -> Collection[Any]:
+    def excused(self, keys: Collection[Any]) -> Collection[Any]:
         # Safetensors stores a tensor once, under one of its names.
         loaded = {id(item) for key, item in self.variables().items() if key in keys}
         return {key for key, item in self.variables().items() if id(item) in loaded}
@@ -245,7 +248,7 @@ class _Optimizer(Stateful):
 
     def _keyed(self, state: Any) -> Iterator[tuple[Any, Any]]:
         keys = [key for group in state["param_groups"] for key in group["params"]]
-        return zip(keys, self._parameters, strict=True)
+        return zip_exactly(keys, self._parameters)
 
 
 def _moment_shape(name: str, shape: tuple[int, ...]) -> tuple[int, ...] | None:

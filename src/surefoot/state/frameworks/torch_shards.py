@@ -1,5 +1,7 @@
 """PyTorch's `DTensor`, which is also what FSDP2 makes of parameters and their moments."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 
@@ -7,6 +9,7 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
+from surefoot._zipping import zip_exactly
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.slices import Extents
 from surefoot.codec.tensors import Source
@@ -40,7 +43,7 @@ class DTensorLeaf(ShardedLeaf):
                 self.shape, self._mesh, self._placements
             )
             # An empty shard's offset may lie beyond the tensor.
-            self.regions = [tuple((a if n else 0, n) for a, n in zip(start, sizes, strict=True))]
+            self.regions = [tuple((a if n else 0, n) for a, n in zip_exactly(start, sizes))]
 
     def source(self) -> Source:
         source, parts = TensorLeaf(self._local).source(), []

@@ -1,12 +1,17 @@
 """PyTorch's dense tensors, on any device."""
 
+from __future__ import annotations
+
 import contextlib
-from types import SimpleNamespace
+import os
+import weakref
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from surefoot._zipping import zip_exactly
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.state.adapters import Leaf
 from surefoot.state.places import Refusal
@@ -38,7 +43,7 @@ class TensorLeaf(Leaf):
         return None
 
     def fill(self, array: Array) -> Any:
-        if any(n > 1 and not step for n, step in zip(self.shape, self.value.stride(), strict=True)):
+        if any(n > 1 and not step for n, step in zip_exactly(self.shape, self.value.stride())):
             # An expanded tensor's elements share memory, so it cannot be filled.
             return self.like(array)
         with torch.inference_mode() if self.value.is_inference() else torch.no_grad():
@@ -68,24 +73,30 @@ class TensorSource(BlockSource):
         tensor = leaf.value
         viewed = tensor.is_cpu and tensor.is_contiguous() and not _is_lazy_view(tensor)
         super().__init__(leaf.dtype, leaf.shape, tensor.element_size(), viewed)
+        self.is_thread_safe = tensor.is_cpu  # Two threads that use MPS at once crash the process.
         self._tensor = tensor.detach() if tensor.requires_grad else tensor
 
     def read(self, index: Index) -> Array:
         block = self._block(index).cpu()
         # After `block.numpy()`, the user's tensor could never be resized again.
-        interface = {
-            "version": 3,
-            "typestr": "|u1",
-            "shape": (block.numel() * self._width,),
-            "data": (block.data_ptr(), True),
-        }
-        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=block))
+        return _bytes_at(block.data_ptr(), block.numel() * self._width, block)
 
     def _block(self, index: Index) -> Any:
         block = self._tensor[index] if index else self._tensor
         if _is_lazy_view(block):
             block = block.resolve_conj().resolve_neg()
         return block.contiguous()
+
+
+class _Memory:
+    def __init__(self, interface: dict[str, Any], owner: Any) -> None:
+        self.__array_interface__, self._owner = interface, owner
+
+
+def _bytes_at(address: int, size: int, owner: Any) -> Array:
+    """A tensor's memory, as an array that keeps `owner` alive."""
+    interface = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, False)}
+    return np.asarray(_Memory(interface, owner))
 
 
 def _is_lazy_view(tensor: Any) -> bool:
@@ -98,12 +109,29 @@ class CudaStream(NamedTuple):
 
     def pinned(self, size: int) -> Array:
         # Where that much cannot be locked, ordinary memory is slower but just as right.
-        with contextlib.suppress(RuntimeError), torch.cuda.stream(self.stream):
-            return np.asarray(torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True))
+        with contextlib.suppress(RuntimeError), self.current():
+            owner = [torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)]
+            buffer = _bytes_at(owner[0].data_ptr(), size, None)
+            weakref.finalize(buffer.base, _give_back, owner, os.getpid()).atexit = False
+            return buffer
         return np.empty(size, np.uint8)
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """A new thread starts on GPU 0. Going back to its stream would make a context there."""
+        with torch.cuda.device(self.stream.device), torch.cuda.stream(self.stream):
+            yield
 
     def synchronize(self) -> None:
         self.stream.synchronize()
+
+
+def _give_back(owner: list[Any], pid: int) -> None:
+    """PyTorch keeps pinned memory for its own later use, locked, unless it is told otherwise."""
+    owner.clear()
+    if os.getpid() == pid:
+        with contextlib.suppress(AttributeError, RuntimeError):  # Older releases have no way to.
+            torch._C._host_emptyCache()
 
 
 class CudaSource(TensorSource):
@@ -119,11 +147,11 @@ class CudaSource(TensorSource):
         self.stream = CudaStream(torch.cuda.current_stream(leaf.value.device))
 
     def read(self, index: Index) -> Array:
-        with torch.cuda.stream(self.stream.stream):
+        with self.stream.current():
             return super().read(index)
 
     def copy(self, index: Index, out: Array) -> None:
-        with torch.cuda.stream(self.stream.stream):
+        with self.stream.current():
             block = self._block(index)
             host = torch.from_numpy(out).view(block.dtype).view(block.shape)
             host.copy_(block, non_blocking=True)

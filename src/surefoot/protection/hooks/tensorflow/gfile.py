@@ -3,6 +3,8 @@
 All of them reach the disk through one compiled module, which `file_io` looks up on every call.
 """
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import fnmatch

@@ -3,6 +3,8 @@
 The catalog and the formats import NumPy, so they are imported only once TensorFlow has been.
 """
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import fnmatch
@@ -123,7 +125,7 @@ def _path_of_state(folder: Any, name: str | None) -> str:
     return destinations.absolute(os.fsdecode(named))
 
 
-def _state_at(path: str) -> "State":
+def _state_at(path: str) -> State:
     from surefoot.formats.tensorflow import state
 
     folder, name = os.path.split(path)
@@ -237,7 +239,7 @@ def _prefixes_in(folder: str) -> list[str]:
     ]
 
 
-def _formats() -> "tuple[Format, ...]":
+def _formats() -> tuple[Format, ...]:
     """Those that TensorFlow can restore."""
     from surefoot.formats.native import NATIVE
     from surefoot.formats.tensorflow import TENSORFLOW
@@ -245,7 +247,7 @@ def _formats() -> "tuple[Format, ...]":
     return TENSORFLOW, NATIVE
 
 
-def _is_deleted(reference: "Reference") -> bool:
+def _is_deleted(reference: Reference) -> bool:
     return deleting.is_deleted(reference.store.locate(reference.index_file))
 
 
@@ -260,13 +262,13 @@ def _is_beyond_checking(prefix: str) -> bool:
     )
 
 
-def _listing(folder: str) -> "Listing":
+def _listing(folder: str) -> Listing:
     from surefoot.formats.base import Listing
 
     return Listing(session.disk.child(folder))
 
 
-def _resolve(prefix: str, listing_of: "Callable[[str], Listing]" = _listing) -> "Reference | None":
+def _resolve(prefix: str, listing_of: Callable[[str], Listing] = _listing) -> Reference | None:
     """The checkpoint that TensorFlow would restore from that prefix, if it is there."""
     from surefoot.formats.base import Reference
     from surefoot.formats.tensorflow import TENSORFLOW, v1

@@ -251,6 +251,8 @@ def _save_trackable(call: patching.Call) -> Any:
     _write_bundle(prefix, write, makes_folders=True)
     if was_async and call["update_ckpt_state"]:
         _tf("checkpoint.checkpoint")._update_checkpoint_state_internal(prefix)
+    if was_async and call["write_done_callback"]:  # In TensorFlow 2.11 that thread also prunes.
+        call["write_done_callback"](prefix)
     if not eager:
         return os.fsencode(prefix)
     with ops.device("/cpu:0"):

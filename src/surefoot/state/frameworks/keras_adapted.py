@@ -1,0 +1,80 @@
+"""What a Keras layer learns in `adapt` and keeps outside its variables."""
+
+from __future__ import annotations
+
+import hashlib
+import weakref
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from surefoot.state.adapters import Stateful
+
+NAME = "adapted"
+# Listing a large vocabulary is slow, and a layer that is given another makes a new table.
+_known: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+
+
+def is_adapted(layer: Any) -> bool:
+    names = {cls.__name__ for cls in type(layer).__mro__ if "keras" in cls.__module__}
+    return not names.isdisjoint({"IndexLookup", "Discretization"})
+
+
+def learnt(layer: Any) -> dict[str, Any]:
+    """Its `digest` is None if the layer has not been adapted."""
+    table = getattr(layer, "lookup_table", None)
+    if table is None:
+        return _described(list(layer.bin_boundaries or ()), None)
+    if table not in _known:
+        words = layer.get_vocabulary() if int(table.size()) else []
+        weights = getattr(layer, "idf_weights_const", None) if words else None
+        _known[table] = _described(words, None if weights is None else np.asarray(weights))
+    return _known[table]
+
+
+def _described(values: list[Any], weights: Any) -> dict[str, Any]:
+    plain = [each.item() if isinstance(each, np.generic) else each for each in values]
+    text = ascii((plain, None if weights is None else weights.tolist()))
+    # As objects, strings are not all padded to the longest.
+    array = np.array(plain, object if plain and isinstance(plain[-1], str) else None)
+    digest = hashlib.sha256(text.encode()).hexdigest() if plain else None
+    return {"digest": digest, "values": array, "idf_weights": weights}
+
+
+class Adapted(Stateful):
+    """A layer that has not been adapted takes it. One that has must agree.
+
+    Whatever has been traced or built from the layer's own vocabulary would go on using that.
+    """
+
+    type = "keras.Adapted"
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__(SimpleNamespace())
+        self._layer = layer
+
+    def state(self) -> Any:
+        return learnt(self._layer)
+
+    def differences(self, peek: Callable[[], Any], parameters: list[str] | None) -> Iterator[str]:
+        saved, own = peek()["digest"], self.state()["digest"]
+        if saved and own and saved != own:
+            yield (
+                "the layer was adapted differently, so the saved weights do not belong to its "
+                "words or bins. Adapt it to the same data, or give it the `values` that are saved "
+                "under this name"
+            )
+
+    def template(self, parameters: list[str] | None, find: Callable[[str], Any]) -> Any:
+        return None
+
+    def load(self, state: Any) -> Any:
+        layer, values = self._layer, state["values"].tolist()
+        if state["digest"] and not self.state()["digest"]:
+            if hasattr(layer, "lookup_table"):
+                layer.set_vocabulary(values, idf_weights=state["idf_weights"])
+            else:
+                layer.bin_boundaries = values
+        return self

@@ -1,0 +1,102 @@
+"""Makes named tuples and dataclasses again, where the target has none to fill."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+from typing import Any
+
+from surefoot.state import classes
+
+
+class Maker:
+    """Called, it makes a look-alike. `own` prefers the program's class."""
+
+    def __init__(self, kind: str, name: str, where: Any, keys: tuple[str, ...], count: int) -> None:
+        """The first `count` of `keys` are fields. `where` is the module and the qualified name."""
+        self._kind, self._fields, self.extras = kind, keys[:count], keys[count:]
+        self._module: Any = where[0] if where else None
+        self._name: Any = where[1] if where else name
+        if not all(type(each) is str for each in (self._module or "", self._name, *self.extras)):
+            raise TypeError("a class or an attribute has a name that is not text")
+        self._stand_in = _stand_in(kind, name, self._fields)
+
+    def __call__(self, items: dict[Any, Any]) -> Any:
+        return self._make(self._stand_in, items)
+
+    def own(self, items: dict[Any, Any]) -> Any:
+        # A class may lack a slot for an attribute, or have a base that `object` cannot make.
+        with contextlib.suppress(AttributeError, TypeError):
+            if self._class and list(items) == [*self._fields, *self.extras]:
+                return self._make(self._class, items)
+        return self(items)
+
+    @functools.cached_property
+    def _class(self) -> Any:
+        return classes.find(self._module, self._name, self._fits)
+
+    def _fits(self, cls: type) -> bool:
+        if self._kind == "namedtuple":
+            return issubclass(cls, tuple) and getattr(cls, "_fields", None) == self._fields
+        if not dataclasses.is_dataclass(cls):
+            return False
+        # A field that `__init__` does not take may never have been set.
+        fields = dataclasses.fields(cls)
+        needed = {field.name for field in fields if field.init}
+        return needed <= set(self._fields) <= {field.name for field in fields}
+
+    def _make(self, cls: Any, items: dict[Any, Any]) -> Any:
+        if self._kind == "namedtuple":
+            return tuple.__new__(cls, items.values())
+        made = object.__new__(cls)
+        for name, item in items.items():
+            set_attribute(made, name, item)
+        return made
+
+
+def set_attribute(record: Any, name: str, value: Any) -> None:
+    """Runs no setter of the class's own."""
+    slot = next((vars(cls)[name] for cls in type(record).__mro__ if name in vars(cls)), None)
+    if type(slot).__name__ == "member_descriptor":
+        slot.__set__(record, value)  # type: ignore[union-attr]
+    else:
+        object.__getattribute__(record, "__dict__")[name] = value
+
+
+def extras(record: Any) -> dict[str, Any]:
+    """A dataclass's attributes that are not fields."""
+    cls: Any = type(record)
+    found = dict(getattr(record, "__dict__", ()))
+    for name in _slots(cls):
+        with contextlib.suppress(AttributeError):
+            found[name] = getattr(record, name)
+    fields = _field_names(cls)
+    return {k: v for k, v in found.items() if k not in fields and not k.startswith("__")}
+
+
+@functools.lru_cache(256)
+def _field_names(cls: Any) -> frozenset[str]:
+    return frozenset(field.name for field in dataclasses.fields(cls))
+
+
+@functools.lru_cache(256)
+def _slots(cls: Any) -> list[str]:
+    members = (item for base in cls.__mro__ for item in vars(base).items())
+    return [name for name, member in members if type(member).__name__ == "member_descriptor"]
+
+
+maker = functools.lru_cache(256)(Maker)
+
+
+@functools.lru_cache(256)
+def _stand_in(kind: str, name: str, fields: tuple[str, ...]) -> Any:
+    """A new class with the same fields. Both makers refuse a field that is not an identifier."""
+    name = name if name.isidentifier() else "Record"
+    make_tuple: Any = collections.namedtuple
+    if kind == "namedtuple":
+        cls = make_tuple(name, fields, rename=True)
+    else:
+        cls = dataclasses.make_dataclass(name, fields)
+        cls(*[None] * len(fields))  # A field such as `__class__` fails before anything is loaded.
+    setattr(cls, classes.STAND_IN, True)
+    return cls
