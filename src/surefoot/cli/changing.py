@@ -1,7 +1,6 @@
 """The commands that write or delete: `repair`, `prune`, `cp` and `export`."""
 
-from __future__ import annotations
-
+# Annotations are not postponed here, since Typer cannot read those on Python 3.9.
 import sys
 from typing import TYPE_CHECKING, Annotated, Any, Optional
 
@@ -114,7 +113,7 @@ def prune(
     output.finish(problems, as_json=as_json)
 
 
-def _print_plan(plan: Pruning) -> None:
+def _print_plan(plan: "Pruning") -> None:
     rows = [[r.name, "delete", r.kind, byte_size(r.bytes)] for r in plan.removals]
     rows += [[name, "keep", ", ".join(reasons), ""] for name, reasons in plan.kept.items()]
     rows.sort(key=lambda row: natural(row[0]))
@@ -123,7 +122,7 @@ def _print_plan(plan: Pruning) -> None:
         output.say(note)
 
 
-def _confirmed(plan: Pruning, as_json: bool) -> bool:
+def _confirmed(plan: "Pruning", as_json: bool) -> bool:
     # The user must have seen the plan. Both streams count, since NUL passes for a terminal.
     if as_json or not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
         raise typer.BadParameter(
@@ -133,7 +132,7 @@ def _confirmed(plan: Pruning, as_json: bool) -> bool:
     return typer.confirm(f"Delete {_amount(plan.removals)}?", default=False)
 
 
-def _amount(removals: list[Removal]) -> str:
+def _amount(removals: "list[Removal]") -> str:
     return f"{counted(len(removals), 'item')}, {byte_size(sum(r.bytes for r in removals))}"
 
 

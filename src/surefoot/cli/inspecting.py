@@ -1,7 +1,6 @@
 """The commands that change nothing: `doctor`, `ls`, `show`, `verify` and `diff`."""
 
-from __future__ import annotations
-
+# Annotations are not postponed here, since Typer cannot read those on Python 3.9.
 import collections
 import math
 import os
@@ -70,7 +69,7 @@ def doctor(
     raise typer.Exit(bool(problems))
 
 
-def _print_others(found: Diagnosis) -> None:
+def _print_others(found: "Diagnosis") -> None:
     if not found.others:
         return
     skimmed = f"; only the headers of {found.headers_only:,} were read" * bool(found.headers_only)
@@ -123,7 +122,7 @@ def ls(
     output.finish(listing.problems, as_json=False)
 
 
-def _print_checkpoints(rows: list[Row], most: int | None) -> None:
+def _print_checkpoints(rows: "list[Row]", most: "int | None") -> None:
     """Of other libraries' whole checkpoints, it prints only the last `most`."""
     foreign = [row.path for row in rows if row.format and not row.problem]
     hidden = set(foreign[:-most] if most else ())
@@ -169,7 +168,7 @@ def _say_hidden(count: int) -> None:
         output.say(f"... and {count:,} more, which --all prints.")
 
 
-def _outermost(names: Iterable[str], most: int | None) -> list[str]:
+def _outermost(names: Iterable[str], most: "int | None") -> list[str]:
     """`most` of them: from each top branch in turn, its least deeply nested."""
     turns, taken = {}, collections.Counter[str]()
     for name in sorted(names, key=lambda name: name.count("/")):
@@ -218,7 +217,7 @@ def show(
         output.finish(contents.problems, as_json=as_json)
 
 
-def _print_checkpoint(contents: Contents, *, is_whole: bool) -> None:
+def _print_checkpoint(contents: "Contents", *, is_whole: bool) -> None:
     from surefoot.commands.contents import short_names
 
     elements = sum(math.prod(tensor.shape) for tensor in contents.tensors.values())
@@ -283,7 +282,7 @@ def _as_tree(cells: dict[str, list[str]], *, is_whole: bool) -> list[list[str]]:
     return rows if is_whole else [[_SETTINGS.sub("{...}", name), *rest] for name, *rest in rows]
 
 
-def _print_records(found: Records) -> None:
+def _print_records(found: "Records") -> None:
     output.say(found.path)
     facts = [counted(found.records, "record"), byte_size(found.bytes), found.compression]
     output.say(", ".join(filter(None, facts)))
@@ -343,7 +342,7 @@ def verify(
     raise typer.Exit(any(verdict.is_fault for verdict in verdicts) or not is_any_good)
 
 
-def tally(verdicts: list[Verdict]) -> str:
+def tally(verdicts: "list[Verdict]") -> str:
     good = [verdict.checksummed for verdict in verdicts if verdict.status == "ok"]
     faults = counted(sum(verdict.is_fault for verdict in verdicts), "problem")
     if all(good):
@@ -392,7 +391,7 @@ def diff(
     raise typer.Exit(bool(found.tensors or found.values))
 
 
-def _cells(change: Change) -> list[str]:
+def _cells(change: "Change") -> list[str]:
     sides = dict.fromkeys(filter(None, (change.before, change.after)))
     what = " -> ".join(f"{dtype} {output.shape(shape)}" for dtype, shape in sides)
     share = ""

@@ -1,7 +1,6 @@
 """`surefoot run`"""
 
-from __future__ import annotations
-
+# Annotations are not postponed here, since Typer cannot read those on Python 3.9.
 import os
 from typing import Annotated, Any, Optional
 
