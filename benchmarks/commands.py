@@ -27,6 +27,16 @@ with surefoot.Run(folder, keep=None, background=False) as run:
     for step in range(count):
         run.save(step, {"w": tensor}, metrics={"loss": 1 / (step + 1)})
 """
+# Two checkpoints of 4 MB tensors, of which one in fifty has changed, as in fine-tuning.
+MAKE_PAIR = """
+import logging, sys, numpy as np, surefoot
+logging.disable()
+folder, size = sys.argv[1], int(sys.argv[2])
+rows = np.random.default_rng(0).random((2, 1_000_000), np.float32)
+with surefoot.Run(folder, keep=None, background=False) as run:
+    for step in (0, 1):
+        run.save(step, [rows[step * (n % 50 == 0)] for n in range(size // rows[0].nbytes)])
+"""
 
 
 def measure(command):
@@ -86,10 +96,14 @@ def main():
 
         compare("`verify`", ["verify", large], *read)
         compare("`show --stats`", ["show", "--stats", large], *read)
-        compare("`diff`", ["diff", large, large], *read)
         compare("`cp`", ["cp", large, out], *copy, after=clear)
         for name in ("w.safetensors", "w.npz"):
             compare(f"`export` to `{name[1:]}`", ["export", large, out / name], *copy, after=clear)
+        shutil.rmtree(large)
+        measure([sys.executable, "-c", MAKE_PAIR, large, size // 2])
+        files, read = sorted(large.glob("*.data-*")), "`cat` of both"
+        measure(["cat", *files])  # As much as fits is then in the cache, for both alike.
+        compare("`diff`, mostly the same", ["diff", *files], read, ["cat", *files], rounds=3)
 
 
 if __name__ == "__main__":

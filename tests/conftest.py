@@ -26,6 +26,7 @@ SLOW_FILES = [
     "protection/test_outages",
     "hooks/test_unsteady_storage",
     "state/test_keras",
+    "tests/test_manual",
     "frameworks/test_examples",
     "tests/test_packaging",
 ]

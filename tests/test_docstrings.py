@@ -1,6 +1,8 @@
 """The examples in the public docstrings run, each in an empty folder."""
 
 import doctest
+import re
+from pathlib import Path
 
 import pytest
 
@@ -9,21 +11,19 @@ import surefoot
 pytestmark = pytest.mark.portable
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "Keep",
-        "PerWorker",
-        "RecordWriter",
-        "Run",
-        "check",
-        "checkpoints",
-        "load",
-        "read_examples",
-        "read_records",
-        "watch",
-    ],
-)
+SHOWN = [name for name in surefoot.__all__ if ">>>" in (getattr(surefoot, name).__doc__ or "")]
+
+
+def test_every_example_in_the_source_is_among_them():
+    sources = Path(surefoot.__file__).parent.rglob("*.py")
+    shown = sum(len(re.findall(r"(?m)^ *>>> ", file.read_text("utf-8"))) for file in sources)
+    found = [
+        test for name in SHOWN for test in doctest.DocTestFinder().find(getattr(surefoot, name))
+    ]
+    assert shown == sum(len(test.examples) for test in found)
+
+
+@pytest.mark.parametrize("name", SHOWN)
 def test_the_example_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runner = doctest.DocTestRunner()

@@ -18,8 +18,8 @@ import contenders
 import workloads
 
 JOBS = ["save", "cold", "warm", "live", "pause"]
-TIMES = ["flushed save", "save", "cold load", "warm load", "live load", "pause"]
-MEMORY = ["save memory", "load memory"]
+TIMES = ["flushed save", "later save", "save", "cold load", "warm load", "live load", "pause"]
+MEMORY = ["save memory", "load memory", "live memory"]
 
 
 def measure(options):

@@ -10,12 +10,15 @@ class Contender:
     """`load` returns new tensors; `load_into` fills live ones; `start` is a background save."""
 
     load = load_into = start = None
+    saves_again = False  # whether a later save of many small tensors is timed too
 
     def adopt(self, arrays):
         return arrays
 
 
 class Surefoot(Contender):
+    saves_again = True
+
     def __init__(self):
         import psutil  # noqa: F401
 
@@ -33,7 +36,20 @@ class Surefoot(Contender):
         return self.run.save(step, state).result
 
 
+class SurefootOnTorch(Surefoot):
+    def __init__(self):
+        super().__init__()
+        import torch
+
+        self.torch, self.load = torch, None
+
+    def adopt(self, arrays):
+        return {name: self.torch.from_numpy(array) for name, array in arrays.items()}
+
+
 class Safetensors(Contender):
+    saves_again = True
+
     def __init__(self):
         import safetensors.numpy
 
@@ -69,6 +85,23 @@ class TorchSave(Contender):
 
     def load_into(self, folder, state):
         for name, tensor in self.torch.load(f"{folder}/state.pt", mmap=True).items():
+            state[name].copy_(tensor)
+
+
+class SafetensorsOnTorch(TorchSave):
+    saves_again = True
+
+    def __init__(self):
+        super().__init__()
+        import safetensors.torch
+
+        self.library, self.load = safetensors.torch, None
+
+    def save(self, state, folder):
+        self.library.save_file(state, f"{folder}/state.safetensors")
+
+    def load_into(self, folder, state):
+        for name, tensor in self.library.load_file(f"{folder}/state.safetensors").items():
             state[name].copy_(tensor)
 
 
@@ -185,7 +218,9 @@ class Device(Contender):
 
 ALL = {
     "Surefoot": Surefoot,
+    "Surefoot, PyTorch": SurefootOnTorch,
     "safetensors": Safetensors,
+    "safetensors.torch": SafetensorsOnTorch,
     "torch.save": TorchSave,
     "torch.distributed.checkpoint": TorchDistributed,
     "tf.train.Checkpoint": TensorFlow,

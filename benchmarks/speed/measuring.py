@@ -52,9 +52,20 @@ def warm_up(library, folder):
 
 def save(library, shapes, folder):
     prepare(library, folder)
-    seconds, peak = timed(library.save, library.adopt(workloads.arrays(shapes)), folder)
+    state = library.adopt(workloads.arrays(shapes))
+    seconds, peak = timed(library.save, state, folder)
     flush, _ = timed(for_each_file, folder, os.fsync)
-    return {"save": seconds, "flushed save": seconds + flush, "save memory": peak}
+    figures = {"save": seconds, "flushed save": seconds + flush, "save memory": peak}
+    if len(shapes) > 1000 and library.saves_again:  # Only there does the structure cost much.
+        prepare(library, folder + "-again")
+        library.save(state, folder + "-again")
+        for_each_file(folder + "-again", os.fsync)
+        # A peer gets a new folder, since replacing its file would cost it more.
+        folder += "-again" if hasattr(library, "open") else "-new"
+        os.makedirs(folder, exist_ok=True)
+        seconds, _ = timed(library.save, state, folder)
+        figures["later save"] = seconds + timed(for_each_file, folder, os.fsync)[0]
+    return figures
 
 
 def cold(library, shapes, folder):
@@ -64,22 +75,26 @@ def cold(library, shapes, folder):
     return {"cold load": timed(library.load, folder)[0]}
 
 
-def warm(library, shapes, folder):
-    if not library.load:
-        return {}
+def read_into_cache(folder):
     for path in filter(Path.is_file, Path(folder).rglob("*")):
         with open(path, "rb", buffering=0) as file:
             while file.read(1 << 20):
                 pass
+
+
+def warm(library, shapes, folder):
+    if not library.load:
+        return {}
+    read_into_cache(folder)
     return dict(zip(["warm load", "load memory"], timed(library.load, folder)))
 
 
 def live(library, shapes, folder):
     if not library.load_into:
         return {}
-    return {
-        "live load": timed(library.load_into, folder, library.adopt(workloads.arrays(shapes)))[0]
-    }
+    read_into_cache(folder)
+    figures = timed(library.load_into, folder, library.adopt(workloads.arrays(shapes)))
+    return dict(zip(["live load", "live memory"], figures))
 
 
 def pause(library, shapes, folder):

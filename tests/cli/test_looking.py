@@ -294,3 +294,19 @@ def test_the_corpus(corpus, command, tmp_path):
         "results"
     ]
     assert len(results) == len(expected["checkpoints"]) + len(expected["records"])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_diff_measures_a_change_among_blocks_that_are_equal(tmp_path, command, dtype):
+    first = np.ones(3_000_000, dtype)
+    first[5], first[-2] = np.nan, 0.0
+    second = first.copy()
+    second[-1], second[-2] = 4, -0.0
+    for name, values in (("a", first), ("b", second)):
+        with surefoot.Run(tmp_path / name) as run:
+            run.save(1, {"changed": values, "same": first})
+    found = command("diff", tmp_path / "a", tmp_path / "b", "--json", status=1).json
+    [change] = found["tensors"]
+    assert (change["name"], change["elements"], change["largest"]) == ("changed", 1, 3)
+    assert change["relative"] == pytest.approx(3 / np.sqrt(len(first) - 2))
+    assert [(each["first"], each["second"]) for each in found["nan"]] == [(1, 1), (1, 1)]

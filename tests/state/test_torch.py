@@ -316,6 +316,7 @@ def test_cuda_copies_on_a_simulated_stream(monkeypatch):
     state = {"a": torch.arange(6.0).reshape(2, 3).T, "b": torch.tensor(2).bfloat16()}
     expected = save(state).arrays
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     monkeypatch.setattr(torch.Tensor, "copy_", queued_copy)
     monkeypatch.setattr(torch, "empty", empty)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)

@@ -1,5 +1,7 @@
 """Puts a checkpoint in place. The index is the commit."""
 
+from __future__ import annotations
+
 import contextlib
 import errno
 from collections.abc import Callable, Collection, Mapping
@@ -47,22 +49,32 @@ class Written(NamedTuple):
     """Data files that are flushed, and all that the index is to say of them."""
 
     shards: tuple[Shard, ...]
-    contents: bundle.Contents
+    entries: table.Blocks
     tree: Any
     nan: Collection[str]
+    digest: int | None  # equal for two saves of the same tensors; None where there are none
 
 
 class Saved(NamedTuple):
     reference: Reference
     about: Manifest
-    contents: bundle.Contents
+    digest: int | None
     time: float  # by the storage's clock
 
 
 def write_alone(target: Reference, tensors: Mapping[str, Source], tree: Any) -> Written:
-    shard, pieces, nan = native.write_shard(target.store, target.files[0], 0, tensors)
-    # Only sliced tensors need a description beyond their pieces'.
-    return Written((shard,), bundle.Contents(1, {}, {p.name: [p] for p in pieces}), tree, nan)
+    shard, layout, checksums, nan = native.write_shard(target.store, target.files[0], tensors)
+    digest = hash((shard, *checksums)) if checksums else None
+    return Written((shard,), layout.index(checksums), tree, nan, digest)
+
+
+def described(
+    shards: tuple[Shard, ...], contents: bundle.Contents, tree: Any, nan: Collection[str]
+) -> Written:
+    """For the data files of several workers."""
+    pieces = [piece for each in contents.pieces.values() for piece in each]
+    digest = hash(tuple((each.name, each.size, each.crc) for each in pieces)) if pieces else None
+    return Written(shards, table.blocks_of(bundle.index_items(contents))[0], tree, nan, digest)
 
 
 def save(
@@ -77,7 +89,7 @@ def save(
         written = write()
         about = about._replace(shards=written.shards, nan=tuple(sorted(written.nan)))
         blocks = manifest.blocks(about, written.tree)
-        index = table.build(bundle.index_items(written.contents), blocks)
+        index = table.build(written.entries, blocks)
         return {file: shard.size for file, shard in zip(target.files, about.shards)}
 
     def write_index() -> int:
@@ -94,4 +106,4 @@ def save(
         collect.apply(target.store, [undoing])  # Whatever stays is collected after the next commit.
         raise
     catalog.remember(target, about, len(index))
-    return Saved(target, about, written.contents, time)
+    return Saved(target, about, written.digest, time)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Iterable, Iterator
 from json.encoder import encode_basestring_ascii as _json_string
 from typing import Any, NamedTuple
@@ -11,11 +12,15 @@ from typing import Any, NamedTuple
 from surefoot._text import quoted
 from surefoot.codec import dtypes, protos, slices
 from surefoot.codec.dtypes import TensorInfo
-from surefoot.codec.wire import MalformedError, NewerFormatError
+from surefoot.codec.wire import MalformedError, NewerFormatError, varint
 
 MAX_RANK = 64
 MAX_SHARDS = 99_999
 _HEADER_ALIGNMENT = 64
+# An entry of the first data file: its type and short shape, and then its offset, size and checksum.
+_DESCRIPTION = re.compile(rb"\x08[\x00-\x7f]\x12[\x00-\x7f]")
+_VARINT = rb"([\x80-\xff]{0,7}[\x00-\x7f])"
+_PLACE = re.compile(rb"\x20%b\x28%b\x35(.{4})" % (_VARINT, _VARINT), re.DOTALL)
 
 
 class Piece(NamedTuple):
@@ -107,12 +112,25 @@ def parse_index(items: Iterable[tuple[bytes, bytes]]) -> Contents:
     if not 0 <= header.num_shards <= MAX_SHARDS:
         raise MalformedError(f"it claims {header.num_shards} data files")
     contents = Contents(header.num_shards, {}, {}, header.endianness == 1)
-    for key in [key for key in values if not key.startswith(b"\0")]:
-        name = decode_name(key)
-        entry = protos.parse(protos.checkpoint.Entry, values[key])
+    shards, make = header.num_shards, tuple.__new__
+    # Models repeat their shapes, so an entry is matched against those that began the same way.
+    known: dict[bytes, tuple[TensorInfo, int, bytes]] = {}
+    for key, stored in [item for item in values.items() if item[0][:1] != b"\0"]:
+        name = key.decode("utf-8", "surrogateescape")
+        start = stored[: 4 + stored[3]] if len(stored) > 3 else b""
+        if (seen := known.get(start)) and (rest := _PLACE.fullmatch(stored, len(start))):
+            info, size, encoded_size = seen
+            if rest[2] == encoded_size and shards:
+                offset, crc = _number(rest[1]), int.from_bytes(rest[3], "little")
+                contents.tensors[name] = info
+                contents.pieces[name] = [make(Piece, (0, offset, size, crc, *info, name, None))]
+                continue
+        entry = protos.parse(protos.checkpoint.Entry, stored)
         info = contents.tensors[name] = tensor_info(entry.dtype, entry.shape)
         if not entry.slices:
             contents.pieces[name] = [_piece(name, entry, info, None, header.num_shards)]
+            if _PLACE.fullmatch(stored, len(start)) and _DESCRIPTION.match(start):
+                known[start] = info, entry.size, varint(entry.size)
             continue
         contents.pieces[name] = []
         for extents in map(slices.extents_of, entry.slices):
@@ -124,6 +142,13 @@ def parse_index(items: Iterable[tuple[bytes, bytes]]) -> Contents:
             piece = _piece(name, part, TensorInfo(info.dtype, shape), extents, header.num_shards)
             contents.pieces[name].append(piece)
     return contents
+
+
+def _number(encoded: bytes) -> int:
+    value = 0
+    for byte in encoded[::-1]:
+        value = value << 7 | byte & 0x7F
+    return value
 
 
 def decode_name(key: bytes) -> str:

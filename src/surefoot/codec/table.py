@@ -1,7 +1,10 @@
 """LevelDB's sorted table: the container of an index, and of a whole V1 checkpoint."""
 
+from __future__ import annotations
+
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from surefoot.codec.crc import crc32c, mask, masked_crc
 from surefoot.codec.wire import MalformedError, read_varint, varint
@@ -17,8 +20,27 @@ _MAX_KEY_RATIO = 256  # Keys share prefixes, so a small block could spell out en
 Handle = tuple[int, int]  # a block's offset and size
 
 
-def build(items: Iterable[tuple[bytes, bytes]], meta: Mapping[bytes, bytes]) -> bytes:
+class Blocks(NamedTuple):
+    """A table's data blocks, back to back and without their checksums."""
+
+    data: bytes
+    ends: list[tuple[bytes, int]]  # each block's last key, and where the block ends
+
+
+def blocks_of(items: Iterable[tuple[bytes, bytes]]) -> tuple[Blocks, dict[bytes, int]]:
+    """Also gives where each key's value ends, so that a caller can change values in place."""
+    data, ends, value_ends = bytearray(), [], dict[bytes, int]()
+    for group in _grouped(sorted(items)):
+        block, positions = _block(group)
+        value_ends.update((key, len(data) + end) for (key, _), end in zip(group, positions))
+        data += block
+        ends.append((group[-1][0], len(data)))
+    return Blocks(bytes(data), ends), value_ends
+
+
+def build(items: Iterable[tuple[bytes, bytes]] | Blocks, meta: Mapping[bytes, bytes]) -> bytes:
     """A table of `items`. Each value of `meta` is a block that TensorFlow's reader passes over."""
+    data, ends = items if isinstance(items, Blocks) else blocks_of(items)[0]
     out = bytearray()
 
     def add(block: bytes) -> bytes:
@@ -26,9 +48,10 @@ def build(items: Iterable[tuple[bytes, bytes]], meta: Mapping[bytes, bytes]) -> 
         out.extend(block + struct.pack("<BI", _RAW, mask(crc32c(b"\0", crc32c(block)))))
         return handle
 
-    index = [(group[-1][0], add(_block(group))) for group in _grouped(sorted(items))]
+    starts = [0, *(end for _, end in ends)]
+    index = [(key, add(data[start:end])) for start, (key, end) in zip(starts, ends)]
     metaindex = sorted((name, add(value)) for name, value in meta.items())
-    footer = _footer(add(_block(metaindex)) + add(_block(index)))
+    footer = _footer(add(_block(metaindex)[0]) + add(_block(index)[0]))
     return bytes(out) + footer
 
 
@@ -45,8 +68,8 @@ def _grouped(items: list[tuple[bytes, bytes]]) -> Iterator[list[tuple[bytes, byt
             start, size = end, 0
 
 
-def _block(items: list[tuple[bytes, bytes]]) -> bytes:
-    """Every key is written whole: sharing prefixes would cost more time than it saves bytes."""
+def _block(items: list[tuple[bytes, bytes]]) -> tuple[bytes, list[int]]:
+    """Also where each item ends. Keys are written whole, since sharing prefixes takes time."""
     out, restarts = bytearray(), []
     for key, value in items:
         restarts.append(len(out))
@@ -54,8 +77,8 @@ def _block(items: list[tuple[bytes, bytes]]) -> bytes:
         out += bytes(sizes) if max(sizes) < 0x80 else b"".join(map(varint, sizes))
         out += key
         out += value
-    restarts = restarts[::16] or [0]
-    return bytes(out) + struct.pack(f"<{len(restarts) + 1}I", *restarts, len(restarts))
+    ends, restarts = [*restarts[1:], len(out)], restarts[::16] or [0]
+    return bytes(out) + struct.pack(f"<{len(restarts) + 1}I", *restarts, len(restarts)), ends
 
 
 class Table:

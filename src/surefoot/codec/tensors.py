@@ -1,10 +1,14 @@
 """What the code that handles files and the code that handles objects ask of each other."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
 
 from surefoot.codec.dtypes import Array, TensorInfo
-from surefoot.codec.slices import Extents
+from surefoot.codec.slices import Extents, Region
+
+SMALL = 64 << 10  # A smaller tensor costs more in Python than in copying.
 
 Window = tuple[str, Extents]  # a tensor's name, and a box in it; further axes are whole
 
@@ -27,6 +31,19 @@ class Source(Protocol):
         only until the next is asked for. Strings and variants come as one-dimensional object
         arrays of `bytes`.
         """
+
+
+class Dense(NamedTuple):
+    """A small `Source` that lies whole in the host's memory. Many are handled as one."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    size: int
+    memory: Any  # a contiguous buffer
+    owner: Any  # what keeps that alive
+
+    def chunks(self) -> Iterator[Array]:
+        return iter((np.frombuffer(b"".join((self.memory,)), np.uint8),))
 
 
 class Stored(Protocol):
@@ -52,3 +69,26 @@ class Windowed(Protocol):
 
     def read_windows(self, windows: Iterable[Window]) -> dict[Window, Array]:
         """As `Stored.read`."""
+
+
+@runtime_checkable
+class Streamed(Protocol):
+    """A checkpoint that can be verified first, and then read to where its tensors belong."""
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether reading it twice is dear."""
+
+    def read(self, names: Iterable[str]) -> dict[str, Array]: ...
+
+    def check(self, names: Iterable[str]) -> None:
+        """Verifies these tensors in bounded memory."""
+
+    def is_in_one_piece(self, name: str) -> bool:
+        """Whether its bytes are stored in a row, just as they lie in memory."""
+
+    def read_into(self, targets: Mapping[str, Array]) -> None:
+        """Fills flat `uint8` arrays with tensors that are in one piece, and then checks them."""
+
+    def regions(self, name: str) -> Iterator[tuple[Region, Array]]:
+        """A tensor in bounded blocks. None is to be trusted until the last has come."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from surefoot import _threads
 from surefoot._text import counted, quoted
 from surefoot._zipping import zip_exactly
 from surefoot.catalog import leases
@@ -20,6 +21,8 @@ from surefoot.commands.others import kind_of
 from surefoot.commands.progress import Progress
 from surefoot.commands.show import as_numbers
 from surefoot.formats.base import Reader
+
+_INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80}
 
 
 class Change(NamedTuple):
@@ -71,17 +74,13 @@ class _Side:
         return self._reader.tensors[self.names[key]] if key in self.names else None
 
     def blocks(self, key: str) -> Iterator[Array]:
-        self.nan[key] = 0
-        for block in self._reader.blocks(self.names[key]):
-            with np.errstate(invalid="ignore"):
-                self.nan[key] += int(np.count_nonzero(block != block))
-            yield block
+        return self._reader.blocks(self.names[key])
 
     def count_nan(self, key: str) -> int:
         """Reads the tensor, unless comparing it has."""
         info = self.info(key)
-        if info and key not in self.nan and ("float" in info.dtype or "complex" in info.dtype):
-            collections.deque(self.blocks(key), maxlen=0)
+        if info and key not in self.nan and _is_float(info.dtype):
+            self.nan[key] = sum(map(_count_nan, self.blocks(key)))
         return self.nan.get(key, 0)
 
     def narrow_to(self, other: _Side) -> str | None:
@@ -117,7 +116,9 @@ def compare(first_path: str, second_path: str, progress: Progress) -> Comparison
         if is_foreign and first.names.keys().isdisjoint(second.names):
             note = first.narrow_to(second) or second.narrow_to(first)
         names = sorted({*first.names, *second.names})
-        changes = [change for name in names if (change := _change(name, first, second))]
+        found: dict[str, Change | None] = {}
+        _threads.for_each(lambda name: found.setdefault(name, _change(name, first, second)), names)
+        changes = [change for name in names if (change := found[name])]
         counts = [NaNs(name, first.count_nan(name), second.count_nan(name)) for name in names]
     values = _value_changes(first.values, second.values)
     nan = [each for each in counts if each.first or each.second]
@@ -148,34 +149,90 @@ def _change(name: str, first: _Side, second: _Side) -> Change | None:
     if before.shape != after.shape:
         return Change(name, "reshaped", before, after)
     change = Change(name, "changed" if before == after else "retyped", before, after)
-    # `strict` also drives the second tensor to its end, where its checksum is checked.
+    # `zip_exactly` also drives the second tensor to its end, where its checksum is checked.
     pairs = zip_exactly(first.blocks(name), second.blocks(name))
     numeric = [bool(dtypes.BY_NAME[info.dtype].width) for info in (before, after)]
     if all(numeric):
-        change = _measured(change, pairs)
+        change = _measured(change, pairs, first, second)
     elif not any(numeric):
         change = change._replace(elements=sum(int((a != b).sum()) for a, b in pairs))
     return change if change.elements or before != after else None
 
 
-def _measured(change: Change, pairs: Iterable[tuple[Array, Array]]) -> Change:
-    elements, largest, distance, size = 0, 0.0, 0.0, 0.0
+def _measured(
+    change: Change, pairs: Iterable[tuple[Array, Array]], one: _Side, other: _Side
+) -> Change:
+    name, elements, largest, distance, size = change.name, 0, 0.0, 0.0, 0.0
+    one.nan[name] = other.nan[name] = 0
+    equal: set[int] = set()
     with np.errstate(all="ignore"):
-        for first, second in pairs:
-            a, b = as_numbers(first), as_numbers(second)
-            # Large integers that differ may round to one float.
-            integers = first.dtype.kind in "iu" and first.dtype == second.dtype
-            differs = first != second if integers else (a != b) & ~(np.isnan(a) & np.isnan(b))
-            size += float(np.square(np.abs(a)).sum(where=np.isfinite(a)))
-            if differs.any():
-                first, second = first[differs], second[differs]
-                if integers:
-                    exact = np.maximum(first, second) - np.minimum(first, second)
-                    gaps = exact.view(f"u{exact.itemsize}").astype(np.float64)
-                else:
-                    gaps = np.abs(a[differs] - b[differs])
+        for number, (first, second) in enumerate(pairs):
+            one.nan[name] += (count := _count_nan(first))
+            if _have_same_bytes(first, second):
+                other.nan[name] += count
+                equal.add(number)
+                continue
+            other.nan[name] += _count_nan(second)
+            size += _squared_norm(first)
+            if first.dtype == second.dtype:  # Only where the bits differ can the values.
+                unlike = np.flatnonzero(_words(first) != _words(second))
+                if first.itemsize <= 8 and len(unlike) < len(first) // 2:
+                    first, second = first[unlike], second[unlike]
+            if len(gaps := _gaps(first, second)):
                 elements += len(gaps)
                 largest = float(np.maximum(largest, gaps.max()))  # A NaN stays.
                 distance += float(np.square(gaps).sum())
+        if equal and elements:  # Only a tensor that has changed needs its norm.
+            size += sum(_squared_norm(b) for n, b in enumerate(one.blocks(name)) if n in equal)
     relative = math.sqrt(distance / size) if size else None
     return change._replace(elements=elements, largest=largest, relative=relative)
+
+
+def _gaps(first: Array, second: Array) -> Array:
+    """How far apart each pair of elements that differ is."""
+    if first.dtype.kind in "iu" and first.dtype == second.dtype:
+        # Large integers that differ may round to one float.
+        exact = (np.maximum(first, second) - np.minimum(first, second))[first != second]
+        return np.asarray(exact.view(f"u{exact.itemsize}"), np.float64)
+    a, b = as_numbers(first), as_numbers(second)
+    differs = (a != b) & ~(np.isnan(a) & np.isnan(b))
+    return np.asarray(np.abs(a[differs] - b[differs]))
+
+
+def _words(block: Array) -> Array:
+    return np.ascontiguousarray(block).view(f"u{min(block.itemsize, 8)}")
+
+
+def _have_same_bytes(first: Array, second: Array) -> bool:
+    if first.dtype != second.dtype:
+        return False
+    word = "u8" if first.nbytes % 8 == 0 else "u1"
+    return bool(np.array_equal(_words(first).view(word), _words(second).view(word)))
+
+
+def _is_float(dtype: str) -> bool:
+    return "float" in dtype or "complex" in dtype
+
+
+def _count_nan(block: Array) -> int:
+    """Nearly every block has none, which shows far sooner than each element can be tested."""
+    if not (_is_float(block.dtype.name) and block.size):
+        return 0
+    with np.errstate(invalid="ignore"):
+        if block.dtype.name in _INFINITY:
+            # As integers, NaN lies beyond the infinity of its sign.
+            bits, most = _words(block), _INFINITY[block.dtype.name]
+            if bits.view("i2").max() <= most and bits.max() <= 0x8000 | most:
+                return 0
+        elif block.dtype.kind == "f" and block.itemsize >= 4 and not np.isnan(block.max()):
+            return 0
+        return int(np.count_nonzero(block != block))
+
+
+def _squared_norm(block: Array) -> float:
+    values = as_numbers(block)
+    values = np.abs(values) if values.dtype.kind == "c" else values
+    total = float(np.einsum("i,i", values, values))
+    return (
+        total if math.isfinite(total) else float(np.square(values).sum(where=np.isfinite(values)))
+    )

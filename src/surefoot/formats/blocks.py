@@ -17,21 +17,21 @@ BLOCK = 1 << 21  # elements
 
 
 def of_array(whole: Array) -> Iterator[Array]:
-    return ((whole[box] if box else whole).reshape(-1) for box in _boxes(whole.shape))
+    return ((whole[box] if box else whole).reshape(-1) for box in boxes(whole.shape))
 
 
 def sizes(shape: tuple[int, ...]) -> Iterator[int]:
     """How many elements each block has."""
-    return (math.prod(slices.shape_of(box)) for box in _boxes(shape))
+    return (math.prod(slices.shape_of(box)) for box in boxes(shape))
 
 
 def of_parts(parts: "list[Part]", shape: tuple[int, ...]) -> Iterator[Array]:
-    return (_gather(box, parts) for box in _boxes(shape))
+    return (_gather(box, parts) for box in boxes(shape))
 
 
 def counts(shape: tuple[int, ...]) -> Iterator[int]:
     """The number of elements in each block."""
-    return (math.prod(slices.shape_of(box)) for box in _boxes(shape))
+    return (math.prod(slices.shape_of(box)) for box in boxes(shape))
 
 
 class Part:
@@ -73,7 +73,7 @@ def _gather(box: Region, parts: list[Part]) -> Array:
     return block.reshape(-1)
 
 
-def _boxes(shape: tuple[int, ...]) -> Iterator[Region]:
+def boxes(shape: tuple[int, ...]) -> Iterator[Region]:
     """Each is a run of at most `BLOCK` elements in C order."""
     if not shape:
         yield ()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import re
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from surefoot.codec.wire import MalformedError
 from surefoot.formats import blocks, reading
 from surefoot.formats.base import Format, Listing, Reader, Reference
 from surefoot.formats.shards import ShardReader
-from surefoot.storage import Store, find
+from surefoot.storage import Store, find, outages
 
 INDEX, META, DATA = ".index", ".meta", ".data-"
 PENDING = ".pending"  # This mark stands from before a save until the pruning after it has ended.
@@ -110,6 +110,30 @@ class BundleReader:
         with reading.explained(self._store, self._index):
             return {name: self._whole(name, values) for name in wanted}
 
+    @property
+    def is_slow(self) -> bool:
+        return self._store.is_remote or outages.may_hang(self.path)
+
+    def check(self, names: Iterable[str]) -> None:
+        wanted = reading.known_names(self.path, names, self.tensors)
+        pieces = [piece for name in wanted for piece in self.contents.pieces[name]]
+        self._require_room(self._store, pieces, keep=True)
+        shards = ShardReader(self._store, self.data_files, self.contents.big_endian, cached=True)
+        shards.read(pieces, keep=False)
+        self._require_cover(wanted)
+
+    def is_in_one_piece(self, name: str) -> bool:
+        return self.contents.pieces[name][0].extents is None and not self.contents.big_endian
+
+    def read_into(self, targets: Mapping[str, Array]) -> None:
+        pieces = {self.contents.pieces[name][0]: memory for name, memory in targets.items()}
+        ShardReader(self._store, self.data_files, big_endian=False, cached=True).read_into(pieces)
+
+    def regions(self, name: str) -> Iterator[tuple[slices.Region, Array]]:
+        boxes = blocks.boxes(self.tensors[name].shape)
+        for block, box in zip(self.blocks(name), boxes):  # The blocks are checked as they run out.
+            yield box, block.reshape(slices.shape_of(box))
+
     def read_windows(self, windows: Iterable[Window]) -> dict[Window, Array]:
         """Reads only the slices that reach into the windows."""
         found: dict[Window, Array] = {}
@@ -155,9 +179,12 @@ class BundleReader:
     def verify(self, copy: Store | None = None) -> None:
         everything = [piece for pieces in self.contents.pieces.values() for piece in pieces]
         self._fetch(copy or self._store, everything, keep=False)
+        self._require_cover(self.tensors)
+
+    def _require_cover(self, names: Iterable[str]) -> None:
         with reading.explained(self._store, self._index):
-            for name, pieces in self.contents.pieces.items():
-                if pieces[0].extents is not None:
+            for name in names:
+                if (pieces := self.contents.pieces[name])[0].extents is not None:
                     regions = [self._region(piece) for piece in pieces]
                     reading.require_cover(name, regions, self.tensors[name].shape)
 
@@ -191,6 +218,11 @@ class BundleReader:
         return reading.assemble(name, parts, self.tensors[name])
 
     def _fetch(self, store: Store, pieces: list[Piece], *, keep: bool) -> dict[Piece, Array]:
+        self._require_room(store, pieces, keep=keep)
+        return ShardReader(store, self.data_files, self.contents.big_endian).read(pieces, keep=keep)
+
+    def _require_room(self, store: Store, pieces: list[Piece], *, keep: bool) -> None:
+        """Checks that the files can hold `pieces`, and adds the files' headers to those."""
         used, needed = {0, *(piece.shard for piece in pieces)}, {}
         for number, shard in enumerate(self.manifest.shards if self.manifest else ()):
             # A worker does not look into the files that hold nothing for it.
@@ -202,7 +234,6 @@ class BundleReader:
         if keep and sum(piece.size for piece in pieces) > _MAX_SHARING * sum(needed.values()):
             raise reading.damage(store, self._index, "its tensors overlap")
         self._require_sizes(store, needed)  # No memory is allocated on the index's word alone.
-        return ShardReader(store, self.data_files, self.contents.big_endian).read(pieces, keep=keep)
 
     def _require_sizes(self, store: Store, needed: dict[int, int]) -> None:
         for number, size in needed.items():
@@ -219,5 +250,6 @@ def _ends(pieces: Iterable[Piece]) -> dict[int, int]:
     """How long each data file must be to hold `pieces`."""
     ends: dict[int, int] = {}
     for piece in pieces:
-        ends[piece.shard] = max(ends.get(piece.shard, 0), piece.offset + piece.size)
+        if (end := piece.offset + piece.size) > ends.get(piece.shard, -1):
+            ends[piece.shard] = end
     return ends

@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-import bisect
-import collections
 import functools
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from surefoot.codec import dtypes, strings
-from surefoot.codec.bundle import Piece, alignment, safetensors_header
-from surefoot.codec.crc import crc32c, mask, masked_crc
+from surefoot.codec.crc import crc32c, mask
+from surefoot.codec.dtypes import Array
 from surefoot.codec.manifest import Shard
-from surefoot.codec.tensors import Source
+from surefoot.codec.tensors import Dense, Source
 from surefoot.formats import bundle
 from surefoot.formats.base import Listing, Reference
+from surefoot.formats.layout import STRIDE, Layout, layout_of
 from surefoot.storage import Store
+from surefoot.storage.protocol import Sink
 
 _PREFIX = re.compile(r"ckpt\.(\d{4}|[1-9]\d{4,18})\.([0-9a-z]{6})-(0|[1-9]\d{0,18})", re.ASCII)
-_STRIDE = 512 << 10  # So much is checksummed and then written while it is in the processor's cache.
-_SAMPLE_BYTES = 128 << 10  # looked at for NaN, shared evenly by the tensors
-_WIDEST = 16  # bytes in an element
 _FLOATS = {name for name in dtypes.BY_NAME if "float" in name or "complex" in name}
 
 
@@ -76,80 +73,93 @@ class _Native(bundle.BundleFormat):
 NATIVE = _Native()
 
 
-def write_shard(
-    store: Store, file: str, number: int, tensors: Mapping[str, Source]
-) -> tuple[Shard, list[Piece], set[str]]:
-    """Writes and flushes a data file, checksumming on the way. Also names the tensors with NaN."""
-    ranks = {dtype: -alignment(dtype) for dtype in dtypes.BY_NAME}
+class WrittenShard(NamedTuple):
+    shard: Shard
+    layout: Layout
+    checksums: list[int]  # masked, in the file's order
+    nan: set[str]  # the tensors in whose samples there is NaN
+
+
+def write_shard(store: Store, file: str, tensors: Mapping[str, Source]) -> WrittenShard:
+    """Writes and flushes a data file, checksumming on the way."""
     encoded: dict[str, tuple[bytes, int]] = {}
-    layout = []
-    for name in sorted(tensors, key=lambda name: ranks[tensors[name].dtype]):
-        source = tensors[name]
-        size = dtypes.byte_count(source.dtype, source.shape)
-        if not size and not dtypes.BY_NAME[source.dtype].width:
-            items = [item for chunk in source.chunks() for item in chunk]
-            encoded[name] = strings.encode(source.dtype, items)
-            size = len(encoded[name][0])
-        layout.append((name, source.dtype, source.shape, size))
-    header = safetensors_header(layout)
-    pieces, offset = [], len(header)
-    total = sum(size for *_, size in layout)
-    sampler = _Sampler(len(layout) + total // _STRIDE)
-    with store.create(file, len(header) + total) as sink:
-        sink.write(header)
-        for name, dtype, shape, size in layout:
-            if name in encoded:
-                data, checksum = encoded.pop(name)
+
+    def size_of(name: str, source: Source) -> int:
+        if dtypes.BY_NAME[source.dtype].width:
+            return dtypes.byte_count(source.dtype, source.shape)
+        items = [item for chunk in source.chunks() for item in chunk]
+        encoded[name] = strings.encode(source.dtype, items)
+        return len(encoded[name][0])
+
+    layout = layout_of(
+        tuple(
+            (
+                name,
+                each.dtype,
+                each.shape,
+                each.size if type(each) is Dense else size_of(name, each),
+            )
+            for name, each in tensors.items()
+        )
+    )
+    checksums: list[int] = []
+    nan: set[str] = set()
+    with store.create(file, layout.size) as sink:
+        sink.write(layout.header)
+        for number, (dtype, names, spans, is_packed) in enumerate(layout.groups):
+            if names[0] in encoded:
+                data, checksum = encoded.pop(names[0])
                 sink.write(data)
+                checksums.append(checksum)
+            elif is_packed:
+                view = memoryview(b"".join([_bytes_of(tensors[name]) for name in names]))
+                _require_size(names[0], len(view), spans[-1].stop)
+                sums = np.array(list(map(crc32c, map(view.__getitem__, spans))), np.uint64)
+                checksums += mask(sums).tolist()  # type: ignore[arg-type, attr-defined]
+                if dtype in _FLOATS:
+                    places, owners = layout.samples(number)
+                    nan.update(names[n] for n in set(owners[_is_nan(view, dtype, places)].tolist()))
+                sink.write(view)
             else:
-                crc = written = 0
-                for chunk in tensors[name].chunks():
-                    view = chunk.data
-                    written += len(view)
-                    while len(view) > _STRIDE:
-                        crc = crc32c(view[:_STRIDE], crc)
-                        sampler.add(name, dtype, view)
-                        sink.write(view[:_STRIDE])
-                        view = view[_STRIDE:]
-                    crc = crc32c(view, crc)
-                    sampler.add(name, dtype, view)
-                    sink.write(view)
-                if written != size:
-                    raise ValueError(f"Tensor {name!r} changed size while it was being saved")
-                checksum = mask(crc)
-            pieces.append(Piece(number, offset, size, checksum, dtype, shape, name))
-            offset += size
-    return Shard(offset, len(header), masked_crc(header)), pieces, sampler.found()
+                crc, samples = _write_large(
+                    sink, names[0], tensors[names[0]], spans[0].stop, layout
+                )
+                checksums.append(mask(crc))
+                if dtype in _FLOATS and _is_nan(samples, dtype, slice(None)).any():
+                    nan.add(names[0])
+    shard = Shard(layout.size, len(layout.header), layout.header_crc)
+    return WrittenShard(shard, layout, checksums, nan)
 
 
-class _Sampler:
-    """Notices NaN in the tensors that are being written, from a sample of each.
+def _bytes_of(source: Source) -> Any:
+    if type(source) is Dense:
+        return source.memory
+    return b"".join([chunk.tobytes() for chunk in source.chunks()])
 
-    A diverged run has NaN nearly everywhere, so a little from each stretch of a tensor shows it.
-    The samples are gathered and tested together, since a call to NumPy for each tensor would take
-    a tenth as long as saving a small one does.
-    """
 
-    def __init__(self, stretches: int) -> None:
-        self._size = max(1, _SAMPLE_BYTES // max(1, stretches) // _WIDEST) * _WIDEST
-        self._samples: dict[str, bytearray] = collections.defaultdict(bytearray)
-        self._owners: dict[str, list[tuple[int, str]]] = collections.defaultdict(list)
+def _write_large(
+    sink: Sink, name: str, source: Source, size: int, layout: Layout
+) -> tuple[int, bytearray]:
+    """Returns the checksum, and a sample of each stretch. A diverged run has NaN all over."""
+    crc, written, samples = 0, 0, bytearray()
+    for chunk in source.chunks():
+        view = chunk.data
+        written += len(view)
+        for start in range(0, len(view), STRIDE):
+            stretch = view[start : start + STRIDE]
+            crc = crc32c(stretch, crc)
+            samples += stretch[: layout.sample_size]
+            sink.write(stretch)
+    _require_size(name, written, size)
+    return crc, samples
 
-    def add(self, name: str, dtype: str, stretch: memoryview) -> None:
-        samples = self._samples[dtype]
-        samples += stretch[: self._size]
-        self._owners[dtype].append((len(samples), name))
 
-    def found(self) -> set[str]:
-        """The names of the tensors whose samples hold NaN."""
-        names = set()
-        for dtype in _FLOATS & self._samples.keys():
-            values = np.frombuffer(self._samples[dtype], dtypes.numpy_dtype(dtype))
-            with np.errstate(invalid="ignore"):
-                offsets = (np.flatnonzero(np.isnan(values)) * values.itemsize).tolist()
-            first = 0
-            for end, name in self._owners[dtype] if offsets else ():
-                if (following := bisect.bisect_left(offsets, end)) > first:
-                    names.add(name)
-                first = following
-        return names
+def _require_size(name: str, found: int, size: int) -> None:
+    if found != size:
+        raise ValueError(f"Tensor {name!r} or a neighbour changed size while it was being saved")
+
+
+def _is_nan(data: memoryview | bytearray, dtype: str, places: Array | slice) -> Array:
+    with np.errstate(invalid="ignore"):
+        found: Array = np.isnan(np.frombuffer(data, dtypes.numpy_dtype(dtype))[places])
+    return found

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from surefoot import state
+from surefoot import _collector, state
 from surefoot._logging import log
 from surefoot.catalog import leases, locating, sidecars
 from surefoot.catalog.scan import Catalog
@@ -16,7 +18,10 @@ from surefoot.formats import reading
 from surefoot.formats.base import Reader, Reference
 from surefoot.state import Options, Rename
 from surefoot.state.workers import Worker
+from surefoot.storage import outages
 from surefoot.storage.paths import PathArgument
+
+_BRIEF_ELEMENTS = 100_000_000
 
 
 class Checkpoint:
@@ -147,6 +152,7 @@ def load(
     Args:
         path: A folder, a prefix, any one file of a checkpoint, or a SavedModel's folder.
         into: Objects to fill. Nothing in them is assigned until all has verified and matched.
+            A large state is then read again, straight into them, and so needs no second copy.
         strict: If false, takes what fits, casts between float types, and logs what it left.
         rename: Maps the start of a saved name to another, as `{"module.": ""}` does, or is a
             function from a whole name, such as `model/fc.weight`, to a new one.
@@ -170,8 +176,14 @@ def load(
 
 
 def restore(reference: Reference, into: Any, options: Options, worker: Worker | None = None) -> Any:
-    with leases.while_reading(reference):
-        return state.restore(reference.open(), into, worker, options)
+    with leases.while_reading(reference), contextlib.ExitStack() as quiet:
+        # Other threads may be making garbage, so the collector waits only for a load that is brief.
+        if not (reference.store.is_remote or outages.may_hang(reference.path)):
+            quiet.enter_context(_collector.paused())
+        reader = reference.open()
+        if sum(math.prod(info.shape) for info in reader.tensors.values()) > _BRIEF_ELEMENTS:
+            quiet.close()
+        return state.restore(reader, into, worker, options)
 
 
 def plain_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:

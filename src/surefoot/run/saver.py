@@ -55,7 +55,7 @@ class Saver:
         self._committed: Name | None = None
         self._previous: Checkpoint | None = None  # the one last saved or resumed from
         self._digest: int | None = None  # of the tensors last saved
-        self._has_begun = self._is_stale = False
+        self._has_begun = self._has_saved = self._is_stale = False
         self.housekeeper = Housekeeper(self._catalog, scan, self._writer, keep)
         self._room = room.Room(self._catalog, self._writer, keep)
         # A notebook drops its Run unclosed, and the next must not take it for a second writer.
@@ -241,9 +241,8 @@ class Saver:
 
     def _warn_after_saving(self, saved: commit.Saved) -> None:
         previous, step = self._previous, saved.about.step
-        pieces = [piece for each in saved.contents.pieces.values() for piece in each]
-        digest = hash(tuple((piece.name, piece.size, piece.crc) for piece in pieces))
-        is_same = bool(pieces) and digest == self._digest
+        digest = saved.digest
+        is_same = digest is not None and digest == self._digest
         if previous and (new := sorted(set(saved.about.nan).difference(previous._about.nan))):
             _warn_of_nan(step, new, previous.step, previous.path)
         elif previous and is_same and previous.step != step and not self._is_stale:
@@ -255,7 +254,8 @@ class Saver:
                 step,
                 quoted(self._store.locate()),
             )
-        if self._digest is None:
+        if not self._has_saved:
+            self._has_saved = True
             self._room.warn_if_short(saved.about, 1 + sum(each.size for each in saved.about.shards))
         self._is_stale &= is_same
         self._digest = digest

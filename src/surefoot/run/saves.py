@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from surefoot import _exit, _threads
+from surefoot import _collector, _exit, _threads
 from surefoot._logging import log
 from surefoot._text import cause, quoted, remedy
 from surefoot.codec import dtypes
@@ -87,7 +87,7 @@ class Saves:
         # The interrupted save may be using the snapshot's buffer, so a handler takes no snapshot.
         background = self._background and not (interrupting or _exit.shutting_down())
         earlier = [job for job in self._unfinished if not job.done()]
-        with self._turn():
+        with self._turn(), _collector.paused():
             captured = self._team.capture(state) if self._team else capture(state)
             self._warn_of_omissions(captured)
             try:

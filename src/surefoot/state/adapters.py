@@ -13,7 +13,7 @@ from typing import Any
 from surefoot._text import printable
 from surefoot.codec import slices
 from surefoot.codec.dtypes import Array
-from surefoot.codec.slices import Extents
+from surefoot.codec.slices import Extents, Region
 from surefoot.codec.tensors import Source
 
 
@@ -24,6 +24,20 @@ class Leaf(ABC):
     dtype: str
     shape: tuple[int, ...]
     tracked = False  # Whether it is saved in TensorFlow's object graph.
+    is_live = False  # Whether it is to be filled, even though it is part of an object's state.
+    keeps_array = True  # Whether what `like` returns may go on using the array's memory.
+
+    @property
+    def in_place(self) -> bool:
+        """Whether `fill` writes into `value`. If so, `memory` and `fill_region` can too."""
+        return False
+
+    def memory(self) -> Array | None:
+        """Its own bytes, about to be overwritten, if they lie in a row in the host's memory."""
+        return None
+
+    def fill_region(self, region: Region, block: Array) -> None:
+        raise NotImplementedError
 
     @abstractmethod
     def source(self) -> Source:

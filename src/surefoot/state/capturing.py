@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from surefoot._text import quoted
 from surefoot.codec.crc import crc32c
 from surefoot.codec.dtypes import BY_NAME
-from surefoot.codec.tensors import Source
+from surefoot.codec.tensors import Dense, Source
 from surefoot.state import containers, frameworks, graphs, records, scalars, workers
 from surefoot.state.adapters import Leaf, Stateful
 from surefoot.state.frameworks.numpy import ArrayLeaf
@@ -42,6 +42,7 @@ def capture(state: Any, worker: Worker | None = None, *, sample: bool = False) -
     each node of kind `workers`.
     """
     own = _Walk(None, False)
+    own.takes_shortcuts = worker is None
     walk = _Walk(own, several=worker is not None, sample=sample)
     tree = walk.visit_all(state, Place())
     tree = {"kind": "none", "value": None} if tree is None else tree
@@ -66,10 +67,12 @@ class _Walk:
         self.samples: dict[str, int] = {}  # a checksum of each top-level entry's plain values
         self.entries: list[tuple[str, Any]] = []
         self.omissions: dict[str, str] = {}  # by what is left out, with its first place added
+        # Workers share tensors out in slices, and so need them as `visit` gives them.
+        self.takes_shortcuts = not several
         self._is_trial = False
         self._extras_open = 0
         self._extras_seen: dict[int, Any] = {}
-        self._leaves: dict[str, Leaf] = {}
+        self._leaves: dict[str, Leaf | Dense] = {}
         # Keys are kept and places are not, since the garbage collector skips plain tuples.
         self._keys: dict[str, tuple[Any, ...]] = {}
         self._objects: list[tuple[Stateful, dict[str, Any]]] = []
@@ -109,7 +112,8 @@ class _Walk:
 
     def finish(self) -> dict[str, Source]:
         """What has to wait for the whole walk, since one entry can depend on a later one."""
-        names = {id(leaf.value): name for name, leaf in self._leaves.items()}
+        slow = {name: self._leaves[name] for name in self._keys}
+        names = {id(leaf.value): name for name, leaf in slow.items() if isinstance(leaf, Leaf)}
         sources: dict[str, Source] = {}
         if self._tracked:
             from surefoot.state.frameworks.tensorflow_saving import Saving
@@ -122,11 +126,13 @@ class _Walk:
             parameters = adapter.parameters(lambda variable: names.get(id(variable), ""))
             if parameters is not None:
                 node["parameters"] = parameters
-        for name, leaf in self._leaves.items():
+        if sources and (taken := sources.keys() & self._leaves.keys()):
+            refusal = Refusal("has the name of one of TensorFlow's tensors.", "Rename it.")
+            raise Place(self._keys.get(min(taken), (min(taken),))).unsupported(refusal)
+        sources.update(cast("dict[str, Source]", self._leaves))
+        for name, leaf in slow.items():
             try:
-                if name in sources:
-                    raise Refusal("has the name of one of TensorFlow's tensors.", "Rename it.")
-                sources[name] = self._checked_sharding(leaf.source())
+                sources[name] = self._checked_sharding(cast(Leaf, leaf).source())
             except Refusal as refusal:
                 raise Place(self._keys[name]).unsupported(refusal) from None
         return sources
@@ -190,7 +196,7 @@ class _Walk:
         self._value_count += len(entries)
         while self._value_count > _CHECKED_FROM and self._unchecked:
             containers.check_size(*self._unchecked.pop())
-        items = [self.visit(item, place.child(key)) for key, item in entries.items()]
+        items = self._items(entries, place)
         if type(value) not in (dict, list, tuple):
             for name in containers.unsaved_attributes(value, kind):
                 self._omit(f"the attribute {quoted(name)} of {type(value).__name__}", place)
@@ -201,8 +207,10 @@ class _Walk:
         stored_kind = "dict" if kind == "pytree" else kind
         node = {"kind": stored_kind, "items": items, **containers.details(value, kind)}
         if kind not in containers.SEQUENCES:
-            node["keys"] = [scalars.encode(key) for key in entries]
-            if not _COMMON.issuperset(map(type, entries)):
+            kinds = set(map(type, entries))
+            is_text = kinds == {str} and "".join(entries).isascii()
+            node["keys"] = list(entries if is_text else map(scalars.encode, entries))
+            if not _COMMON.issuperset(kinds):
                 for loss in filter(None, map(scalars.loss_in, entries)):
                     self._omit(loss, place)
         if kind == "dataclass" and not self._is_trial:
@@ -210,6 +218,23 @@ class _Walk:
         if kind == "OrderedDict" and hasattr(value, "_metadata"):
             node["metadata"] = self.visit(value._metadata, place.child("_metadata"))
         return node
+
+    def _items(self, entries: dict[Any, Any], place: Place) -> list[Any]:
+        """Small arrays take a shortcut, which gives just what `visit` would."""
+        items, leaves, start = [], self._leaves, None
+        shortcut_for = (frameworks.shortcuts if self.takes_shortcuts else {}).get
+        for key, item in entries.items():
+            if shortcut := shortcut_for(type(item)):
+                if start is None:
+                    start = f"{place.path}/" if place.keys else ""
+                name = start + key if type(key) is str else place.child(key).path
+                is_free = name and name not in leaves and name not in _RESERVED_NAMES
+                if is_free and name.isprintable() and (dense := shortcut.dense(item)):
+                    leaves[name] = dense
+                    items.append({"kind": "tensor", "name": name, **shortcut.annotations})
+                    continue
+            items.append(self.visit(item, place.child(key)))
+        return items
 
     def _add_extras(self, record: Any, node: dict[str, Any], place: Place) -> None:
         for name, value in records.extras(record).items():

@@ -19,6 +19,7 @@ from surefoot.state.adapters import Leaf, Stateful, describe
 from surefoot.state.matching import Plan, Step, adapted, is_plain
 from surefoot.state.nodes import Branch, Object, Tensor
 from surefoot.state.places import Place
+from surefoot.state.streaming import Stream
 from surefoot.state.workers import PerWorker, Scoped
 
 _MOST_LINES = 20
@@ -57,8 +58,8 @@ class LenientPlan(Plan):
         if (tally.left or tally.unused) and (no_weights or not (tally.taken or self.needed)):
             self.problems += tally.left + tally.unused
 
-    def assign(self, arrays: dict[Any, Array]) -> Any:
-        result = super().assign(arrays)
+    def assign(self, arrays: dict[Any, Array], stream: Stream | None = None) -> Any:
+        result = super().assign(arrays, stream)
         tally = self._tally
         # An optimizer's line matters most, and must not be cut off.
         left = sorted(tally.left, key=lambda line: line not in self._optimizers_left)
@@ -208,7 +209,8 @@ class LenientPlan(Plan):
     def _attempt(self) -> Iterator[list[str]]:
         """Gives a list that afterwards holds the problems. With any, the attempt has no effect."""
         lists: list[list[Any]] = [self.problems, self.needed, self.other_counts, self.warnings]
-        lists += [self._leaves, self._waiting, self._tracked, *vars(self._tally).values()]
+        lists += [self.later, self._leaves, self._waiting, self._tracked]
+        lists += vars(self._tally).values()
         lengths, windows = [len(each) for each in lists], len(self.windows)
         problems: list[str] = []
         yield problems

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -22,10 +22,12 @@ from surefoot.state import (
     records,
     scalars,
     settings,
+    streaming,
 )
 from surefoot.state.adapters import Leaf, ShardedLeaf, Stateful, describe
 from surefoot.state.nodes import ABSENT, Branch, Object, Tensor, WorkerItem
 from surefoot.state.places import Place, Refusal
+from surefoot.state.streaming import Stream
 from surefoot.state.workers import PerWorker, Scoped, Worker
 
 # A step does the assignments under one node, and returns the value that goes in its place.
@@ -51,6 +53,8 @@ class Plan:
         self.problems: list[str] = []
         self.warnings: list[str] = []
         self.needed: list[Tensor] = []
+        self.later: list[Tensor] = []  # those of `needed` that can be read as they are assigned
+        self._stream: Stream | None = None
         self.windows: dict[Window, Tensor] = {}
         # These entries were saved by another number of workers than is loading them.
         self.other_counts: list[tuple[Place, int]] = []
@@ -61,7 +65,7 @@ class Plan:
         self._leaves: list[tuple[Leaf, Place]] = []
         self._waiting: list[Callable[[], None]] = []
         self._tracked: list[tuple[str, tuple[int, Any, Place]]] = []  # Each has its scope.
-        self._first: list[Callable[[dict[str, Array]], None]] = []
+        self._first: list[Callable[[], None]] = []
         self._root = self._match(root, target, Place(), None)
         for scope in dict.fromkeys(scope for scope, _ in self._tracked):
             view = Scoped(stored, scope)
@@ -72,16 +76,37 @@ class Plan:
             if obstacle := leaf.obstacle():
                 self._problem(place, obstacle)
 
-    def assign(self, arrays: dict[Any, Array]) -> Any:
-        self._arrays = arrays
+    def assign(self, arrays: dict[Any, Array], stream: Stream | None = None) -> Any:
+        """`stream` reads those of `later` that `arrays` lacks."""
+        self._arrays, self._stream = arrays, stream
         try:
             for load in self._first:
-                load(arrays)
-            return self._root()
+                load()
+            result = self._root()
+            self._flush()
+            return result
         finally:
             arrays.clear()  # The steps and the plan form a cycle, which would keep these in memory.
 
+    def _flush(self) -> None:
+        if self._stream:
+            self._stream.flush()
+
+    def _array(self, name: str) -> Array:
+        is_here = name in self._arrays or not self._stream
+        return self._arrays[name] if is_here else cast(Stream, self._stream).read(name)
+
+    def _fill(self, node: Tensor, leaf: Leaf) -> Any:
+        if self._stream and node.name not in self._arrays:
+            self._stream.add(node, leaf)
+            return leaf.value
+        return leaf.fill(self._arrays[node.name])
+
     def _match(self, node: Any, target: Any, place: Place, owner: Stateful | None) -> Step:
+        if type(node) is Tensor and node.number is None:  # The commonest case goes first.
+            shortcut = frameworks.shortcuts.get(type(target))
+            if isinstance(leaf := shortcut.leaf(target) if shortcut else target, Leaf):
+                return self._leaf(node, leaf, place, owner)
         if node is ABSENT:
             return self._problem(place, "not in the checkpoint")
         if isinstance(target, PerWorker) or isinstance(node, WorkerItem):
@@ -160,9 +185,11 @@ class Plan:
         loading = self._loading(stored, graph, entries)
         for place, text in loading.problems:
             self._problem(place, text)
-        self.needed += [Tensor(scope + n, stored.tensors[n]) for n in sorted(loading.needed)]
+        needed = [Tensor(scope + name, stored.tensors[name]) for name in sorted(loading.needed)]
+        self.needed += needed
+        self.later += [node for node in needed if streaming.size_of(node) >= streaming.LARGE]
         self._variables.update(loading.variables)
-        self._first.append(lambda arrays: loading.assign(dict(stored.inside(arrays))))
+        self._first.append(lambda: loading.assign(lambda name: self._array(scope + name)))
 
     def _loading(self, stored: Scoped, graph: graphs.Graph, entries: Any) -> Any:
         from surefoot.state.frameworks.tensorflow_loading import Loading
@@ -198,7 +225,15 @@ class Plan:
         if owner and owner.grows and 0 in leaf.shape:
             return self._new(node, place)
         self._leaves.append((leaf, place))
-        load = leaf.like if owner else leaf.fill
+        is_live = leaf.is_live or not owner
+        is_same = type(node) is Tensor and node.info == (leaf.dtype, leaf.shape)
+        if is_live and is_same and leaf.in_place and not node.as_bytes:
+            if not leaf.is_live:
+                self._variables[node.name.removeprefix(self._scope)] = leaf.value
+            self.needed.append(node)
+            self.later.append(node)
+            return functools.partial(self._fill, node, leaf)
+        load = leaf.fill if is_live else leaf.like
         if isinstance(node, Tensor):
             self._variables[node.name.removeprefix(self._scope)] = leaf.value
             convert = node.info.shape == leaf.shape and self._conversion(node, leaf, place)
@@ -209,7 +244,10 @@ class Plan:
                 return lambda: load_parts([convert(self._arrays[window]) for window in windows])
             if convert:
                 self.needed.append(node)
-                return lambda: load(convert(self._arrays[node.name]))
+                is_copied = not leaf.keeps_array or (is_live and leaf.in_place)
+                if is_copied and not node.as_bytes and streaming.size_of(node) >= streaming.LARGE:
+                    self.later.append(node)
+                return lambda: load(convert(self._array(node.name)))
         elif not leaf.shape and (array := elements.from_scalar(node, leaf.dtype)) is not None:
             return functools.partial(load, array)
         return self._differ(place, node, describe(leaf.dtype, leaf.shape))
@@ -241,6 +279,7 @@ class Plan:
 
         def load() -> Any:
             value = state()
+            self._flush()
             try:
                 return adapter.load(value)
             except Exception as error:

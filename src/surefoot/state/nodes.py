@@ -104,7 +104,9 @@ def malformed(stored: Stored, error: Exception) -> DamagedError:
 def descendants(node: Any) -> Iterator[Tensor | Object]:
     if isinstance(node, Branch):
         for child in (*node.entries.values(), node.metadata):
-            if isinstance(child, (Tensor, Branch, Object, WorkerItem)):
+            if type(child) is Tensor:
+                yield child
+            elif isinstance(child, (Branch, Object, WorkerItem)):
                 yield from descendants(child)
     elif isinstance(node, Object):
         yield node
@@ -189,13 +191,13 @@ def _from_plain(value: Any, stored: Stored) -> Any:
 
 
 def _parse(node: Any, stored: Stored, depth: int, rank: int | None, scope: str) -> Any:
+    if type(node) is dict and node["kind"] == "tensor":
+        return _tensor(node, stored, scope)
     if isinstance(node, list):
         node = {"kind": "list", "items": node}
     if not isinstance(node, dict) or node["kind"] in scalars.DECODERS:
         return scalars.decode(node)
     kind = _expect(node["kind"], str)
-    if kind == "tensor":
-        return _tensor(node, stored, scope)
     if depth >= MAX_DEPTH:
         raise ValueError("nested too deeply")
     if kind == "workers":
@@ -241,6 +243,8 @@ def _workers(node: dict[str, Any], stored: Stored, depth: int, rank: int | None)
 def _tensor(node: dict[str, Any], stored: Stored, scope: str) -> Tensor:
     name = scope + node["name"]
     info = stored.tensors[name]
+    if len(node) == 2 or (len(node) == 3 and type(node.get("from")) is str):  # the usual ones
+        return Tensor(name, info, node.get("from", ""))
     strings = node.get("strings", "bytes")
     if not re.fullmatch(r"bytes|str|T|[SU]\d{1,9}", strings):
         raise ValueError(f"{strings!r} is not a type of string")

@@ -1,22 +1,27 @@
-"""Loads a checkpoint in three passes, so that the first two can fail and change nothing."""
+"""Matches a checkpoint, verifies it, and only then assigns, so that a fault changes nothing."""
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable
 from typing import Any
 
+from surefoot import _memory
 from surefoot._logging import log
 from surefoot._text import quoted
-from surefoot.codec import slices
+from surefoot.codec import dtypes, slices
 from surefoot.codec.dtypes import Array
-from surefoot.codec.tensors import Stored, Window, Windowed
+from surefoot.codec.tensors import Stored, Streamed, Window, Windowed
 from surefoot.errors import MismatchError
-from surefoot.state import nodes, suggesting
+from surefoot.state import nodes, streaming, suggesting
 from surefoot.state.fitting import Fitting, saved_tree
+from surefoot.state.matching import Plan
 from surefoot.state.nodes import Tensor
 from surefoot.state.options import EXACT, Options
 from surefoot.state.places import Place
 from surefoot.state.workers import ALONE, Worker
+
+_HELD_BYTES = 32 << 20  # So little is read only once.
 
 
 def restore(
@@ -50,16 +55,35 @@ def prepare(
             path=stored.path,
             remedy=suggesting.remedy(fitting, options),
         )
-    needed = {**_read(stored, plan.needed), **_read_windows(stored, plan.windows)}
+    stream, later = None, _to_stream(stored, plan)
+    if isinstance(stored, Streamed) and later:
+        stored.check(later)
+        stream = streaming.Stream(stored)
+    now = [node for node in plan.needed if node.name not in later] if later else plan.needed
+    needed = {**_read(stored, now), **_read_windows(stored, plan.windows)}
 
     def assign() -> Any:
         for warning in plan.warnings:
             log.warning("%s", warning)
         if plan.other_counts and worker and worker.rank == 0:
             _warn_of_other_count(stored, plan.other_counts, worker.size)
-        return plan.assign(needed)
+        return plan.assign(needed, stream)
 
     return assign
+
+
+def _to_stream(stored: Stored, plan: Plan) -> dict[str, None]:
+    """The tensors that are verified now and read again later, rather than held in memory."""
+    infos = collections.Counter(node.info for node in plan.later)
+    size = sum(dtypes.byte_count(*info) * count for info, count in infos.items())
+    if size <= _HELD_BYTES or not isinstance(stored, Streamed):
+        return {}
+    if stored.is_slow and _memory.fits(sum(map(streaming.size_of, plan.needed))):
+        return {}
+    # A tensor may be named twice, and be wanted whole in one of its places.
+    held = collections.Counter(node.name for node in plan.needed)
+    held.subtract(node.name for node in plan.later)
+    return {node.name: None for node in plan.later if not held[node.name]}
 
 
 def _warn_of_other_count(stored: Stored, entries: list[tuple[Place, int]], size: int) -> None:
@@ -94,6 +118,9 @@ def _read(stored: Stored, needed: list[Tensor]) -> dict[str, Array]:
     by_name = {node.name: node for node in needed}
     arrays = stored.read(list(by_name))
     try:
-        return {name: node.decode(arrays[name]) for name, node in by_name.items()}
+        for name, node in by_name.items():
+            if node.as_bytes or node.info[0] == "string":
+                arrays[name] = node.decode(arrays[name])
+        return arrays
     except ValueError as error:
         raise nodes.malformed(stored, error) from error

@@ -12,7 +12,7 @@ import re
 import sys
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from surefoot._text import cause, quoted
@@ -343,6 +343,27 @@ class LocalStore:
             if retry.is_absent(error):
                 raise FileNotFoundError(errno.ENOENT, error.strerror, error.filename) from None
             raise
+
+    def read_along(self, name: str, offset: int, views: Callable[[], Iterable[memoryview]]) -> bool:
+        """Fills each view in turn through one handle, before it asks for the next.
+
+        The caller can thus use each while it is in the processor's cache. False if that did not
+        work, for whatever reason: `read_into` retries, and says what is wrong.
+        """
+
+        def read(path: str) -> bool:
+            with self._system.open_existing(path) as file:
+                file.seek(offset)
+                for view in views():
+                    progress.proceed()
+                    if file.readinto(view) != len(view):
+                        return False
+            return True
+
+        try:
+            return self._once(name, read)
+        except OSError:
+            return False
 
     def _read(self, path: str, offset: int, view: memoryview) -> int:
         progress.proceed()

@@ -13,7 +13,6 @@ from surefoot.catalog.copy import Copier
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.retention import Keep
 from surefoot.catalog.scan import Catalog
-from surefoot.codec.bundle import Contents
 from surefoot.codec.manifest import Manifest
 from surefoot.errors import PathError
 from surefoot.formats.base import Listing
@@ -92,7 +91,7 @@ class MirrorFolder:
         """Lets pruning go by a checkpoint that this run has copied there."""
         copy = entry.reference._replace(store=self.catalog.store)
         time = copy.store.stat(copy.index_file).modified
-        self._newest = commit.Saved(copy, entry.about, Contents(1, {}, {}), time)
+        self._newest = commit.Saved(copy, entry.about, None, time)
 
     def save(self, name: Name, captured: Captured, about: Manifest, size: int) -> commit.Saved:
         """Commits a checkpoint there, in place of the run's own folder."""

@@ -26,7 +26,8 @@ def write_share(team: Team, name: Name, captured: Captured) -> dict[str, Any]:
     assert captured.share
     rank, size = team.worker
     file = name.at(team.store, size).files[rank]
-    shard, pieces, nan = native.write_shard(team.store, file, rank, captured.tensors)
+    shard, layout, checksums, nan = native.write_shard(team.store, file, captured.tensors)
+    pieces = layout.pieces(rank, checksums)
     places = captured.share.slices
     return {
         "shard": shard,
@@ -73,7 +74,7 @@ def add_up(team: Team, captured: Captured, receipts: list[Any]) -> commit.Writte
     # A new tree, since the next attempt needs this one as it is.
     tree = fill(captured.tree) if captured.share.entries else captured.tree
     nan = {name for receipt in receipts for name in receipt["nan"]}
-    return commit.Written(tuple(Shard(*r["shard"]) for r in receipts), contents, tree, nan)
+    return commit.described(tuple(Shard(*r["shard"]) for r in receipts), contents, tree, nan)
 
 
 def differing(receipts: list[Any]) -> list[str]:

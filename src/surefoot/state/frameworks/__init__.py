@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from surefoot.codec.dtypes import Array, TensorInfo
+from surefoot.codec.tensors import Dense
 from surefoot.state import containers
 from surefoot.state.adapters import Leaf, Stateful
 from surefoot.state.places import Refusal
@@ -16,6 +18,18 @@ from surefoot.state.workers import PerWorker
 # Each is a module here with an `adapt(value)`. Keras comes before its backends, since a Keras layer
 # is also a PyTorch module or a TensorFlow trackable.
 _FRAMEWORKS = ("numpy", "random", "keras", "torch", "tensorflow", "flax", "jax", "omegaconf")
+
+
+class Shortcut(NamedTuple):
+    """For a plain class of arrays, of which a state may hold many thousands."""
+
+    dense: Callable[[Any], Dense | None]  # None unless it is small, and lies whole in memory
+    leaf: Callable[[Any], Leaf | None]  # None unless it is an ordinary array
+    annotations: dict[str, Any]
+
+
+# Each framework's module has `SHORTCUTS` of its own, which join these once it is imported.
+shortcuts: dict[type, Shortcut] = {}
 
 
 def adapt(value: Any) -> Leaf | Stateful | str:
@@ -79,4 +93,9 @@ def _module(name: str) -> Any:
 
 @functools.cache
 def _import(name: str) -> Any:
-    return importlib.import_module(f"{__name__}.{name}")
+    module = importlib.import_module(f"{__name__}.{name}")
+    shortcuts.update({k: Shortcut(*v) for k, v in getattr(module, "SHORTCUTS", {}).items()})
+    return module
+
+
+_import("numpy")

@@ -46,6 +46,8 @@ def adapt(value: Any) -> Leaf | Stateful | None:
 class _Variable(Leaf):
     """Seeds and counters are stored as int64 (`widen`), since each backend picks its own type."""
 
+    keeps_array = False
+
     def __init__(self, value: Any, widen: bool = False) -> None:
         self.value, self.shape = value, tuple(value.shape)
         self.dtype = "int64" if widen else value.dtype

@@ -7,13 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from surefoot.codec.dtypes import Array
-from surefoot.codec.tensors import Source
+from surefoot.codec.dtypes import BY_NAME, Array
+from surefoot.codec.slices import Region
+from surefoot.codec.tensors import SMALL, Dense, Source
 from surefoot.state import elements
 from surefoot.state.adapters import Leaf, Stateful
 from surefoot.state.places import Refusal
 from surefoot.state.sources import ArraySource, StringSource
 
+# The types that have been met, and whose bytes are stored just as they lie in memory.
+_NAMES: dict[np.dtype[Any], str] = {}
 _GENERATORS = (np.random.Generator, np.random.BitGenerator)
 
 
@@ -29,10 +32,24 @@ def adapt(value: Any) -> Leaf | Stateful | None:
     return None
 
 
+def _name_of(dtype: np.dtype[Any]) -> str:
+    name = "string" if dtype.kind in "OSTU" else elements.name_of(dtype)
+    if dtype.kind not in "OSTU" and name in BY_NAME and dtype.byteorder != ">":
+        _NAMES[dtype] = name
+    return name
+
+
+def _dense(array: Array) -> Dense | None:
+    name, size = _NAMES.get(array.dtype), array.nbytes
+    if name and 0 < size <= SMALL and array.flags.c_contiguous:
+        return tuple.__new__(Dense, (name, array.shape, size, array, array))
+    return None
+
+
 class ArrayLeaf(Leaf):
     def __init__(self, value: Array) -> None:
         self.value, self.shape = value, value.shape
-        self.dtype = "string" if value.dtype.kind in "OSTU" else elements.name_of(value.dtype)
+        self.dtype = _NAMES.get(value.dtype) or _name_of(value.dtype)
 
     def source(self) -> Source:
         array = np.asarray(self.value)
@@ -46,6 +63,18 @@ class ArrayLeaf(Leaf):
         if hasattr(self.value.dtype, "na_object"):
             raise Refusal("is an array of strings that may be missing.", "Use a list.")
         return {"strings": elements.string_style(self.value)}
+
+    @property
+    def in_place(self) -> bool:
+        return self.dtype != "string" and self.value.flags.writeable
+
+    def memory(self) -> Array | None:
+        array = np.asarray(self.value)
+        is_plain = array.dtype in _NAMES and array.flags.c_contiguous
+        return array.reshape(-1).view(np.uint8) if is_plain else None
+
+    def fill_region(self, region: Region, block: Array) -> None:
+        np.asarray(self.value)[region] = block
 
     def fill(self, array: Array) -> Any:
         # Strings of another width would be cut short.
@@ -93,3 +122,6 @@ class _RandomState(_Generator):
 
 def _algorithm(state: Any) -> Any:
     return state["bit_generator"] if isinstance(state, dict) else state[0]
+
+
+SHORTCUTS: dict[type, Any] = {np.ndarray: (_dense, ArrayLeaf, {})}

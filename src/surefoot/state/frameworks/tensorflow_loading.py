@@ -5,7 +5,7 @@ verified first, and what has no variable yet waits in memory, where TensorFlow w
 """
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -50,6 +50,8 @@ class Loading:
         self.variables: dict[str, Any] = {}  # the target's variables, by tensor name
         self._path, self._infos = stored.path, stored.tensors
         self._arrays: dict[str, Array] = {}
+        self._read: Callable[[str], Array] = lambda name: self._arrays[name]
+        self._unused: set[str] = set()
         self._bound: dict[int, _Pair] = {}
         self._seen: dict[int, Any] = {}  # Holding the objects keeps their ids from being reused.
         self._waiting: dict[int, Waiting] = {}
@@ -85,9 +87,14 @@ class Loading:
         waiting.update(slot.node for _, slot in self._slots)
         self.needed.update(name for n in waiting for name in self.graph[n].tensors.values())
 
-    def assign(self, arrays: dict[str, Array]) -> None:
-        self._arrays = {name: arrays[name] for name in self.needed}
-        self._apply()
+    def assign(self, read: Callable[[str], Array]) -> None:
+        """Each tensor is read as it is used. Those that wait for their variables are kept."""
+        self._read, self._unused = read, set(self.needed)
+        try:
+            self._apply()
+            self._arrays = {name: read(name) for name in self._unused}
+        finally:
+            self._read = lambda name: self._arrays[name]
 
     def load_new(self, number: int, item: Any) -> None:
         """Loads an object that has just been made, perhaps inside a `tf.function`."""
@@ -120,7 +127,7 @@ class Loading:
 
     def tensors(self, number: int) -> dict[str, Any]:
         return {
-            ending: from_array(self._arrays[name], tf.as_dtype(self._infos[name].dtype))
+            ending: from_array(self._read(name), tf.as_dtype(self._infos[name].dtype))
             for ending, name in self.graph[number].tensors.items()
         }
 
@@ -251,6 +258,7 @@ class Loading:
         for pair, _ in loads:
             for name in self.graph[pair.number].tensors.values():
                 self._arrays.pop(name, None)
+                self._unused.discard(name)
         for item in new:
             getattr(item, "_self_unconditional_deferred_dependencies", {}).clear()
             if hasattr(type(item), "finalize_state") and getattr(item, "built", False):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
 from collections import OrderedDict
@@ -14,7 +15,14 @@ from torch.nn.parameter import is_lazy
 from surefoot._zipping import zip_exactly
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.state.adapters import Leaf, Stateful, describe, library_class
-from surefoot.state.frameworks.torch_tensors import DTYPES, NAMES, TensorLeaf, from_array
+from surefoot.state.frameworks.torch_tensors import (
+    DTYPES,
+    NAMES,
+    TensorLeaf,
+    dense,
+    from_array,
+    is_ordinary,
+)
 from surefoot.state.places import Refusal
 
 # Under these names, every optimizer keeps a tensor of its parameter's shape.
@@ -32,6 +40,7 @@ _MOMENTS = (
     "grad_avg",
     "variance",
 )
+_HOOKS = ("_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 # Each kind of optimizer has some of these settings, in every release of PyTorch.
 _SETTINGS = ("betas", "momentum", "dampening", "alpha", "rho", "lambd", "etas", "lr_decay")
 
@@ -76,6 +85,13 @@ def _adapt_tensor(tensor: Any) -> Leaf | Stateful:
     raise Refusal("is a nested tensor or has an unusual layout.", "Convert it to dense tensors.")
 
 
+def _leaf(tensor: Any) -> Leaf | None:
+    return TensorLeaf(tensor) if is_ordinary(tensor) else None
+
+
+SHORTCUTS = dict.fromkeys((torch.Tensor, torch.nn.Parameter), (dense, _leaf, {"from": "torch"}))
+
+
 def _is_sharded(tensor: Any) -> bool:
     return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
@@ -91,6 +107,40 @@ class _Staged(TensorLeaf):
 
     def like(self, array: Array) -> Any:
         return self.on_host(array)
+
+
+class _Live(_Staged):
+    is_live = True
+
+
+class _Moment(TensorLeaf):
+    """One that an optimizer has yet to make on a device. It is made there when it is filled."""
+
+    is_live = True
+    in_place = True
+
+    def __init__(self, parameter: Any, info: TensorInfo) -> None:
+        self._device, (self.dtype, self.shape) = parameter.device, info
+
+    @functools.cached_property
+    def value(self) -> Any:
+        return torch.empty(self.shape, dtype=DTYPES[self.dtype], device=self._device)
+
+    def obstacle(self) -> str | None:
+        return None
+
+
+@functools.lru_cache(256)
+def _loads_as_usual(cls: Any) -> bool:
+    names = ("state_dict", "load_state_dict", "_save_to_state_dict", "_load_from_state_dict")
+    return all(getattr(cls, name).__module__.startswith("torch.nn.modules.") for name in names)
+
+
+def _is_stock(module: Any) -> bool:
+    """Whether its state is its own tensors, and loading one is no more than a copy into them."""
+    own = vars(module)
+    has_hooks = any(map(own.get, _HOOKS)) or "load_state_dict" in own or "state_dict" in own
+    return not has_hooks and _loads_as_usual(module.__class__)
 
 
 class _Module(Stateful):
@@ -110,6 +160,7 @@ class _Module(Stateful):
             value = getattr(value, self._wrappers[-1])
         self._module = value
         self._own = value.state_dict()
+        self._is_stock = False
         self._name: Callable[[str], str] = _uncompiled
         self._variables: dict[Any, Any] = {}
 
@@ -145,22 +196,32 @@ class _Module(Stateful):
         return {key for key, item in self.variables().items() if id(item) in loaded}
 
     def template(self, parameters: list[str] | None, find: Callable[[str], Any]) -> Any:
+        modules = self._module.named_modules(remove_duplicate=False)
+        unusual = {self._name(name): module for name, module in modules if not _is_stock(module)}
         # Observers of quantization resize their buffers as they load.
         resizing = {
-            self._name(name)
-            for name, module in self._module.named_modules(remove_duplicate=False)
+            name
+            for name, module in unusual.items()
             if type(module).__module__.startswith("torch.ao.quantization")
         }
+        # A module with a way of its own may change what it is handed, for all below it too.
+        theirs = ("",) if self._name("") in unusual else tuple(f"{name}." for name in unusual)
+        self._is_stock = not unusual
         state = self.state()
         for key, item in state.items():
-            prefix, _, name = key.rpartition(".")
-            if is_lazy(item) or name == "_extra_state" or prefix in resizing:
+            is_extra = key.endswith("_extra_state") and key.rpartition(".")[2] == "_extra_state"
+            if is_extra or (resizing and key.rpartition(".")[0] in resizing):
                 state[key] = None
-            elif type(item) is torch.Tensor and item.layout is torch.strided:
-                state[key] = item if item.is_quantized else _Staged(item)
+            elif type(item) is torch.Tensor and is_ordinary(item):
+                state[key] = _Staged(item) if key.startswith(theirs) else _Live(item)
+            elif is_lazy(item):
+                state[key] = None
         return state
 
     def load(self, state: Any) -> Any:
+        tensors = {id(item) for item in self._own.values() if type(item) is torch.Tensor}
+        if self._is_stock and tensors.issuperset(map(id, state.values())):
+            return self.value  # Its own tensors have been filled.
         # Where nothing was loaded the module is handed its own tensor, unless that has no values.
         items = ((key, state.get(self._name(key), item)) for key, item in self._own.items())
         own: Any = OrderedDict((key, item) for key, item in items if not is_lazy(item))
@@ -186,7 +247,7 @@ class _Optimizer(Stateful):
         super().__init__(value)
         self.type = f"torch.optimizer.{library_class(value, 'torch.optim')}"
         self._parameters = [p for group in value.param_groups for p in group["params"]]
-        self._sharded_moments: dict[Any, dict[str, Leaf]] = {}
+        self._moments: dict[Any, dict[str, Leaf]] = {}
         self._keeps_precision = True
         # Under FSDP 1, moments are one worker's part of a tensor, with nothing to say which part.
         marks = ("_is_flat_param", "_fsdp_flattened")
@@ -197,7 +258,7 @@ class _Optimizer(Stateful):
 
     def differences(self, peek: Callable[[], Any], parameters: list[str] | None) -> Iterator[str]:
         state = peek()
-        self._sharded_moments, self._keeps_precision = {}, bool(parameters) or not self.casts
+        self._moments, self._keeps_precision = {}, bool(parameters) or not self.casts
         sizes = [len(group["params"]) for group in state["param_groups"]]
         own_sizes = [len(group["params"]) for group in self.value.param_groups]
         if sizes != own_sizes:
@@ -208,16 +269,20 @@ class _Optimizer(Stateful):
             if lacking := sorted(own_settings - group.keys()):
                 yield f"saved another kind of optimizer, which has no {lacking[0]}"
                 return
+        is_stock = type(self.value).load_state_dict is torch.optim.Optimizer.load_state_dict
+        is_stock &= not getattr(self.value, "_optimizer_load_state_dict_pre_hooks", None)
         for i, (key, parameter) in enumerate(self._keyed(state)):
             own = _signature(parameter)
             if _is_sharded(parameter) and key in state["state"]:
-                self._sharded_moments[key] = {
+                self._moments[key] = {
                     name: _sharded(parameter, info)
                     for name, info in state["state"][key].items()
                     if isinstance(info, TensorInfo) and info.shape and info.dtype in DTYPES
                 }
             if not own:
                 continue
+            if is_stock and type(parameter) in SHORTCUTS:
+                self._find_live_moments(key, parameter, state["state"].get(key, {}))
             if parameters and parameters[i] not in ("", own):
                 self._keeps_precision = False
                 if not (self.casts and _any_float(parameters[i]) == _any_float(own)):
@@ -228,11 +293,22 @@ class _Optimizer(Stateful):
                     if isinstance(info, TensorInfo) and shape not in (None, info.shape):
                         yield f"saved {name} {describe(*info)}, but parameter {i} is {own}"
 
+    def _find_live_moments(self, key: Any, parameter: Any, saved: Any) -> None:
+        """Those that exist, or belong on a device, need no second copy in the host's memory."""
+        info, own = (NAMES[parameter.dtype], parameter.shape), self.value.state.get(parameter, {})
+        for name in (name for name in _MOMENTS if saved.get(name) == info and parameter.numel()):
+            old = own.get(name)
+            is_alike = type(old) is torch.Tensor and is_ordinary(old) and old.is_contiguous()
+            if is_alike and (_signature(old), old.device) == (describe(*info), parameter.device):
+                self._moments.setdefault(key, {})[name] = _Live(old)
+            elif not (parameter.is_cpu or parameter.is_meta):
+                self._moments.setdefault(key, {})[name] = _Moment(parameter, saved[name])
+
     def template(self, parameters: list[str] | None, find: Callable[[str], Any]) -> Any:
         # A learning rate that is a tensor has to come back on its device.
         groups = self.value.param_groups
         tensors = [{k: v for k, v in group.items() if torch.is_tensor(v)} for group in groups]
-        moments = {"state": self._sharded_moments} if self._sharded_moments else {}
+        moments = {"state": self._moments} if self._moments else {}
         return {**moments, "param_groups": tensors}
 
     def load(self, state: Any) -> Any:

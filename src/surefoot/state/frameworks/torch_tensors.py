@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 import os
 import weakref
 from collections.abc import Iterator
@@ -11,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from surefoot._zipping import zip_exactly
-from surefoot.codec.dtypes import Array, TensorInfo
+from surefoot.codec.dtypes import BY_NAME, Array, TensorInfo
+from surefoot.codec.slices import Region
+from surefoot.codec.tensors import SMALL, Dense
 from surefoot.state.adapters import Leaf
 from surefoot.state.places import Refusal
 from surefoot.state.sources import BlockSource, Index
@@ -23,6 +26,15 @@ DTYPES = {
     if isinstance(dtype, torch.dtype)
 }
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_WIDTHS = {
+    dtype: BY_NAME[name].width
+    for dtype, name in NAMES.items()
+    if name in BY_NAME and not name.startswith("q")
+}
+_PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
+_increment_version = getattr(
+    torch.autograd.graph, "increment_version", lambda tensor: tensor.detach().view(-1)[:0].zero_()
+)
 
 
 class TensorLeaf(Leaf):
@@ -42,13 +54,40 @@ class TensorLeaf(Leaf):
             return "the target is on the meta device; give it memory first, with to_empty()"
         return None
 
+    @property
+    def in_place(self) -> bool:
+        """An expanded tensor's elements share memory, so it cannot be filled."""
+        tensor = self.value
+        return bool(tensor.is_contiguous()) or all(
+            step or length < 2 for length, step in zip(self.shape, tensor.stride())
+        )
+
+    def memory(self) -> Array | None:
+        if not _is_in_a_row(tensor := self.value):
+            return None
+        _note_change(tensor)
+        return _bytes_at(tensor.data_ptr(), tensor.numel() * tensor.element_size(), tensor)
+
+    def fill_region(self, region: Region, block: Array) -> None:
+        with self._changing():
+            self.value[region].copy_(from_array(TensorInfo(self.dtype, block.shape), block))
+
     def fill(self, array: Array) -> Any:
-        if any(n > 1 and not step for n, step in zip_exactly(self.shape, self.value.stride())):
-            # An expanded tensor's elements share memory, so it cannot be filled.
-            return self.like(array)
-        with torch.inference_mode() if self.value.is_inference() else torch.no_grad():
-            self.value.copy_(self.on_host(array))
-        return self.value
+        tensor, size = self.value, array.nbytes
+        # For a small tensor, going through PyTorch takes ten times as long as the copy.
+        is_small = 0 < size <= SMALL and array.flags.c_contiguous and _is_in_a_row(tensor)
+        if is_small and size == tensor.numel() * tensor.element_size():
+            _note_change(tensor)
+            _chars(size).from_address(tensor.data_ptr()).raw = array
+            return tensor
+        if not self.in_place:
+            return TensorLeaf.like(self, array)
+        with self._changing():
+            tensor.copy_(self.on_host(array))
+        return tensor
+
+    def _changing(self) -> Any:
+        return torch.inference_mode() if self.value.is_inference() else torch.no_grad()
 
     def like(self, array: Array) -> Any:
         tensor = self.on_host(array).to(self.value.device)
@@ -58,6 +97,51 @@ class TensorLeaf(Leaf):
 
     def on_host(self, array: Array) -> Any:
         return from_array(TensorInfo(self.dtype, self.shape), array)
+
+
+def is_ordinary(tensor: Any) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+
+
+def _is_in_a_row(tensor: Any) -> bool:
+    """Whether the memory at its address holds just its values, in order."""
+    return bool(
+        type(tensor) in _PLAIN_CLASSES
+        and tensor.is_cpu
+        and tensor.is_contiguous()
+        and not (tensor.is_conj() or tensor.is_neg())
+        and _has_storage(tensor)
+    )
+
+
+def _has_storage(tensor: Any) -> bool:
+    """FSDP frees the memory of a tensor that keeps its shape."""
+    try:
+        return bool(tensor.data_ptr() > tensor.storage_offset() * 16)
+    except RuntimeError:  # It is being traced.
+        return False
+
+
+def _note_change(tensor: Any) -> None:
+    """Autograd has to know, or it would differentiate at the old values."""
+    if not tensor.is_inference():
+        _increment_version(tensor)
+
+
+def dense(tensor: Any) -> Dense | None:
+    width = _WIDTHS.get(tensor.dtype)
+    if not (width and tensor.layout is torch.strided and not tensor.is_nested):
+        return None
+    size = tensor.numel() * width
+    if not (0 < size <= SMALL and _is_in_a_row(tensor)):
+        return None
+    memory = _chars(size).from_address(tensor.data_ptr())
+    return tuple.__new__(Dense, (NAMES[tensor.dtype], tuple(tensor.shape), size, memory, tensor))
+
+
+@functools.lru_cache(1024)
+def _chars(size: int) -> Any:
+    return ctypes.c_char * size
 
 
 def from_array(info: TensorInfo, array: Array) -> Any:

@@ -1,0 +1,140 @@
+"""A load of over 32 MiB verifies in one pass, and fills the live objects in a second."""
+
+import json
+import sys
+
+import numpy as np
+import pytest
+from state.saving import checkpoint_of
+from support.runs import data_of, flip, python
+
+import surefoot
+from surefoot.formats.bundle import BundleReader
+
+torch = pytest.importorskip("torch")
+
+
+def arrays(seed):
+    random = np.random.default_rng(seed)
+    large = {f"large{n}": random.random((1500, 1000)) for n in range(3)}
+    small = {f"small{n}": random.random(100_000, np.float32) for n in range(50)}
+    odd = {"strided": random.random((1000, 1500)).T, "swapped": random.random(10**6).astype(">f8")}
+    return {**large, **small, **odd, "empty": np.zeros((0, 3)), "scalar": np.array(seed)}
+
+
+def assert_equal(state, expected):
+    assert [name for name in expected if not np.array_equal(state[name], expected[name])] == []
+
+
+def test_every_layout_is_filled_where_it_is():
+    target = arrays(2)
+    before = dict(target)
+    checkpoint_of(arrays(1)).load(target)
+    assert all(target[name] is array for name, array in before.items())
+    assert_equal(target, arrays(1))
+
+
+@pytest.mark.parametrize("place", [0.01, 0.5, 0.99])
+def test_damage_anywhere_leaves_the_target_untouched(place):
+    checkpoint, target = checkpoint_of(arrays(1)), arrays(2)
+    data = data_of(checkpoint)
+    flip(data, int(data.stat().st_size * place))
+    with pytest.raises(surefoot.DamagedError) as caught:
+        checkpoint.load(target)
+    assert "partly" not in str(caught.value)
+    assert_equal(target, arrays(2))
+
+
+@pytest.mark.parametrize("name", ["large1", "small7", "strided"])
+def test_damage_between_the_passes_says_that_the_target_is_partly_filled(name, monkeypatch):
+    saved = arrays(1)
+    checkpoint, check = checkpoint_of(saved), BundleReader.check
+    offset = data_of(checkpoint).read_bytes().index(saved[name].tobytes()[:64])
+
+    def check_then_damage(*arguments):
+        check(*arguments)
+        flip(data_of(checkpoint), offset)
+
+    monkeypatch.setattr(BundleReader, "check", check_then_damage)
+    with pytest.raises(surefoot.DamagedError, match="partly filled"):
+        checkpoint.load(arrays(2))
+
+
+class Doubling(torch.nn.Linear):
+    def _load_from_state_dict(self, state, prefix, *rest):
+        state[f"{prefix}weight"] = state[f"{prefix}weight"] * 2
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+def training(seed, steps):
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(*(torch.nn.Linear(1500, 1500) for _ in range(4)))
+    model.append(Doubling(1500, 300))
+    model[1].weight = model[0].weight
+    model[2].weight = torch.nn.Parameter(model[2].weight.detach().T)
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(steps):
+        model(torch.randn(2, 1500)).sum().backward()
+        optimizer.step()
+    return {"model": model, "optimizer": optimizer}
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+def test_a_model_and_its_optimizer_get_what_load_state_dict_would_give(steps):
+    saved, ours, theirs = training(1, 2), training(2, steps), training(2, steps)
+    checkpoint_of(saved).load(ours)
+    for name, each in theirs.items():
+        each.load_state_dict(saved[name].state_dict())
+    same = {"rtol": 0, "atol": 0}
+    torch.testing.assert_close(ours["model"].state_dict(), theirs["model"].state_dict(), **same)
+    moments = [each["optimizer"].state_dict()["state"] for each in (ours, theirs)]
+    torch.testing.assert_close(*moments, **same)
+    assert ours["model"][1].weight is ours["model"][0].weight
+
+
+MEASURE = """
+    import json, re, sys
+    import numpy as np, surefoot, torch
+
+    def peak():
+        with open("/proc/self/status") as status:
+            return int(re.search(r"VmHWM:\\s*(\\d+)", status.read())[1]) * 1024
+
+    model = torch.nn.ParameterList(torch.ones(4096, 4096) for _ in range(3))
+    small = [np.ones(100_000, np.float32) for _ in range(400)]
+    state = {"model": model, "small": small, "transposed": torch.ones(1000, 40_000).T}
+    before = peak()
+    with surefoot.Run(sys.argv[1], background=False) as run:
+        run.save(1, state)
+        for tensor in (model[2].data, small[-1], state["transposed"]):
+            tensor *= 0
+        run.resume(state)
+    assert model[2].min() == small[-1].min() == state["transposed"][-1].min() == 1
+    print(json.dumps(peak() - before))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak memory")
+def test_resuming_500_mb_takes_under_100_mb_more(tmp_path):
+    done = python(MEASURE, tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) < 100e6
+
+
+def test_a_run_whose_state_changes_its_structure_saves_each_as_it_is(tmp_path):
+    one, other = np.arange(6, dtype=np.float32), np.arange(6, dtype=np.float32)[::-1]
+    states = [
+        {"a": one, "b": other},
+        {"a": one + 1, "b": other + 1},
+        {"b": one, "a": other},
+        {"a": one.reshape(2, 3), "b": other},
+        {"a": one.astype(np.int32), "b": other},
+        {"a": one, "b": other, "c": np.zeros(0)},
+        {"a": one + 2, "b": other + 2},
+    ]
+    with surefoot.Run(tmp_path, keep=None) as run:
+        futures = [run.save(step, state) for step, state in enumerate(states)]
+    for state, future in zip(states, futures):
+        loaded = future.result().load()
+        assert [(k, v.dtype) for k, v in loaded.items()] == [(k, v.dtype) for k, v in state.items()]
+        assert_equal(loaded, state)
