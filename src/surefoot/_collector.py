@@ -12,7 +12,9 @@ from collections.abc import Iterator
 def paused() -> Iterator[None]:
     was_enabled = gc.isenabled()
     try:
-        gc.disable()
+        # If another thread has paused it, that one may resume it at any instant, for good.
+        if was_enabled:
+            gc.disable()
         yield
     finally:
         if was_enabled:
