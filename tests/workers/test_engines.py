@@ -101,6 +101,7 @@ def test_the_ray_train_example_survives_a_killed_worker(tmp_path):
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Or it swaps 127.0.0.1 for a routed address.
         "GLOO_SOCKET_IFNAME": "lo",
+        "RAY_worker_niceness": "0",  # Or its workers starve beside the other suites.
     }
     with tempfile.TemporaryDirectory() as scratch:  # Short, since it is to hold Unix sockets.
         driver = [sys.executable, PROGRAMS / "ray_driver.py", tmp_path / "run", scratch, 500]
