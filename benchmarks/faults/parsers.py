@@ -102,7 +102,7 @@ class Table(Index):
         ]
         info = TensorInfo("float32", (2, 3))
         sliced = list(bundle.index_items(bundle.Contents(1, {"w": info}, {"w": pieces})))
-        block = table._block(sliced)
+        block, _ = table._block(sliced)
         seeds = [
             b"\0" + self.original,
             b"\1" + self.original,

@@ -45,8 +45,9 @@ def _deletes_in_bulk() -> bool:
     import obstore.store
 
     try:
-        settings: Any = {"disable_bulk_delete": True, "skip_signature": True}
-        obstore.store.S3Store("unused", **settings)
+        # With keys of its own, whatever the environment holds cannot fail it. It sends nothing.
+        settings: Any = {"disable_bulk_delete": True, "access_key_id": "-"}
+        obstore.store.S3Store("unused", secret_access_key="-", **settings)
     except obstore.exceptions.UnknownConfigurationKeyError:
         return False
     return True
