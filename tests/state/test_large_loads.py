@@ -1,15 +1,21 @@
 """A load of over 32 MiB verifies in one pass, and fills the live objects in a second."""
 
+import copy
+import errno
+import gc
 import json
+import os
 import sys
 
 import numpy as np
 import pytest
 from state.saving import checkpoint_of
 from support.runs import data_of, flip, python
+from support.workers import on_threads
 
 import surefoot
 from surefoot.formats.bundle import BundleReader
+from surefoot.storage.local import LocalStore
 
 torch = pytest.importorskip("torch")
 
@@ -60,6 +66,126 @@ def test_damage_between_the_passes_says_that_the_target_is_partly_filled(name, m
         checkpoint.load(arrays(2))
 
 
+def halves(value, names="ab"):
+    return {"model": {name: np.full(5_000_000, value, np.float32) for name in names}}
+
+
+def damage_after_the_first_check(checkpoint, monkeypatch):
+    check = BundleReader.check
+
+    def check_then_damage(*arguments):
+        check(*arguments)
+        monkeypatch.setattr(BundleReader, "check", check)
+        flip(data := data_of(checkpoint), data.stat().st_size - 100)
+
+    monkeypatch.setattr(BundleReader, "check", check_then_damage)
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("older", ["ab", "a"])
+def test_a_fallback_must_replace_all_that_was_partly_filled(tmp_path, monkeypatch, older, strict):
+    with surefoot.Run(tmp_path) as run:
+        run.save(1, halves(1, older))
+        damage_after_the_first_check(run.save(2, halves(2)).result(), monkeypatch)
+    with surefoot.Run(tmp_path) as run:
+        if older == "ab":
+            state, step = run.resume(halves(0), strict=strict)
+            assert step == 1
+            assert_equal(state["model"], halves(1)["model"])
+        else:
+            with pytest.raises(surefoot.DamagedError, match="partly filled"):
+                run.resume(halves(0), strict=strict)
+
+
+def test_a_partly_filled_target_is_never_a_fresh_start(tmp_path, monkeypatch):
+    with surefoot.Run(tmp_path) as run:
+        checkpoint = run.save(1, halves(1)).result()
+    damage_after_the_first_check(checkpoint, monkeypatch)
+    # So it stands when a kill has come just after the commit.
+    (tmp_path / "checkpoint").unlink()
+    open(checkpoint.path + ".pending", "w").close()
+    with surefoot.Run(tmp_path) as run, pytest.raises(surefoot.DamagedError, match="partly"):
+        run.resume(halves(0))
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("is_over", [True, False])
+def test_an_outage_in_the_second_pass(tmp_path, monkeypatch, workers, is_over):
+    with surefoot.Run(tmp_path) as run:
+        run.save(1, halves(1))
+    read_into, tries, leases = BundleReader.read_into, [], []
+
+    def disconnected(*arguments):
+        raise OSError(errno.ENOTCONN, "Transport endpoint is not connected")
+
+    def read_in_an_outage(reader, targets):
+        leases.append(len(list(tmp_path.glob(".surefoot/*lease*"))))
+        tries.append(reader)
+        if tries[0] is reader and tries.count(reader) == 1:
+            monkeypatch.setattr(LocalStore, "_read", disconnected)
+            monkeypatch.setattr(LocalStore, "read_along", lambda *_: False)
+        elif is_over and tries.count(reader) == 2:
+            monkeypatch.undo()
+        read_into(reader, targets)
+
+    def work(rank):
+        with surefoot.Run(tmp_path, distributed=workers > 1, patience=20 if is_over else 1) as run:
+            try:
+                return run.resume(halves(0))[0]["model"]["b"].min()
+            except surefoot.PathError as error:
+                monkeypatch.undo()
+                return "partly filled" in str(error)
+
+    monkeypatch.setattr(BundleReader, "read_into", read_in_an_outage)
+    outcomes = on_threads(workers, work)
+    assert outcomes == [np.float32(1) if is_over else True] * workers
+    assert {type(each) for each in outcomes} == {np.float32 if is_over else bool}
+    assert len(tries) > 1 and all(leases)
+
+
+def test_a_container_that_copies_what_it_is_given_gets_the_loaded_values():
+    class Copying(dict):
+        def __setitem__(self, key, value):
+            super().__setitem__(key, np.array(value))
+
+    back = checkpoint_of(halves(1)).load({"model": Copying(halves(0)["model"])})
+    assert_equal(back["model"], halves(1)["model"])
+
+
+def test_an_array_that_nothing_fits_is_named():
+    with pytest.raises(surefoot.SurefootError, match="'odd'"):
+        checkpoint_of({"odd": np.zeros(3)}).load({"odd": np.zeros(3, "i4,O")})
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_that_is_forked_during_a_load_collects_garbage():
+    class Forking:
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            if not (child := os.fork()):
+                os._exit(gc.isenabled())
+            self.collects = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    assert checkpoint_of([Forking()]).load([Forking()])[0].collects
+
+
+def test_a_tensor_that_is_given_other_memory_during_a_save_keeps_its_values():
+    weight = torch.nn.Parameter(torch.full((8000,), 3.0))
+
+    class Swapping:
+        def state_dict(self):
+            weight.data = weight.data.clone()
+            self.others = [torch.full((8000,), 9.0) for _ in range(20)]
+            return {}
+
+        load_state_dict = state_dict
+
+    assert set(checkpoint_of([weight, Swapping()]).load()[0]) == {3}
+
+
 class Doubling(torch.nn.Linear):
     def _load_from_state_dict(self, state, prefix, *rest):
         state[f"{prefix}weight"] = state[f"{prefix}weight"] * 2
@@ -92,6 +218,14 @@ def test_a_model_and_its_optimizer_get_what_load_state_dict_would_give(steps):
     assert ours["model"][1].weight is ours["model"][0].weight
 
 
+def test_moments_are_replaced_and_not_overwritten_as_by_load_state_dict():
+    live = training(2, 1)
+    kept = live["optimizer"].state_dict()
+    before = copy.deepcopy(kept)
+    checkpoint_of(training(1, 1)).load(live)
+    torch.testing.assert_close(kept["state"], before["state"], rtol=0, atol=0)
+
+
 MEASURE = """
     import json, re, sys
     import numpy as np, surefoot, torch
@@ -103,6 +237,9 @@ MEASURE = """
     model = torch.nn.ParameterList(torch.ones(4096, 4096) for _ in range(3))
     small = [np.ones(100_000, np.float32) for _ in range(400)]
     state = {"model": model, "small": small, "transposed": torch.ones(1000, 40_000).T}
+    state["optimizer"] = optimizer = torch.optim.SGD(model.parameters(), lr=0, momentum=0.9)
+    for parameter in model:
+        optimizer.state[parameter]["momentum_buffer"] = torch.ones_like(parameter)
     before = peak()
     with surefoot.Run(sys.argv[1], background=False) as run:
         run.save(1, state)
@@ -115,7 +252,7 @@ MEASURE = """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak memory")
-def test_resuming_500_mb_takes_under_100_mb_more(tmp_path):
+def test_resuming_700_mb_takes_under_100_mb_more(tmp_path):
     done = python(MEASURE, tmp_path)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) < 100e6

@@ -172,7 +172,8 @@ def load(
         {'rate': 0.1, 'decay': 2}
     """
     options = Options(strict, rename)
-    return locating.use_path(path, lambda reference: restore(reference, into, options))
+    with state.one_target():
+        return locating.use_path(path, lambda reference: restore(reference, into, options))
 
 
 def restore(reference: Reference, into: Any, options: Options, worker: Worker | None = None) -> Any:

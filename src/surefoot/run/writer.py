@@ -25,7 +25,7 @@ from surefoot.run.checkpoint import Checkpoint, plain_metrics
 from surefoot.run.mirror import open_saver
 from surefoot.run.saves import Saves, Timings
 from surefoot.run.signals import StopSignals
-from surefoot.state import Options, Rename
+from surefoot.state import Options, Rename, one_target
 from surefoot.storage import open_store, outages
 from surefoot.storage.paths import PathArgument
 
@@ -177,7 +177,7 @@ class Run:
                 self._saves.settle()
             options = Options(strict, rename)
             resume = functools.partial(self._saver.resume, state, checkpoint, options)
-            with self._waiter(self._store.locate()).watching():
+            with self._waiter(self._store.locate()).watching(), one_target():
                 # Workers cannot each begin again at will, so they wait at each of their reads.
                 found = resume() if self._team else outages.wait_out(resume)
             self._saved_at = time.monotonic()

@@ -4,5 +4,15 @@ from surefoot.state.capturing import Captured, capture
 from surefoot.state.options import Options, Rename
 from surefoot.state.restoring import prepare, restore
 from surefoot.state.snapshots import Snapshotter
+from surefoot.state.streaming import one_target
 
-__all__ = ["Captured", "Options", "Rename", "Snapshotter", "capture", "prepare", "restore"]
+__all__ = [
+    "Captured",
+    "Options",
+    "Rename",
+    "Snapshotter",
+    "capture",
+    "one_target",
+    "prepare",
+    "restore",
+]

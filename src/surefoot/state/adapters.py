@@ -130,6 +130,9 @@ class Stateful:
         """
         return self.state()
 
+    def make_room(self) -> None:
+        """Lets go of what `load` will replace. By then all that was saved has verified."""
+
     def load(self, state: Any) -> Any:
         """Returns what goes in the tree."""
         self.value.load_state_dict(state)

@@ -151,6 +151,12 @@ def maker(node: dict[str, Any], keys: list[Any]) -> Callable[[dict[Any, Any]], A
     return {"OrderedDict": collections.OrderedDict, "Counter": collections.Counter}.get(kind, dict)
 
 
+def may_copy(target: Any, kind: str) -> bool:
+    """Whether `refill` runs code of the user's, which may look at the values of the items."""
+    is_stock = type(target).__module__ in ("builtins", "collections")
+    return not (is_stock or kind in RECORDS or kind in NAMESPACES)
+
+
 def refill(target: Any, kind: str, items: dict[Any, Any], in_place: bool) -> Any:
     """A container of the target's own type that holds `items`: itself, if allowed and mutable."""
     if kind == "pytree":

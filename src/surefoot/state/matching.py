@@ -105,7 +105,11 @@ class Plan:
     def _match(self, node: Any, target: Any, place: Place, owner: Stateful | None) -> Step:
         if type(node) is Tensor and node.number is None:  # The commonest case goes first.
             shortcut = frameworks.shortcuts.get(type(target))
-            if isinstance(leaf := shortcut.leaf(target) if shortcut else target, Leaf):
+            try:
+                leaf = shortcut.leaf(target) if shortcut else target
+            except Refusal as refusal:
+                raise place.unsupported(refusal) from None
+            if isinstance(leaf, Leaf):
                 return self._leaf(node, leaf, place, owner)
         if node is ABSENT:
             return self._problem(place, "not in the checkpoint")
@@ -278,6 +282,7 @@ class Plan:
             state = self._match(saved.state, template, place, adapter)
 
         def load() -> Any:
+            adapter.make_room()
             value = state()
             self._flush()
             try:
@@ -362,6 +367,8 @@ class Plan:
             loaded = {key: step() if (step := steps[key]) else wanted[key] for key in order}
             keeps_order = top and not (resizable or extras)
             items = {key: loaded[key] for key in (wanted if keeps_order else steps)}
+            if containers.may_copy(target, kind):
+                self._flush()
             value = containers.refill(target, kind, items, in_place=owner is None)
             if metadata:
                 value._metadata = metadata()

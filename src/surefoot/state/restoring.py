@@ -58,7 +58,7 @@ def prepare(
     stream, later = None, _to_stream(stored, plan)
     if isinstance(stored, Streamed) and later:
         stored.check(later)
-        stream = streaming.Stream(stored)
+        stream = streaming.Stream(stored, [node.name for node in plan.needed])
     now = [node for node in plan.needed if node.name not in later] if later else plan.needed
     needed = {**_read(stored, now), **_read_windows(stored, plan.windows)}
 
@@ -67,7 +67,9 @@ def prepare(
             log.warning("%s", warning)
         if plan.other_counts and worker and worker.rank == 0:
             _warn_of_other_count(stored, plan.other_counts, worker.size)
-        return plan.assign(needed, stream)
+        result = plan.assign(needed, stream)
+        streaming.note_loaded(plan.needed)
+        return result
 
     return assign
 

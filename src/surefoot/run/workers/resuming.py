@@ -33,12 +33,14 @@ def lead(
         # Workers may have one folder under different paths.
         folder = None if reference.store.locate() == home.locate() else reference.store.locate()
         proposal = [reference.format.name, folder, reference.prefix, reference.files]
-        with leases.while_reading(reference):  # It is held until the last worker has read.
-            together(team.group, _TOPIC, lambda: proposal, lambda said: said)
-            return _verify(team, reference, target, options)[1]
+        lease.close()
+        lease.enter_context(leases.while_reading(reference))
+        together(team.group, _TOPIC, lambda: proposal, lambda said: said)
+        return _verify(team, reference, target, options)[1]
 
-    found, _ = together(team.group, _TOPIC, lambda: wait_out(lambda: search(propose)), bool)
-    return found and _assign(team, found)
+    with contextlib.ExitStack() as lease:  # It is held until the last worker has read.
+        found, _ = together(team.group, _TOPIC, lambda: wait_out(lambda: search(propose)), bool)
+        return found and _assign(team, found)
 
 
 def follow(team: Team, target: Any, given: Any, options: state.Options) -> Resumed | None:

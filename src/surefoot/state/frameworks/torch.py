@@ -114,7 +114,7 @@ class _Live(_Staged):
 
 
 class _Moment(TensorLeaf):
-    """One that an optimizer has yet to make on a device. It is made there when it is filled."""
+    """An optimizer's, which is made on its parameter's device when it is about to be filled."""
 
     is_live = True
     in_place = True
@@ -248,6 +248,7 @@ class _Optimizer(Stateful):
         self.type = f"torch.optimizer.{library_class(value, 'torch.optim')}"
         self._parameters = [p for group in value.param_groups for p in group["params"]]
         self._moments: dict[Any, dict[str, Leaf]] = {}
+        self._replaced: list[tuple[Any, str]] = []
         self._keeps_precision = True
         # Under FSDP 1, moments are one worker's part of a tensor, with nothing to say which part.
         marks = ("_is_flat_param", "_fsdp_flattened")
@@ -258,7 +259,8 @@ class _Optimizer(Stateful):
 
     def differences(self, peek: Callable[[], Any], parameters: list[str] | None) -> Iterator[str]:
         state = peek()
-        self._moments, self._keeps_precision = {}, bool(parameters) or not self.casts
+        self._moments, self._replaced = {}, []
+        self._keeps_precision = bool(parameters) or not self.casts
         sizes = [len(group["params"]) for group in state["param_groups"]]
         own_sizes = [len(group["params"]) for group in self.value.param_groups]
         if sizes != own_sizes:
@@ -297,12 +299,16 @@ class _Optimizer(Stateful):
         """Those that exist, or belong on a device, need no second copy in the host's memory."""
         info, own = (NAMES[parameter.dtype], parameter.shape), self.value.state.get(parameter, {})
         for name in (name for name in _MOMENTS if saved.get(name) == info and parameter.numel()):
-            old = own.get(name)
-            is_alike = type(old) is torch.Tensor and is_ordinary(old) and old.is_contiguous()
-            if is_alike and (_signature(old), old.device) == (describe(*info), parameter.device):
-                self._moments.setdefault(key, {})[name] = _Live(old)
-            elif not (parameter.is_cpu or parameter.is_meta):
+            if not parameter.is_meta and (name in own or not parameter.is_cpu):
                 self._moments.setdefault(key, {})[name] = _Moment(parameter, saved[name])
+                self._replaced.append((parameter, name))
+
+    def make_room(self) -> None:
+        """A `state_dict()` shares the old moments and their dicts, so neither is changed."""
+        state = self.value.state
+        for parameter, name in self._replaced:
+            if name in state.get(parameter, ()):
+                state[parameter] = {k: v for k, v in state[parameter].items() if k != name}
 
     def template(self, parameters: list[str] | None, find: Callable[[str], Any]) -> Any:
         # A learning rate that is a tensor has to come back on its device.

@@ -136,7 +136,8 @@ def dense(tensor: Any) -> Dense | None:
     if not (0 < size <= SMALL and _is_in_a_row(tensor)):
         return None
     memory = _chars(size).from_address(tensor.data_ptr())
-    return tuple.__new__(Dense, (NAMES[tensor.dtype], tuple(tensor.shape), size, memory, tensor))
+    owner = tensor.detach()  # The tensor itself may be given other memory, as by `.data = `.
+    return tuple.__new__(Dense, (NAMES[tensor.dtype], tuple(tensor.shape), size, memory, owner))
 
 
 @functools.lru_cache(1024)
