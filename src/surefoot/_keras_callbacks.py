@@ -6,6 +6,10 @@ import collections
 from collections.abc import Iterable
 from typing import Any
 
+from surefoot._logging import log
+from surefoot._text import quoted
+from surefoot.state.frameworks.keras_adapted import stock_classes
+
 _REMEMBERED = {
     "EarlyStopping": ("wait", "stopped_epoch", "best", "best_epoch", "best_weights"),
     "ReduceLROnPlateau": ("wait", "cooldown_counter", "best"),
@@ -16,8 +20,18 @@ _REMEMBERED = {
 
 def kind_of(callback: Any) -> str | None:
     """None for one that remembers nothing, or is not Keras's."""
-    names = (cls.__name__ for cls in type(callback).__mro__ if "keras" in cls.__module__)
-    return next((name for name in names if name in _REMEMBERED), None)
+    return next((name for name in stock_classes(callback) if name in _REMEMBERED), None)
+
+
+def warn_of_logs(callbacks: Iterable[Any]) -> None:
+    """By the time that a resume is known of, the file has been emptied. So every fit warns."""
+    for callback in callbacks:
+        if "CSVLogger" in stock_classes(callback) and not callback.append:
+            log.warning(
+                "CSVLogger empties %s whenever fit begins, so a resume loses the earlier epochs' "
+                "rows. Give it append=True.",
+                quoted(callback.filename),
+            )
 
 
 class Memories:
@@ -50,6 +64,9 @@ class Memories:
                     setattr(callback, attribute, saved[attribute])
             if getattr(callback, "stopped_epoch", 0) and callback.wait < callback.patience:
                 callback.stopped_epoch = 0  # Its patience has been raised.
+
+    def has_swapped(self) -> bool:
+        return any(getattr(each, "_ema_weights_in_model", 0) for each in self._callbacks.values())
 
     def has_stopped(self) -> bool:
         return any(getattr(each, "stopped_epoch", 0) for each in self._callbacks.values())

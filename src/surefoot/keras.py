@@ -114,7 +114,9 @@ class CheckpointCallback:
             _begun[self] = threading.get_ident()
             callback = weakref.ref(self)  # A handler must not keep the model in memory.
             run._signals.is_heeded = lambda: _is_fitting(callback())
-        self._progress = _Progress(self._model, listing.callbacks if listing else ())
+            _keras_callbacks.warn_of_logs(listing.callbacks)
+        others = listing.callbacks if listing else ()
+        self._progress = _Progress(self._model, others, self._params.get("epochs"))
         self._state = {"model": self._model, "fit": self._progress}
         try:
             self._build_as_saved()
@@ -149,6 +151,12 @@ class CheckpointCallback:
                     "Give a new fit a folder of its own.",
                     quoted(self._path),
                     self._progress.epochs,
+                )
+            if self._progress.has_only_averages():
+                log.warning(
+                    "%s holds a fit whose last epoch ended with SwapEMAWeights dropping the raw "
+                    "weights, so the further epochs start from the averaged ones.",
+                    quoted(self._path),
                 )
         self._finished = False
 
@@ -296,8 +304,9 @@ class _Progress:
     All of it is plain values and NumPy's arrays, so that it loads whichever backend saved it.
     """
 
-    def __init__(self, model: Any, callbacks: Iterable[Any]) -> None:
+    def __init__(self, model: Any, callbacks: Iterable[Any], planned: int | None) -> None:
         self.epochs = 0  # that are complete
+        self._planned, self._saved_planned = planned, None
         self.others = _keras_callbacks.Memories(callbacks)
         self._saved_vocabularies: list[str | None] = []
         self.saved_build = "null"
@@ -315,11 +324,16 @@ class _Progress:
         build = json.dumps(self._model.get_build_config() if is_keras_3 else None, default=list)
         return {
             "epochs": self.epochs,
+            "planned": self._planned,
             "build": build,
             "generators": PerWorker(generators),
             "callbacks": self.others.state(),
             "vocabularies": self._vocabularies(),
         }
+
+    def has_only_averages(self) -> bool:
+        is_extended = self._saved_planned == self.epochs < (self._planned or 0)
+        return is_extended and self.others.has_swapped()
 
     def _vocabularies(self) -> list[str | None]:
         """Keras 3's are saved with the model. Keras 2's are not in TensorFlow's object graph."""
@@ -339,6 +353,7 @@ class _Progress:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.epochs, generators = state["epochs"], state["generators"].value
         self.saved_build, self._saved_vocabularies = state["build"], state.get("vocabularies", [])
+        self._saved_planned = state.get("planned")
         self.others.load(state.get("callbacks", {}))
         random.setstate(generators["python"])
         np.random.set_state(generators["numpy"])

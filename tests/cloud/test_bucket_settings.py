@@ -203,6 +203,23 @@ def test_an_external_account_of_googles(bucket, tmp_path, monkeypatch):
     assert bucket.proxy.requests[-1].headers["authorization"] == "Bearer exchanged"
 
 
+def test_a_login_in_a_folder_that_gcloud_was_given(tmp_path, monkeypatch):
+    from obstore.store import GCSStore
+
+    login = {
+        "type": "authorized_user",
+        "client_id": "a",
+        "client_secret": "b",
+        "refresh_token": "c",
+    }
+    (file := tmp_path / "application_default_credentials.json").write_text(json.dumps(login))
+    for name in [name for name in os.environ if name.startswith("GOOGLE_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("CLOUDSDK_CONFIG", str(tmp_path))
+    store = GCSStore("unused", **bucket_settings.for_scheme("gs"))  # This sends nothing.
+    assert str(file) in store.config.values()
+
+
 @pytest.mark.parametrize("is_excepted", [False, True])
 def test_the_proxy_variables_are_heeded(s3, monkeypatch, is_excepted):
     def relay(request):

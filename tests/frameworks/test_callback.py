@@ -1,5 +1,6 @@
 """With Keras 2.10 or tf-keras. tests/state/test_keras.py has Keras 3's backends."""
 
+import contextlib
 import importlib.util
 import itertools
 import math
@@ -279,3 +280,64 @@ def test_a_layer_that_was_never_adapted_takes_what_was_saved(tmp_path, monkeypat
     as_first_released.load(adapted)
     for layer, back, each in zip(adapted, saved.load(layers()), data):
         assert np.array_equal(layer(tf.constant(each)), back(tf.constant(each)))
+
+
+@pytest.mark.current
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("StringLookup", {"encoding": "latin-1", "mask_token": ""}),
+        ("TextVectorization", {}),
+        (
+            "TextVectorization",
+            {"output_mode": "tf_idf", "max_tokens": 9, "pad_to_max_tokens": True},
+        ),
+    ],
+)
+@pytest.mark.parametrize("word", [b"caf\xe9", "caf\xe9".encode()])
+def test_a_vocabulary_comes_back_in_any_encoding(tmp_path, kind, options, word):
+    import keras
+
+    words = tf.constant([word, b"a", b"a"])
+    saved, fresh = (getattr(keras.layers, kind)(**options) for _ in range(2))
+    saved.adapt(words)
+    with surefoot.Run(tmp_path) as run:
+        run.save(1, [saved]).result().load([fresh])
+        run.resume([fresh])
+    assert np.array_equal(saved(words), fresh(words))
+
+
+@pytest.mark.current
+def test_equal_bins_are_the_same_bins(tmp_path):
+    import keras
+
+    with surefoot.Run(tmp_path) as run:
+        run.save(1, [keras.layers.Discretization([0, 1.5])])
+        assert run.resume([keras.layers.Discretization([0.0, 1.5])])[1] == 1
+
+
+def test_a_callback_of_the_users_is_not_taken_for_one_of_keras(keras, tmp_path):
+    members = {"best": {"loss": 1.0}, "__module__": "keras_utils"}
+    own = type("EarlyStopping", (keras.callbacks.Callback,), members)
+    assert fit_beside(keras, tmp_path, [own()], epochs=1)[0] == [0]
+
+
+@pytest.mark.parametrize("append", [False, True])
+def test_a_log_that_a_resume_would_empty_is_warned_of(keras, tmp_path, caplog, append):
+    logger = keras.callbacks.CSVLogger(str(tmp_path / "log.csv"), append=append)
+    fit_beside(keras, tmp_path / "run", [logger], epochs=1)
+    assert any("append=True" in each for each in warnings_in(caplog)) != append
+
+
+@pytest.mark.current
+def test_going_on_from_averaged_weights_alone_is_warned_of(tmp_path, caplog):
+    import keras
+
+    def is_warned(**options):
+        others = [keras.callbacks.SwapEMAWeights(swap_on_epoch=True)]
+        with contextlib.suppress(Crash):
+            fit_beside(keras, tmp_path, others, use_ema=True, **options)
+        return any("averaged ones" in each for each in warnings_in(caplog))
+
+    assert not (is_warned(epochs=2, crash_at=1) or is_warned(epochs=2) or is_warned(epochs=2))
+    assert is_warned(epochs=3)

@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import subprocess
 import sys
@@ -7,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import core, nnx
+from flax import core, nnx, struct
 from flax.training.train_state import TrainState
 from state.saving import checkpoint_of, mismatch, round_trip, save
-from support.runs import python
+from support.runs import python, warnings_in
 
 from surefoot.state import Snapshotter, capture, restore
 
@@ -233,3 +234,21 @@ def test_large_arrays_on_eight_devices_resume_with_their_shardings(tmp_path):
     flags = {"XLA_FLAGS": "--xla_force_host_platform_device_count=8", "JAX_PLATFORMS": "cpu"}
     done = python(code, tmp_path, env=os.environ | flags)
     assert done.returncode == 0, done.stderr
+
+
+@struct.dataclass
+class Transition:
+    reward: object
+
+
+def test_an_empty_buffer_is_filled_with_the_users_registered_dataclass():
+    checkpoint = checkpoint_of([Transition(jnp.ones(()))])
+    assert checkpoint.load([]) == [Transition(1)] and checkpoint.load() == [{"reward": 1}]
+
+
+def test_a_registered_dataclass_attribute_that_is_no_field_is_named(caplog):
+    registered = jax.tree_util.register_dataclass(dataclasses.make_dataclass("Model", ["weight"]))
+    (model := registered(jnp.ones(1))).best = 0.5
+    checkpoint_of(model)
+    [warning] = warnings_in(caplog)
+    assert "'best'" in warning

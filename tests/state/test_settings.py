@@ -5,16 +5,17 @@ import collections
 import dataclasses
 import datetime as dt
 import enum
+import functools
 import pathlib
 import sys
 import types
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from state.saving import round_trip, save
+from state.saving import checkpoint_of, round_trip, save
 from support.commands import command  # noqa: F401
 from support.runs import python, warnings_in
 
@@ -144,6 +145,27 @@ def test_an_omegaconf_config_resumes():
     assert omegaconf.to_object(round_trip(omegaconf.structured(Stopper(5)), typed)) == Stopper(5)
 
 
+@dataclasses.dataclass
+class Stage:
+    epochs: int = 1
+
+
+@dataclasses.dataclass
+class Recipe:
+    last: Optional[Stage] = None
+    stages: list[Stage] = dataclasses.field(default_factory=list)
+    named: dict[str, Stage] = dataclasses.field(default_factory=dict)
+
+
+def test_a_structured_config_gains_the_parts_that_it_lacks():
+    omegaconf = pytest.importorskip("omegaconf").OmegaConf
+    recipe = Recipe(Stage(2), [Stage(3), Stage(4)], {"a.b": Stage(5)})
+    back = round_trip(omegaconf.structured(recipe), omegaconf.structured(Recipe))
+    assert omegaconf.to_object(back) == recipe
+    saved, live = (omegaconf.create({"betas": (each, 0.5)}).betas for each in (0.9, 0.1))
+    assert round_trip([saved], [live]) == [saved]
+
+
 def test_none_in_the_target_takes_an_object_as_it_was_stored():
     torch = pytest.importorskip("torch")
     model = torch.nn.Linear(2, 3)
@@ -188,6 +210,76 @@ def test_records_that_all_refer_to_each_other_are_saved_in_good_time():
     for each in stoppers:
         vars(each).update({f"peer{n}": peer for n, peer in enumerate(stoppers)})
     assert round_trip(stoppers[0], Stopper()).peer1.patience == 1
+
+
+@pytest.mark.parametrize("length", [0, 1])
+def test_a_buffer_of_records_that_hold_objects_loads_without_those(length, caplog):
+    def buffer(length):
+        return [
+            with_attributes(Stopper(n), {"rng": np.random.default_rng()}) for n in range(length)
+        ]
+
+    target = [Stopper(9)] * length
+    assert round_trip(buffer(3), target) == buffer(3) and target[2].bad_epochs == 0
+    assert sum("rng'" in each for each in warnings_in(caplog)) == 1 + length
+
+
+def test_a_live_attribute_that_could_not_be_saved_is_not_replaced(caplog):
+    saved = with_attributes(Stopper(), {"hooks": [], "writer": None})
+    live = with_attributes(Stopper(), {"hooks": [print], "writer": sys.stdout})
+    round_trip(saved, live)
+    assert (live.hooks, live.writer, len(warnings_in(caplog))) == ([print], sys.stdout, 2)
+
+
+def test_an_attribute_is_a_field_itself_only_if_it_was_saved_so():
+    def episode(value, is_shared):
+        made = Episode(np.full(2, value))
+        return with_attributes(made, {"best": made.action if is_shared else np.full(2, -value)})
+
+    for target in [episode(0, True)], [episode(0, False)], [], None:
+        [back] = round_trip([episode(1, True)], target)
+        assert back.best is back.action and back.action.tolist() == [1, 1]
+    back = round_trip(episode(1, False), episode(0, True))
+    assert (back.action.tolist(), back.best.tolist()) == ([1, 1], [-1, -1])
+
+
+def test_a_large_attribute_that_many_records_share_is_not_saved_for_each(caplog):
+    shared = {"table": np.ones(1 << 20, np.uint8), "shape": (3, 4)}
+    inner = [with_attributes(Stopper(), shared) for _ in range(100)]
+    checkpoint = checkpoint_of(with_attributes(Stopper(), {"inner": inner}))
+    [warning] = warnings_in(caplog)
+    assert "'table'" in warning and 0 < len(checkpoint.tensors) <= 16
+    assert [each.shape for each in checkpoint.load(Stopper()).inner] == [(3, 4)] * 100
+
+
+def test_an_object_in_an_attribute_loads_beside_a_list_that_has_grown():
+    def stopper(seed, losses):
+        return with_attributes(Stopper(), {"parts": [np.random.default_rng(seed), losses]})
+
+    generator, losses = round_trip(stopper(1, [3, 2]), stopper(2, [])).parts
+    assert (generator.random(), losses) == (np.random.default_rng(1).random(), [3, 2])
+
+
+def test_a_cached_property_does_not_outlast_a_load():
+    @dataclasses.dataclass
+    class Size:
+        width: int
+        area = functools.cached_property(lambda self: self.width**2)
+
+    assert (live := Size(2)).area == 4 and round_trip(Size(3), live).area == 9
+
+
+def test_what_a_containers_subclass_adds_is_named(caplog):
+    class Ring(list):
+        pass
+
+    @dataclasses.dataclass
+    class Output(dict):
+        loss: float = 0.5
+
+    (output := Output()).update(loss=0.5, logits=1)
+    checkpoint_of([with_attributes(Ring(), {"_position": 7}), output])
+    assert [each.split("'")[3] for each in warnings_in(caplog)] == ["_position", "logits"]
 
 
 def test_a_checkpoint_without_such_attributes_still_loads():

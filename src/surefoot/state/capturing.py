@@ -10,7 +10,7 @@ import numpy as np
 
 from surefoot._text import quoted
 from surefoot.codec.crc import crc32c
-from surefoot.codec.dtypes import BY_NAME
+from surefoot.codec.dtypes import BY_NAME, byte_count
 from surefoot.codec.tensors import Dense, Source
 from surefoot.state import containers, frameworks, graphs, records, scalars, workers
 from surefoot.state.adapters import Leaf, Stateful
@@ -22,6 +22,8 @@ from surefoot.state.workers import PerWorker, Worker, scope_of
 # Safetensors and TensorFlow each give one name a meaning of their own.
 _RESERVED_NAMES = ("__metadata__", graphs.KEY)
 _MAX_INLINE_BYTES = 4096
+_MAX_REPEATED_BYTES = 16 << 20
+_BYTES_PER_VALUE = 64
 _CHECKED_FROM = 100_000  # A state with fewer values is spared the time that checking takes.
 _COMMON = {float, int, str, bool, type(None)}
 _SCOPED = re.compile(r"worker\.\d+/")
@@ -59,6 +61,32 @@ def capture(state: Any, worker: Worker | None = None, *, sample: bool = False) -
     return Captured(tree, tensors, None, omissions)
 
 
+def can_save(value: Any, place: Place) -> bool:
+    return type(value) in _COMMON or _try(value, place, several=True)[0] is not None
+
+
+def _try(value: Any, place: Place, several: bool) -> tuple[int | None, bool]:
+    """About how many bytes it takes, or None if it cannot be saved; and if it holds dataclasses."""
+    trial = _Walk(None, several)
+    trial._is_trial = True
+    try:
+        trial.visit_all(value, place)
+        sizes = [byte_count(each.dtype, each.shape) for each in trial.finish().values()]
+    except Exception:  # An object's own `state_dict` may raise anything.
+        return None, False
+    return sum(sizes) + _BYTES_PER_VALUE * trial._value_count, trial._has_records
+
+
+@dataclass
+class _Extra:
+    """The value of a dataclass's attribute that is no field. Many records may share one."""
+
+    value: Any  # It is kept, so that no other object takes its `id`.
+    size: int | None
+    has_records: bool
+    places: int = 1
+
+
 class _Walk:
     """`own` walks the entries that are this worker's alone; inside those there is none."""
 
@@ -71,7 +99,8 @@ class _Walk:
         self.takes_shortcuts = not several
         self._is_trial = False
         self._extras_open = 0
-        self._extras_seen: dict[int, Any] = {}
+        self._extras_seen: dict[int, _Extra] = {}
+        self._has_records = False
         self._leaves: dict[str, Leaf | Dense] = {}
         # Keys are kept and places are not, since the garbage collector skips plain tuples.
         self._keys: dict[str, tuple[Any, ...]] = {}
@@ -213,8 +242,9 @@ class _Walk:
             if not _COMMON.issuperset(kinds):
                 for loss in filter(None, map(scalars.loss_in, entries)):
                     self._omit(loss, place)
+        self._has_records |= kind == "dataclass"
         if kind == "dataclass" and not self._is_trial:
-            self._add_extras(value, node, place)
+            self._add_extras(value, entries, node, place)
         if kind == "OrderedDict" and hasattr(value, "_metadata"):
             node["metadata"] = self.visit(value._metadata, place.child("_metadata"))
         return node
@@ -236,32 +266,34 @@ class _Walk:
             items.append(self.visit(item, place.child(key)))
         return items
 
-    def _add_extras(self, record: Any, node: dict[str, Any], place: Place) -> None:
+    def _add_extras(
+        self, record: Any, fields: dict[str, Any], node: dict[str, Any], place: Place
+    ) -> None:
         for name, value in records.extras(record).items():
-            if not self._can_save_extra(value, place.child(name)):
+            same = (number for number, each in enumerate(fields.values()) if each is value)
+            field = None if scalars.is_scalar(value) else next(same, None)
+            if field is None and not self._can_save_extra(value, place.child(name)):
                 self._omit(f"the attribute {quoted(name)} of {type(record).__name__}", place)
                 continue
             node.setdefault("fields", len(node["keys"]))
+            if field is not None:
+                node.setdefault("aliases", []).append([len(node["keys"]), field])
             self._extras_open += 1
-            node["items"].append(self.visit(value, place.child(name)))
+            node["items"].append(self.visit(value, place.child(name)) if field is None else None)
             self._extras_open -= 1
             node["keys"].append(scalars.encode(name))
 
     def _can_save_extra(self, value: Any, place: Place) -> bool:
         if type(value) in _COMMON:
             return True
+        if not (extra := self._extras_seen.get(id(value))):
+            extra = self._extras_seen[id(value)] = _Extra(value, *_try(value, place, self._several))
+            return extra.size is not None
         # Records that all refer to each other would be saved once for each path among them.
-        if self._extras_open and not scalars.is_scalar(value) and id(value) in self._extras_seen:
+        if extra.size is None or (self._extras_open and extra.has_records):
             return False
-        self._extras_seen[id(value)] = value
-        trial = _Walk(None, self._several)
-        trial._is_trial = True
-        try:
-            trial.visit_all(value, place)
-            trial.finish()
-        except Exception:  # An object's own `state_dict` may raise anything.
-            return False
-        return True
+        extra.places += 1
+        return extra.size <= _MAX_INLINE_BYTES or extra.places * extra.size <= _MAX_REPEATED_BYTES
 
     def _omit(self, what: str, place: Place) -> None:
         if what not in self.omissions:

@@ -26,6 +26,9 @@ NAMESPACES = {"Namespace": argparse.Namespace, "SimpleNamespace": types.SimpleNa
 # Each value takes two bytes or more of an index block, which holds 2 GiB at most.
 _MAX_VALUES = 1 << 30
 
+# Python, PyTorch and TensorFlow each put attributes of their own on containers.
+_BOOKKEEPING = ("__", "_metadata", "_self_")
+
 # A file may name one of these as a defaultdict's factory, and nothing else.
 _FACTORIES = {cls.__name__: cls for cls in (bool, int, float, str, list, tuple, set, dict)}
 
@@ -65,11 +68,14 @@ def entries(value: Any, kind: str) -> dict[Any, Any]:
 
 
 def unsaved_attributes(value: Any, kind: str) -> list[str]:
-    """The public ones of a subclass of a built-in container. Some dicts repeat their keys so."""
-    if kind in ("pytree", "dataclass", *NAMESPACES):
-        return []
-    keys = value if isinstance(value, dict) else ()
-    return [name for name in getattr(value, "__dict__", ()) if name[0] != "_" and name not in keys]
+    """What a subclass adds to a built-in container, or a registered dataclass to its fields."""
+    if kind == "pytree":
+        return list(records.extras(value)) if dataclasses.is_dataclass(value) else []
+    keys = value if isinstance(value, dict) else ()  # Some dicts repeat their keys as attributes.
+    if kind == "dataclass":
+        return [str(key) for key in keys if key not in value.__dataclass_fields__]
+    names = () if kind in NAMESPACES else getattr(value, "__dict__", ())
+    return [name for name in names if name not in keys and not name.startswith(_BOOKKEEPING)]
 
 
 def check_size(state: Any, place: Place) -> None:
@@ -119,7 +125,7 @@ def _flatten(pytree: Any) -> tuple[dict[Any, Any], Any]:
 
 def details(value: Any, kind: str) -> dict[str, Any]:
     """What `maker` needs beyond the entries."""
-    if kind in RECORDS:
+    if kind in RECORDS or (kind == "pytree" and dataclasses.is_dataclass(value)):
         cls = type(value)
         where = [scalars.encode(str(cls.__module__)), scalars.encode(cls.__qualname__)]
         return {"name": scalars.encode(cls.__name__), "class": where}
@@ -133,10 +139,11 @@ def details(value: Any, kind: str) -> dict[str, Any]:
 def maker(node: dict[str, Any], keys: list[Any]) -> Callable[[dict[Any, Any]], Any]:
     """Makes a node's container from its entries, for when there is no target to go by."""
     kind = node["kind"]
-    if kind in RECORDS:
+    if kind in RECORDS or (kind == "dict" and "class" in node):
         where = tuple(map(scalars.decode, node.get("class", ())))
         count = node.get("fields", len(keys)) if kind == "dataclass" else len(keys)
-        return records.maker(kind, scalars.decode(node["name"]), where, tuple(keys), count)
+        aliases = tuple((keys[extra], keys[field]) for extra, field in node.get("aliases", ()))
+        return records.maker(kind, scalars.decode(node["name"]), where, tuple(keys), count, aliases)
     if kind in NAMESPACES:
         if not all(type(key) is str for key in keys):
             raise TypeError("an attribute has a name that is not text")

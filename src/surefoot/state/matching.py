@@ -9,13 +9,14 @@ from typing import Any, cast
 
 import numpy as np
 
-from surefoot._text import cause, printable
+from surefoot._text import cause, printable, quoted
 from surefoot.codec.dtypes import Array
 from surefoot.codec.tensors import Stored, Window
 from surefoot.errors import SurefootError
 from surefoot.state import (
     containers,
     elements,
+    extras,
     frameworks,
     graphs,
     nodes,
@@ -25,6 +26,7 @@ from surefoot.state import (
     streaming,
 )
 from surefoot.state.adapters import Leaf, ShardedLeaf, Stateful, describe
+from surefoot.state.capturing import can_save
 from surefoot.state.nodes import ABSENT, Branch, Object, Tensor, WorkerItem
 from surefoot.state.places import Place, Refusal
 from surefoot.state.streaming import Stream
@@ -322,8 +324,8 @@ class Plan:
                 "optimizer. Pass the optimizer itself, or call its load_state_dict afterwards."
             )
         saved = node.entries
-        extras = self._extras(node, target, wanted, place, owner) if kind == "dataclass" else {}
-        if unused := (extras.keys() or node.extras):
+        more = self._extras(node, target, wanted, place, owner) if kind == "dataclass" else {}
+        if unused := (*node.extras, *(records.extras(target) if kind == "dataclass" else ())):
             saved = {key: saved[key] for key in saved if key in wanted or key not in unused}
         # Some containers take the saved entries, whichever keys they have now.
         fixed = kind in (*containers.RECORDS, "pytree") or (top and not sequence)
@@ -355,7 +357,7 @@ class Plan:
                 is_excused = not sequence and (top or _is_optimizer(child))
                 self._unwanted(child, place.child(key), is_excused)
         steps.update(dict.fromkeys(absent))
-        steps.update({key: step for key, step in extras.items() if step})
+        steps.update({key: step for key, step in more.items() if step})
         if whole and owner and owner.fills_gaps:
             steps = {key: step for key, step in steps.items() if step}
         has_metadata = node.metadata is not None and kind == "OrderedDict"
@@ -365,8 +367,10 @@ class Plan:
             # Entries load in the target's order, since one object's loading may affect another's.
             order = [key for key in {**wanted, **steps} if key in steps]
             loaded = {key: step() if (step := steps[key]) else wanted[key] for key in order}
-            keeps_order = top and not (resizable or extras)
+            keeps_order = top and not (resizable or more)
             items = {key: loaded[key] for key in (wanted if keeps_order else steps)}
+            if kind == "dataclass":
+                items = records.with_aliases(items, node.aliases)
             if containers.may_copy(target, kind):
                 self._flush()
             value = containers.refill(target, kind, items, in_place=owner is None)
@@ -381,19 +385,25 @@ class Plan:
     ) -> dict[str, Step | None]:
         """Attributes come and go as a program runs, so neither side need have the other's."""
         own, steps = records.extras(target), dict[str, "Step | None"]()
+        for key, live in own.items():
+            is_cache = key not in node.entries and records.is_cached(target, key)
+            if is_cache and can_save(live, place.child(key)):
+                steps[key] = lambda: records.STALE
         for key, child in node.entries.items():
-            if key in fields or not (key in node.extras or key in own):
+            if key in fields or key in node.aliases or not (key in node.extras or key in own):
                 continue
             live, inner = own.get(key), place.child(key)
-            parts = [each for each in nodes.descendants(child) if isinstance(each, Object)]
-            is_buildable = all(frameworks.is_value(each.type) for each in parts)
-            if _is_alike(child, live):  # What is filled in place stays on its device.
+            is_a_field = not scalars.is_scalar(live) and any(live is f for f in fields.values())
+            if not is_a_field and extras.is_alike(child, live):  # So it stays on its device.
                 steps[key] = self._entry(child, live, inner, owner)
-            elif is_buildable:
-                steps[key] = self._new(child, inner)
-            else:
+            elif not extras.is_buildable(child):
                 self.warnings.append(f"{inner} is not loaded, since the target has no such object.")
-                steps[key] = None
+            elif can_save(live, inner):
+                steps[key] = self._new(child, inner)
+            else:  # It may be an open file, or a list of hooks.
+                self.warnings.append(
+                    f"{inner} is not loaded, since it would replace a live object."
+                )
         return steps
 
     def _entry(self, node: Any, target: Any, place: Place, owner: Stateful | None) -> Step | None:
@@ -417,6 +427,8 @@ class Plan:
         """
         if not as_stored and (stand_in := nodes.stand_in_within(node)):
             return self._pickled(stand_in, place)
+        if not as_stored:
+            node = extras.buildable_part(node, self._warn_of_attribute)
         for part in nodes.descendants(node):
             if isinstance(part, Tensor):
                 self.needed.append(part)
@@ -428,6 +440,13 @@ class Plan:
             lambda part, state: frameworks.revive_value(part.type, state),
             own=True,
         )
+
+    def _warn_of_attribute(self, name: str) -> None:
+        text = (
+            f"New records lack the attribute {quoted(name)}, since the target has no such object."
+        )
+        if text not in self.warnings:
+            self.warnings.append(text)
 
     def _differ(self, place: Place, node: Any, wanted: str) -> Step:
         return self._problem(place, f"saved {nodes.describe(node)}, but the target is {wanted}")
@@ -464,25 +483,3 @@ def _is_plain_node(node: Any) -> bool:
 
 def _is_optimizer(node: Any) -> bool:
     return isinstance(node, Object) and ".optimizer." in (node.type or "")
-
-
-def _is_alike(node: Any, live: Any) -> bool:
-    """Whether the two have the same structure, shapes and types, down to any objects."""
-    if isinstance(node, WorkerItem):
-        return _is_alike(node.state, live.value if isinstance(live, PerWorker) else live)
-    if scalars.is_scalar(live):
-        return not isinstance(node, (Tensor, Branch, Object))
-    try:
-        adapter = frameworks.adapt(live)
-    except Refusal:
-        return False
-    if isinstance(adapter, Leaf):
-        return isinstance(node, Tensor) and node.info == (adapter.dtype, adapter.shape)
-    if isinstance(adapter, Stateful):
-        return isinstance(node, Object) or adapter.transparent
-    own = containers.entries(live, adapter)
-    return (
-        isinstance(node, Branch)
-        and own.keys() == node.entries.keys() - node.extras
-        and all(_is_alike(node.entries[key], item) for key, item in own.items())
-    )

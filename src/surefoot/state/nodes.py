@@ -57,6 +57,11 @@ class Branch:
         """The keys of a dataclass's attributes that were not fields."""
         return getattr(self.make, "extras", ())
 
+    @property
+    def aliases(self) -> dict[str, str]:
+        """Those of them that were the very object of a field, each with that field."""
+        return getattr(self.make, "aliases", {})
+
 
 @dataclass
 class Object:

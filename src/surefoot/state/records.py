@@ -8,26 +8,37 @@ from typing import Any
 
 from surefoot.state import classes
 
+STALE = object()  # in place of a cached property's value, which is to be worked out again
+
 
 class Maker:
     """Called, it makes a look-alike. `own` prefers the program's class."""
 
-    def __init__(self, kind: str, name: str, where: Any, keys: tuple[str, ...], count: int) -> None:
-        """The first `count` of `keys` are fields. `where` is the module and the qualified name."""
+    def __init__(
+        self, kind: str, name: str, where: Any, keys: tuple[str, ...], count: int, aliases: Any = ()
+    ) -> None:
+        """The first `count` of `keys` are fields. `where` is the module and the qualified name.
+
+        `aliases` pairs each attribute that was the very object of a field with that field.
+        """
         self._kind, self._fields, self.extras = kind, keys[:count], keys[count:]
+        self.aliases: dict[str, str] = dict(aliases)
         self._module: Any = where[0] if where else None
         self._name: Any = where[1] if where else name
         if not all(type(each) is str for each in (self._module or "", self._name, *self.extras)):
             raise TypeError("a class or an attribute has a name that is not text")
-        self._stand_in = _stand_in(kind, name, self._fields)
+        self._stand_in = None if kind == "dict" else _stand_in(kind, name, self._fields)
 
     def __call__(self, items: dict[Any, Any]) -> Any:
-        return self._make(self._stand_in, items)
+        return self._make(self._stand_in, items) if self._stand_in else dict(items)
 
     def own(self, items: dict[Any, Any]) -> Any:
         # A class may lack a slot for an attribute, or have a base that `object` cannot make.
         with contextlib.suppress(AttributeError, TypeError):
-            if self._class and list(items) == [*self._fields, *self.extras]:
+            if (
+                self._class
+                and tuple(key for key in items if key not in self.extras) == self._fields
+            ):
                 return self._make(self._class, items)
         return self(items)
 
@@ -49,9 +60,18 @@ class Maker:
         if self._kind == "namedtuple":
             return tuple.__new__(cls, items.values())
         made = object.__new__(cls)
-        for name, item in items.items():
+        for name, item in with_aliases(items, self.aliases).items():
             set_attribute(made, name, item)
         return made
+
+
+def with_aliases(items: dict[Any, Any], aliases: dict[str, str]) -> dict[Any, Any]:
+    shared = {name: items[field] for name, field in aliases.items() if field in items}
+    return items | shared if shared else items
+
+
+def is_cached(record: Any, name: str) -> bool:
+    return isinstance(getattr(type(record), name, None), functools.cached_property)
 
 
 def set_attribute(record: Any, name: str, value: Any) -> None:
@@ -59,6 +79,8 @@ def set_attribute(record: Any, name: str, value: Any) -> None:
     slot = next((vars(cls)[name] for cls in type(record).__mro__ if name in vars(cls)), None)
     if type(slot).__name__ == "member_descriptor":
         slot.__set__(record, value)  # type: ignore[union-attr]
+    elif value is STALE:
+        del object.__getattribute__(record, "__dict__")[name]
     else:
         object.__getattribute__(record, "__dict__")[name] = value
 

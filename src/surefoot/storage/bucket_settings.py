@@ -91,7 +91,8 @@ def _google() -> dict[str, Any]:
     except (OSError, ValueError, LookupError, TypeError):
         return {}  # obstore says what is wrong with it, if it is needed.
     if kind in _READ_BY_OBSTORE:
-        return {}
+        is_moved = path == usual and _any_set("CLOUDSDK_CONFIG")  # obstore would not look there.
+        return {"application_credentials": path} if is_moved else {}
     try:
         import google.auth.transport.requests
         from obstore.auth.google import GoogleCredentialProvider

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from omegaconf import OmegaConf, flag_override
+from omegaconf import OmegaConf, ValidationError, flag_override
 
 from surefoot.state.adapters import Stateful
 
@@ -21,14 +21,15 @@ class _Config(Stateful):
         return OmegaConf.to_container(self.value)
 
     def differences(self, peek: Callable[[], Any], parameters: list[str] | None) -> Iterator[str]:
-        wanted = dict if OmegaConf.is_dict(self.value) else list
-        if not isinstance(peek(), wanted):
+        if not isinstance(peek(), wanted := type(self.state())):
             yield f"the target is a config, and what was saved is no {wanted.__name__}"
 
     def template(self, parameters: list[str] | None, find: Callable[[str], Any]) -> Any:
         return None
 
     def load(self, state: Any) -> Any:
+        if isinstance(state, tuple):  # Such a config cannot be changed.
+            return revive_value(self.type, state)
         _fill(self.value, state)
         return self.value
 
@@ -39,7 +40,10 @@ def _fill(config: Any, state: Any) -> None:
     with flag_override(config, ["readonly", "struct"], False):
         if isinstance(state, list):
             del config[len(state) :]
-            config.extend(state[len(own) :])
+            try:
+                config.extend(state[len(own) :])
+            except ValidationError:  # Only a merge makes a dataclass's config from a dict.
+                config.merge_with(state)
             pairs: Any = list(enumerate(state))[: len(own)]
         else:
             for key in own.keys() - state.keys():
@@ -49,8 +53,11 @@ def _fill(config: Any, state: Any) -> None:
             old = own[key] if isinstance(own, list) else own.get(key)
             if isinstance(value, (dict, list)) and type(old) is type(value):
                 _fill(config[key], value)
-            else:
+                continue
+            try:
                 config[key] = value
+            except ValidationError:
+                config.merge_with({key: value} if isinstance(state, dict) else state)
 
 
 def revive_value(type_: str, state: Any) -> Any:
