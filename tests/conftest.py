@@ -160,7 +160,10 @@ def no_patience(request):
         else:
             from surefoot import Run
             from surefoot.keras import CheckpointCallback
+            from surefoot.storage import outages
 
+            # With no patience, a busy machine's stall would fail a test of something else.
+            patch.setattr(outages, "SILENT_SECONDS", 120.0)
             patch.setenv("SUREFOOT_PATIENCE", "0")  # `protect(patience=...)` changes it.
             for each in (Run, CheckpointCallback):
                 patch.setitem(each.__init__.__kwdefaults__, "patience", 0)

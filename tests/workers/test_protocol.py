@@ -149,6 +149,7 @@ def test_nothing_is_visible_until_a_late_worker_has_written(tmp_path):
     assert steps_in(tmp_path) == [1]
 
 
+@pytest.mark.patient
 @pytest.mark.parametrize("slow", [0, 1])
 def test_a_slow_write_is_not_silence(tmp_path, monkeypatch, slow):
     monkeypatch.setattr(team, "PATIENCE_SECONDS", 8.0)  # A heartbeat waits for a busy disk.
