@@ -67,7 +67,7 @@ def main():
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("--mebibytes", type=int, default=1024)
     options.add_argument("--rate", type=float, default=20, help="MB/s")
-    options.add_argument("--saves", type=int, default=30)
+    options.add_argument("--saves", type=int, default=40)
     options.add_argument("--every", type=float, default=4, help="seconds between saves")
     options.add_argument("--rounds", type=int, default=1)
     arguments = options.parse_args()
