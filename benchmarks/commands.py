@@ -45,7 +45,8 @@ def measure(command):
     process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = status
-    if status:
+    expected = 1 if "diff" in command else 0  # The two that it is given do differ.
+    if os.waitstatus_to_exitcode(status) != expected:
         raise SystemExit(f"{command} failed")
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, peak / 1e6
