@@ -29,11 +29,6 @@ def of_parts(parts: "list[Part]", shape: tuple[int, ...]) -> Iterator[Array]:
     return (_gather(box, parts) for box in boxes(shape))
 
 
-def counts(shape: tuple[int, ...]) -> Iterator[int]:
-    """The number of elements in each block."""
-    return (math.prod(slices.shape_of(box)) for box in boxes(shape))
-
-
 class Part:
     """One slice. What successive blocks take from it lies back to back, so it is read in order."""
 

@@ -78,7 +78,7 @@ class _Reader(ForeignReader):
 
     def blocks(self, name: str) -> Iterator[Array]:
         (dtype, shape), offset = self.tensors[name], self._span(name).offset
-        for count in blocks.counts(shape):
+        for count in blocks.sizes(shape):
             span = spans.Span(offset, dtypes.byte_count(dtype, (count,)))
             yield self._typed(name, *spans.read(self._store, self._file, [span]))
             offset += span.size
