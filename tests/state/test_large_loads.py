@@ -252,7 +252,7 @@ MEASURE = """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak memory")
-def test_resuming_700_mb_takes_under_100_mb_more(tmp_path):
+def test_saving_and_resuming_700_mb_takes_under_100_mb_more(tmp_path):
     done = python(MEASURE, tmp_path)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) < 100e6

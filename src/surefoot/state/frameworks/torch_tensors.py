@@ -162,15 +162,25 @@ class TensorSource(BlockSource):
         self._tensor = tensor.detach() if tensor.requires_grad else tensor
 
     def read(self, index: Index) -> Array:
-        block = self._block(index).cpu()
+        block = self._tensor[index] if index else self._tensor
+        if type(block) in _PLAIN_CLASSES and block.is_cpu and not block.is_contiguous():
+            # PyTorch aligns its memory, and glibc reuses such blocks so badly that they pile up.
+            out = np.empty(block.numel() * self._width, np.uint8)
+            _typed_like(block, out).copy_(block)
+            return out
+        block = _resolved(block).cpu()
         # After `block.numpy()`, the user's tensor could never be resized again.
         return _bytes_at(block.data_ptr(), block.numel() * self._width, block)
 
-    def _block(self, index: Index) -> Any:
-        block = self._tensor[index] if index else self._tensor
-        if _is_lazy_view(block):
-            block = block.resolve_conj().resolve_neg()
-        return block.contiguous()
+
+def _resolved(block: Any) -> Any:
+    if _is_lazy_view(block):
+        block = block.resolve_conj().resolve_neg()
+    return block.contiguous()
+
+
+def _typed_like(block: Any, memory: Array) -> Any:
+    return torch.from_numpy(memory).view(block.dtype).view(block.shape)
 
 
 class _Memory:
@@ -237,6 +247,5 @@ class CudaSource(TensorSource):
 
     def copy(self, index: Index, out: Array) -> None:
         with self.stream.current():
-            block = self._block(index)
-            host = torch.from_numpy(out).view(block.dtype).view(block.shape)
-            host.copy_(block, non_blocking=True)
+            block = _resolved(self._tensor[index] if index else self._tensor)
+            _typed_like(block, out).copy_(block, non_blocking=True)
