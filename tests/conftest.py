@@ -178,3 +178,24 @@ def no_lost_work():
     count = len(owed)
     owed.clear()
     assert not count, "a save failed or never ended, and no call raised that"
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _steady_process_starts():
+    """On a busy machine, Wine now and then fails to start a process, with "Internal error"."""
+    with pytest.MonkeyPatch.context() as patch:
+        if sys.platform == "win32":
+            import _winapi
+
+            create = _winapi.CreateProcess
+
+            def create_again(*arguments):
+                try:
+                    return create(*arguments)
+                except OSError as error:
+                    if error.winerror != 1359:
+                        raise
+                return create(*arguments)
+
+            patch.setattr(_winapi, "CreateProcess", create_again)
+        yield
