@@ -182,9 +182,9 @@ def no_lost_work():
 
 @pytest.fixture(autouse=True, scope="session")
 def _steady_process_starts():
-    """On a busy machine, Wine now and then fails to start a process, with "Internal error"."""
+    """Wine can fail to start a process, with "Internal error", before any of its code runs."""
     with pytest.MonkeyPatch.context() as patch:
-        if sys.platform == "win32":
+        if ON_WINDOWS:
             import _winapi
 
             create = _winapi.CreateProcess
