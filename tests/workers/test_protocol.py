@@ -2,11 +2,14 @@
 
 import contextlib
 import errno
+import itertools
+import math
 import re
 import shutil
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,6 +19,7 @@ from support.workers import Cut, Spied, in_processes, on_threads, spy_on_stores,
 import surefoot
 from surefoot.catalog import names
 from surefoot.run.workers import opening, team
+from surefoot.storage import retry
 
 pytestmark = [pytest.mark.portable, pytest.mark.current]
 
@@ -149,18 +153,58 @@ def test_nothing_is_visible_until_a_late_worker_has_written(tmp_path):
     assert steps_in(tmp_path) == [1]
 
 
+@pytest.fixture
+def clock(monkeypatch):
+    """The workers' time, which passes only as the test says, so that a busy machine is not late."""
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(team, "time", clock)
+    monkeypatch.setattr(team, "PATIENCE_SECONDS", 1.0)
+    return clock
+
+
+def wait_for_more(store, count, verb, part=""):
+    first = len(store.requests)
+    wait_until(lambda: sum(v == verb and part in n for v, n, _ in store.requests[first:]) >= count)
+
+
 @pytest.mark.patient
 @pytest.mark.parametrize("slow", [0, 1])
-def test_a_slow_write_is_not_silence(tmp_path, monkeypatch, slow):
-    monkeypatch.setattr(team, "PATIENCE_SECONDS", 8.0)  # A heartbeat waits for a busy disk.
-
+def test_a_slow_write_is_not_silence(tmp_path, monkeypatch, clock, slow):
     def dawdle(rank, verb, name):
-        if (rank, verb) == (slow, "write") and ".data" in name:
-            time.sleep(10)
+        while (rank, verb) == (slow, "write") and ".data" in name and clock.now < 1.5:
+            for busy in {0, slow}:  # When the second begins, the first has been written.
+                wait_for_more(stores[busy], 2, "write", team.HEARTBEAT)
+            for waiting in set(range(SIZE)) - {slow}:
+                wait_for_more(stores[waiting], 1, "list")
+            clock.now += 0.2
 
-    spy_on_stores(monkeypatch, dawdle)
+    monkeypatch.setattr(team, "polls", lambda: retry.attempts(math.inf, first=0.05, longest=0.05))
+    stores = spy_on_stores(monkeypatch, dawdle)
     assert outcomes(tmp_path, [1]) == [[1]] * SIZE
+    assert clock.now > 1.5
     assert len(messages(tmp_path)) == 1
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_storage_that_hangs_for_all_is_nobodys_silence(tmp_path, monkeypatch, clock, late):
+    hanging, back = threading.Event(), threading.Event()
+    looks = itertools.count()
+
+    def hang(rank, verb, name):
+        if (rank, verb) == (late, "write") and ".data" in name:
+            hanging.set()
+            back.wait(60)
+        elif rank != late and verb == "list" and hanging.is_set():
+            # One look takes ten times the patience, and the late worker is the last to recover.
+            if (look := next(looks)) == 1:
+                clock.now += 10
+            elif look == 4:
+                back.set()
+
+    monkeypatch.setattr(team.Team, "heartbeats", lambda _: contextlib.nullcontext())  # They hang.
+    spy_on_stores(monkeypatch, hang)
+    assert outcomes(tmp_path, [1], size=2) == [[1]] * 2
+    assert clock.now == 10
 
 
 @pytest.mark.parametrize("late", [0, 2])

@@ -148,22 +148,26 @@ class Team:
 
         The caller may take workers out of `ranks` meanwhile.
         """
-        heard = dict.fromkeys(ranks, self.clock())
+        heard = dict.fromkeys(ranks, 0.0)
+        listened, last_look = 0.0, self.clock()
         seen: set[str] = set()
         for _ in polls():
             progress.proceed()
             # Before the listing, so that a worker's last message is in it.
             near = [rank for rank in ranks if rank in self._neighbours]
             dead = [rank for rank in near if processes.is_alive(self._neighbours[rank]) is False]
+            # Storage that kept this worker from looking may have kept the others from writing.
             now = self.clock()
+            listened += min(now - last_look, self.patience / _HEARTBEATS_PER_PATIENCE)
+            last_look = now
             try:
                 messages = self._list_through_outages()
             except OSError as error:
                 yield [], dict.fromkeys(ranks, f"could not be heard ({cause(error)})")
                 return
-            heard.update((found.message.rank, now) for found in messages if found.file not in seen)
+            heard.update((new.message.rank, listened) for new in messages if new.file not in seen)
             seen.update(found.file for found in messages)
-            silent = [rank for rank in ranks if now - heard[rank] > self.patience]
+            silent = [rank for rank in ranks if listened - heard[rank] > self.patience]
             lost = dict.fromkeys(silent, f"gave no sign for {self.patience:g} s")
             lost.update(dict.fromkeys(dead, "ended"))
             for found in messages:
