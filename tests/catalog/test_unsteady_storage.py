@@ -190,7 +190,8 @@ def test_an_answer_from_the_bare_mount_point_is_void_even_if_the_mount_is_back_a
 
     def remount_after_the_look(path):
         mount = mount_of(path)
-        if not os.path.ismount(drive.path):
+        # A thread that an earlier test left may look too, and its mount would outlive this test.
+        if path.startswith(str(drive.path)) and not os.path.ismount(drive.path):
             drive.mount()
         return mount
 
