@@ -191,7 +191,8 @@ def test_a_final_slash_still_makes_keras_2_write_a_saved_model(both_ways, name):
 def test_any_false_overwrite_asks_first(model, name, overwrite, tmp_path, monkeypatch):
     (tmp_path / name).write_bytes(b"earlier work")
     monkeypatch.setattr(sys, "stdin", io.StringIO("n"))
-    keras_save(model, str(tmp_path / name), overwrite=overwrite)
+    monkeypatch.chdir(tmp_path)
+    assert keras_save(model, name, overwrite=overwrite) == [name]
     assert (tmp_path / name).read_bytes() == b"earlier work"
 
 
