@@ -10,6 +10,7 @@ import ctypes
 import gc
 import json
 import logging
+import math
 import random
 import statistics
 import subprocess
@@ -26,6 +27,7 @@ import surefoot
 from .values import SMALL, is_state_at, state_at
 
 PAUSE = 0.25
+SETTLING_SECONDS = 10
 KEEP = surefoot.Keep(last=2, best=1, metric="score")
 # A sample may catch a lease being renewed, or a thread on its way out. A leak gives hundreds.
 ALLOWED_GROWTH = {"handles": 2, "threads": 2, "megabytes": 4}
@@ -58,9 +60,20 @@ class Gauge:
 
     def sample(self):
         if time.monotonic() >= self._next:
+            self._let_threads_end()
             self._next = time.monotonic() + self._interval
             gc.collect()
             self._samples.append((handle_count(), threading.active_count(), megabytes()))
+
+    def _let_threads_end(self):
+        """A released lease keeps its thread while the scanner holds its file.
+
+        On Windows that is seven handles, since each lock is one. A leaked thread outstays the wait.
+        """
+        fewest = min((threads for _, threads, _ in self._samples), default=math.inf)
+        deadline = time.monotonic() + SETTLING_SECONDS
+        while threading.active_count() > fewest and time.monotonic() < deadline:
+            time.sleep(0.05)
 
     def summary(self):
         """Medians of the first quarter and the last."""
