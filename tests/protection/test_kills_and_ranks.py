@@ -63,7 +63,7 @@ class Job:
 @pytest.fixture(scope="module")
 def launch():
     modules = ("pytest", "accelerate", "torch.distributed.checkpoint", "lightning")
-    modules += ("support.runs", "surefoot.catalog.scan", "surefoot.protection.judging")
+    modules += ("support.runs", "surefoot.catalog.scan", "surefoot.protection.sets.verify")
     with having_imported(*modules, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo") as launch:
         yield launch
 
@@ -175,11 +175,11 @@ def test_accelerates_ranks_take_the_same_set(run):
 def test_accelerate_on_one_rank_alone_or_on_one_that_is_late(run):
     run(
         """
-        from surefoot.protection import meeting
+        from surefoot.protection.sets import ranks
 
         job = Job(False)
         job.save(1)
-        meeting.PATIENCE_SECONDS = 0.1
+        ranks.PATIENCE_SECONDS = 0.1
         for late in (0, 1):
             for turn in (1 - late, late):
                 if rank == turn:

@@ -25,7 +25,7 @@ fail()
 SAVE = """
 import sys
 from support.protected import held
-from surefoot.protection import transaction
+from surefoot.protection.stage import transaction
 from surefoot.storage import local, retry
 
 retry.PATIENCE_SECONDS = 0.01
@@ -41,7 +41,9 @@ def main():
     holder.__enter__()
     save("new")
 """
-READ = "import sys; from surefoot.protection import recovery as r; p = r.readable(sys.argv[1])"
+READ = (
+    "import sys; from surefoot.protection.stage import recovery as r; p = r.readable(sys.argv[1])"
+)
 
 
 def script(folder, text, name="script.py"):

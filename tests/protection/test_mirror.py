@@ -173,7 +173,7 @@ input()
 
 
 def test_a_record_cannot_name_a_file_outside_the_folder(machines, tmp_path):
-    from surefoot.protection.mirroring import records
+    from surefoot.protection.mirror import records
 
     machines.says("a", COUNTER)
     newest = max((machines.mirror / records.RECORDS).iterdir())

@@ -11,8 +11,8 @@ import pytest
 from support import mounts
 from support.protected import names_in
 
-from surefoot.protection import recovery, room, transaction
 from surefoot.protection.session import session
+from surefoot.protection.stage import recovery, room, transaction
 from surefoot.storage import files, local
 
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="kills a forked process")

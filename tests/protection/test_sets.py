@@ -20,8 +20,10 @@ import surefoot
 from surefoot.codec import seal as codec
 from surefoot.codec.wire import MalformedError, NewerFormatError
 from surefoot.formats import seals
-from surefoot.protection import judging, sets, undo
+from surefoot.protection import sets
 from surefoot.protection.session import session
+from surefoot.protection.sets import seal as sealing
+from surefoot.protection.sets import verify
 from surefoot.storage import local, processes, retry
 
 # The first version of the seal, which every later release must read.
@@ -35,8 +37,8 @@ NEW = {"a.bin": b"2" * 50, "new.bin": b"2" * 50, "sub/c.json": b"2"}
 
 @pytest.fixture(autouse=True)
 def _small_files_count_as_large(monkeypatch):
-    monkeypatch.setattr(undo, "_COPIED_SIZE", 10)
-    monkeypatch.setattr(judging, "_whole", {})
+    monkeypatch.setattr(sealing, "_COPIED_SIZE", 10)
+    monkeypatch.setattr(verify, "_whole", {})
 
 
 def write(folder, contents):
@@ -61,8 +63,8 @@ def held(folder):
 
 def power_cuts(monkeypatch, prepare, work, policies):
     """Restarts from a cut at each operation of `work`, and yields whether it had ended."""
-    monkeypatch.setattr(undo, "_CHECKSUM_THREADS", 0)
-    monkeypatch.setattr(undo, "_TOUCH_SECONDS", 1000)
+    monkeypatch.setattr(sealing, "_CHECKSUM_THREADS", 0)
+    monkeypatch.setattr(sealing, "_TOUCH_SECONDS", 1000)
     monkeypatch.setattr(retry, "PATIENCE_SECONDS", 0)
     for number in itertools.count():
         monkeypatch.setattr(local, "SYSTEM", disk := SimulatedDisk())
@@ -80,7 +82,7 @@ def power_cuts(monkeypatch, prepare, work, policies):
         has_ended = not disk.crashed
         for survives in policies:
             monkeypatch.setattr(local, "SYSTEM", disk.restarted(survives))
-            judging._whole.clear()
+            verify._whole.clear()
             yield has_ended
         if has_ended:
             return
@@ -94,7 +96,7 @@ def test_a_power_cut_at_any_step_leaves_the_old_set_or_the_new(monkeypatch, move
     # The simulated disk may lose half of a rename between two folders, which no journal does.
     dice = random.Random(0)
     policies = ALL_OR_NOTHING + [lambda: dice.random() < 0.5] * (not moves)
-    monkeypatch.setattr(undo, "_COPIED_SIZE", 10 if moves else 100)
+    monkeypatch.setattr(sealing, "_COPIED_SIZE", 10 if moves else 100)
     new, outcomes = {**NEW, "ignored.bin": OLD["ignored.bin"]}, []
     for has_ended in power_cuts(
         monkeypatch, lambda: save("/run", OLD), lambda: save("/run", NEW), policies
@@ -135,7 +137,7 @@ def test_an_error_of_storage_is_never_damage(monkeypatch):
     monkeypatch.setattr(local, "SYSTEM", disk := SimulatedDisk())
     save("/1", OLD)
     save("/2", NEW)
-    judging._whole.clear()
+    verify._whole.clear()
 
     def fail(operation, path):
         if operation == "open_existing" and path == "/2/a.bin":
@@ -231,7 +233,7 @@ def test_a_plain_save_that_came_after_a_kill_is_not_undone(tmp_path, later, expe
 
 def test_a_writer_on_another_host_is_left_alone_while_it_touches_its_marker(tmp_path, monkeypatch):
     monkeypatch.setattr(processes, "is_alive", lambda who: None)
-    monkeypatch.setattr(undo, "_TOUCH_SECONDS", 0.01)
+    monkeypatch.setattr(sealing, "_TOUCH_SECONDS", 0.01)
     save(tmp_path, OLD)
     opened = sets.begin(tmp_path, "test")
     sets._open.clear()
@@ -239,7 +241,7 @@ def test_a_writer_on_another_host_is_left_alone_while_it_touches_its_marker(tmp_
     sets.recover(tmp_path)
     assert held(tmp_path)["a.bin"] == NEW["a.bin"]
     opened._save.let_go()
-    monkeypatch.setattr(undo, "_SILENT_SECONDS", 0.0)
+    monkeypatch.setattr(sealing, "_SILENT_SECONDS", 0.0)
     sets.recover(tmp_path)
     assert held(tmp_path) == OLD
 

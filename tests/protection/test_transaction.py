@@ -13,8 +13,9 @@ from support.simulated_disk import Crash, File, SimulatedDisk, os_error
 
 from surefoot import SaveError, _exit
 from surefoot.codec import state_file
-from surefoot.protection import deleting, recovery, transaction
+from surefoot.protection import disposal
 from surefoot.protection.session import session
+from surefoot.protection.stage import recovery, transaction
 from surefoot.storage import local, processes, retry, staging
 
 pytestmark = pytest.mark.portable
@@ -279,7 +280,7 @@ def test_another_process_spares_what_a_held_state_file_names(mount, trainer_live
     files.write(first, b"index", flush=True)
     disk.hold(path(disk, "checkpoint"))
     point_to("ckpt-2")
-    deleting.delete_later(first, lambda: True)
+    disposal.delete_later(first, lambda: True)
     trainers_jobs = list(session.backlog.jobs)
     end_process()
     if not trainer_lives:
@@ -291,7 +292,7 @@ def test_another_process_spares_what_a_held_state_file_names(mount, trainer_live
         point_to("ckpt-2")
         trainers_jobs, session.backlog.jobs[:] = list(session.backlog.jobs), own_jobs
         session.backlog.retry()
-    assert files.find(first) and deleting.is_deleted(first)
+    assert files.find(first) and disposal.is_deleted(first)
     disk.release_all()
     session.backlog.jobs[:0] = trainers_jobs if trainer_lives else []
     session.backlog.retry()
@@ -305,7 +306,7 @@ def test_a_deletion_stays_put_off_while_the_state_file_cannot_be_read(mount, ope
     files, index = session.disk, path(disk, "ckpt-1.index")
     files.write(path(disk, "checkpoint"), state_file.render(["ckpt-1"]), flush=True)
     files.write(index, b"index", flush=True)
-    deleting.delete_later(index, lambda: True)
+    disposal.delete_later(index, lambda: True)
     end_process()
 
     def before(done, where):
@@ -417,4 +418,4 @@ def test_deleting_a_folder_that_may_not_be_entered_raises(tmp_path, monkeypatch)
     monkeypatch.setattr(local.SYSTEM, "names", guarded)
     monkeypatch.setattr(local.SYSTEM, "is_read_only", lambda path: path.endswith("locked"))
     with pytest.raises(PermissionError):
-        deleting.delete_tree(str(locked))
+        disposal.delete_tree(str(locked))

@@ -21,9 +21,9 @@ def child(way, report, *names):
 
     support.use_resources, support.verbose = [], 0
     if way == "every name":
-        from surefoot.protection import opening
+        from surefoot.protection.hooks import open as open_hook
 
-        opening.SUFFIXES = tuple(chr(code) for code in range(32, 256) if chr(code) != "/")
+        open_hook.SUFFIXES = tuple(chr(code) for code in range(32, 256) if chr(code) != "/")
     suite = unittest.defaultTestLoader.loadTestsFromNames([f"test.{name}" for name in names])
     suite.run(result := unittest.TestResult())
     failed = {test.id(): trace for test, trace in result.failures + result.errors}

@@ -71,7 +71,7 @@ def run(
         except ValueError as error:
             raise typer.BadParameter(str(error)) from None
     if mirror:
-        from surefoot.protection.mirroring import supervising
+        from surefoot.protection.mirror import supervising
 
         pairs = list(zip_exactly(mirror[::2], mirror[1::2]))
         raise SystemExit(supervising.run_python(command, pairs, warn_only=warn_only))

@@ -51,19 +51,19 @@ def protect(
         hooks.install()
     launcher.protect_children(warn_only=launcher.warn_only())
     if mirror is not None:
-        from surefoot.protection import mirroring
+        from surefoot.protection.mirror import protect as start_mirrors
 
-        mirroring.protect(mirror)
+        start_mirrors(mirror)
     if _rescue_root.is_in_use() and not os.environ.get(_HAS_TAKEN_BACK):
-        from surefoot.protection import rescuing
+        from surefoot.protection import rescue
 
         os.environ[_HAS_TAKEN_BACK] = "1"
-        rescuing.take_back_all()
+        rescue.take_back_all()
 
 
 def _finish() -> None:
     """This is registered early, so that it runs after the script's own handlers, which may save."""
     if module := sys.modules.get("surefoot.protection.session"):
         module.session.finish()
-    if module := sys.modules.get("surefoot.protection.mirroring"):
+    if module := sys.modules.get("surefoot.protection.mirror"):
         module.at_exit()

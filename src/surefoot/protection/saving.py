@@ -9,16 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from surefoot.errors import SaveError
-from surefoot.protection import (
-    destinations,
-    outlasting,
-    patching,
-    patience,
-    recovery,
-    sets,
-    transaction,
-)
+from surefoot.protection import calls, destinations, failures, outage, patching, sets
 from surefoot.protection.session import session
+from surefoot.protection.stage import recovery, transaction
 from surefoot.storage import files as file_tools
 from surefoot.storage import local, paths
 from surefoot.storage.staging import Stage
@@ -53,7 +46,7 @@ def save(
     spelt = destinations.absolute(text)
     if transaction.is_staged(spelt) or sets.is_inside(spelt):
         # An outer saver is already being protected.
-        return patience.outlast(spelt, plainly, writing=True)
+        return outage.outlast(spelt, plainly, writing=True)
     name = os.path.basename(spelt)
     ending = os.sep if os.path.basename(text) in ("", ".") else ""
 
@@ -75,20 +68,20 @@ def save(
     def attempt() -> Any:
         sets.release(spelt)
         try:
-            with transaction.as_save_error(spelt):
+            with failures.as_save_error(spelt):
                 is_special = file_tools.is_special(text)
                 if not is_special:
                     destinations.checked(given)
                     path, is_folder, in_place = _prepare(spelt)
         except SaveError as error:
-            if not transaction.is_forbidden(error):
+            if not failures.is_forbidden(error):
                 raise
             return transaction.unprotected(error, plainly)
         if is_special:
             return plainly()
         if is_folder and (is_file or lone_file):  # In a stage, the saver would not see the folder.
             folder = IsADirectoryError(errno.EISDIR, "A folder has that name")
-            return transaction.unprotected(transaction.refusal(path, folder), plainly)
+            return transaction.unprotected(failures.refusal(path, folder), plainly)
         if in_place:
             result = plainly()
             disk.flush(path)
@@ -104,8 +97,8 @@ def save(
             makes_folders=makes_folders,
         )
 
-    with transaction.failing_as(fails_as):
-        return outlasting.save(spelt, attempt, lambda other: call(**{parameter: other + ending}))
+    with failures.failing_as(fails_as):
+        return calls.save(spelt, attempt, lambda other: call(**{parameter: other + ending}))
 
 
 def _prepare(path: str) -> tuple[str, bool, bool]:
@@ -154,6 +147,6 @@ def protect_loader(owner: Any, name: str, parameter: str) -> None:
             newest = recovery.readable(given)
             return call() if newest is given else call(**{parameter: newest})
 
-        return outlasting.load(given, attempt)
+        return calls.load(given, attempt)
 
     patching.intercept(owner, name, load, parameter)

@@ -7,7 +7,7 @@ import pytest
 import safetensors.numpy
 from support.protected import held, wait_until, wait_until_tidy
 
-from surefoot.protection import transaction
+from surefoot.protection.stage import transaction
 
 pytestmark = pytest.mark.usefixtures("no_pauses")
 

@@ -23,7 +23,7 @@ import pytest
 from support import mounts
 from support.protected import names_in, run, wait_until, wait_until_tidy
 
-from surefoot.protection.opening import diverted, rewriting, samples
+from surefoot.protection.hooks.open import diverted, rewriting, samples
 from surefoot.protection.session import session
 from surefoot.storage import descriptors
 
@@ -558,7 +558,7 @@ def test_what_a_pools_worker_has_flushed_outlives_the_pool(tmp_path):
 def test_a_kill_spares_old_files_and_streams_and_the_next_process_tidies_up(old):
     code = """if True:
         import os, pickle, time
-        from surefoot.protection.opening import diverted, rewriting
+        from surefoot.protection.hooks.open import diverted, rewriting
         rewriting.STREAM_SECONDS = 0.1
         log = open("episodes.pkl", "wb")
         while diverted:

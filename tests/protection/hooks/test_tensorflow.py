@@ -506,7 +506,7 @@ def test_deleting_a_folder_whose_records_are_being_read(tmp_path):
 
 PUBLISH_AND_DIE = """
 import itertools, os, shutil, signal, sys
-from surefoot.protection import transaction
+from surefoot.protection.stage import transaction
 from surefoot.storage import local
 
 source, target, last = sys.argv[1:]

@@ -1,6 +1,7 @@
 """The hooks, one module per library. Each is loaded when the script imports its library."""
 
-from surefoot.protection import importing, opening
+from surefoot.protection import importing
+from surefoot.protection.hooks import open as open_hook
 from surefoot.protection.hooks import standard
 
 # Each module here, with the top-level packages that it hooks.
@@ -20,7 +21,7 @@ LIBRARIES = {
 
 
 def install() -> None:
-    opening.install()
+    open_hook.install()
     standard.install()
     for hooks, packages in LIBRARIES.items():
         for package in packages:

@@ -12,18 +12,9 @@ from typing import Any, NamedTuple
 
 from surefoot._text import quoted
 from surefoot.errors import DamagedError, NotFoundError
-from surefoot.protection import (
-    destinations,
-    failures,
-    meeting,
-    outlasting,
-    patching,
-    patience,
-    set_folders,
-    sets,
-    transaction,
-)
+from surefoot.protection import calls, destinations, failures, outage, patching, sets
 from surefoot.protection.session import session
+from surefoot.protection.sets import folders, ranks
 from surefoot.storage import retry
 
 _NUMBERED = "checkpoints"
@@ -60,7 +51,7 @@ def _workers(accelerator: Any, kind: str, folder: str, *, waits: bool) -> sets.W
     if (workers := sets.torch_workers(_leads(accelerator))) is sets.ALONE:
         return None  # XLA's processes have no such group.
     is_collective = waits or accelerator.distributed_type.name in _COLLECTIVE
-    return workers if is_collective or meeting.all_have_come(kind, folder) else None
+    return workers if is_collective or ranks.all_have_come(kind, folder) else None
 
 
 def _numbered_in(accelerator: Any) -> str | None:
@@ -74,7 +65,7 @@ def _number(folder: str) -> int:
 
 
 def _folders_in(parent: str) -> list[str]:
-    listed = outlasting.load(parent, lambda: session.disk.list(destinations.absolute(parent)))
+    listed = calls.load(parent, lambda: session.disk.list(destinations.absolute(parent)))
     return [os.path.join(parent, n) for n, info in listed.items() if info.is_folder and n[0] != "."]
 
 
@@ -90,18 +81,18 @@ def _start(start: Callable[..., None], accelerator: Any, *args: Any, **kwargs: A
     if not (project := destinations.local_text(accelerator.project_configuration.project_dir)):
         return
     # Loading reports what is wrong with the storage.
-    with contextlib.suppress(OSError), patience.never_waiting():
+    with contextlib.suppress(OSError), outage.never_waiting():
         numbered = _numbered(parent) if (parent := _numbered_in(accelerator)) else []
         for folder in [*_folders_in(project), *numbered]:
-            if set_folders.was_only_begun(folder, writing=_OBJECTS, is_numbered=folder in numbered):
+            if folders.was_only_begun(folder, writing=_OBJECTS, is_numbered=folder in numbered):
                 _sweep(folder, leads=_leads(accelerator))
 
 
 def _sweep(folder: str, *, leads: bool) -> None:
     if leads:
-        set_folders.remove_beginning(folder)
+        folders.remove_beginning(folder)
         session.report.warn(f"Removed the save that a killed run had begun in {quoted(folder)}.")
-    for _ in retry.attempts(0 if leads else meeting.PATIENCE_SECONDS):
+    for _ in retry.attempts(0 if leads else ranks.PATIENCE_SECONDS):
         if not session.disk.find(destinations.absolute(folder)):
             break
 
@@ -124,11 +115,11 @@ def _save(call: patching.Call) -> Any:
     if not folder or accelerator.project_configuration.automatic_checkpoint_naming:
         return call()
     workers = _workers(accelerator, "save_state", folder, waits=False)
-    with transaction.as_save_error(folder):
+    with failures.as_save_error(folder):
         files = _files(accelerator, folder, of_the_leader=not workers)
         if not workers:
             # The other ranks may write their few files at any time, so no seal can cover those.
-            set_folders.unseal_if_any(folder, ["random_states_[1-9]*.pkl", *_EVERY_RANKS_FILES[1:]])
+            folders.unseal_if_any(folder, ["random_states_[1-9]*.pkl", *_EVERY_RANKS_FILES[1:]])
             files.append("random_states_0.pkl")
     if not (workers or _leads(accelerator)):
         return call()
@@ -143,7 +134,7 @@ def _save_set(call: patching.Call, folder: str, files: list[str], workers: sets.
         project.iteration = number  # Each call counts on.
         return call(output_dir=to)
 
-    return outlasting.save_set(folder, "Accelerate", write, files=files, workers=workers)
+    return calls.save_set(folder, "Accelerate", write, files=files, workers=workers)
 
 
 def _files(accelerator: Any, folder: str, *, of_the_leader: bool = False) -> list[str]:
@@ -153,7 +144,7 @@ def _files(accelerator: Any, folder: str, *, of_the_leader: bool = False) -> lis
         return files
     # A script's hook may write anything. In a folder with other files, the last seal tells what.
     if session.disk.names(destinations.absolute(folder)):
-        return [*files, *_PRETRAINED_FILES, *map(glob.escape, set_folders.sealed_names(folder))]
+        return [*files, *_PRETRAINED_FILES, *map(glob.escape, folders.sealed_names(folder))]
     return [*files, *_PRETRAINED_FILES, "*/**" if of_the_leader else "**"]
 
 
@@ -182,7 +173,7 @@ def _save_numbered(call: patching.Call, accelerator: Any, parent: str) -> Any:
 def _plan(accelerator: Any, parent: str) -> _Plan:
     number, limit = accelerator.save_iteration, accelerator.project_configuration.total_limit
     folder = os.path.join(parent, f"checkpoint_{number}")
-    with transaction.as_save_error(folder):
+    with failures.as_save_error(folder):
         folders = _numbered(parent)
         is_kept = folder in folders and folder not in _surplus(folders, limit)
         if is_kept and not sets.is_broken(folder):
@@ -200,7 +191,7 @@ def _surplus(folders: list[str], limit: int | None) -> list[str]:
 
 def _prune(parent: str, saved: str, limit: int | None) -> None:
     # The save stands, and the next one prunes.
-    with contextlib.suppress(OSError), patience.never_waiting():
+    with contextlib.suppress(OSError), outage.never_waiting():
         others = [folder for folder in _numbered(parent) if folder != saved]
         if limit is not None:
             # A broken folder pushes out no whole one, and goes when Accelerate would have taken it.
@@ -227,7 +218,7 @@ def _load(call: patching.Call) -> Any:
             given = _newest(place, workers)
         else:
             folder = os.path.expanduser(place)
-            sets.require(folder, beside=lambda: set_folders.named_like(folder), workers=workers)
+            sets.require(folder, beside=lambda: folders.named_like(folder), workers=workers)
     except DamagedError as error:
         # Scripts start over on `FileNotFoundError`, so only what would have raised it does.
         is_missing = re.search("it is (missing|empty)|is incomplete", error.reason)

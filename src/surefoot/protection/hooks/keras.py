@@ -11,16 +11,9 @@ from types import ModuleType
 from typing import Any
 
 from surefoot._zipping import zip_exactly
-from surefoot.protection import (
-    deleting,
-    destinations,
-    patching,
-    patience,
-    recovery,
-    saving,
-    transaction,
-)
+from surefoot.protection import destinations, disposal, failures, outage, patching, saving
 from surefoot.protection.session import session
+from surefoot.protection.stage import recovery, transaction
 from surefoot.storage.staging import Stage
 
 _ROOTS = ("keras", "keras.src", "tf_keras.src")  # up to 2.12; from 2.13; Keras 2 beside Keras 3
@@ -36,7 +29,7 @@ def _in_every_keras(*modules: str) -> list[str]:
 def _save(call: patching.Call, *, makes_folders: bool = True) -> Any:
     text = destinations.local_text(destinations.respelt(call["filepath"])) or ""
     if text and call.is_given("overwrite") and not call["overwrite"]:
-        with transaction.as_save_error(text):
+        with failures.as_save_error(text):
             exists = session.disk.find(destinations.absolute(text))
         if exists:
             return call(filepath=text)  # Keras has to see the file, to ask about it.
@@ -118,7 +111,7 @@ def _changed(callback: Any, values: dict[str, Any]) -> Iterator[None]:
 def _current(path: str) -> str:
     """A name that does not exist, if the file is a finished run's that could not be deleted."""
     newest = destinations.absolute(recovery.readable(path))
-    return newest + ".deleted" if deleting.is_deleted(newest) else newest
+    return newest + ".deleted" if disposal.is_deleted(newest) else newest
 
 
 def _restore_backup(call: patching.Call) -> Any:
@@ -137,7 +130,7 @@ def _back_up(call: patching.Call) -> Any:
     if not (text := destinations.local_text(callback.backup_dir)):
         return call()
     folder = destinations.absolute(text)
-    deleting.revive_folder(folder)
+    disposal.revive_folder(folder)
 
     def write(stage: Stage) -> Any:
         def staged(name: str) -> str:
@@ -153,7 +146,7 @@ def _back_up(call: patching.Call) -> Any:
     def attempt() -> Any:
         return transaction.save(folder, write, call, saver="Keras", inside=True)
 
-    return patience.outlast(folder, attempt, writing=True)
+    return outage.outlast(folder, attempt, writing=True)
 
 
 def _delete_backup(call: patching.Call) -> Any:
@@ -166,6 +159,6 @@ def _delete_backup(call: patching.Call) -> Any:
         return call()
     with session.backlog.lock:
         transaction.withdraw(folder)
-        deleting.delete_tree(folder)
+        disposal.delete_tree(folder)
     with _changed(callback, {"delete_checkpoint": False}):
         return call()

@@ -14,17 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 from surefoot._text import quoted
 from surefoot.errors import DamagedError, SurefootError
-from surefoot.protection import (
-    deleting,
-    destinations,
-    failures,
-    outlasting,
-    patching,
-    recovery,
-    saving,
-    transaction,
-)
+from surefoot.protection import calls, destinations, disposal, failures, patching, saving
 from surefoot.protection.session import session
+from surefoot.protection.stage import recovery, transaction
 
 if TYPE_CHECKING:
     from surefoot.catalog.entries import Entry
@@ -87,11 +79,11 @@ def _save_with_folder(call: patching.Call) -> Any:
         return call()
 
     def attempt() -> Any:
-        with transaction.as_save_error(path):
+        with failures.as_save_error(path):
             session.disk.require_mount(path)  # Lightning would make its folder on the bare disk.
             return call()
 
-    return outlasting.save(path, attempt, lambda other: call(path=other))
+    return calls.save(path, attempt, lambda other: call(path=other))
 
 
 def _save(call: patching.Call) -> Any:
@@ -105,7 +97,7 @@ def _save(call: patching.Call) -> Any:
         with open(path, "wb") as file:
             file.write(buffer.getbuffer())
 
-    with transaction.as_save_error(path):
+    with failures.as_save_error(path):
         is_link = session.disk.is_link(path)
     if is_link:  # Lightning replaces the link, and spares the checkpoint that it leads to.
         with transaction.staged(path, lone_file=True) as stage:
@@ -122,7 +114,7 @@ def _remove(call: patching.Call) -> Any:
         return call()
     with session.backlog.lock:
         transaction.withdraw(path)
-    return deleting.delete(path)
+    return disposal.delete(path)
 
 
 def _remove_after_saves(remove: Callable[..., None], plugin: Any, *args: Any, **kw: Any) -> None:
@@ -249,7 +241,7 @@ def _note_search(call: patching.Call) -> Any:
             session.disk.find(folder)  # Lightning takes a folder that is out for an empty one.
         return call()
 
-    return outlasting.load(folder, search)
+    return calls.load(folder, search)
 
 
 def _forget_search(call: patching.Call) -> Any:

@@ -7,8 +7,9 @@ import os
 from typing import Any
 
 from surefoot._text import quoted
-from surefoot.protection import deleting, destinations, patching, recovery, transaction
+from surefoot.protection import destinations, disposal, patching
 from surefoot.protection.session import session
+from surefoot.protection.stage import recovery, transaction
 from surefoot.storage import local, retry
 
 
@@ -61,6 +62,6 @@ def _move_files_out(folder: str, trash: str | None, *, patient: bool) -> None:
         path = disk.join(folder, name)
         if not is_folder and not disk.is_link(path):
             with contextlib.suppress(OSError):
-                deleting.delete_now(disk, path, patient=patient, trash=trash)
+                disposal.delete_now(disk, path, patient=patient, trash=trash)
     if trash and any(name.endswith(local.DELETED) for name in set(disk.names(trash)) - before):
         session.report.averted(f"Deleted {quoted(folder)}, though files in it were still open.")

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import sys
 
-from surefoot.protection import importing, opening
+from surefoot.protection import importing
 from surefoot.protection.hooks import known_flags
+from surefoot.protection.hooks import open as open_hook
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ def _rmtree(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _copyfile(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if "surefoot.protection.transaction" not in sys.modules:  # No save can be waiting.
+    if "surefoot.protection.stage.transaction" not in sys.modules:  # No save can be waiting.
         return original(*args, **kwargs)
     from surefoot.protection import patching
     from surefoot.protection.hooks import shutil
@@ -73,18 +74,18 @@ def _make_folders(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     except (FileExistsError, FileNotFoundError, NotADirectoryError, PermissionError):
         raise
     except OSError as error:
-        from surefoot.protection import patience
+        from surefoot.protection import outage
 
-        if not patience.is_worth_waiting(error, sys._getframe(2)):
+        if not outage.is_worth_waiting(error, sys._getframe(2)):
             raise
         path = error.filename
-    return patience.outlast(path, lambda: original(*args, **kwargs))
+    return outage.outlast(path, lambda: original(*args, **kwargs))
 
 
 def _put(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """A pool's worker hands in its result so, and `with Pool()` may then end it by a signal."""
-    if opening.diverted:
-        from surefoot.protection.opening import diversions
+    if open_hook.diverted:
+        from surefoot.protection.hooks.open import diversions
 
         diversions.reveal_this_threads()
     return original(*args, **kwargs)

@@ -11,8 +11,9 @@ from types import ModuleType
 from typing import Any
 
 from surefoot._text import quoted
-from surefoot.protection import deleting, destinations, patching, recovery, transaction
+from surefoot.protection import destinations, disposal, failures, patching
 from surefoot.protection.session import session
+from surefoot.protection.stage import recovery, transaction
 from surefoot.storage import processes, retry, staging
 
 _MODULE = "tensorflow_hub.resolver"
@@ -102,17 +103,17 @@ def _evict(entry: str, handle: Any) -> None:
             resolver._wait_for_lock_to_disappear(handle, lock, 600)
             continue
         except OSError as error:
-            raise transaction.refusal(entry, error) from error
+            raise failures.refusal(entry, error) from error
         try:
             if _is_incomplete(entry):
                 session.report.warn(f"Files are missing from {quoted(entry)}. Fetching it again.")
                 session.report.averted(
                     f"Fetched the half-emptied cache entry {quoted(entry)} again."
                 )
-                deleting.delete_tree(entry)
+                disposal.delete_tree(entry)
             return
         finally:
-            deleting.delete(lock, patient=True)
+            disposal.delete(lock, patient=True)
 
 
 def _wait(call: patching.Call) -> Any:
@@ -128,7 +129,7 @@ def _wait(call: patching.Call) -> Any:
             if owner and entry and owner[1] == socket.gethostname():
                 if not processes.was_running_at(int(owner[2]), entry.modified):
                     if disk.find(lock) == entry:
-                        deleting.delete(lock, patient=True)
+                        disposal.delete(lock, patient=True)
                         session.report.averted(f"Took over {quoted(lock)} from a dead downloader.")
                     return None
             elif content or time.monotonic() - start > 5:  # If empty, it is just being written.

@@ -11,8 +11,9 @@ from types import ModuleType
 from typing import Any
 
 from surefoot.errors import DamagedError, SurefootError
-from surefoot.protection import destinations, failures, outlasting, patching, recovery, saving
+from surefoot.protection import calls, destinations, failures, patching, saving
 from surefoot.protection.session import session
+from surefoot.protection.stage import recovery
 from surefoot.storage import Store, files, opened
 
 _ZIP = b"PK\3\4"
@@ -47,7 +48,7 @@ def _export(module: ModuleType) -> None:
 
 
 def _load(call: patching.Call) -> Any:
-    return outlasting.load(call["f"], lambda: _load_checked(call))
+    return calls.load(call["f"], lambda: _load_checked(call))
 
 
 def _load_checked(call: patching.Call) -> Any:

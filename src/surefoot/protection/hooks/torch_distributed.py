@@ -4,7 +4,8 @@ from types import ModuleType
 from typing import Any
 
 from surefoot.errors import SurefootError
-from surefoot.protection import failures, outlasting, patching, set_folders, sets, transaction
+from surefoot.protection import calls, failures, patching, sets
+from surefoot.protection.sets import folders
 from surefoot.storage import outages
 
 _PACKAGE = "torch.distributed.checkpoint"
@@ -71,13 +72,13 @@ def _save(call: patching.Call) -> Any:
             for failure, _ in error.failures.values():
                 # `torch.save` hides a failed write behind an error of its own.
                 if isinstance(cause := failure.__context__ or failure, OSError):
-                    raise failures.also(transaction.refusal(str(to), cause), error) from error
+                    raise failures.also(failures.refusal(str(to), cause), error) from error
             raise
         finally:
             call["storage_writer"].path = folder
 
     try:
-        return outlasting.save_set(folder, _PACKAGE, write, files=_FILES, workers=workers)
+        return calls.save_set(folder, _PACKAGE, write, files=_FILES, workers=workers)
     except _own_error():
         if workers is not sets.ALONE:  # Every rank gets this error, once all have stopped writing.
             workers.leaders(lambda: sets.recover(folder))
@@ -89,9 +90,7 @@ def _save(call: patching.Call) -> Any:
 def _load(call: patching.Call) -> Any:
     if folder := _folder(call["storage_reader"], "read_data"):
         try:
-            sets.require(
-                folder, beside=lambda: set_folders.named_like(folder), workers=_workers(call)
-            )
+            sets.require(folder, beside=lambda: folders.named_like(folder), workers=_workers(call))
         except SurefootError as error:
             raise _as_its_own(error, "read") from error.__cause__
     return call()

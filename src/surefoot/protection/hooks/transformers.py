@@ -14,7 +14,7 @@ from typing import Any
 
 from surefoot._text import quoted
 from surefoot.errors import DamagedError
-from surefoot.protection import destinations, outlasting, patching, sets
+from surefoot.protection import calls, destinations, patching, sets
 from surefoot.protection.patching import Call
 from surefoot.protection.session import session
 
@@ -78,7 +78,7 @@ def _hub_paths(module: ModuleType) -> None:
 def _checkpoints(folder: Any) -> list[str]:
     """Trainer's folders by step, spelt as it spells them."""
     whole = destinations.absolute(os.fsdecode(folder) or ".")
-    entries = outlasting.load(whole, lambda: session.disk.list(whole))
+    entries = calls.load(whole, lambda: session.disk.list(whole))
     names = [name for name, info in entries.items() if info.is_folder and _step(name) is not None]
     return [os.path.join(folder, name) for name in sorted(names, key=lambda n: _step(n) or 0)]
 
@@ -93,7 +93,7 @@ def _beside(checkpoint: Any) -> list[str]:
 
 def _last_checkpoint(call: Call) -> Any:
     """A script may call this on one rank or on all, so each judges by itself, and all alike."""
-    return outlasting.load(call["folder"], call) and sets.newest(
+    return calls.load(call["folder"], call) and sets.newest(
         _checkpoints(call["folder"]), last=_STATE
     )
 
@@ -144,7 +144,7 @@ def _save_checkpoint(call: Call) -> Any:
 
     token = _after_seal.set(waiting)
     try:
-        result = outlasting.save_set(folder, "Trainer", write, workers=_workers(trainer))
+        result = calls.save_set(folder, "Trainer", write, workers=_workers(trainer))
     finally:
         _after_seal.reset(token)
     if trainer.args.should_save:
@@ -252,7 +252,7 @@ def _as_set(call: Call, files: list[str]) -> Any:
         finally:
             _pretrained.reset(token)
 
-    return outlasting.save_set(call["save_directory"], "save_pretrained", write, files=files)
+    return calls.save_set(call["save_directory"], "save_pretrained", write, files=files)
 
 
 def _seal_before_upload(call: Call) -> Any:
@@ -270,7 +270,7 @@ def _hide_seal(call: Call) -> Any:
 def _recover_before(owner: type, name: str, parameter: str) -> None:
     def around(call: Call) -> Any:
         if folder := destinations.local_text(call[parameter]):
-            outlasting.load(folder, lambda: sets.recover(folder))
+            calls.load(folder, lambda: sets.recover(folder))
             if call["subfolder"]:
                 sets.recover(os.path.join(folder, call["subfolder"]))
         return call()

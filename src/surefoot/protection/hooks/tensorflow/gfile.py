@@ -16,16 +16,9 @@ from typing import Any
 
 from surefoot._text import cause, quoted, remedy
 from surefoot.errors import SaveError, SurefootError
-from surefoot.protection import (
-    deleting,
-    destinations,
-    patching,
-    patience,
-    recovery,
-    renaming,
-    transaction,
-)
+from surefoot.protection import destinations, disposal, failures, outage, patching
 from surefoot.protection.session import session
+from surefoot.protection.stage import recovery, renaming, transaction
 from surefoot.storage import FileInfo, retry, staging
 from surefoot.storage.files import is_placeholder, is_special
 
@@ -77,7 +70,7 @@ def _local(path: Any, *, writing: bool = False) -> str | None:
         session.disk.find(whole)
 
     try:
-        patience.outlast(whole, look)
+        outage.outlast(whole, look)
     except OSError as error:
         if retry.is_refusal(error):
             return None
@@ -89,7 +82,7 @@ def _local(path: Any, *, writing: bool = False) -> str | None:
 def _as_tensorflow_error(action: str, path: str) -> Iterator[None]:
     """Callers catch TensorFlow's own classes, and the hub's lock depends on which."""
     try:
-        with transaction.failing_as(own_error):
+        with failures.failing_as(own_error):
             yield
     except SaveError:
         raise
@@ -121,14 +114,14 @@ def _exists(path: str, *, through_links: bool = False) -> bool:
     if recovery.staged_version(path, pin=False):
         return True
     is_there = disk.find(path) or (not through_links and disk.is_link(path))
-    return bool(is_there) and not deleting.is_deleted(path)
+    return bool(is_there) and not disposal.is_deleted(path)
 
 
 def matching(folder: str, accept: Callable[[str], object]) -> list[str]:
     """The paths in a folder whose name is to be taken literally."""
     whole = destinations.absolute(folder or ".")
     names = filter(accept, session.disk.names(whole))
-    found = (name for name in names if not deleting.is_hidden(os.path.join(whole, name)))
+    found = (name for name in names if not disposal.is_hidden(os.path.join(whole, name)))
     return [os.path.join(folder, name) for name in found]
 
 
@@ -147,7 +140,7 @@ class _FileSystem:
             staged = recovery.staged_version(whole, pin=pin)
             if staged and session.disk.find(staged):  # and not a checkpoint's prefix
                 return staged
-        if deleting.is_deleted(whole):
+        if disposal.is_deleted(whole):
             with _as_tensorflow_error("find", whole):
                 raise _fail(errno.ENOENT)
         return destinations.respelt(path)
@@ -193,7 +186,7 @@ class _FileSystem:
         """Raises `PathError`, since `isdir` would turn TensorFlow's own errors into False."""
         with recovery.as_path_error(destinations.local_text(path) or ""):
             if whole := _local(path):
-                return session.disk.is_folder(whole) and not deleting.is_deleted(whole)
+                return session.disk.is_folder(whole) and not disposal.is_deleted(whole)
         return self._original.IsDirectory(path)
 
     @_raising_as_tensorflow
@@ -216,7 +209,7 @@ class _FileSystem:
         if not whole:
             return names
         names = names or session.disk.names(whole)  # TensorFlow ignores errors in a listing.
-        return [n for n in names if not deleting.is_hidden(os.path.join(whole, os.fsdecode(n)))]
+        return [n for n in names if not disposal.is_hidden(os.path.join(whole, os.fsdecode(n)))]
 
     @_raising_as_tensorflow
     def GetMatchingFiles(self, pattern: Any) -> Any:
@@ -245,7 +238,7 @@ class _FileSystem:
     def _new_folder(self, path: Any) -> Any:
         if not (whole := _local(path, writing=True)):
             return path
-        deleting.revive_folder(whole)
+        disposal.revive_folder(whole)
         exists = session.disk.is_folder(whole)
         return destinations.respelt(path) if exists else destinations.checked(path)
 
@@ -254,9 +247,9 @@ class _FileSystem:
         """Writes in place, as a log needs, unless a holder forbids that."""
         if not (whole := _local(path, writing=True)) or is_special(whole):
             return self._original.WritableFile(path, mode)
-        appending = b"a" in mode and not deleting.is_deleted(whole)
+        appending = b"a" in mode and not disposal.is_deleted(whole)
         newest = recovery.staged_version(whole)
-        if not newest and not deleting.is_deleted(whole):
+        if not newest and not disposal.is_deleted(whole):
             with contextlib.suppress(_StillHeldError):
                 spelt = destinations.respelt(path)
                 return self._past_holders(whole, lambda: self._original.WritableFile(spelt, mode))
@@ -321,9 +314,9 @@ class _FileSystem:
                 raise _fail(errno.ENOENT)
             transaction.withdraw(whole)
             if recovery.is_named_by_stale_state(whole):
-                deleting.delete_later(whole, lambda: recovery.is_named_by_stale_state(whole))
+                disposal.delete_later(whole, lambda: recovery.is_named_by_stale_state(whole))
             else:
-                deleting.delete(whole, patient=not session.backlog.jobs)
+                disposal.delete(whole, patient=not session.backlog.jobs)
 
     @_raising_as_tensorflow
     def DeleteRecursively(self, path: Any) -> Any:
@@ -333,15 +326,15 @@ class _FileSystem:
         with _as_tensorflow_error("delete", whole), session.backlog.lock:
             transaction.withdraw(whole)
             if disk.is_real_folder(whole):
-                deleting.delete_tree(whole)
+                disposal.delete_tree(whole)
             else:
-                deleting.delete(whole, patient=True)
+                disposal.delete(whole, patient=True)
 
 
 def _is_hidden(match: str) -> bool:
     if staging.PRIVATE in match and not transaction.is_staged(os.path.dirname(match)):
         return staging.is_private(os.path.basename(match))
-    return bool(session.backlog.jobs) and deleting.is_deleted(destinations.absolute(match))
+    return bool(session.backlog.jobs) and disposal.is_deleted(destinations.absolute(match))
 
 
 class _StillHeldError(Exception):

@@ -18,17 +18,10 @@ from typing import TYPE_CHECKING, Any
 
 from surefoot._text import quoted
 from surefoot.errors import DamagedError, NotFoundError, SurefootError
-from surefoot.protection import (
-    deleting,
-    destinations,
-    outlasting,
-    patching,
-    patience,
-    recovery,
-    transaction,
-)
+from surefoot.protection import calls, destinations, disposal, outage, patching
 from surefoot.protection.hooks.tensorflow import gfile
 from surefoot.protection.session import session
+from surefoot.protection.stage import recovery, transaction
 from surefoot.storage import find, retry
 
 if TYPE_CHECKING:
@@ -60,7 +53,7 @@ def _state_path(call: patching.Call) -> Any:
 
 
 def _write_state(call: patching.Call) -> Any:
-    return patience.outlast(call["save_dir"], lambda: _write_state_once(call), writing=True)
+    return outage.outlast(call["save_dir"], lambda: _write_state_once(call), writing=True)
 
 
 def _write_state_once(call: patching.Call) -> Any:
@@ -103,7 +96,7 @@ def _read_state(call: patching.Call) -> Any:
     if not (text := destinations.local_text(given)):
         return call()
     with recovery.as_path_error(text):
-        return outlasting.load(text, lambda: _usable_state(call, given, text))
+        return calls.load(text, lambda: _usable_state(call, given, text))
 
 
 def _ask_tensorflow(call: patching.Call, given: Any) -> tuple[Any, ValueError | None]:
@@ -115,7 +108,7 @@ def _ask_tensorflow(call: patching.Call, given: Any) -> tuple[Any, ValueError | 
     if state is None:
         path = _path_of_state(given, call["latest_filename"])
         newest = recovery.staged_version(path, pin=False) or path
-        if not deleting.is_deleted(newest) and _state_at(newest).suits_tensorflow:
+        if not disposal.is_deleted(newest) and _state_at(newest).suits_tensorflow:
             raise OSError(errno.EIO, "TensorFlow failed to read it", path)
     return state, failure
 
@@ -197,9 +190,9 @@ def _rebuild(folder: str, prefixes: list[str]) -> None:
 
     disk = session.disk
     old = _state_at(path := _path_of_state(folder, None))
-    if old.suits_tensorflow and not deleting.is_deleted(path):
+    if old.suits_tensorflow and not disposal.is_deleted(path):
         return  # A writer has made a new one meanwhile.
-    if old.data is None or deleting.is_deleted(path):
+    if old.data is None or disposal.is_deleted(path):
         # `Checkpoint.write` keeps no state file, so one that was made for it would go stale.
         session.report.warn(
             f"{quoted(path)} is missing, so the latest checkpoint is the newest of those beside "
@@ -248,7 +241,7 @@ def _formats() -> tuple[Format, ...]:
 
 
 def _is_deleted(reference: Reference) -> bool:
-    return deleting.is_deleted(reference.store.locate(reference.index_file))
+    return disposal.is_deleted(reference.store.locate(reference.index_file))
 
 
 def _is_beyond_checking(prefix: str) -> bool:

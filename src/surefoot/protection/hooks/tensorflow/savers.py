@@ -17,9 +17,10 @@ from typing import Any
 
 from surefoot._text import quoted
 from surefoot.errors import SaveError
-from surefoot.protection import destinations, outlasting, patching, recovery, saving, transaction
+from surefoot.protection import calls, destinations, failures, patching, saving
 from surefoot.protection.hooks.tensorflow.gfile import errors, own_error
 from surefoot.protection.session import session
+from surefoot.protection.stage import recovery, transaction
 from surefoot.storage import retry
 from surefoot.storage.files import alias, size_of
 from surefoot.storage.staging import Stage
@@ -48,12 +49,12 @@ def _write_bundle(prefix: str, write: Callable[[str], str], *, makes_folders: bo
         )
 
     def attempt() -> str:
-        with transaction.as_save_error(path):
+        with failures.as_save_error(path):
             recovery.recover(os.path.dirname(path))
             return prefix + _past_scanners(os.path.dirname(path), save, write)
 
-    with transaction.failing_as(own_error):
-        return attempt() if path.endswith(os.sep) else outlasting.save(path, attempt, write)
+    with failures.failing_as(own_error):
+        return attempt() if path.endswith(os.sep) else calls.save(path, attempt, write)
 
 
 def _past_scanners(
@@ -170,7 +171,7 @@ def _meant_prefix(path: Any) -> Any:
         return bool(recovery.staged_version(index, pin=False) or session.disk.find(index))
 
     with recovery.as_path_error(text, unless_refused=True):
-        if outlasting.load(text, lambda: has_index(prefix)) and not has_index(text):
+        if calls.load(text, lambda: has_index(prefix)) and not has_index(text):
             session.report.warn(
                 f"{quoted(text)} is one file of a checkpoint. Restoring from its prefix, "
                 f"{quoted(prefix)}, which is what TensorFlow expects."
@@ -216,7 +217,7 @@ def _recovered(path: Any) -> Any:
     """`restore` looks for a SavedModel at the path before it reads."""
     if text := destinations.local_text(path):
         with recovery.as_path_error(text, unless_refused=True):
-            outlasting.load(text, lambda: recovery.recover_around(destinations.absolute(text)))
+            calls.load(text, lambda: recovery.recover_around(destinations.absolute(text)))
     return _meant_prefix(path)
 
 

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from surefoot._text import natural
-from surefoot.protection import destinations, recovery
+from surefoot.protection import destinations
 from surefoot.protection.session import session
+from surefoot.protection.stage import recovery
 from surefoot.storage import patterns, retry
 from surefoot.storage.local import LocalStore
 
@@ -58,7 +59,8 @@ def was_only_begun(folder: str, *, writing: str, is_numbered: bool) -> bool:
     """
     from surefoot.codec.seal import UNSEALED
     from surefoot.formats import seals
-    from surefoot.protection import judging, undo
+    from surefoot.protection.sets import seal as sealing
+    from surefoot.protection.sets import verify
 
     store = _store(folder)
     if not (is_numbered or store.find(UNSEALED)):
@@ -67,23 +69,23 @@ def was_only_begun(folder: str, *, writing: str, is_numbered: bool) -> bool:
         looks = (store.names() for _ in retry.attempts(_MARKING_SECONDS))
         return all({*names} <= {UNSEALED} and not seals.read_unsealed(store) for names in looks)
     is_its_own = writing in marker.patterns if marker.writer else is_numbered
-    if not is_its_own or marker.replaces or undo.is_being_written(store, marker):
+    if not is_its_own or marker.replaces or sealing.is_being_written(store, marker):
         return False
-    return judging.recover(store) is not None
+    return verify.recover(store) is not None
 
 
 def remove_beginning(folder: str) -> None:
     """Deletes only what the save of `was_only_begun` wrote, and the folder if that was all."""
     from surefoot.formats import seals
-    from surefoot.protection import undo
+    from surefoot.protection.sets import seal as sealing
 
     store = _store(folder)
     recovery.recover(store.locate(), again=True)
     if marker := seals.read_unsealed(store):
-        undo.go_back(store, marker)
+        sealing.go_back(store, marker)
         for name, is_folder in list(store.walk()):
             if is_folder and patterns.below(marker.patterns, name):
                 store.remove_if_empty(name)
     else:
-        undo.go_on(store)
+        sealing.go_on(store)
     store.remove_if_empty("")

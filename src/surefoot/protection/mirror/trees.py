@@ -13,9 +13,9 @@ from surefoot.errors import DamagedError, PathError, SurefootError
 from surefoot.formats import FORMATS, foreign, seals
 from surefoot.formats.base import Reference
 from surefoot.formats.files import IMPOSTOR
-from surefoot.protection.deleting import TOMBSTONE
-from surefoot.protection.mirroring import plans, records
-from surefoot.protection.mirroring.records import Version
+from surefoot.protection.disposal import TOMBSTONE
+from surefoot.protection.mirror import plans, records
+from surefoot.protection.mirror.records import Version
 from surefoot.storage import FileInfo, Store, files, find, patterns, read_bytes, staging
 
 _CHUNK = 32 << 20  # A bucket fetches so much in several requests at once.

@@ -10,20 +10,20 @@ import time
 from collections.abc import Iterable
 
 from surefoot import _threads
-from surefoot.protection import launcher, mirroring
+from surefoot.protection import launcher, mirror
 
 BEHIND = 120  # the exit status, as for a save that is still waiting
 
 
 def run_python(arguments: list[str], mirrors: Iterable[tuple[str, str]], *, warn_only: bool) -> int:
-    mirroring.start(mirrors)
+    mirror.start(mirrors)
     if sys.platform == "win32":
         status = launcher.run_python(arguments, warn_only=warn_only)
     else:
         launcher.protect_children(warn_only=warn_only)
         status = _supervise([sys.executable, *arguments])
     signal.signal(signal.SIGINT, signal.default_int_handler)  # Ctrl-C now ends the waiting.
-    is_up_to_date = mirroring.finish(ended_well=status == 0)
+    is_up_to_date = mirror.finish(ended_well=status == 0)
     if sys.platform != "win32" and status < 0:
         return _die_of(-status)
     return status or (0 if is_up_to_date else BEHIND)
@@ -46,7 +46,7 @@ if sys.platform != "win32":
 
         def forward(number: int, _: object) -> None:
             if number in _PREEMPTIONS:
-                mirroring.preempt()
+                mirror.preempt()
             if not children:
                 early.append(number)
             elif not (number in _TYPED and _has_terminal()):  # A terminal tells the script itself.
@@ -56,7 +56,7 @@ if sys.platform != "win32":
             """A scheduler signals every process of a job, and the script must not get two."""
             since = time.monotonic() - _ECHO_SECONDS
             time.sleep(_ECHO_SECONDS)
-            if not mirroring.was_signalled(number, since):
+            if not mirror.was_signalled(number, since):
                 children[0].send_signal(number)
 
         for number in (*_PREEMPTIONS, *_TYPED, signal.SIGHUP, signal.SIGUSR2):

@@ -21,8 +21,8 @@ from surefoot._logging import log
 from surefoot._text import quoted
 from surefoot.codec.wire import MalformedError, NewerFormatError
 from surefoot.errors import DamagedError, PathError
-from surefoot.protection.mirroring import plans, records, trees
-from surefoot.protection.mirroring.records import ASIDE, INCOMING, RECORDS, Entry, Record, Version
+from surefoot.protection.mirror import plans, records, trees
+from surefoot.protection.mirror.records import ASIDE, INCOMING, RECORDS, Entry, Record, Version
 from surefoot.storage import Store, files, find, local, read_bytes, write_bytes
 from surefoot.storage.local import LocalStore
 from surefoot.storage.pinning import ChangedError

@@ -8,11 +8,11 @@ from surefoot._text import cause, quoted, remedy, some
 from surefoot.codec.seal import UNSEALED
 from surefoot.errors import DamagedError, PathError, SurefootError
 from surefoot.formats import seals
-from surefoot.protection.mirroring import plans, remote, trees
-from surefoot.protection.mirroring.folder import Folder
-from surefoot.protection.mirroring.plans import Kind
-from surefoot.protection.mirroring.records import INCOMING, Entry, Version
-from surefoot.protection.mirroring.remote import Remote
+from surefoot.protection.mirror import plans, remote, trees
+from surefoot.protection.mirror.folder import Folder
+from surefoot.protection.mirror.plans import Kind
+from surefoot.protection.mirror.records import INCOMING, Entry, Version
+from surefoot.protection.mirror.remote import Remote
 from surefoot.storage import FileInfo, outages, pinning
 from surefoot.storage.pinning import ChangedError
 

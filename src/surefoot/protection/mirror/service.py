@@ -21,10 +21,10 @@ from surefoot import _threads
 from surefoot._logging import log
 from surefoot._text import byte_size, counted, quoted, some
 from surefoot.errors import PathError, SurefootError
-from surefoot.protection.mirroring import restoring
-from surefoot.protection.mirroring.copying import Copier, explained
-from surefoot.protection.mirroring.folder import Folder
-from surefoot.protection.mirroring.remote import OvertakenError, Remote
+from surefoot.protection.mirror import restoring
+from surefoot.protection.mirror.copying import Copier, explained
+from surefoot.protection.mirror.folder import Folder
+from surefoot.protection.mirror.remote import OvertakenError, Remote
 from surefoot.storage import local, open_store, outages, processes, retry
 
 T = TypeVar("T")

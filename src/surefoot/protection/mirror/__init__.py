@@ -29,7 +29,7 @@ _ROOT = os.path.dirname(os.path.dirname(os.path.abspath(errors.__file__)))
 # The working directory is taken off the path, since a script's `random.py` may lie there.
 _SERVICE = (
     "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[1]]; "
-    "from surefoot.protection.mirroring import service; service.main()"
+    "from surefoot.protection.mirror import service; service.main()"
 )
 
 

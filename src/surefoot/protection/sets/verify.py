@@ -12,7 +12,7 @@ from surefoot.errors import DamagedError, NotFoundError, PathError, SurefootErro
 from surefoot.formats import FORMATS, folders, reading, seals
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.huggingface import PRETRAINED
-from surefoot.protection import undo
+from surefoot.protection.sets import seal as sealing
 from surefoot.storage import patterns, staging
 from surefoot.storage.local import LocalStore
 
@@ -29,7 +29,7 @@ _whole: dict[str, tuple[object, bool]] = {}
 
 
 def recover(folder: LocalStore) -> Unsealed | None:
-    """See `undo.recover`."""
+    """See `sealing.recover`."""
 
     def is_saved_over(marker: Unsealed) -> bool:
         reference = _reference(folder)
@@ -42,7 +42,7 @@ def recover(folder: LocalStore) -> Unsealed | None:
         return True
 
     with reading.explained(folder, ""):
-        return undo.recover(folder, is_saved_over) if folder.find(UNSEALED) else None
+        return sealing.recover(folder, is_saved_over) if folder.find(UNSEALED) else None
 
 
 def note_sealed(folder: LocalStore) -> None:
@@ -56,7 +56,7 @@ def fault_of(folder: LocalStore, last: str = "", *, loading: bool) -> Fault | No
     Unless it is for `loading`, nothing is changed, and what this process sealed is not read again.
     """
     marker = recover(folder) if loading else seals.read_unsealed(folder)
-    if marker and not undo.is_committed(folder, marker):
+    if marker and not sealing.is_committed(folder, marker):
         return Fault(
             "damaged" if marker.replaces else "unfinished", seals.unfinished(folder, marker)
         )

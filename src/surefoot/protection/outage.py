@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from surefoot._text import quoted
 from surefoot.errors import SurefootError
-from surefoot.protection import destinations, failures, launcher, transaction
+from surefoot.protection import destinations, failures, launcher
 from surefoot.protection.session import session
 from surefoot.storage import local, outages, retry
 from surefoot.storage.explaining import unreadable
@@ -89,9 +89,7 @@ def outlast(
             return waiter.run(attempt, abandonable=False)
     except _HiddenOutageError as hidden:
         cause = OSError(hidden.errno, hidden.strerror)
-        told = (
-            transaction.refusal(whole, cause) if writing else unreadable(session.disk, whole, cause)
-        )
+        told = failures.refusal(whole, cause) if writing else unreadable(session.disk, whole, cause)
         raise failures.also(told, hidden.own) from hidden
 
 

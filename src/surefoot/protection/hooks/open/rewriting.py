@@ -16,8 +16,8 @@ from typing import Any
 from surefoot import _exit
 from surefoot._text import cause, quoted
 from surefoot.errors import SurefootError
-from surefoot.protection import rescuing, transaction, undo
-from surefoot.protection.opening import (
+from surefoot.protection import failures, rescue
+from surefoot.protection.hooks.open import (
     continuing,
     diversions,
     leftovers,
@@ -26,6 +26,7 @@ from surefoot.protection.opening import (
     unwinding,
 )
 from surefoot.protection.session import session
+from surefoot.protection.sets import seal as sealing
 from surefoot.storage import descriptors, drafts, files, local, retry
 
 # A new file below this size is taken for a sample of a data set, and is spared the flush.
@@ -72,7 +73,7 @@ class Rewrite:
     def _imitate(self, old: os.stat_result) -> bool:
         """False if the draft cannot take the old file's place, and has to be copied into it."""
         # A set that is being replaced keeps its earlier files by hard links, which must not change.
-        is_shared = old.st_nlink > 1 and not self.path.endswith(undo.LINKED)
+        is_shared = old.st_nlink > 1 and not self.path.endswith(sealing.LINKED)
         return files.copy_permissions(self.path, self._draft) and not is_shared
 
     def open(self, file: str | bytes, mode: str, buffering: int) -> io.IOBase:
@@ -257,11 +258,11 @@ class Rewrite:
                 return session.report.warn(f"{quoted(self.path)} was deleted while it was open.")
             if isinstance(error, SurefootError):
                 raise
-            raise transaction.refusal(self.path, error) from error
+            raise failures.refusal(self.path, error) from error
         if counts:
             session.report.saved("open")
-            rescuing.forget(self.path)
-            rescuing.note_use(self.path)
+            rescue.forget(self.path)
+            rescue.note_use(self.path)
 
     def attempt(self, *, last: bool) -> bool:
         if self._is_over:

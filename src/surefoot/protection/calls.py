@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from surefoot import _rescue_root
 from surefoot._text import quoted
 from surefoot.errors import SaveError
-from surefoot.protection import destinations, failures, patience, rescuing, sets
+from surefoot.protection import destinations, failures, outage, rescue, sets
 from surefoot.protection.session import session
 from surefoot.storage import outages, retry
 
@@ -29,25 +29,25 @@ def save(
 ) -> T:
     """`work` saves to the path `given`, and may be repeated. `write` saves to any other path."""
     text = destinations.local_text(given)
-    if not text or patience.is_repeating():
+    if not text or outage.is_repeating():
         return work()
     path = os.path.abspath(text)
     if sets.is_inside(path) or sets.open_at(path):  # One rank's part is of no use by itself.
-        return patience.outlast(path, work, writing=True)
-    rescue = functools.cache(lambda: rescuing.put_aside(path, write, patterns))
+        return outage.outlast(path, work, writing=True)
+    rescued = functools.cache(lambda: rescue.put_aside(path, write, patterns))
 
     def meanwhile() -> None:
-        if where := rescue():
+        if where := rescued():
             session.report.warn(f"Until {quoted(path)} can be saved, a copy is at {quoted(where)}.")
 
     try:
-        result = patience.outlast(path, work, writing=True, meanwhile=meanwhile)
+        result = outage.outlast(path, work, writing=True, meanwhile=meanwhile)
     except SaveError as error:
-        if not (_is_over_storage(error) and (where := rescue())):
+        if not (_is_over_storage(error) and (where := rescued())):
             raise
         raise telling(error, where).with_traceback(error.__traceback__) from error.__cause__
-    rescuing.forget(path)
-    rescuing.note_use(path)
+    rescue.forget(path)
+    rescue.note_use(path)
     return result
 
 
@@ -88,16 +88,16 @@ def save_set(
 def load(given: object, work: Callable[[], T]) -> T:
     """`work` reads the path `given`, or looks in that folder, and may be repeated."""
     text = destinations.local_text(given)
-    if not text or patience.is_repeating():
+    if not text or outage.is_repeating():
         return work()
     path = os.path.abspath(text)
 
     def after_taking_back() -> T:
         if _rescue_root.is_in_use():  # The script may have mounted the storage itself.
-            rescuing.take_back(os.path.dirname(path))
-            rescuing.take_back(path)
+            rescue.take_back(os.path.dirname(path))
+            rescue.take_back(path)
         return work()
 
-    result = patience.outlast(path, after_taking_back)
-    rescuing.note_use(path, is_save=False)
+    result = outage.outlast(path, after_taking_back)
+    rescue.note_use(path, is_save=False)
     return result

@@ -7,7 +7,7 @@ from typing import Any
 
 from surefoot import _exit
 from surefoot.errors import SaveError
-from surefoot.protection import outlasting, patience, rescuing, transaction
+from surefoot.protection import calls, failures, outage, rescue
 from surefoot.protection.session import session
 from surefoot.storage import outages
 
@@ -15,7 +15,7 @@ from surefoot.storage import outages
 def open_again(name: str, mode: str, again: Callable[[], Any]) -> Any:
     """Waits for the storage. If a file that is to be rewritten stays out, it is rescued."""
     try:
-        return patience.outlast(name, again)
+        return outage.outlast(name, again)
     except OSError as error:
         if "w" not in mode or not outages.is_outage(error):
             raise
@@ -40,10 +40,10 @@ class _Doomed(io.BytesIO):
             with self.getbuffer() as data, session.disk.create(path) as sink:
                 sink.write(data)
 
-        where = rescuing.put_aside(self.name, write, None)
+        where = rescue.put_aside(self.name, write, None)
         super().close()
-        failure = transaction.refusal(self.name, self._error)
-        raise (outlasting.telling(failure, where) if where else failure) from self._error
+        failure = failures.refusal(self.name, self._error)
+        raise (calls.telling(failure, where) if where else failure) from self._error
 
     def __del__(self) -> None:
         try:

@@ -9,12 +9,12 @@ from surefoot._text import byte_size, counted, quoted, some
 from surefoot._zipping import zip_exactly
 from surefoot.errors import DamagedError, PathError
 from surefoot.formats import seals
-from surefoot.protection import undo
-from surefoot.protection.mirroring import plans, remote, trees
-from surefoot.protection.mirroring.folder import Folder
-from surefoot.protection.mirroring.plans import Kind
-from surefoot.protection.mirroring.records import BASE, INCOMING, Base, Entry, Version
-from surefoot.protection.mirroring.remote import Remote
+from surefoot.protection.mirror import plans, remote, trees
+from surefoot.protection.mirror.folder import Folder
+from surefoot.protection.mirror.plans import Kind
+from surefoot.protection.mirror.records import BASE, INCOMING, Base, Entry, Version
+from surefoot.protection.mirror.remote import Remote
+from surefoot.protection.sets import seal as sealing
 from surefoot.storage import files, find, local, pinning, retry
 from surefoot.storage.explaining import explain
 from surefoot.storage.local import LocalStore
@@ -263,9 +263,9 @@ class _Restoration:
             start, store = f"{folder}/".lstrip("/"), self._store.child(folder)
             if any(name.startswith(start) and self._tree.is_unsealed(name) for name in names):
                 if not (marker := seals.read_unsealed(store)):
-                    undo.go_on(store)
-                elif not undo.is_being_written(store, marker):
-                    undo.go_back(store, marker)
+                    sealing.go_on(store)
+                elif not sealing.is_being_written(store, marker):
+                    sealing.go_back(store, marker)
                 else:
                     reason = f"Another process is saving to {quoted(store.locate())}."
                     raise PathError(reason, path=store.locate(), remedy="Let it end first.")

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from surefoot.protection import destinations, importing
-from surefoot.protection.opening import Replacement, continuing, diverted
+from surefoot.protection.hooks.open import Replacement, continuing, diverted
 from surefoot.storage import drafts
 
 

@@ -69,19 +69,19 @@ class _Open(Replacement):
                         opened = route(plain, file, name, is_checkpoint, mode, args, kwargs)
                         return plain(file, mode, *args, **kwargs) if opened is None else opened
                     except OSError as error:
-                        from surefoot.protection import patience
+                        from surefoot.protection import outage
 
                         caller = sys._getframe(1)
-                        if not (is_checkpoint and patience.is_worth_waiting(error, caller)):
+                        if not (is_checkpoint and outage.is_worth_waiting(error, caller)):
                             raise
-                    from surefoot.protection.opening import waiting
+                    from surefoot.protection.hooks.open import waiting
 
                     return waiting.open_again(name, mode, lambda: self(file, mode, *args, **kwargs))
         return self.__wrapped__(file, mode, *args, **kwargs)
 
     def _load(self) -> Callable[..., Any] | None:
         try:
-            from surefoot.protection.opening.routing import route
+            from surefoot.protection.hooks.open.routing import route
         except (ImportError, AttributeError):
             # Python is finalizing, or a module of the script's hides one of the standard library.
             return None

@@ -24,13 +24,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from surefoot._text import quoted
 from surefoot.codec.seal import SEAL
 from surefoot.errors import DamagedError, SurefootError
-from surefoot.protection import destinations, launcher, patience, transaction
+from surefoot.protection import destinations, failures, launcher, outage
 from surefoot.protection.session import session
 from surefoot.storage import patterns, retry
 from surefoot.storage.local import LocalStore
 
 if TYPE_CHECKING:
-    from surefoot.protection import judging, undo
+    from surefoot.protection.sets import seal as sealing
+    from surefoot.protection.sets import verify
 
 T = TypeVar("T")
 
@@ -89,7 +90,7 @@ class OpenSet:
     ) -> None:
         self.path, self.files = path, files
         self._saver, self._workers = saver, workers
-        self._save: undo.Save | None = None
+        self._save: sealing.Save | None = None
 
     def _begin(self) -> None:
         workers = self._workers
@@ -102,23 +103,24 @@ class OpenSet:
 
     def _take(self, save_id: str) -> None:
         from surefoot.formats import seals
-        from surefoot.protection import judging, undo
+        from surefoot.protection.sets import seal as sealing
+        from surefoot.protection.sets import verify
 
-        with transaction.as_save_error(self.path):
+        with failures.as_save_error(self.path):
             folder = session.disk.child(self.path)
             for _ in retry.attempts(retry.PATIENCE_SECONDS):
                 marker = seals.read_unsealed(folder)
                 if marker and marker.save == save_id:
                     return
-                if marker and (marker := judging.recover(folder)):
-                    if undo.is_being_written(folder, marker):
-                        return undo.contest(folder)
-                    undo.go_back(folder, marker)
+                if marker and (marker := verify.recover(folder)):
+                    if sealing.is_being_written(folder, marker):
+                        return sealing.contest(folder)
+                    sealing.go_back(folder, marker)
                 with contextlib.suppress(FileExistsError):
-                    self._save = undo.Save(folder, self.files, save_id)
+                    self._save = sealing.Save(folder, self.files, save_id)
                     return
-            undo.go_on(folder)  # The marker has stayed torn, so its writer died making it.
-            self._save = undo.Save(folder, self.files, save_id)
+            sealing.go_on(folder)  # The marker has stayed torn, so its writer died making it.
+            self._save = sealing.Save(folder, self.files, save_id)
 
     def seal(self, workers: Workers | None = None) -> None:
         """Returns once the set is durable. Raises `SaveError`, and then the earlier set stands.
@@ -139,21 +141,21 @@ class OpenSet:
 
     def _flush(self) -> None:
         """A rank may be on another host than its leader, whose flush would not reach its cache."""
-        from surefoot.protection import undo
+        from surefoot.protection.sets import seal as sealing
 
-        with transaction.as_save_error(self.path):
-            patience.wait_for(self.path)  # A flush that has failed cannot be tried again.
+        with failures.as_save_error(self.path):
+            outage.wait_for(self.path)  # A flush that has failed cannot be tried again.
             if not self._save:
                 folder = session.disk.child(self.path)
-                undo.flush(folder, list(patterns.matching(folder, self.files)))
+                sealing.flush(folder, list(patterns.matching(folder, self.files)))
 
     def _seal(self) -> None:
-        from surefoot.protection import judging
+        from surefoot.protection.sets import verify
 
         if self._save:
-            with transaction.as_save_error(self.path):
+            with failures.as_save_error(self.path):
                 self._save.seal()
-            judging.note_sealed(session.disk.child(self.path))
+            verify.note_sealed(session.disk.child(self.path))
 
     def abandon(self) -> None:
         """For a save that has failed. It waits for no other worker, and raises nothing."""
@@ -203,9 +205,7 @@ def writing(
     except BaseException as error:
         try:
             # It is judged first, since going back makes room on a disk that was full.
-            if opened.path and (
-                refused := transaction.storage_failure(opened.path, error, earlier)
-            ):
+            if opened.path and (refused := failures.storage_failure(opened.path, error, earlier)):
                 raise refused from error
         finally:
             opened.abandon()
@@ -217,7 +217,7 @@ def writing(
 def amending(folder: Any) -> Iterator[None]:
     """What the block replaces or deletes in a sealed set is meant, so the seal follows it."""
     from surefoot.formats import seals
-    from surefoot.protection import undo
+    from surefoot.protection.sets import seal as sealing
 
     store, seal, before = None, None, {}
     with contextlib.suppress(OSError):  # The save stands, whatever the storage says now.
@@ -226,8 +226,8 @@ def amending(folder: Any) -> Iterator[None]:
             before, seal = patterns.matching(store, EVERYTHING), seals.read_seal(store)
     yield
     if store and seal:
-        with transaction.as_save_error(store.locate()):
-            undo.amend(store, seal, before)
+        with failures.as_save_error(store.locate()):
+            sealing.amend(store, seal, before)
 
 
 def release(path: str) -> None:
@@ -235,18 +235,18 @@ def release(path: str) -> None:
     folder, name = os.path.split(path)
     with contextlib.suppress(OSError, SurefootError):  # The save itself will meet the fault.
         if not _open and session.disk.find(os.path.join(folder, SEAL)):
-            from surefoot.protection import undo
+            from surefoot.protection.sets import seal as sealing
 
-            undo.release(session.disk.child(folder), name)
+            sealing.release(session.disk.child(folder), name)
 
 
 def is_inside(path: Any) -> bool:
     """Whether an open set will flush and seal this file, so that it may be written in place."""
     if not (_open and (whole := _path(path))):
         return False
-    from surefoot.protection import undo
+    from surefoot.protection.sets import seal as sealing
 
-    if whole.endswith(undo.LINKED) and session.disk.find(whole):
+    if whole.endswith(sealing.LINKED) and session.disk.find(whole):
         return False  # The earlier set may share this very file, so it has to be replaced.
     names = [(each, _name_in(each, whole)) for each in list(_open)]
     return any(name and patterns.matches(each.files, name) for each, name in names)
@@ -264,8 +264,8 @@ def _path(path: Any) -> str | None:
 
 def _is_file(path: str) -> bool:
     """The library has its own words for that mistake."""
-    with transaction.as_save_error(path):
-        patience.wait_for(path)
+    with failures.as_save_error(path):
+        outage.wait_for(path)
         return bool((info := session.disk.find(path)) and not info.is_folder)
 
 
@@ -294,20 +294,20 @@ def recover(folder: Any) -> None:
     """Puts back the earlier set, if a save over it was interrupted. It verifies nothing."""
     if (store := _existing(folder)) and store.find(".surefoot-unsealed") and not open_at(folder):
         from surefoot.formats import seals
-        from surefoot.protection import judging
+        from surefoot.protection.sets import verify
 
-        if marker := judging.recover(store):
+        if marker := verify.recover(store):
             session.report.warn(str(seals.unfinished(store, marker)))
 
 
-def _fault(folder: Any, last: str, *, loading: bool = True) -> judging.Fault | None:
-    from surefoot.protection import judging
+def _fault(folder: Any, last: str, *, loading: bool = True) -> verify.Fault | None:
+    from surefoot.protection.sets import verify
 
-    def judge() -> judging.Fault | None:
+    def judge() -> verify.Fault | None:
         store = _existing(folder)
-        return judging.fault_of(store, last, loading=loading) if store else None
+        return verify.fault_of(store, last, loading=loading) if store else None
 
-    return patience.outlast(folder, judge) if loading else judge()
+    return outage.outlast(folder, judge) if loading else judge()
 
 
 def newest(folders: Sequence[Any], *, last: str = "", workers: Workers = ALONE) -> Any:
@@ -330,13 +330,13 @@ def newest(folders: Sequence[Any], *, last: str = "", workers: Workers = ALONE) 
     return found
 
 
-def _newest(folders: Sequence[Any], last: str, workers: Workers) -> tuple[Any, list[judging.Fault]]:
+def _newest(folders: Sequence[Any], last: str, workers: Workers) -> tuple[Any, list[verify.Fault]]:
     from surefoot.catalog.scan import Catalog
-    from surefoot.protection import judging
+    from surefoot.protection.sets import verify
 
     # Nodes with their own disks may each have other folders, and a set counts only if all have it.
     first, *others = workers.leaders(lambda: list(folders)) or [[]]
-    faults: list[judging.Fault] = []
+    faults: list[verify.Fault] = []
 
     def check(folder: Any) -> None:
         if found := workers.leaders(functools.partial(_fault, folder, last)):
@@ -346,7 +346,7 @@ def _newest(folders: Sequence[Any], last: str, workers: Workers) -> tuple[Any, l
     shared = [folder for folder in first if all(folder in theirs for theirs in others)]
     for folder in () if shared else first:
         reason = f"{quoted(folder)} is missing on another node."
-        faults.append(judging.Fault("damaged", DamagedError(reason, path=os.fspath(folder))))
+        faults.append(verify.Fault("damaged", DamagedError(reason, path=os.fspath(folder))))
     found, _ = Catalog.newest_among(shared, check)
     return found and found[0], faults
 
@@ -401,17 +401,17 @@ def is_broken(folder: Any, *, last: str = "") -> bool:
 
 def has_whole_model(folder: Any) -> bool:
     """Whether the weights verify. Scripts delete the optimizer of a set that they only evaluate."""
-    from surefoot.protection import judging
+    from surefoot.protection.sets import verify
 
-    return bool((store := _existing(folder)) and judging.has_whole_model(store))
+    return bool((store := _existing(folder)) and verify.has_whole_model(store))
 
 
 def prune(folder: Any, *, keep_folder: bool = False) -> None:
     """Deletes a folder so that no part of it is ever taken for whole. What will not go, stays."""
-    from surefoot.protection import undo
+    from surefoot.protection.sets import seal as sealing
 
     with contextlib.suppress(OSError):
         if (store := _existing(folder)) and not store.is_link(""):
-            undo.empty(store)
+            sealing.empty(store)
             if not keep_folder:
                 store.remove_if_empty("")

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 
 from surefoot.codec.wire import MalformedError, NewerFormatError
-from surefoot.protection import recovery, sets
-from surefoot.protection.mirroring import records
-from surefoot.protection.mirroring.records import BASE, Base
-from surefoot.protection.mirroring.trees import Tree
+from surefoot.protection import sets
+from surefoot.protection.mirror import records
+from surefoot.protection.mirror.records import BASE, Base
+from surefoot.protection.mirror.trees import Tree
+from surefoot.protection.stage import recovery
 from surefoot.storage import FileInfo, local, locks
 
 

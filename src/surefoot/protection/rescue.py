@@ -18,9 +18,10 @@ from surefoot._logging import log
 from surefoot._text import cause, quoted
 from surefoot.codec.seal import UNSEALED
 from surefoot.errors import SurefootError
-from surefoot.protection import destinations, patience, recovery, sets, transaction
+from surefoot.protection import destinations, outage, sets
 from surefoot.protection.destinations import series
 from surefoot.protection.session import session
+from surefoot.protection.stage import recovery, transaction
 from surefoot.storage import locks, outages, processes, rescue
 
 _FOLDER = "script-"  # starts the name of one save's folder, in its destination's
@@ -62,7 +63,7 @@ def put_aside(
     """Has `write` save to a local path in place of `path`, and returns that. None if it fails."""
     (destination, name), kept = os.path.split(path), None
     try:
-        with patience.never_waiting():
+        with outage.never_waiting():
             kept = os.path.join(rescue.make(destination), _FOLDER + os.urandom(4).hex())
             with sets.writing(kept, None):
                 write(os.path.join(kept, name))
@@ -102,7 +103,7 @@ def take_back_all() -> None:
     """A script may look for its checkpoint in ways that no hook sees, so this comes before it."""
     for destination, _ in rescue.find_all():
         # Storage that is out may be another project's, and is not waited for.
-        with contextlib.suppress(OSError), patience.never_waiting():
+        with contextlib.suppress(OSError), outage.never_waiting():
             with outages.Waiter(destination, 0).watching():
                 is_there = session.disk.answers(destination)
             if is_there:

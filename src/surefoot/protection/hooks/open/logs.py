@@ -15,7 +15,7 @@ import weakref
 from typing import Any
 
 from surefoot._text import quoted
-from surefoot.protection.opening import diversions, publishing
+from surefoot.protection.hooks.open import diversions, publishing
 from surefoot.protection.report import holder
 from surefoot.protection.session import session
 from surefoot.storage import descriptors, drafts, local

@@ -10,8 +10,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from surefoot.protection import destinations, recovery, sets, transaction
-from surefoot.protection.opening import (
+from surefoot.protection import destinations, sets
+from surefoot.protection.hooks.open import (
     continuing,
     diversions,
     diverted,
@@ -21,6 +21,7 @@ from surefoot.protection.opening import (
     samples,
 )
 from surefoot.protection.session import session
+from surefoot.protection.stage import recovery, transaction
 from surefoot.storage import drafts, files, retry, staging
 
 _OPTIONS = ("buffering", "encoding", "errors", "newline", "closefd", "opener")

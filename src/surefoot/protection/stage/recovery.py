@@ -9,8 +9,9 @@ from typing import Any
 
 from surefoot._text import cause, quoted
 from surefoot.errors import SurefootError
-from surefoot.protection import deleting, destinations, patience, transaction
+from surefoot.protection import destinations, disposal, outage
 from surefoot.protection.session import session
+from surefoot.protection.stage import transaction
 from surefoot.storage import local, retry, staging
 from surefoot.storage.explaining import unreadable
 from surefoot.storage.staging import HeldError, Stage
@@ -45,9 +46,9 @@ def recover(folder: str, *, again: bool = False) -> None:
                 None if any(map(staging.NAME.fullmatch, names)) else modified
             )
         for name in names:
-            if name.startswith(".") and name.endswith(deleting.TOMBSTONE):
+            if name.startswith(".") and name.endswith(disposal.TOMBSTONE):
                 # Only the process that left it knows whether the state file is stale.
-                deleting.adopt(folder, name, _is_named_as_latest)
+                disposal.adopt(folder, name, _is_named_as_latest)
             elif local.is_leftover(name, of=""):
                 disk.delete_leftover(disk.join(folder, name))
         stages = filter(staging.NAME.fullmatch, names)
@@ -174,7 +175,7 @@ def readable(path: Any) -> Any:
             has_changed = is_small and session.small_folders[folder] != _modified(folder)
             recover_around(whole, again=has_changed or not entry or entry.is_folder)
 
-    patience.outlast(whole, look)
+    outage.outlast(whole, look)
     return staged_version(whole) or path
 
 

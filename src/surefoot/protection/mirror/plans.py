@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from surefoot.codec.seal import SEAL
 from surefoot.protection.destinations import series
-from surefoot.protection.mirroring.records import Base, Entry, Record, Version
-from surefoot.protection.opening import SUFFIXES
+from surefoot.protection.hooks.open import SUFFIXES
+from surefoot.protection.mirror.records import Base, Entry, Record, Version
 from surefoot.storage import FileInfo
 
 _LOG = re.compile(

@@ -14,22 +14,20 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from surefoot import _exit
-from surefoot._text import byte_size, cause, quoted, remedy
+from surefoot._text import cause, quoted
 from surefoot.errors import SaveError, SurefootError
-from surefoot.protection import failures, room
+from surefoot.protection import failures
 from surefoot.protection.backlog import Garbage
 from surefoot.protection.destinations import identity
 from surefoot.protection.report import holder
 from surefoot.protection.session import session
+from surefoot.protection.stage import room
 from surefoot.storage import files, local, retry, staging
 from surefoot.storage.staging import HeldError, Stage
 
 T = TypeVar("T")
 
 STATE_FILES = ("checkpoint", "checkpoint.state")
-
-_NEARLY_FULL = 1 << 20
-_FULL_WORDS = ("No space left", "not enough space", "Disk full", "quota exceeded")
 
 
 class Waiting:
@@ -165,18 +163,18 @@ class Transaction:
         if error is None:
             self.commit()
             return
-        if is_full := _is_full(error, session.disk.child(self.stage.files).free_space()):
-            _close_files_of(error, self._being_handled)
+        if is_full := failures.is_full(error, session.disk.child(self.stage.files).free_space()):
+            failures.close_files_of(error, self._being_handled)
             self.stage.release_space()
         self.abort()
         if is_full:
             code = getattr(error, "errno", None) if retry.is_full(error) else errno.ENOSPC
-            full = refusal(self.path, OSError(code, "The disk is full"))
+            full = failures.refusal(self.path, OSError(code, "The disk is full"))
             raise failures.also(full, error) from error
         if not isinstance(error, OSError) or isinstance(error, SurefootError):
             return
         if retry.is_passing(error) or str(error.filename).startswith(self.stage.files):
-            raise refusal(self.path, error) from error
+            raise failures.refusal(self.path, error) from error
 
     def abort(self) -> None:
         """Leaves the old files as they are."""
@@ -198,7 +196,7 @@ class Transaction:
                 session.backlog.add(Waiting(stage, "", ours=False))
             else:
                 clean_up(stage)
-            raise refusal(self.path, error, stage if self.is_kept else None) from error
+            raise failures.refusal(self.path, error, stage if self.is_kept else None) from error
         except (KeyboardInterrupt, SystemExit):
             # The script may carry on and load this, or end and leave it to unprotected programs.
             if not stage.is_sealed():
@@ -244,7 +242,7 @@ def begin(
         stage.begin(subject, place)
     except OSError as error:
         clean_up(stage)
-        raise refusal(path, error) from error
+        raise failures.refusal(path, error) from error
     if is_unexpected:
         session.report.warn(
             f"Made the folder {quoted(folder)}, which did not exist. If it belongs on a drive or "
@@ -280,14 +278,14 @@ def save(
     is_inner = is_staged(path)  # The outer save chooses the place, and is the one that counts.
 
     def places() -> Iterator[str | None]:
-        with as_save_error(path):
+        with failures.as_save_error(path):
             yield from room.places(os.path.join(path, "") if traits.get("inside") else path, size)
 
     for place in [None] if is_inner else places():
         try:
             transaction = begin(path, place=place, **traits)
         except SaveError as error:
-            if is_forbidden(error) and not place:
+            if failures.is_forbidden(error) and not place:
                 return unprotected(error, plainly)
             if not (place or retry.is_full(error)):
                 raise
@@ -309,15 +307,10 @@ def save(
     if not (measure and files.size_of(path) and room.fits_in_place(path, measure())):
         raise full
     room.warn_in_place(path)
-    with as_save_error(path):
+    with failures.as_save_error(path):
         result = plainly()
         session.disk.flush(path)
     return result
-
-
-def is_forbidden(error: OSError) -> bool:
-    """Whether the storage has answered, and the saver would do no harm by trying for itself."""
-    return retry.is_refusal(error) or retry.is_absent(error) or error.errno == errno.EROFS
 
 
 def unprotected(refused: SaveError, plainly: Callable[[], T]) -> T:
@@ -337,41 +330,6 @@ def unprotected(refused: SaveError, plainly: Callable[[], T]) -> T:
     return result
 
 
-@contextlib.contextmanager
-def failing_as(own: Callable[[SaveError], Exception] | None) -> Iterator[None]:
-    """For a library that reports a storage's errors as something other than `OSError`."""
-    try:
-        yield
-    except SaveError as error:
-        if own is None or isinstance(error, type(usual := own(error))):
-            raise
-        raise failures.also(error, usual).with_traceback(error.__traceback__) from error.__cause__
-
-
-def storage_failure(
-    folder: str, error: BaseException, earlier: BaseException | None
-) -> SaveError | None:
-    """The error of a library that wrote in place, as a `SaveError`, if the storage caused it.
-
-    `earlier` is the error that the script was handling when the save began.
-    """
-    if _is_full(error, session.disk.child(folder).free_space()):
-        _close_files_of(error, earlier)
-        return failures.also(refusal(folder, OSError(errno.ENOSPC, "The disk is full")), error)
-    if isinstance(error, SurefootError) or not isinstance(error, OSError):
-        return None
-    return refusal(folder, error) if retry.is_passing(error) else None
-
-
-def _close_files_of(error: BaseException | None, earlier: BaseException | None) -> None:
-    """The frames of a saver that failed still hold its half-written file."""
-    import traceback
-
-    while error and error is not earlier:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__context__
-
-
 def _must_stay(stage: Stage, error: OSError) -> bool:
     """A sealed stage outlasts an outage. Once an earlier save has made way, it is the only copy."""
     try:
@@ -380,41 +338,6 @@ def _must_stay(stage: Stage, error: OSError) -> bool:
         )
     except OSError:
         return bool(stage.sealed_at)
-
-
-def _is_full(error: BaseException, free: int | None) -> bool:
-    """Savers wrap the system's error in their own, and PyTorch leaves its cause out."""
-    if isinstance(error, SurefootError) or not isinstance(error, Exception):
-        return False
-    little = free is not None and free < _NEARLY_FULL and isinstance(error, (OSError, RuntimeError))
-    return retry.is_full(error) or little or any(words in str(error) for words in _FULL_WORDS)
-
-
-def refusal(path: str, error: OSError, kept: Stage | None = None) -> SaveError:
-    free = session.disk.child(os.path.dirname(path)).free_space()
-    # An inner saver's path leads through the outer one's stage.
-    path = os.sep.join(part for part in path.split(os.sep) if not staging.NAME.fullmatch(part))
-    advice = remedy(error, "Check the folder's permissions and its disk, or choose another path.")
-    if retry.is_full(error):
-        room = "" if free is None else f" ({byte_size(free)} free)"
-        advice = f"A save needs room beside the one it replaces{room}; free some space."
-    outcome = "Earlier saves are untouched."
-    if kept:
-        outcome = f"It is whole in {quoted(kept.files)}, and will be tried again; leave that there."
-    reason = f"Cannot save {quoted(path)}: {cause(error)}. {outcome}"
-    refused = SaveError(reason, path=path, remedy=advice)
-    refused.errno = error.errno
-    return failures.also(refused, error)
-
-
-@contextlib.contextmanager
-def as_save_error(path: str) -> Iterator[None]:
-    try:
-        yield
-    except SaveError:
-        raise
-    except OSError as error:
-        raise refusal(path, error) from error
 
 
 def withdraw(path: str) -> None:

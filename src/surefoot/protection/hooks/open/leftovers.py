@@ -3,9 +3,9 @@
 import contextlib
 
 from surefoot._text import quoted
-from surefoot.protection import recovery
-from surefoot.protection.opening import logs
+from surefoot.protection.hooks.open import logs
 from surefoot.protection.session import session
+from surefoot.protection.stage import recovery
 from surefoot.storage import drafts
 
 # A draft that grew for so long was hardly one save. It may be a log that was never flushed.

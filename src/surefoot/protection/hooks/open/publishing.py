@@ -3,8 +3,9 @@
 import contextlib
 import os
 
-from surefoot.protection import destinations, transaction
+from surefoot.protection import destinations
 from surefoot.protection.session import session
+from surefoot.protection.stage import transaction
 from surefoot.storage import drafts, local, retry
 
 

@@ -4,9 +4,10 @@ import contextlib
 import errno
 import os
 
-from surefoot.protection import deleting, transaction
+from surefoot.protection import disposal
 from surefoot.protection.destinations import identity
 from surefoot.protection.session import session
+from surefoot.protection.stage import transaction
 from surefoot.storage import staging
 from surefoot.storage.files import is_special
 
@@ -25,7 +26,7 @@ def rename(source: str, target: str) -> None:
                     raise
         with transaction.staged(target, lone_file=True) as stage:
             disk.copy(source, stage.staged(stage.subject))
-        deleting.delete(source)
+        disposal.delete(source)
 
 
 def rename_folder(source: str, target: str) -> None:
@@ -39,13 +40,13 @@ def rename_folder(source: str, target: str) -> None:
     with session.backlog.lock:
         session.backlog.retry()
         newer = _waiting_inside(source)
-        if not (newer or deleting.is_deleted(target)):
+        if not (newer or disposal.is_deleted(target)):
             try:
                 return disk.rename(source, target, flush=True)
             except OSError as error:
                 if not disk.is_held(error, source) or disk.find(target):
                     raise
-        elif newer and disk.find(target) and not deleting.is_deleted(target):
+        elif newer and disk.find(target) and not disposal.is_deleted(target):
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target)
         with transaction.staged(target) as stage:
             copy = stage.staged(stage.subject)
@@ -54,9 +55,9 @@ def rename_folder(source: str, target: str) -> None:
             with contextlib.suppress(OSError):
                 disk.rename(copy, target)
         disk.flush_folder(disk.folder_of(target))  # The source goes next.
-        deleting.revive_folder(target)
+        disposal.revive_folder(target)
         transaction.withdraw(source)
-        deleting.delete_tree(source)
+        disposal.delete_tree(source)
 
 
 def _waiting_inside(folder: str) -> dict[str, str]:
@@ -78,7 +79,7 @@ def _copy_folder(source: str, target: str, newer: dict[str, str]) -> None:
             continue
         if is_folder:
             disk.make_folders(disk.join(target, name))
-        elif not deleting.is_deleted(disk.join(source, name)):
+        elif not disposal.is_deleted(disk.join(source, name)):
             contents[name] = disk.join(source, name)
     for name, path in (contents | newer).items():
         disk.copy(path, disk.join(target, name))
