@@ -11,13 +11,13 @@ import pytest
 from support import flakyfs
 
 
-def _cannot_mount(reason):
+def cannot_mount(reason):
     """Skips the test, except in CI on Linux, which is meant to have all that mounting takes."""
     required = os.environ.get("CI") == "true" and sys.platform == "linux"
     (pytest.fail if required else pytest.skip)(f"cannot mount here: {reason}")
 
 
-def _require_root():
+def require_root():
     if sys.platform != "linux" or os.geteuid():
         pytest.skip("mounting takes root on Linux")
 
@@ -25,15 +25,15 @@ def _require_root():
 def _run(*command):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     if done.returncode:
-        _cannot_mount(done.stderr.strip())
+        cannot_mount(done.stderr.strip())
 
 
 @contextlib.contextmanager
 def flaky(folder):
     """A FUSE mount that fails on request. See `flakyfs.Mount`."""
-    _require_root()
+    require_root()
     if not (shutil.which("fusermount") and os.access("/dev/fuse", os.W_OK)):
-        _cannot_mount("it needs Linux and FUSE (on Debian: sudo scripts/install-system-packages)")
+        cannot_mount("it needs Linux and FUSE (on Debian: sudo scripts/install-system-packages)")
     with flakyfs.mounted(folder) as mount:
         yield mount
 
@@ -41,7 +41,7 @@ def flaky(folder):
 @contextlib.contextmanager
 def mounted(folder, *, image=None, options="size=8M"):
     """A tmpfs with `options`, or the ext4 `image`, which is made if it is absent."""
-    _require_root()
+    require_root()
     folder.mkdir()
     if image is None:
         _run("mount", "-t", "tmpfs", "-o", options, "tmpfs", folder)

@@ -6,6 +6,7 @@ does the same job, but importing it takes longer than starting Python five times
 
 from __future__ import annotations
 
+import os
 import sys
 
 TYPE_CHECKING = False
@@ -17,6 +18,29 @@ if TYPE_CHECKING:
 
 # Each replacement keeps its original alive, so the original's id stays a valid key.
 replacements: dict[int, Callable[..., Any]] = {}
+
+
+class Replacement:
+    """Takes a built-in function's place. A Python function would turn into a method in a class."""
+
+    def __init__(self, original: Callable[..., Any], home: str) -> None:
+        self.__wrapped__, self.__module__, self.__doc__ = original, home, original.__doc__
+        self.__name__ = self.__qualname__ = original.__name__
+        replacements[id(original)] = self  # type: ignore[assignment]
+        # Before Python 3.11, pathlib keeps its copies in a class.
+        accessor = getattr(sys.modules.get("pathlib"), "_NormalAccessor", None)
+        if getattr(accessor, self.__name__, None) is original:
+            setattr(accessor, self.__name__, self)
+        abilities = (os.supports_dir_fd, os.supports_effective_ids, os.supports_fd)
+        for functions in (*abilities, os.supports_follow_symlinks):
+            if original in functions:
+                functions.add(self)  # type: ignore[arg-type]
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
 
 
 def before(name: str, callback: Callable[[], None]) -> None:

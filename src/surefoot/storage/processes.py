@@ -9,7 +9,7 @@ import socket
 import sys
 from typing import Any
 
-# A writer that cannot be proved dead is taken for dead once its files have been unchanged so long.
+# What a writer on another host has left half-written may go once it has been unchanged so long.
 ABANDONED_SECONDS = 3600.0
 
 
@@ -52,15 +52,25 @@ def identity() -> dict[str, Any]:
     return {"host": host(), "pid": os.getpid(), "started": _started(os.getpid())}
 
 
+def with_id(pid: int) -> dict[str, Any]:
+    """Like `identity`, for a process of this host of which only the id was recorded."""
+    return {"host": host(), "pid": pid, "started": None}
+
+
 def is_alive(who: Any) -> bool | None:
-    """None if there is no telling: another host, no permission, or not an `identity` at all."""
+    """The one judge of whether a writer lives. No length of silence makes it say False.
+
+    None if there is no telling: another host, no permission, an id that may have been used again,
+    or not an `identity` at all.
+    """
     import psutil
 
     try:
         if who["host"] != host():
             return None
-        started = _started(who["pid"])
-        return started is not None and bool(abs(started - who["started"]) < 2)
+        if (started := _started(who["pid"])) is None:
+            return False
+        return None if who["started"] is None else bool(abs(started - who["started"]) < 2)
     except (psutil.Error, OSError, LookupError, TypeError, ValueError, OverflowError):
         return None
 

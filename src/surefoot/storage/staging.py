@@ -364,11 +364,14 @@ class Stage:
         except (FileNotFoundError, PermissionError, ValueError, RecursionError):
             return None
 
+    def is_writer_alive(self) -> bool | None:
+        return self._is_alive(self._last_claim())
+
     def is_abandoned(self) -> bool:
         """Whether the stage is unsealed, and its writer is dead, done with it, or long silent."""
         if self._disk.is_link(self.path):
             return False
-        alive = self._is_alive(self._last_claim())
+        alive = self.is_writer_alive()
         if alive is None:
             alive = not (self._has(_DONE) or self.replaces_files() or self._is_stale())
         # The writer may have sealed it since the caller looked.

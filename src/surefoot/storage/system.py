@@ -22,6 +22,8 @@ from surefoot.storage.protocol import FileInfo
 FSTAB = "/etc/fstab"
 # Colab and macOS mount drives here without listing them in fstab.
 USUAL_MOUNT_POINTS = re.compile(r"(/content/g?drive|/Volumes/[^/]+)(?=/|$)")
+# Protection replaces some functions of `os` for the script. The store must see what is there.
+_UNHOOKED = sys.modules[os.name]
 
 
 class Mount(NamedTuple):
@@ -104,7 +106,7 @@ class System:
         os.mkdir(path)
 
     def remove_folder(self, path: str) -> None:
-        os.rmdir(path)
+        _UNHOOKED.rmdir(path)
 
     def flush_file(self, path: str) -> None:
         """For a file that other code wrote and closed."""
@@ -112,7 +114,7 @@ class System:
 
     def names(self, path: str) -> list[str]:
         with descriptors.no_fork():
-            return os.listdir(path)
+            return list(_UNHOOKED.listdir(path))
 
     def is_link(self, path: str) -> bool:
         status = os.lstat(path)
@@ -135,7 +137,7 @@ class System:
                 raise
 
     def scan(self, path: str) -> dict[str, FileInfo]:
-        with descriptors.no_fork(), os.scandir(path) as found:
+        with descriptors.no_fork(), _UNHOOKED.scandir(path) as found:
             entries = list(found)
         return {each.name: entry for each in entries if (entry := _listed_entry(each))}
 

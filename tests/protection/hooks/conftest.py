@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from support import protected_child
 
+from surefoot.protection.hooks import listing
+
 HERE = Path(__file__).parent
 CHILD = pytest.StashKey[protected_child.Child]()
 
@@ -29,3 +31,10 @@ def pytest_sessionfinish(session):
     if CHILD in session.config.stash and (failure := session.config.stash[CHILD].close()):
         print(failure)
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture(autouse=True)
+def _listings_show_everything():
+    """Otherwise no test here could tell that protection had left something behind."""
+    with listing.Unfiltered():
+        yield

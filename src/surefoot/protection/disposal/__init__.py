@@ -1,9 +1,25 @@
-"""The only code of protection's that deletes."""
+"""Decides whether protection may delete something, or sets it aside. Nothing else there deletes.
 
+Three things are deleted: what the script asked to delete (`asked`), an earlier version once its
+successor is whole and flushed (`aside.drop_versions`), and what Surefoot made itself and has
+provably no more use for (`own`). Anything else that is in the way is set aside.
+"""
+
+from surefoot.protection.disposal.aside import (
+    ASIDE,
+    EARLIER,
+    KEPT,
+    UNFINISHED,
+    aside_version,
+    drop_unfinished,
+    drop_versions,
+    set_aside,
+)
 from surefoot.protection.disposal.asked import (
     TOMBSTONE,
     adopt,
     delete,
+    delete_hidden,
     delete_later,
     delete_now,
     delete_tree,
@@ -11,15 +27,28 @@ from surefoot.protection.disposal.asked import (
     is_hidden,
     revive_folder,
 )
+from surefoot.protection.disposal.own import delete_if_empty, delete_own, delete_stage
 
 __all__ = [
+    "ASIDE",
+    "EARLIER",
+    "KEPT",
     "TOMBSTONE",
+    "UNFINISHED",
     "adopt",
+    "aside_version",
     "delete",
+    "delete_hidden",
+    "delete_if_empty",
     "delete_later",
     "delete_now",
+    "delete_own",
+    "delete_stage",
     "delete_tree",
+    "drop_unfinished",
+    "drop_versions",
     "is_deleted",
     "is_hidden",
     "revive_folder",
+    "set_aside",
 ]

@@ -162,3 +162,18 @@ def delete_tree(folder: str) -> None:
 
     with session.backlog.lock:
         delete_folder(folder)
+
+
+def delete_hidden(folder: str) -> bool:
+    """The script removes a folder in which it sees nothing. False if a save is under way there."""
+    disk = session.disk
+    names = disk.names(folder)
+    stages = [staging.Stage(disk.child(folder), n) for n in filter(staging.NAME.fullmatch, names)]
+    if any(stage.is_sealed() or stage.is_writer_alive() for stage in stages):
+        return False
+    for path in (disk.join(folder, name) for name in names):
+        if disk.is_real_folder(path):
+            disk.remove_scratch(path)
+        else:
+            disk.delete(path, patient=False)
+    return True

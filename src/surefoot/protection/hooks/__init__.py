@@ -1,8 +1,8 @@
 """The hooks, one module per library. Each is loaded when the script imports its library."""
 
 from surefoot.protection import importing
+from surefoot.protection.hooks import listing, standard
 from surefoot.protection.hooks import open as open_hook
-from surefoot.protection.hooks import standard
 
 # Each module here, with the top-level packages that it hooks.
 LIBRARIES = {
@@ -22,6 +22,7 @@ LIBRARIES = {
 
 def install() -> None:
     open_hook.install()
+    listing.install()
     standard.install()
     for hooks, packages in LIBRARIES.items():
         for package in packages:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from surefoot.protection import importing
-from surefoot.protection.hooks import known_flags
+from surefoot.protection.hooks import known_flags, listing
 from surefoot.protection.hooks import open as open_hook
 
 TYPE_CHECKING = False
@@ -50,12 +50,13 @@ def _replace(owner: Any, name: str, around: Callable[..., Any]) -> None:
 
 
 def _rmtree(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    try:
-        from surefoot.protection import patching
-        from surefoot.protection.hooks import shutil
-    except ImportError:  # Nothing can be imported once Python is finalizing.
-        return original(*args, **kwargs)
-    return patching.call_through(shutil.rmtree, original, args, kwargs)
+    with listing.Unfiltered():
+        try:
+            from surefoot.protection import patching
+            from surefoot.protection.hooks import shutil
+        except ImportError:  # Nothing can be imported once Python is finalizing.
+            return original(*args, **kwargs)
+        return patching.call_through(shutil.rmtree, original, args, kwargs)
 
 
 def _copyfile(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

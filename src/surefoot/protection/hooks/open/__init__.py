@@ -12,7 +12,7 @@ import io
 import os
 import sys
 
-from surefoot.protection import importing
+from surefoot.protection.importing import Replacement
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,25 +31,6 @@ _WINDOWS = sys.platform == "win32"
 
 # What is being written to a hidden file, by the last part of the path that it is meant for.
 diverted: dict[str, list[Any]] = {}
-
-
-class Replacement:
-    """Takes a built-in function's place. A Python function would turn into a method in a class."""
-
-    def __init__(self, original: Callable[..., Any], home: str) -> None:
-        self.__wrapped__, self.__module__, self.__doc__ = original, home, original.__doc__
-        self.__name__ = self.__qualname__ = original.__name__
-        importing.replacements[id(original)] = self  # type: ignore[assignment]
-        # Before Python 3.11, pathlib keeps its copies in a class.
-        accessor = getattr(sys.modules.get("pathlib"), "_NormalAccessor", None)
-        if getattr(accessor, self.__name__, None) is original:
-            setattr(accessor, self.__name__, self)
-
-    def __reduce__(self) -> str:
-        return self.__name__
-
-    def __repr__(self) -> str:
-        return repr(self.__wrapped__)
 
 
 class _Open(Replacement):

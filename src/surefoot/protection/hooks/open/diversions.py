@@ -15,7 +15,8 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from surefoot.protection import destinations, importing
-from surefoot.protection.hooks.open import Replacement, continuing, diverted
+from surefoot.protection.hooks.open import continuing, diverted
+from surefoot.protection.importing import Replacement
 from surefoot.storage import drafts
 
 
@@ -185,7 +186,8 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
     """Python calls this before each such call, under whatever name the script has for it."""
     if event in _EVENTS and (diverted or withheld):
         with contextlib.suppress(OSError, ValueError):
-            if not str(sys._getframe(1).f_globals.get("__name__")).startswith("surefoot."):
+            caller = str(sys._getframe(1).f_globals.get("__name__"))
+            if caller.endswith(".hooks.listing") or not caller.startswith("surefoot."):
                 _EVENTS[event](*args)
 
 
@@ -200,16 +202,12 @@ def _after_fork_in_child() -> None:
 @functools.cache
 def _install() -> None:
     sys.addaudithook(_audit)
-    abilities = (os.supports_dir_fd, os.supports_effective_ids, os.supports_fd)
     looks = [(os, "stat"), (os, "lstat"), (os, "access"), (os.path, "exists"), (os.path, "isfile")]
     for module, name in looks:
         # The last two call `os.stat`, except on Windows from Python 3.12.
         if isinstance(original := getattr(module, name), type(len)):
             look = _Look(original, module.__name__)
             look.__name__ = look.__qualname__ = name
-            for functions in (*abilities, os.supports_follow_symlinks):
-                if original in functions:
-                    functions.add(look)
     _Exit(os._exit, "os")
     importing.replace_copies()
     if sys.platform != "win32":

@@ -1,0 +1,103 @@
+"""Keeps what is aside or unfinished out of a script's listings, and out of the way of its `rmdir`.
+
+Every protected process loads this module, so it imports nothing that Python has not.
+"""
+
+from __future__ import annotations
+
+import _thread
+import errno
+import os
+
+from surefoot.protection.importing import Replacement
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+# Folders of the script's that hold only the beginning of a save: real paths, by their last part.
+unfinished: dict[str, set[str]] = {}
+
+_this_thread = _thread._local()
+
+
+class Unfiltered:
+    """Within this block, the thread's listings show everything."""
+
+    def __enter__(self) -> None:
+        self._before = getattr(_this_thread, "sees_all", False)
+        _this_thread.sees_all = True
+
+    def __exit__(self, *_: object) -> None:
+        _this_thread.sees_all = self._before
+
+
+def _is_hidden(folder: Any, name: Any) -> bool:
+    """A seal shows, so that a copy of its folder can still be checked."""
+    text = name if type(name) is str else os.fsdecode(name)
+    if text[0] == ".":
+        is_ours = ".surefoot-" in text and text != ".surefoot-seal"
+    elif is_ours := text in unfinished and not isinstance(folder, int):
+        path = os.path.join(os.fsdecode(folder or "."), text)
+        is_ours = os.path.realpath(path) in unfinished[text]
+    return is_ours and not getattr(_this_thread, "sees_all", False)
+
+
+class _ListDir(Replacement):
+    def __call__(self, path: Any = None) -> list[Any]:
+        return [name for name in self.__wrapped__(path) if not _is_hidden(path, name)]
+
+
+class _ScanDir(Replacement):
+    def __call__(self, path: Any = None) -> _Entries:
+        return _Entries(path, self.__wrapped__(path))
+
+
+class _Entries:
+    def __init__(self, folder: Any, entries: Any) -> None:
+        self._folder, self._entries = folder, entries
+
+    def __iter__(self) -> _Entries:
+        return self
+
+    def __next__(self) -> Any:
+        for entry in self._entries:
+            if not _is_hidden(self._folder, entry.name):
+                return entry
+        raise StopIteration
+
+    def __enter__(self) -> _Entries:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._entries.close()
+
+
+class _RemoveDir(Replacement):
+    def __call__(self, path: Any, *, dir_fd: int | None = None) -> None:
+        try:
+            self.__wrapped__(path, dir_fd=dir_fd)
+        except OSError as error:
+            if error.errno != errno.ENOTEMPTY or dir_fd is not None or not _empty(path):
+                raise
+            self.__wrapped__(path)
+
+
+def _empty(path: Any) -> bool:
+    """Empties a folder that looks empty to the script. False if it is not, or must not be."""
+    try:
+        if os.listdir(path):
+            return False
+        from surefoot.protection import disposal
+
+        return disposal.delete_hidden(os.path.abspath(os.fsdecode(path)))
+    except (OSError, ImportError):  # Nothing can be imported once Python is finalizing.
+        return False
+
+
+def install() -> None:
+    for kind, name in ((_ListDir, "listdir"), (_ScanDir, "scandir"), (_RemoveDir, "rmdir")):
+        setattr(os, name, kind(getattr(os, name), "os"))

@@ -1,0 +1,45 @@
+"""A protected script never trips over what is aside or unfinished."""
+
+import pytest
+from support.scripts import protected, said
+
+pytestmark = pytest.mark.portable
+
+
+@pytest.fixture
+def out(tmp_path):
+    (aside := tmp_path / "out/.surefoot-aside/earlier").mkdir(parents=True)
+    for path in (aside / "1.pt", tmp_path / "out/1.pt"):
+        path.write_bytes(b"weights")
+    return tmp_path / "out"
+
+
+def test_no_way_of_listing_shows_what_is_aside(out):
+    code = """
+        import glob, os, pathlib, shutil
+        shutil.copytree("out", "copy")
+        found = [
+            os.listdir("out"),
+            map(os.fsdecode, os.listdir(b"out")),
+            [entry.name for entry in os.scandir("out")],
+            [name for _, folders, files in os.walk("out") for name in folders + files],
+            [path.name for path in pathlib.Path("out").iterdir()],
+            [path.name for path in pathlib.Path("out").rglob("*")],
+            map(os.path.basename, glob.glob("out/*") + glob.glob("out/.*")),
+        ]
+        print(*("+".join(names) for names in found))
+    """
+    assert said(protected(code, out.parent)).split() == ["1.pt"] * 7
+    assert [path.name for path in (out.parent / "copy").iterdir()] == ["1.pt"]
+
+
+@pytest.mark.parametrize("how", ["shutil.rmtree('out')", "os.remove('out/1.pt'); os.rmdir('out')"])
+def test_deleting_the_folder_deletes_what_is_aside(out, how):
+    said(protected(f"import os, shutil; {how}; print('done')", out.parent))
+    assert not out.exists()
+
+
+def test_rmdir_of_a_folder_that_has_files_fails_and_deletes_nothing(out):
+    result = protected("import os; os.rmdir('out')", out.parent)
+    assert result.returncode == 1 and "OSError" in result.stderr
+    assert len([*out.rglob("1.pt")]) == 2
