@@ -1,6 +1,8 @@
 """The commands and their parser.
 
-Every command is defined at start-up, so each imports what is slow inside its function.
+Every command is defined at start-up, so each imports what is slow inside its function. Their
+modules do not postpone annotations, since Typer cannot read those on Python 3.9.
+
 A command raises `typer.BadParameter` for wrong usage (status 2) and `SurefootError` for anything
 else that the user can put right (status 1). Neither shows a traceback.
 """
@@ -11,7 +13,7 @@ import sys
 import typer
 
 from surefoot._text import cause, printable, quoted, remedy
-from surefoot.cli import changing, inspecting, run
+from surefoot.cli import cp, diff, doctor, export, ls, prune, repair, run, show, verify
 from surefoot.errors import SurefootError
 
 app = typer.Typer(
@@ -29,15 +31,15 @@ def _surefoot() -> None:
 
 
 app.command(cls=run.Command, options_metavar="[OPTIONS]")(run.run)
-app.command()(inspecting.doctor)
-app.command()(inspecting.ls)
-app.command()(inspecting.show)
-app.command()(inspecting.verify)
-app.command()(inspecting.diff)
-app.command()(changing.repair)
-app.command()(changing.prune)
-app.command()(changing.cp)
-app.command()(changing.export)
+app.command()(doctor.doctor)
+app.command()(ls.ls)
+app.command()(show.show)
+app.command()(verify.verify)
+app.command()(diff.diff)
+app.command()(repair.repair)
+app.command()(prune.prune)
+app.command()(cp.cp)
+app.command()(export.export)
 
 
 def main() -> None:

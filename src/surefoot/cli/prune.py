@@ -1,48 +1,16 @@
-"""The commands that write or delete: `repair`, `prune`, `cp` and `export`."""
+"""`surefoot prune`: its arguments and its report."""
 
-# Annotations are not postponed here, since Typer cannot read those on Python 3.9.
 import sys
 from typing import TYPE_CHECKING, Annotated, Any, Optional
 
 import typer
 
-from surefoot._text import byte_size, counted, natural, quoted, some
+from surefoot._text import byte_size, counted, natural, quoted
 from surefoot.cli import output
-from surefoot.cli.inspecting import tally
 
 if TYPE_CHECKING:
     from surefoot.catalog.collect import Removal
     from surefoot.commands.prune import Pruning
-
-
-def repair(
-    path: Annotated[str, typer.Argument(metavar="PATH")],
-    to: Annotated[
-        Optional[str],
-        typer.Option("--output", metavar="FILE", help="Where a record file's good records go."),
-    ] = None,
-    as_json: output.Json = False,
-) -> None:
-    """Mend a run's folder, or save a record file's good records.
-
-    It rebuilds `checkpoint` and recovers interrupted saves, and keeps whatever it replaces.
-    """
-    from surefoot.commands import finding, repair
-    from surefoot.records.files import RecordFile
-
-    target = finding.resolve(path)
-    if to is not None and not isinstance(target, RecordFile):
-        raise typer.BadParameter(f"--output goes with a record file, which {quoted(path)} is not.")
-    with output.progress() as progress:
-        result = repair.repair(target, to, progress)
-    if as_json:
-        output.print_json(result)
-    else:
-        for line in (*result.done, *result.notes):
-            output.say(line)
-        if not (result.done or result.problems):
-            output.say("There is nothing to repair.")
-    output.finish(result.problems, as_json=as_json)
 
 
 def _count(flag: str, least: int, words: str) -> Any:
@@ -134,70 +102,3 @@ def _confirmed(plan: "Pruning", as_json: bool) -> bool:
 
 def _amount(removals: "list[Removal]") -> str:
     return f"{counted(len(removals), 'item')}, {byte_size(sum(r.bytes for r in removals))}"
-
-
-def cp(
-    source: Annotated[str, typer.Argument(metavar="SRC")],
-    destination: Annotated[str, typer.Argument(metavar="DST")],
-    as_json: output.Json = False,
-) -> None:
-    """Copy a run or one checkpoint into a folder or a bucket.
-
-    What arrives is verified, and different data is never overwritten. Run it again to resume.
-    """
-    from surefoot.commands.cp import copy
-
-    with output.progress() as progress:
-        result = copy(source, destination, progress)
-    if as_json:
-        output.print_json(result)
-    else:
-        present = f" Already there: {len(result.present):,}." * bool(result.present)
-        where = f"{byte_size(result.bytes)}, to {result.destination}.{present}"
-        if result.others and not (result.copied or result.present):
-            output.say(f"Copied {counted(result.other_files, 'file')}, {where}")
-        else:
-            others = f" and {counted(result.other_files, 'other file')}" * bool(result.other_files)
-            output.say(
-                f"Copied and verified {counted(len(result.copied), 'checkpoint')}{others}, {where}"
-            )
-        if result.others:
-            output.say(f"Other libraries' checkpoints in the copy: {tally(result.others)}")
-        for detail in (detail for verdict in result.others for detail in verdict.details):
-            if detail not in result.problems:
-                output.say(detail, "warning")
-        if result.left_out:
-            output.say(f"Left out: {some(result.left_out, 10)}.")
-    output.finish(result.problems, as_json=as_json)
-
-
-def export(
-    source: Annotated[str, typer.Argument(metavar="SRC")],
-    file: Annotated[str, typer.Argument(metavar="OUT")],
-    only: Annotated[
-        Optional[str],
-        typer.Option(metavar="NAME", help="Just this subtree, such as model, without its name."),
-    ] = None,
-    as_json: output.Json = False,
-) -> None:
-    """Write a checkpoint's tensors to .safetensors or .npz.
-
-    A folder stands for its newest checkpoint that verifies.
-    """
-    from surefoot.commands import export
-
-    if not file.lower().endswith(export.SUFFIXES):
-        raise typer.BadParameter(f"{quoted(file)} must end in .safetensors or .npz.")
-    with output.progress() as progress:
-        result = export.export(source, file, only, progress)
-    if as_json:
-        output.print_json(result)
-        return
-    output.say(f"Wrote {counted(result.tensors, 'tensor')} of {result.source} to {result.output}.")
-    for dtype in sorted(set(result.converted.values())):
-        names = [name for name, new in result.converted.items() if new == dtype]
-        output.say(f"Converted to {dtype} for the format, without loss: {some(names)}.")
-    if result.skipped:
-        output.say(f"Left out, as the format has no such type: {some(result.skipped)}.")
-    for note in result.notes:
-        output.say(note)

@@ -1,0 +1,38 @@
+"""`surefoot repair`: its arguments and its report."""
+
+from typing import Annotated, Optional
+
+import typer
+
+from surefoot._text import quoted
+from surefoot.cli import output
+
+
+def repair(
+    path: Annotated[str, typer.Argument(metavar="PATH")],
+    to: Annotated[
+        Optional[str],
+        typer.Option("--output", metavar="FILE", help="Where a record file's good records go."),
+    ] = None,
+    as_json: output.Json = False,
+) -> None:
+    """Mend a run's folder, or save a record file's good records.
+
+    It rebuilds `checkpoint` and recovers interrupted saves, and keeps whatever it replaces.
+    """
+    from surefoot.commands import finding, repair
+    from surefoot.records.files import RecordFile
+
+    target = finding.resolve(path)
+    if to is not None and not isinstance(target, RecordFile):
+        raise typer.BadParameter(f"--output goes with a record file, which {quoted(path)} is not.")
+    with output.progress() as progress:
+        result = repair.repair(target, to, progress)
+    if as_json:
+        output.print_json(result)
+    else:
+        for line in (*result.done, *result.notes):
+            output.say(line)
+        if not (result.done or result.problems):
+            output.say("There is nothing to repair.")
+    output.finish(result.problems, as_json=as_json)
