@@ -40,3 +40,16 @@ def test_every_command_on_a_bucket(s3, tmp_path, command):  # noqa: F811
     assert surefoot.load(f"{url}/stock")["w"][0] == 8
     command("prune", url, "--last=1", "--yes")
     assert steps_in(url) == [3]
+
+
+def test_what_is_aside_in_a_bucket_is_listed_and_cleared(s3, command):  # noqa: F811
+    store = open_store(s3.url)
+    aside = [".surefoot-aside/0a1b2c3d/3/a.pkl", "below/.surefoot-aside/earlier/a.pkl"]
+    for name in [*aside, "below/b.pkl"]:
+        write_bytes(store, name, b"12345")
+    listed = command("ls", s3.url, "--json").json["aside"]
+    assert [(item["kind"], item["bytes"]) for item in listed] == [("kept", 5), ("earlier", 5)]
+    assert command("doctor", s3.url, "--json").json["aside"] == listed
+    said = command("prune", s3.url, "--aside", "--yes").out
+    assert "only whole version" in said
+    assert (list(store.list()), list(store.list("below"))) == (["below"], ["b.pkl"])

@@ -6,6 +6,7 @@ import typer
 
 from surefoot._text import byte_size, counted
 from surefoot.cli import output
+from surefoot.cli.aside import print_aside
 
 if TYPE_CHECKING:
     from surefoot.commands.doctor import Diagnosis
@@ -39,6 +40,7 @@ def doctor(
             f"({byte_size(found.latest_bytes or 0)}) is the newest that verifies."
         )
     _print_others(found)
+    print_aside(found.aside)
     for finding in found.findings:
         output.say()
         output.say(finding.message, finding.level, indent=9)

@@ -8,6 +8,7 @@ import typer
 
 from surefoot._text import byte_size, counted
 from surefoot.cli import output
+from surefoot.cli.aside import print_aside
 from surefoot.cli.limits import MOST_FILES, All, say_hidden
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ def ls(
     if not (listing.checkpoints or listing.others or rows):
         below = f" Folders in it: {', '.join(listing.folders)}" if listing.folders else ""
         output.say(f"There are no checkpoints in {listing.path}.{below}")
+    print_aside(listing.aside, most)
     if listing.mirror:
         output.say(listing.mirror, "mirror", wrap=False)
     for note in listing.notes:

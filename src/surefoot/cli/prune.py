@@ -10,6 +10,7 @@ from surefoot.cli import output
 
 if TYPE_CHECKING:
     from surefoot.catalog.collect import Removal
+    from surefoot.commands.aside import Clearing
     from surefoot.commands.prune import Pruning
 
 
@@ -34,6 +35,9 @@ def prune(
     tensorflow: Annotated[
         bool, typer.Option("--tensorflow", help="Prune what TensorFlow saved too.")
     ] = False,
+    aside: Annotated[
+        bool, typer.Option("--aside", help="Delete what was set aside, and nothing else.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
     as_json: output.Json = False,
@@ -44,6 +48,7 @@ def prune(
     The newest, the best, and whatever is being read always stay.
     """
     from surefoot.catalog.retention import Keep
+    from surefoot.commands.aside import Clearing
     from surefoot.commands.prune import Pruning
 
     scoring = {"best": best, "metric": metric, "mode": mode}
@@ -55,12 +60,18 @@ def prune(
     changes: dict[str, Any] = {
         name: value or None for name, value in given.items() if value is not None
     }
+    if aside and (changes or tensorflow):
+        raise typer.BadParameter("--aside prunes no checkpoints, so it takes no rule for them.")
     try:
         Keep(**changes)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
     with output.progress() as progress:
-        plan = Pruning(path, changes, progress, tensorflow=tensorflow)
+        plan = (
+            Clearing(path, progress)
+            if aside
+            else Pruning(path, changes, progress, tensorflow=tensorflow)
+        )
     if not as_json:
         _print_plan(plan)
     removed: list[Removal] = []
@@ -81,7 +92,7 @@ def prune(
     output.finish(problems, as_json=as_json)
 
 
-def _print_plan(plan: "Pruning") -> None:
+def _print_plan(plan: "Pruning | Clearing") -> None:
     rows = [[r.name, "delete", r.kind, byte_size(r.bytes)] for r in plan.removals]
     rows += [[name, "keep", ", ".join(reasons), ""] for name, reasons in plan.kept.items()]
     rows.sort(key=lambda row: natural(row[0]))
@@ -90,7 +101,7 @@ def _print_plan(plan: "Pruning") -> None:
         output.say(note)
 
 
-def _confirmed(plan: "Pruning", as_json: bool) -> bool:
+def _confirmed(plan: "Pruning | Clearing", as_json: bool) -> bool:
     # The user must have seen the plan. Both streams count, since NUL passes for a terminal.
     if as_json or not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
         raise typer.BadParameter(

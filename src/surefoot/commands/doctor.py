@@ -15,7 +15,8 @@ from surefoot._text import byte_size, cause, counted, quoted, remedy, some
 from surefoot.catalog import collect, locating, names
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.scan import Catalog
-from surefoot.commands import finding, resuming, unmerged
+from surefoot.commands import aside, finding, resuming, unmerged
+from surefoot.commands.aside import Aside
 from surefoot.commands.others import Unchecked
 from surefoot.commands.progress import Progress
 from surefoot.errors import PathError, SurefootError
@@ -54,6 +55,7 @@ class Diagnosis:
     headers_only: int = 0  # those of them whose data was not read
     newest: list[resuming.Newest] = dataclasses.field(default_factory=list)
     unchecked: Unchecked = dataclasses.field(default_factory=Unchecked)
+    aside: list[Aside] = dataclasses.field(default_factory=list)
 
 
 def diagnose(path: str, progress: Progress) -> Diagnosis:
@@ -90,6 +92,7 @@ def diagnose(path: str, progress: Progress) -> Diagnosis:
             result.findings += _checkpoints(scan, result, progress)
         result.findings += _others(examined, result)
         result.findings += _leftovers(scan)
+        result.aside = aside.search(scan.listing, resuming.MOST_FOLDERS).rows
     except SurefootError as error:
         if result.writable:  # Otherwise this is the same fault again.
             result.findings.append(_finding("problem", "path", error))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from surefoot._text import quoted
@@ -10,10 +11,13 @@ from surefoot.catalog import leases, mirrored, retention
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.others import series
 from surefoot.catalog.scan import Catalog
-from surefoot.commands import finding, others, unmerged
+from surefoot.commands import aside, finding, others, unmerged
+from surefoot.commands.aside import Aside
 from surefoot.formats.base import Reference
 from surefoot.records.files import RecordFile
 from surefoot.storage import Store, find
+
+MOST_FOLDERS = 200  # that are searched for what is aside, since each costs a listing
 
 
 class Row(NamedTuple):
@@ -39,6 +43,7 @@ class Overview(NamedTuple):
     problems: list[str]
     others: list[Row]  # other libraries' that `surefoot.checkpoints` does not give
     mirror: str | None = None  # as the last run that had one recorded it
+    aside: Sequence[Aside] = ()
 
 
 def list_path(path: str) -> Overview:
@@ -78,7 +83,11 @@ def _list_folder(store: Store) -> Overview:
     notes += map(str, filter(None, [finding.overlooked(scan)]))
     problems = _problems(rows + strays)
     problems += map(str, filter(None, [*scan.losses(), scan.state.outage]))
+    searched = aside.search(scan.listing, MOST_FOLDERS)
+    if not searched.is_complete:
+        notes.append(f"Only the {MOST_FOLDERS} nearest folders were searched for what is aside.")
     found = Overview(store.locate(), rows, records, folders, notes, problems, strays)
+    found = found._replace(aside=searched.rows)
     return _with_mirror(found, store) if scan.sidecars else found
 
 
