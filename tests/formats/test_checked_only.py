@@ -1,5 +1,6 @@
 """The formats that are checked but not loaded: .keras, HDF5, DCP and Orbax."""
 
+import dataclasses
 import json
 import os
 import pickle
@@ -13,6 +14,9 @@ from support import libraries
 from support.libraries import assert_cuts_are_caught, checked, made_by, problem
 
 import surefoot
+from surefoot.formats.base import Listing
+from surefoot.formats.dcp import DCP
+from surefoot.storage import open_store
 
 
 def flip(path, offset):
@@ -94,6 +98,37 @@ def test_a_flipped_bit_in_a_dcp_tensor_is_caught(tmp_path):
     [path] = [path for path in folder.glob("*.distcp") if weight in path.read_bytes()]
     flip(path, path.read_bytes().index(weight) + 9)
     assert path.name in problem(folder) and "model.weight" in problem(folder)
+
+
+def test_the_limit_on_dcps_metadata_grows_with_the_shards_that_are_there(tmp_path):
+    """900 tensors on 32 ranks are the weights and Adam's moments of a model of 32 layers."""
+    from torch import Size
+    from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
+
+    folder = made_by(libraries.dcp_run, tmp_path / "out") / "step-4"
+    metadata = pickle.loads((folder / ".metadata").read_bytes())
+    index, place = next(pair for pair in metadata.storage_data.items() if pair[0].offset)
+    tensor = metadata.state_dict_metadata[index.fqn]
+    item = (folder / place.relative_path).read_bytes()[place.offset :][: place.length]
+    (large := tmp_path / "large").mkdir()
+    ranks, names = range(32), [f"layers.{number}.weight" for number in range(900)]
+    metadata.storage_data = {}
+    for number, name in enumerate(names):
+        chunks = [ChunkStorageMetadata(Size([rank]), Size([1])) for rank in ranks]
+        metadata.state_dict_metadata[name] = dataclasses.replace(tensor, chunks=chunks)
+        for rank in ranks:
+            metadata.storage_data[MetadataIndex(name, [rank], rank)] = dataclasses.replace(
+                place, relative_path=f"__{rank}_0.distcp", offset=number * len(item)
+            )
+    (large / ".metadata").write_bytes(pickle.dumps(metadata))
+    for rank in ranks:
+        (large / f"__{rank}_0.distcp").write_bytes(item * len(names))
+    reference = DCP.reference(open_store(tmp_path), "large", Listing(open_store(large)))
+    assert reference.open().summary.checksummed
+    for rank in ranks:
+        os.truncate(large / f"__{rank}_0.distcp", 0)
+    with pytest.raises(surefoot.SurefootError, match="over the limit of 250,000 objects"):
+        reference.open()
 
 
 def test_dcps_metadata_calls_nothing_and_names_no_file_elsewhere(tmp_path):

@@ -194,7 +194,6 @@ def test_the_files_of_transformers_4_and_of_several_ranks(checkpoint):
     for name in ("model.safetensors", "rng_state.pth"):
         (checkpoint / name).unlink()
     (checkpoint / "vocab.txt").write_text("".join(f"{word}\n" for word in libraries.WORDS))
-    (checkpoint / "merges.txt").write_text("#version: 0.2\nab cd\nef gh\n")
     (checkpoint / "spiece.model").write_bytes(b"\n\x03\n\x01a\x12\x00\x1a\x02\n\x00")
     assert checked(checkpoint)["checkpoint-4"].summary.checksummed
     assert_same(surefoot.load(checkpoint)["model"], weights)
@@ -205,6 +204,25 @@ def test_the_files_of_transformers_4_and_of_several_ranks(checkpoint):
     assert not problem(checkpoint)
     (checkpoint / "vocab.txt").write_text("[PAD]\n")
     assert "1 of 16 lines" in problem(checkpoint)
+
+
+def test_only_tokenizer_json_can_show_that_a_vocabulary_is_cut(tmp_path):
+    """`EsmTokenizer` saves its tokens joined by newlines, and no `tokenizer.json`."""
+    safetensors.torch.save_file({"w": torch.ones(9)}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text('{"model_type": "esm"}')
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "EsmTokenizer"}')
+    texts = {"vocab.txt": "<cls>\nL\n<mask>", "merges.txt": "#version: 0.2\nab cd\nef gh"}
+    model = {"vocab": {"<cls>": 0, "L": 1, "<mask>": 2}, "merges": [["ab", "cd"], ["ef", "gh"]]}
+    for has_entries in (False, True):
+        if has_entries:
+            (tmp_path / "tokenizer.json").write_text(json.dumps({"model": model}))
+        for name, text in texts.items():
+            for cut in (text[:-1], text.rpartition("\n")[0]):
+                (tmp_path / name).write_bytes(cut.encode())
+                assert (name in problem(tmp_path)) == has_entries
+            for ending in ("\n", "\r\n", "\nadded", ""):
+                (tmp_path / name).write_bytes((text + ending).encode())
+                assert checked(tmp_path) and not problem(tmp_path), (name, ending)
 
 
 def test_deepspeeds_layout(checkpoint):

@@ -64,11 +64,17 @@ def _end_of_tag(text: str, start: re.Match[str]) -> int:
 
 
 def check_lines(data: bytes, entries: list[Any] | None) -> None:
-    """A vocabulary or a list of merges. `entries` are the same ones, from `tokenizer.json`."""
+    """A vocabulary or a list of merges. `entries` are the same ones, from `tokenizer.json`.
+
+    Only they can show a cut: a tokenizer may leave out the final newline, or add lines of its own.
+    """
+    if not entries:
+        return
     lines = data.removesuffix(b"\n").split(b"\n")[b"#version" in data[:12] :]
-    if entries and len(lines) < len(entries):
+    if len(lines) < len(entries):
         raise MalformedError(f"it is cut short, with {len(lines):,} of {len(entries):,} lines")
-    if not data.endswith(b"\n"):
-        last = data.rpartition(b"\n")[2].decode(errors="replace").rstrip("\r")
-        if not entries or entries[-1] not in (last, last.split(" ")):
+    if len(lines) == len(entries) and not data.endswith(b"\n"):
+        parts = entries[-1] if isinstance(entries[-1], list) else entries[-1:]
+        whole = " ".join(part for part in parts if isinstance(part, str)).encode(errors="replace")
+        if whole != lines[-1] and whole.startswith(lines[-1]):
             raise MalformedError("it is cut short within a line")

@@ -9,10 +9,10 @@ import posixpath
 import re
 from typing import Any, NamedTuple, cast
 
-from surefoot import _threads
+from surefoot import _collector, _threads
 from surefoot._text import quoted
 from surefoot._zipping import zip_exactly
-from surefoot.codec import unpickling
+from surefoot.codec import pickles, unpickling
 from surefoot.codec.wire import MalformedError
 from surefoot.formats import archive, folders, reading, spans
 from surefoot.formats.base import Listing, Reference
@@ -25,6 +25,9 @@ METADATA, SHARD = ".metadata", ".distcp"
 _OWN_METADATA = re.compile(r"__[0-9]+\.metadata")  # Ranks that do not confer write one each.
 _FILE_NAME = re.compile(r"[\w-][\w.-]{0,200}", re.ASCII)
 _ZIP_END = 22
+# The metadata has an entry for each item of each rank, which takes about 80 instructions. Its limit
+# grows only with shards that are there, so that a small folder cannot ask for much work.
+INSTRUCTIONS_PER_SHARD = 1_000_000  # and at most one for each of its bytes
 
 
 class _Item(NamedTuple):
@@ -68,12 +71,16 @@ class _Reader(CheckedOnly):
     def __init__(self, reference: Reference) -> None:
         super().__init__(reference)
         self._store, self._items = reference.store, list[_Item]()
+        limit = _instruction_limit(reference)
         for name in folders.names_in(reference):
             if name.endswith(METADATA):
                 folders.require(reference, DCP.name, [name])
                 file = posixpath.join(reference.prefix, name)
-                with reading.explained(self._store, file):
-                    self._items += _items(folders.read_whole(self._store, file), reference.prefix)
+                with reading.explained(self._store, file), _collector.paused():
+                    pickled = folders.read_whole(self._store, file, pickles.MAX_SIZE)
+                    items, instructions = _items(pickled, reference.prefix, limit)
+                self._items += items
+                limit -= instructions
         self._items.sort(key=lambda item: (item.file, item.offset))
         lasts = {item.file: item for item in sorted(self._items, key=lambda i: i.offset + i.size)}
         for last in lasts.values():
@@ -142,14 +149,22 @@ class _Window:
         return self._store.read_into(name, self._item.offset + offset, view)
 
 
-def _items(pickled: bytes, folder: str) -> list[_Item]:
-    metadata = unpickling.unpickle(pickled).value
+def _instruction_limit(reference: Reference) -> int:
+    """For all the metadata of one checkpoint."""
+    listed = Listing(reference.store.child(reference.prefix)).entries
+    sizes = (info.size for name, info in listed.items() if name.endswith(SHARD))
+    return unpickling.MAX_INSTRUCTIONS + sum(min(size, INSTRUCTIONS_PER_SHARD) for size in sizes)
+
+
+def _items(pickled: bytes, folder: str, limit: int) -> tuple[list[_Item], int]:
+    """Also returns how many instructions the pickle took."""
+    metadata = unpickling.unpickle(pickled, 0, limit)
     try:
-        pairs = _attributes(metadata)["storage_data"].pairs
+        pairs = _attributes(metadata.value)["storage_data"].pairs
         return [
             _item(_attributes(index), _attributes(place), folder)
             for index, place in zip_exactly(pairs[::2], pairs[1::2])
-        ]
+        ], metadata.instructions
     except MalformedError:
         raise
     except unpickling.WRONG_FORM:

@@ -125,10 +125,10 @@ def incomplete(reference: Reference, kind: str, reason: str) -> DamagedError:
     )
 
 
-def read_whole(store: Store, file: str) -> bytes:
+def read_whole(store: Store, file: str, most: int = _MAX_DOCUMENT) -> bytes:
     """A file that describes a checkpoint. Call this where its errors are explained."""
     if not (size := store.stat(file).size):
         raise MalformedError("it is empty")
-    if size > _MAX_DOCUMENT:
-        raise RefusedError(f"it is over {byte_size(_MAX_DOCUMENT)}, the most that is parsed")
+    if size > most:
+        raise RefusedError(f"it is over {byte_size(most)}, the most that is parsed")
     return read_bytes(store, file, 0, size)
