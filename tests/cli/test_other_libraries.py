@@ -151,7 +151,8 @@ def test_doctor_says_how_a_trainer_goes_on(tmp_path, command):
         assert "checkpoint-1500" in out
         assert f"resume_from_checkpoint={str(run / 'checkpoint-1000')!r}" in out
         assert "complete, not checksummed" in out
-        assert not any(word in out for word in ("TensorFlow", "repair", "prune", "--model_dir"))
+        assert not any(word in out for word in ("TensorFlow", "prune", "--model_dir"))
+    assert f"`surefoot repair` on '{run}'" in out  # for the one that was cut off
     assert contents(tmp_path) == before
 
 

@@ -233,9 +233,10 @@ def test_repair_puts_a_waiting_save_in_place(tmp_path, name):
     old, new = old_and_new_files(folder)
     command("repair", folder)
     assert {file: (folder / file).read_bytes() for file in new} == new
-    (replaced,) = folder.glob("replaced-*")
-    assert sorted(files_in(replaced).values()) == sorted(old.values())
-    assert not list(folder.glob(".surefoot-*"))
+    (replaced,) = folder.glob(".surefoot-aside/kept-1/*")
+    kept = files_in(replaced if replaced.is_dir() else replaced.parent)
+    assert kept == old
+    assert [path.name for path in folder.glob(".surefoot-*")] == [".surefoot-aside"]
 
 
 @pytest.mark.parametrize("name", LOADERS)

@@ -298,6 +298,8 @@ def _others(examined: resuming.Examination, result: Diagnosis) -> Iterator[Findi
     if rest := examined.errors[MOST_DAMAGE:]:
         message = f"{len(rest):,} more cannot be used."
         yield Finding("problem", "damage", message, "`surefoot verify` lists them all.")
+    for found in examined.half_saved.values():
+        yield Finding("warning", "half saved", found.reason, found.remedy)
     if examined.hopeless:
         message = f"No checkpoint in {some(examined.hopeless)} is whole."
         yield Finding("note", "damage", message, "Restore one from a copy, or start over.")

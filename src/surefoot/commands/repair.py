@@ -6,18 +6,20 @@ import contextlib
 import dataclasses
 import os
 
-from surefoot._text import quoted
+from surefoot._text import quoted, some
+from surefoot.catalog import step_folders
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.scan import Catalog
 from surefoot.commands import finding, others, record_files, unmerged
 from surefoot.commands.progress import Progress
 from surefoot.errors import DamagedError, PathError, SaveError
-from surefoot.formats.base import Reference
+from surefoot.formats.base import Listing, Reference
 from surefoot.formats.tensorflow import TENSORFLOW, state
+from surefoot.protection import disposal
 from surefoot.records.files import RecordFile
 from surefoot.storage import Store, local
 from surefoot.storage.explaining import explaining
-from surefoot.storage.staging import HeldError, Stage, finish, outranked
+from surefoot.storage.staging import PRIVATE, HeldError, Stage, finish, outranked
 
 _ADVICE = "Close what holds it, or check permissions and free space."
 
@@ -47,9 +49,8 @@ def repair(
 
 def _repair_folder(catalog: Catalog, result: Repair, progress: Progress) -> None:
     store = catalog.store
-    stale = outranked(stages := unmerged.waiting_stages(store))
-    for stage in stages:
-        _publish(stage, result, is_outranked=stage in stale)
+    _publish_waiting(store, result)
+    _set_half_saved_aside(store, result)
     scan = before = catalog.scan()
     recovered = []
     for folder in (temp_folders := unmerged.temp_folders(scan)):
@@ -97,6 +98,30 @@ def _repair_folder(catalog: Catalog, result: Repair, progress: Progress) -> None
         raise finding.nothing_at(store, "checkpoint or record file")
 
 
+def _set_half_saved_aside(store: Store, result: Repair) -> None:
+    for found in step_folders.half_saved(Listing(store)):
+        _publish_waiting(store.child(found.name), result)  # What it lacks may be whole in a stage.
+    for found in step_folders.half_saved(Listing(store)):
+        if not isinstance(store, local.LocalStore):
+            result.problems.append(f"{found.reason} It is in a bucket, so move it away yourself.")
+        elif holders := _holders(store.child(found.name)):
+            result.problems.append(
+                f"{found.reason} It is left alone, since {some(holders)} has a file open there."
+            )
+        else:
+            where = disposal.set_aside(found.path, disposal.KEPT)
+            result.done.append(
+                f"{quoted(found.path)} lacked {some(found.missing)}, unlike the folders before it, "
+                f"and is now at {quoted(where)}. If it was meant to be so, move it back."
+            )
+
+
+def _holders(folder: local.LocalStore) -> list[str]:
+    """An unprotected writer leaves no other sign that it is at work."""
+    files = [folder.locate(name) for name, is_folder in folder.walk() if not is_folder]
+    return sorted({holder for each in folder.holders_of(files).values() for holder in each})
+
+
 def _is_newest(scan: Scan, folder: str, step: int) -> bool:
     """A save may have been cut off long ago, in a run that has since gone on."""
     written = max(info.modified for info in scan.listing.store.list(folder).values())
@@ -136,20 +161,25 @@ def _mend_state_file(scan: Scan, recovered: list[str], result: Repair, progress:
         )
 
 
+def _publish_waiting(store: Store, result: Repair) -> None:
+    stale = outranked(stages := unmerged.waiting_stages(store))
+    for stage in stages:
+        _publish(stage, result, is_outranked=stage in stale)
+
+
 def _publish(stage: Stage, result: Repair, *, is_outranked: bool) -> None:
     disk, subject = local.by_path(), quoted(stage.target(stage.subject))
-    kept, old = stage.target(f"replaced-{os.urandom(2).hex()}"), []
+    kept = None
 
     def keep_old_files() -> None:
-        for name in stage.sizes:
-            if disk.find(stage.staged(name)) and disk.find(stage.target(name)):
-                disk.copy(stage.target(name), disk.join(kept, name))
-                old.append(name)
+        nonlocal kept
+        kept = _keep_replaced(stage)
 
     try:
         outcome = "outdated" if is_outranked else finish(stage, before_publishing=keep_old_files)
     except HeldError as held:
-        disk.remove_scratch(kept)
+        if kept:  # It is only a copy of what is still in place.
+            disposal.delete_own(kept)
         who = ", ".join(map(quoted, disk.holders(held.path))) or "another process"
         result.problems.append(
             f"The save of {subject} waits for {quoted(held.path)}, which is open in {who}. "
@@ -164,5 +194,26 @@ def _publish(stage: Stage, result: Repair, *, is_outranked: bool) -> None:
         stage.discard()
         result.done.append(
             f"Finished the save of {subject} that `surefoot run` left."
-            + (f" What it replaced is kept in {quoted(kept)}." if old else "")
+            + (f" What it replaced is kept in {quoted(kept)}." if kept else "")
         )
+
+
+def _keep_replaced(stage: Stage) -> str | None:
+    """Sets aside, as one item, copies of the files that a stage will replace, and says where.
+
+    A move would leave the names empty if publishing fails, and publishing may write into a link.
+    """
+    disk, copies = local.by_path(), stage.staged(f"{PRIVATE}copy-{os.urandom(4).hex()}")
+    old = [n for n in stage.sizes if disk.find(stage.staged(n)) and disk.find(stage.target(n))]
+    if not (tops := sorted({name.partition("/")[0] for name in old})):
+        return None
+    try:
+        for name in old:
+            disk.copy(stage.target(name), disk.join(copies, name))
+        if len(tops) == 1:
+            name, source = tops[0], disk.join(copies, tops[0])
+        else:  # Such as an index and its data, which belong together.
+            name, source = tops[0].rpartition(".")[0].strip(".") or tops[0], copies
+        return disposal.set_aside(stage.target(name), disposal.KEPT, source=source)
+    finally:
+        disposal.delete_own(copies)

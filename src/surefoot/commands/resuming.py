@@ -6,6 +6,7 @@ import dataclasses
 import re
 from typing import NamedTuple
 
+from surefoot.catalog import step_folders
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.others import series
 from surefoot.commands import finding, others
@@ -40,6 +41,7 @@ class Examination:
     errors: list[SurefootError] = dataclasses.field(default_factory=list)
     hopeless: list[str] = dataclasses.field(default_factory=list)  # folders with no whole one
     unchecked: others.Unchecked = dataclasses.field(default_factory=others.Unchecked)
+    half_saved: dict[str, step_folders.HalfSaved] = dataclasses.field(default_factory=dict)
     has_ours: bool = False  # whether there are any of Surefoot's or TensorFlow's
     is_complete: bool = True  # whether it got through all the folders
 
@@ -56,6 +58,7 @@ def examine(top: Store, progress: Progress) -> Examination:
         found.has_ours |= bool(scan.entries)
         is_data = below and len(foreign.candidates(scan.listing)) > MOST_IN_A_FOLDER
         try:
+            found.half_saved |= {each.path: each for each in step_folders.half_saved(scan.listing)}
             entries = [] if is_data else survey.others(scan)
         except SurefootError as error:
             found.errors.append(error)
@@ -88,14 +91,15 @@ def _examine_folder(
     for entry in entries if is_top else ():
         verify(entry)
     candidates = [] if scan.checkpoints else _candidates(scan, entries, is_top=is_top)
+    here = scan.listing.store.locate()
     for entry in reversed(candidates):
         verify(entry)
-        if entry not in errors:
+        if entry not in errors and found.half_saved.keys().isdisjoint([here, entry.path]):
             found.newest.append(_described(entry))
             break
     else:
-        here = scan.listing.store.locate()
-        found.hopeless += [here] * any(e.has_step and e.path != here for e in candidates)
+        is_series = any(e.has_step and e.path != here for e in candidates)
+        found.hopeless += [here] * (is_series and here not in found.half_saved)
     found.checkpoints += len(entries)
     found.headers_only += len({*entries} - read - errors.keys())
     faults = (errors[entry] for entry in reversed(entries) if entry in errors)

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from surefoot import _rescue_root
 from surefoot._text import quoted
 from surefoot.errors import SaveError
-from surefoot.protection import destinations, failures, outage, rescue, sets
+from surefoot.protection import destinations, failures, half_saved, outage, rescue, sets
 from surefoot.protection.session import session
 from surefoot.storage import outages, retry
 
@@ -98,6 +98,7 @@ def load(given: object, work: Callable[[], T]) -> T:
             rescue.take_back(path)
         return work()
 
-    result = outage.outlast(path, after_taking_back)
+    with half_saved.explaining(path):
+        result = outage.outlast(path, after_taking_back)
     rescue.note_use(path, is_save=False)
     return result
