@@ -176,12 +176,12 @@ def test_a_record_cannot_name_a_file_outside_the_folder(machines, tmp_path):
     from surefoot.protection.mirror import records
 
     machines.says("a", COUNTER)
-    newest = max((machines.mirror / records.RECORDS).iterdir())
+    newest = max((machines.mirror / records.RECORDS).glob("*.json"))
     record = records.decode_record(newest.read_bytes())
     newest.write_bytes(records.encode(record._replace(files={"../x": record.files["last.pkl"]})))
     done = machines.run("b", COUNTER)
     assert done.returncode and "outside the folder" in done.stderr
-    assert json.loads(newest.read_text())["version"] == 1 and not (tmp_path / "b/x").exists()
+    assert json.loads(newest.read_text())["version"] == 2 and not (tmp_path / "b/x").exists()
 
 
 @portable
@@ -218,13 +218,12 @@ def test_a_mirror_that_is_always_behind_is_pruned_all_the_same(tmp_path, drive):
     assert visible(drive.backing / "run") == ["step-13.bin"]
 
 
-@pytest.mark.parametrize("how", ["shutil.rmtree('out')", "[*map(os.remove, glob.glob('out/*'))]"])
-def test_a_save_after_the_folder_was_emptied_costs_the_mirror_nothing(machines, how):
-    save = "import glob, os, pathlib, shutil, time\nos.makedirs('out', exist_ok=True)\n"
+def test_a_save_after_the_whole_folder_was_lost_costs_the_mirror_nothing(machines):
+    save = "import os, pathlib, shutil\nos.makedirs('out', exist_ok=True)\n"
     save += "for name in {}: pathlib.Path('out', name).write_bytes(b'1')\n"
     kept = ["best.pkl", "config.json", "milestone-100.pkl"]
     machines.says("a", save.format(kept))
-    machines.says("a", f"{save.format([])}{how}\ntime.sleep(2)\n{save.format(['step-2.pkl'])}")
+    machines.says("a", f"{save.format([])}shutil.rmtree('out')\n{save.format(['step-2.pkl'])}")
     assert visible(machines.mirror) == [*kept, "step-2.pkl"]
 
 

@@ -140,6 +140,13 @@ class BucketStore:
         with self._client.paced(self._key(name)), self.create(name, size) as sink:
             yield sink
 
+    def copy(self, source: str, target: str) -> None:
+        """Within the bucket, with no bytes sent. S3 refuses it for an object of over 5 GB."""
+        old, new, size = self._key(source), self._key(target), self.stat(source).size
+        progress.proceed()
+        with self._client.paced(new), self._client.request(), progress.transferring(size):
+            self._client.store_for_uploads.copy(old, new)
+
     def delete(self, name: str, *, flush: bool = False) -> None:
         if flush and self._client.is_in_doubt(self._key(name)):
             # It could not be gone for good. Refusing keeps the data of an index that may yet come.

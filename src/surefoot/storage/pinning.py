@@ -1,73 +1,198 @@
-"""Reads one version of a file that other code may replace, delete or write into meanwhile."""
+"""Reads files as they were at one moment, while other code may replace or delete them.
+
+A pin is an open descriptor, or else a copy in a temporary file. Neither has a name, so the script
+cannot trip over one, its files keep their count of links, and a kill leaves nothing behind.
+"""
+
+from __future__ import annotations
 
 import contextlib
+import io
 import os
-import shutil
+import stat
 import sys
 import tempfile
-from collections.abc import Collection, Iterator
-from typing import Any
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from surefoot.storage import local, paths, progress
-from surefoot.storage.protocol import FileInfo
+from surefoot import _threads
+from surefoot.storage import local, paths, progress, retry
+from surefoot.storage.protocol import Store, find
 
 _CHUNK = 1 << 20
+_SMALL = 16 << 10  # A file of this size is copied, which costs less than a descriptor.
+_ROOM_SECONDS = 0.2  # between looks at the disk's free space
 
 
 class ChangedError(Exception):
-    """The file is gone or is being written, so there is nothing to copy just now."""
+    """The file is gone, has been written into or has been let go, so the copy must begin again."""
 
 
-class Pinned:
-    """It keeps its contents if the name is replaced or deleted, and so a slow copy can finish."""
+class Stamp(NamedTuple):
+    """A file whose stamp differs has changed. A stamp says nothing of which file is the newer."""
 
-    def __init__(self, path: str, closing: contextlib.ExitStack) -> None:
+    size: int
+    modified: float
+    inode: int = 0
+    mode: int = stat.S_IFREG
+    link: str = ""  # where a symbolic link leads
+
+    @property
+    def is_folder(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+    @property
+    def permissions(self) -> int | None:
+        return self.mode & 0o777 if self.inode and sys.platform != "win32" else None
+
+
+def native(store: Store, name: str) -> str:
+    return paths.extended(store.locate(name)) if os.name == "nt" else store.locate(name)
+
+
+def stamp(store: Store, name: str, *, follow: bool = False) -> Stamp | None:
+    """Of the name itself, unless `follow`. None if it is absent."""
+    if store.is_remote:
+        return (info := find(store, name)) and Stamp(info.size, info.modified)
+    progress.proceed()
+    try:
+        found = os.stat(path := native(store, name), follow_symlinks=follow)
+        link = os.readlink(path) if stat.S_ISLNK(found.st_mode) else ""
+    except OSError as error:
+        if not retry.is_absent(error):
+            raise
+        find(store, name)  # It raises if the storage itself is gone.
+        return None
+    return Stamp(found.st_size, found.st_mtime, found.st_ino, found.st_mode, link)
+
+
+def stamps(store: Store, folder: str) -> dict[str, Stamp]:
+    """Of what is directly in a folder."""
+    if isinstance(store, local.LocalStore):
+        found = {base: stamp(store, store.join(folder, base)) for base in store.names(folder)}
+        return {base: each for base, each in found.items() if each}
+    return {
+        base: Stamp(info.size, info.modified, 0, stat.S_IFDIR if info.is_folder else stat.S_IFREG)
+        for base, info in store.list(folder).items()
+    }
+
+
+class Pins(contextlib.ExitStack):
+    """Leaving the block lets all go. So does a disk that needs the room which they take."""
+
+    def __init__(self, store: Store, *, copies: bool, gives_way: bool) -> None:
+        """With `copies`, even a file that is written into keeps its contents."""
+        super().__init__()
+        # On Windows an open file cannot be replaced.
+        self._store, self._copies = store, copies or sys.platform == "win32"
+        self._lock = threading.Lock()
+        self._spool = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._places: dict[str, tuple[Any, int, int]] = {}  # a file, an offset and a size
+        self._opened: dict[Any, tuple[int, float]] = {}
+        self._spare = 0 if sys.platform == "win32" else os.sysconf("SC_OPEN_MAX") // 2
+        self.refused: set[str] = set()  # the files that may not be read
+        self.gave_way = False
+        ended = _threads.Latch()
+        self.callback(ended.set)
+        if gives_way:  # The caller's thread may hang on the mirror.
+            _threads.start(lambda: self._watch_room(ended), "pins", daemon=True)
+
+    def add(self, name: str) -> None:
         try:
-            file = local.SYSTEM.open_existing(paths.extended(path) if os.name == "nt" else path)
-        except FileNotFoundError:
-            raise ChangedError(path) from None
-        self._file: Any = closing.enter_context(file)
-        self.info, self._was_changed = _info(file), False
-        if sys.platform == "win32":  # There an open file cannot be replaced, so it is let go soon.
-            with file:
-                self._file = closing.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
-                with progress.transferring(self.info.size):
-                    shutil.copyfileobj(file, self._file, _CHUNK)
-                self._was_changed = _info(file) != self.info
-
-    def was_written_into(self) -> bool:
-        return self._was_changed if sys.platform == "win32" else _info(self._file) != self.info
-
-    def chunks(self) -> Iterator[bytes]:
-        """As many bytes as the file had when it was opened."""
-        self._file.seek(0)
-        left = self.info.size
-        while left:
-            progress.proceed()
-            if not (chunk := self._file.read(min(left, _CHUNK))):
+            file: Any = local.SYSTEM.open_existing(native(self._store, name))
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return  # The caller's next look shows that it has changed.
+        except PermissionError:
+            return self.refused.add(name)
+        with self._lock, contextlib.ExitStack() as closing:
+            status = os.fstat(closing.enter_context(file).fileno())
+            if self.gave_way:
                 raise ChangedError
-            left -= len(chunk)
+            if status.st_size > _SMALL and not self._copies and len(self._opened) < self._spare:
+                self.push(closing.pop_all())
+                self._opened[file] = status.st_size, status.st_mtime
+                self._places[name] = file, 0, status.st_size
+                return
+            start, left = self._spool.seek(0, io.SEEK_END), status.st_size
+            while chunk := file.read(min(left, _CHUNK)):
+                progress.proceed()
+                left -= self._spool.write(chunk)
+            self._places[name] = self._spool, start, status.st_size - left
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._places
+
+    def chunks(self, name: str, most: int = sys.maxsize) -> Iterator[bytes]:
+        """As many bytes as the file had when it was pinned."""
+        file, offset, size = self._places[name]
+        end = offset + min(size, most)
+        while offset < end:
+            progress.proceed()
+            with self._lock:
+                if file.closed:
+                    raise ChangedError
+                file.seek(offset)
+                chunk = file.read(min(end - offset, _CHUNK))
+            if not chunk:
+                raise ChangedError
+            offset += len(chunk)
             yield chunk
 
+    def require_unchanged(self, name: str) -> None:
+        file = self._places[name][0]
+        with self._lock:
+            status = None if file.closed else os.fstat(file.fileno())
+        now = status and (status.st_size, status.st_mtime)
+        if not now or self._opened.get(file, now) != now:
+            raise ChangedError
 
-def _info(file: Any) -> FileInfo:
-    status = os.fstat(file.fileno())
-    return FileInfo(status.st_size, status.st_mtime)
+    def _watch_room(self, ended: _threads.Latch) -> None:
+        """Lets go once the disk has no room for a save like this one, and would get some back."""
+        while not ended.wait(_ROOM_SECONDS):
+            free = self._store.free_space()
+            with self._lock, contextlib.suppress(OSError, ValueError):
+                if free is None or free >= sum(size for _, _, size in self._places.values()):
+                    continue
+                disk = os.stat(native(self._store, "")).st_dev
+                held = (os.fstat(file.fileno()) for file in (self._spool, *self._opened))
+                is_copy = self._copies and os.fstat(self._spool.fileno()).st_dev == disk
+                if is_copy or any(s.st_dev == disk and s.st_size and not s.st_nlink for s in held):
+                    self.gave_way = True
+                    for file in (self._spool, *self._opened):
+                        file.close()
 
 
-def being_written(wanted: Collection[str], *, but_by: int = 0) -> set[str]:
-    """Those of the paths that some process has open for writing. Only Linux tells."""
-    found: set[str] = set()
-    if sys.platform == "linux" and wanted:
+def being_written(store: Store, *, but_by: int = 0) -> dict[str, bool]:
+    """The files that a process has open for writing, and whether to append. Only Linux tells."""
+    found: dict[str, bool] = {}
+    if sys.platform == "linux":
         import psutil
 
-        real = {os.path.realpath(path): path for path in wanted}
+        root = store.identity()
         for pid in set(psutil.pids()) - {but_by}:
             # `psutil.open_files` would `stat` every file, and so hang on any mount that hangs.
             with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as links:
                 for link in links:
-                    with contextlib.suppress(OSError):
-                        path = real.get(os.readlink(link))
-                        if path and link.stat(follow_symlinks=False).st_mode & 0o200:
-                            found.add(path)
+                    with contextlib.suppress(OSError, IndexError):
+                        if (path := os.readlink(link)).startswith(root):
+                            with io.FileIO(f"/proc/{pid}/fdinfo/{link.name}") as info:
+                                flags = int(info.read().split()[3], 8)
+                            if flags & (os.O_WRONLY | os.O_RDWR):
+                                found[path[len(root) :]] = bool(flags & os.O_APPEND)
     return found
+
+
+def dress(store: Store, name: str, permissions: int | None, modified: float | None = None) -> None:
+    """Gives a copy its original's mode and time, where the storage keeps such things."""
+    if not store.is_remote:
+        with contextlib.suppress(OSError, OverflowError, ValueError):
+            if modified is not None:  # Some libraries take the last written for the latest.
+                os.utime(native(store, name), (modified, modified))
+        with contextlib.suppress(OSError):
+            if permissions is not None:
+                os.chmod(native(store, name), permissions)
+
+
+def make_link(store: Store, name: str, target: str) -> None:
+    os.symlink(target.replace("/", os.sep), native(store, name))

@@ -3,7 +3,8 @@
 The copying is done by a process of its own, `service`. It can finish after the script is killed,
 and leaves the script free to fork, which a process that has used a bucket is not.
 
-`plans` has the decisions, `remote` the steps in the mirror, and `records` what is stored.
+The mirror holds a generation: the folder as it was at one instant. `instants` chooses that instant,
+`plans` decides what changes, `remote` has the steps in the mirror, and `records` what is stored.
 """
 
 import contextlib
@@ -130,7 +131,7 @@ def _catch_up(remote: str) -> bool:
     """Ends this process's copying to that mirror. False if another process does the copying."""
     for service in _services:
         if service.remote == remote and service.owner == os.getpid():
-            service.tell(ended_well=False, patience=launcher.patience())
+            service.tell(patience=launcher.patience())
             _services.remove(service)
             os.environ[_VARIABLE] = json.dumps(
                 {k: v for k, v in _running().items() if v[0] != remote}
@@ -182,16 +183,16 @@ def preempt() -> None:
         service.tell(preempted=True)
 
 
-def finish(*, ended_well: bool) -> bool:
+def finish() -> bool:
     """Waits for the last copies. Returns whether every mirror is up to date."""
     own = [service for service in _services if service.owner == os.getpid()]
     for service in own:
-        service.tell(ended_well=ended_well, patience=launcher.patience())
+        service.tell(patience=launcher.patience())
     outcomes = [service.wait() for service in own]
     _services.clear()
     return all(outcomes)
 
 
 def at_exit() -> None:
-    if not finish(ended_well=not hasattr(sys, "last_value")):
+    if not finish():
         _exit.owe(__name__)

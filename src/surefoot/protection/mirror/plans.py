@@ -1,197 +1,108 @@
-"""What to bring back, copy and drop, as pure functions of listings and records."""
+"""What a generation changes in the mirror, and what a start brings back. Pure functions."""
 
 from __future__ import annotations
 
-import math
-import re
-from collections.abc import Callable, Collection, Iterable, Mapping
-from enum import IntEnum
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from surefoot.codec.seal import SEAL
-from surefoot.protection.destinations import series
-from surefoot.protection.hooks.open import SUFFIXES
-from surefoot.protection.mirror.records import Base, Entry, Record, Version
-from surefoot.storage import FileInfo
-
-_LOG = re.compile(
-    r"\.(log|csv|tsv|jsonl|out|err|wandb)$|tfevents"
-    r"|(^|[^a-z])(logs?|stdout|stderr)([^a-z.][^.]*)?(\.txt)?$"
-)
-_BUNDLE = re.compile(r"(.+)\.(index|meta|data-[0-9]{5}-of-[0-9]{5})")
-_NUMBER = re.compile(r"[0-9]+")
-_TOGETHER_SECONDS = 10.0  # Files that were written so close in time may be parts of one save.
-_BATCH_FILES = 200
-_BATCH_BYTES = 64 << 20
+from surefoot.protection.mirror.records import FOUND, LEFT, LOST, OWN, Entry, Record, Version
+from surefoot.protection.mirror.trees import Kind, in_order, kind, may_be_checkpoint
 
 
-class Kind(IntEnum):
-    LOG = 0  # It only grows, so any beginning of it is of use.
-    OTHER = 1
-    CHECKPOINT = 2
+class Instant(NamedTuple):
+    """The local folder, by how it differs from what it last had in common with the mirror."""
+
+    base: Mapping[str, Version]
+    taken: dict[str, Entry]  # the files that were pinned and read
+    saved: set[str]  # those of them that are new, and neither logs, links nor empty
+    doubted: set[str]  # those that are damaged, or could not be taken
+    gone: set[str]  # what the script has deleted
+    spared: Collection[str]  # what may have gone with the disk instead
+
+    def is_save(self) -> bool:
+        return any(map(may_be_checkpoint, self.saved))
+
+    def theirs(self, record: Record) -> set[str]:
+        """What has reached the mirror from elsewhere, and was never in this folder."""
+        here = {name: entry.version for name, entry in self.taken.items()}
+        there = record.generation().items()
+        return {name for name, each in there if each not in (self.base.get(name), here.get(name))}
+
+    def has_rival(self, record: Record) -> bool:
+        return any(
+            record.files[n].state == OWN and may_be_checkpoint(n) for n in self.theirs(record)
+        )
 
 
-def kind(name: str, unit: str) -> Kind:
-    base = name.rpartition("/")[2].lower()
-    if unit != name or is_seal(name) or base.endswith(SUFFIXES):
-        return Kind.CHECKPOINT
-    return Kind.LOG if _LOG.search(base) else Kind.OTHER
+def generation(record: Record, number: int, run: str, instant: Instant, *, is_last: bool) -> Record:
+    """The next record. Of what is `outgoing`, only entries that are still OWN get deleted."""
+    files, outgoing, there = dict(record.files), {}, record.generation()
+    theirs, is_save = instant.theirs(record), instant.is_save()
+    for name, entry in instant.taken.items():
+        old, is_new = files.get(name), entry.version != instant.base.get(name)
+        if old and there.get(name) == entry.version:
+            files[name] = old._replace(mode=entry.mode, modified=entry.modified)
+            continue
+        if is_save:  # It brings back what another run has pruned, but not what a user has edited.
+            is_sent = is_new or not old or (old.state != FOUND and entry.version.size > 0)
+        else:  # A run that has not saved takes nothing from one that has.
+            is_sent = is_new and (name not in theirs or (is_last and kind(name) == Kind.LOG))
+        if is_sent:
+            files[name] = entry._replace(number=number, earlier=old and old.version)
+            if old:
+                is_kept = name in theirs or name in instant.doubted
+                outgoing[name] = old._replace(state=FOUND) if is_kept else old
+
+    if is_save and instant.has_rival(record):
+        for name in theirs - instant.taken.keys():
+            if files[name].state == OWN and kind(name) != Kind.LOG:
+                outgoing[name] = files.pop(name)._replace(state=FOUND)
+    gone = (instant.gone & there.keys()) - theirs
+    if gone and _has_successor(gone, there, instant):
+        for name in gone:
+            if files[name].state == OWN and name not in instant.spared:
+                outgoing[name] = files.pop(name)
+            else:
+                files[name] = files[name]._replace(state=LEFT)
+    owner = max(record.owner, run) if is_save else record.owner
+    return record._replace(owner=owner, files=files, outgoing=outgoing)
 
 
-def is_seal(name: str) -> bool:
-    return name.rpartition("/")[2] == SEAL
-
-
-def unsealed_unit(name: str) -> str:
-    """A file is its own unit, unless it is part of a TensorFlow checkpoint."""
-    return f"{match[1]}.*" if (match := _BUNDLE.fullmatch(name)) else name
-
-
-def in_order(names: Iterable[str]) -> list[str]:
-    """A file that commits others comes after them, and a seal last."""
-    return sorted(names, key=lambda name: (is_seal(name), name.endswith(".index"), name))
-
-
-def grouped(names: Iterable[str], units: Mapping[str, str]) -> dict[str, list[str]]:
-    groups: dict[str, list[str]] = {}
-    for name in in_order(names):
-        groups.setdefault(units[name], []).append(name)
-    return groups
-
-
-def rebased(base: Base, record: Record, number: int) -> Base:
-    """The base that holds for this record. None does for another mirror, or one that went back."""
-    if base.mirror != record.mirror or base.number > number:
-        return Base.new(record.mirror)
-    there = record.versions()
-    arrived = {name: sent for name, sent in base.sent.items() if there.get(name) == sent}
-    modified = {name: moment for name, moment in base.modified.items() if name not in arrived}
-    return base._replace(files=base.files | arrived, modified=modified, sent={})
+def _has_successor(gone: set[str], there: Collection[str], instant: Instant) -> bool:
+    """Whether the generation brings a checkpoint, of no lesser kind than any that has gone."""
+    needed = max(*map(kind, gone), min(max(map(kind, there)), Kind.UNKNOWN))
+    is_sound = not any(map(may_be_checkpoint, instant.doubted))
+    return is_sound and any(kind(name) >= needed for name in instant.saved)
 
 
 class Start(NamedTuple):
     fetch: list[str]
     stale: list[str]  # unchanged here, and pruned by a run elsewhere
-    rival_logs: list[str]  # changed on both sides, which stops nothing
-    passed_over: dict[str, list[str]]  # the mirror's units that are not whole, with their files
     ours: list[str]  # If both sides have changed, this and `theirs` say in which files.
     theirs: list[str]
 
 
-def start(
-    here: Mapping[str, Version | None],
-    units_here: Mapping[str, str],
-    base: Mapping[str, Version],
-    record: Record,
-) -> Start:
+def start(here: Mapping[str, Version | None], base: Mapping[str, Version], record: Record) -> Start:
     """`here` has each local file's version, or None if neither `base` nor `record` names it."""
-    there, units = record.versions(), {name: entry.unit for name, entry in record.files.items()}
-    broken = {units[name] for name in record.lost if here.get(name) != there[name]}
-    passed_over = grouped((name for name in there if units[name] in broken), units)
-    sound = [name for name in there if units[name] not in broken]
-
-    theirs = {name for name in sound if there[name] not in (base.get(name), here.get(name))}
-    ours = {n for n, v in here.items() if v is None or v not in (base.get(n), there.get(n))}
-    logs = {name for name in ours & theirs if kind(name, units[name]) == Kind.LOG}
-    ours_saved = {name for name in ours if kind(name, units_here[name]) == Kind.CHECKPOINT}
-    theirs_saved = {name for name in theirs if kind(name, units[name]) == Kind.CHECKPOINT}
-    rivals = (ours & theirs) - logs
+    there = record.generation()
+    theirs = {name for name, each in there.items() if each not in (base.get(name), here.get(name))}
+    lost = {name: entry for name, entry in record.files.items() if entry.state == LOST}
+    agreed = there | {name: entry.version for name, entry in lost.items()}
+    ours = {n for n, v in here.items() if v is None or v not in (base.get(n), agreed.get(n))}
+    rivals = {name for name in ours & theirs if kind(name) != Kind.LOG}
+    ours_saved, theirs_saved = (
+        {n for n in s if kind(n) == Kind.CHECKPOINT} for s in (ours, theirs)
+    )
     if ours_saved and theirs_saved:  # Two histories must not mix, whatever their files are called.
-        return Start([], [], [], {}, sorted(ours_saved | rivals), sorted(theirs_saved | rivals))
+        return Start([], [], sorted(ours_saved | rivals), sorted(theirs_saved | rivals))
     if rivals:
-        return Start([], [], [], {}, sorted(rivals), sorted(rivals))
+        return Start([], [], sorted(rivals), sorted(rivals))
 
-    replaced_here = {units_here[name] for name in ours}
-    lacking = {name for name in sound if name not in here and units[name] not in replaced_here}
-    # The mirror is behind, and has yet to drop what the script pruned here.
-    ahead = set(map(series, ours_saved))
-    lacking = {n for n in lacking if not (base.get(n) == there[n] and series(n) in ahead)}
+    # A folder that is ahead lacks what the script has pruned, and the mirror has yet to.
+    is_ahead = not theirs_saved and any(map(may_be_checkpoint, ours))
+    lacking = set() if is_ahead else there.keys() - here.keys()
     # What was pruned elsewhere may be the last good one, if what followed it is not whole.
-    needed = set(map(series, broken))
-    stale = [n for n in here.keys() - there.keys() - ours if series(units_here[n]) not in needed]
-    return Start(in_order((theirs - logs) | lacking), in_order(stale), [*logs], passed_over, [], [])
-
-
-def has_stand_in(unit: str, units_here: Iterable[str], record: Record) -> bool:
-    """Whether the script has a checkpoint like this one to go on from."""
-    broken = {record.files[name].unit for name in record.lost}
-    whole = {entry.unit for entry in record.files.values()} - broken
-    return series(unit) in map(series, {*units_here, *whole})
-
-
-def changed(files: Mapping[str, FileInfo], base: Base) -> set[str]:
-    """The local files that have not been seen to be the mirror's version."""
-    return {
-        name
-        for name, info in files.items()
-        if base.modified.get(name) != info.modified
-        or name not in base.files
-        or base.files[name].size != info.size
-    }
-
-
-def batches(
-    names: Collection[str], files: Mapping[str, FileInfo], units: Mapping[str, str]
-) -> list[list[str]]:
-    """What arrives in the mirror as one: a set, or files saved together. The newest is first."""
-
-    def written(group: list[str]) -> float:
-        return max(files[name].modified for name in group)
-
-    logs = sorted(name for name in names if kind(name, units[name]) == Kind.LOG)
-    groups = grouped({*names} - {*logs}, units)
-    result: list[list[str]] = []
-    batch: list[str] = []
-    last, size, seen = 0.0, 0, set[str]()
-    for unit, group in sorted(groups.items(), key=lambda item: -written(item[1])):
-        if is_seal(unit):
-            result.append(group)
-            continue
-        is_earlier_save = series(unit) in seen and size > _BATCH_BYTES
-        is_apart = last - written(group) > _TOGETHER_SECONDS
-        if not batch or is_apart or is_earlier_save or len(batch) >= _BATCH_FILES:
-            result.append(batch := [])
-            size, seen = 0, set()
-        batch += group
-        last, size = written(group), size + sum(files[name].size for name in group)
-        seen.add(series(unit))
-    result.sort(key=lambda batch: all(kind(n, units[n]) != Kind.CHECKPOINT for n in batch))
-    return result + [logs[n : n + _BATCH_FILES] for n in range(0, len(logs), _BATCH_FILES)]
-
-
-def droppable(
-    gone: Mapping[str, Entry],
-    arrived: Mapping[str, Entry],
-    overdue: Collection[str],
-    loose: Callable[[str], bool],
-) -> list[str]:
-    """Those of the files that the script has deleted whose successors are among `arrived`.
-
-    A successor is no older, and is named alike but for its numbers. For a file that is `overdue`,
-    or has no number, any file of no lesser kind will do, if it is `loose`. Files of one step go
-    together. A slow mirror's newest is gone too by the time it arrives, and succeeds the others.
-    """
-    by_series: dict[str, float] = {}
-    by_kind = dict.fromkeys(Kind, float("-inf"))
-    for name, entry in arrived.items():
-        by_series[series(name)] = max(entry.modified, by_series.get(series(name), entry.modified))
-        for each in Kind:
-            if each <= kind(name, entry.unit):
-                by_kind[each] = max(by_kind[each], entry.modified)
-
-    newest_gone: dict[str, float] = {}
-    for name, entry in gone.items():
-        newest_gone[series(name)] = max(entry.modified, newest_gone.get(series(name), -math.inf))
-
-    def is_succeeded(name: str, entry: Entry) -> bool:
-        if newest_gone[series(name)] > entry.modified:
-            return True
-        is_loose = loose(name) and (name in overdue or not _NUMBER.search(name))
-        any_later = is_loose and by_kind[kind(name, entry.unit)] >= entry.modified
-        return any_later or by_series.get(series(name), float("-inf")) >= entry.modified
-
-    def step(entry: Entry) -> object:
-        return tuple(_NUMBER.findall(entry.unit)) or entry.unit
-
-    waiting = {step(entry) for name, entry in gone.items() if not is_succeeded(name, entry)}
-    return in_order(name for name, entry in gone.items() if step(entry) not in waiting)
+    last = max((e.number for n, e in record.files.items() if may_be_checkpoint(n)), default=0)
+    is_whole = not any(entry.number == last and may_be_checkpoint(n) for n, entry in lost.items())
+    stale = here.keys() - agreed.keys() - ours if is_whole else set()
+    return Start(in_order(theirs | lacking), in_order(stale), [], [])

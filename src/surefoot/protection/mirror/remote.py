@@ -1,35 +1,36 @@
-"""The steps by which files arrive in the mirror, so that a kill leaves the old ones or the new.
+"""The steps by which a generation arrives in the mirror, so that a kill leaves the old or the new.
 
-    1. Files that a bucket takes under their own names are recorded as `pending`.
-    2. The files are written, those that could spoil an older save into INCOMING.
-    3. A record names them, which commits.
-    4. The staged files take their names, a seal last, and `garbage` is deleted.
+    1. A record says who is writing, and which new names a bucket is about to take directly.
+    2. The files are written, into INCOMING but for those.
+    3. A record names the generation, which commits.
+    4. The staged files take their names, a seal last, and the outgoing ones go.
     5. A record says that nothing is under way.
 
-Whoever loads the mirror goes back if step 3 was not reached, and on if it was.
+A reader takes each file from where it lies. Only the next writer finishes step 4, or undoes step 2.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
-import posixpath
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable
 
-from surefoot._logging import log
+from surefoot import _threads
 from surefoot._text import quoted
+from surefoot.codec.seal import SEAL
 from surefoot.codec.wire import MalformedError, NewerFormatError
 from surefoot.errors import DamagedError, PathError
-from surefoot.protection.mirror import plans, records, trees
-from surefoot.protection.mirror.records import ASIDE, INCOMING, RECORDS, Entry, Record, Version
-from surefoot.storage import Store, files, find, local, read_bytes, write_bytes
+from surefoot.protection.disposal import mirrored
+from surefoot.protection.mirror import records, trees
+from surefoot.protection.mirror.records import FOUND, INCOMING, OWN, RECORDS, Entry, Record, Version
+from surefoot.storage import Store, find, pinning, read_bytes, write_bytes
 from surefoot.storage.local import LocalStore
-from surefoot.storage.pinning import ChangedError
-
-Source = Callable[[], Iterable["bytes | memoryview"]]
 
 _RECORD = re.compile(r"([0-9]{8,18})\.json")
+_RUN = re.compile(r"run-([0-9]{12})-[0-9a-f]{8}")
+_RECORDS_KEPT = 3
+_SMALL = 1 << 20  # Several such files are sent at once. A large one is split up by its store.
 
 
 class OvertakenError(Exception):
@@ -37,62 +38,56 @@ class OvertakenError(Exception):
 
 
 class Remote:
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self, store: Store, run: str = "") -> None:
+        self.store, self.run = store, run
         self.record, self.number = Record.new(), 0
-        self.recorded_at = 0.0  # by the storage's clock, when the record was loaded
         self._numbers: list[int] = []
         self._is_loaded = False
         self.as_it_is = f"To take its files as they are, delete {quoted(store.locate(RECORDS))}."
 
+    def take_number(self) -> None:
+        """Names this run so that it sorts after every run that has started before it."""
+        self.refresh()
+        names = [*filter(_RUN.fullmatch, self.store.list(RECORDS))]
+        found = filter(None, map(_RUN.fullmatch, [*names, self.record.owner]))
+        number = 1 + max((int(match[1]) for match in found), default=0)
+        self.run = f"run-{number:012}-{os.urandom(4).hex()}"
+        write_bytes(self.store, f"{RECORDS}/{self.run}", b"")
+        mirrored.delete_private(self.store, RECORDS, names)
+
     def refresh(self) -> None:
-        """Loads the newest record, if there is a new one, and ends the work that it has begun."""
-        record = self.record
-        is_under_way = record.pending or record.staged or record.garbage
-        if self._is_loaded and not is_under_way and self._is_current():
+        """Loads the newest record that is whole, if there is a new one. It changes nothing."""
+        if self._is_loaded and self._is_current():
             return
-        self._load()
-        if self.record.pending:
-            self._end_pending()
-        if self.record.staged or self.record.garbage:
-            self._go_on({})
-        if litter := self.store.list(INCOMING):
-            self.commit(self.record)  # A writer that is still alive must not commit these now.
-            for name in litter:
-                self.store.delete(f"{INCOMING}/{name}")
+        store, self._is_loaded = self.store, False
+        for folder in (RECORDS, INCOMING):
+            mirrored.require_no_link(store, folder)
+        if isinstance(store, LocalStore) and store.is_folder(RECORDS):
+            store.all_names(RECORDS)  # A listing that lags would show an old record as the newest.
+        self._numbers = self._listed()
+        self.number = max(self._numbers, default=0)
+        record = next(filter(None, map(self._read, reversed(self._numbers))), None)
+        if not record and self.number > 1:
+            path = store.locate(_path(self.number))
+            reason = f"The mirror's record {quoted(path)} is damaged, and so is any before it."
+            raise DamagedError(reason, path=path, remedy=self.as_it_is)
+        self.record = record = record or Record.new()
+        if pending := record.pending:
+            if all(self.version_at(name) == entry.version for name, entry in pending.items()):
+                record = record._replace(files=record.files | pending)
+            outgoing = {name: entry for name, entry in pending.items() if name not in record.files}
+            self.record = record._replace(outgoing=outgoing, pending={})
         self._is_loaded = True
 
     def _listed(self) -> list[int]:
         found = map(_RECORD.fullmatch, self.store.list(RECORDS))
         return sorted(int(match[1]) for match in found if match)
 
-    def _is_current(self) -> bool:
-        if not self.number:
-            return not self._listed()
-        own, later = (find(self.store, _path(self.number + n)) for n in (0, 1))
-        return bool(own and not later)
-
-    def _load(self) -> None:
-        store, self._is_loaded = self.store, False
-        if isinstance(store, LocalStore) and store.is_folder(RECORDS):
-            store.all_names(RECORDS)  # A listing that lags would show an old record as the newest.
-        self._numbers = self._listed()
-        self.number = max(self._numbers, default=0)
-        for number in reversed(self._numbers):
-            with contextlib.suppress(MalformedError):  # Nothing is done until a record is whole.
-                return self._read(_path(number))
-        if self.number > 1:
-            path = store.locate(_path(self.number))
-            reason = f"The mirror's record {quoted(path)} is damaged, and so is any before it."
-            raise DamagedError(reason, path=path, remedy=self.as_it_is)
-        self.record = Record.new()
-
-    def _read(self, name: str) -> None:
-        path = self.store.locate(name)
+    def _read(self, number: int) -> Record | None:
+        path = self.store.locate(name := _path(number))
         try:
-            info = self.store.stat(name)
-            data = read_bytes(self.store, name, 0, min(info.size, records.LARGEST))
-            self.record, self.recorded_at = records.decode_record(data), info.modified
+            size = min(self.store.stat(name).size, records.LARGEST)
+            return records.decode_record(read_bytes(self.store, name, 0, size))
         except FileNotFoundError:
             raise OvertakenError from None
         except NewerFormatError as error:
@@ -101,167 +96,111 @@ class Remote:
         except records.UnsafeError as error:
             reason = f"Cannot use {quoted(path)}: {error}."
             raise PathError(reason, path=path, remedy=self.as_it_is) from None
-        for name in {*self.record.pending, *self.record.staged, *self.record.garbage}:
-            require_inside(self.store, name)
+        except MalformedError:
+            return None  # Nothing is done on the strength of a record until it is whole.
 
-    def _require_current(self) -> None:
+    def _is_current(self) -> bool:
+        if not self.number:
+            return not self._listed()
+        own, later = (find(self.store, _path(self.number + n)) for n in (0, 1))
+        return bool(own and not later)
+
+    def require_current(self) -> None:
         if not self._is_current():
             raise OvertakenError
 
     def commit(self, record: Record) -> None:
-        self._require_current()
-        was_loaded, self._is_loaded = self._is_loaded, False  # A write that fails may yet arrive.
+        self.require_current()
+        self._is_loaded = False  # A write that fails may yet arrive.
         try:
             write_bytes(self.store, _path(self.number + 1), records.encode(record))
         except FileExistsError:
             raise OvertakenError from None
-        self.record, self.number, self._is_loaded = record, self.number + 1, was_loaded
-        self._numbers.append(self.number)
-        with contextlib.suppress(OSError):
-            while len(self._numbers) > 2:
-                self.store.delete(_path(self._numbers[0]))
-                del self._numbers[0]
+        self.record, self.number, self._is_loaded = record, self.number + 1, True
+        numbers = [*self._numbers, self.number]
+        old, self._numbers = numbers[:-_RECORDS_KEPT], numbers[-_RECORDS_KEPT:]
+        mirrored.delete_private(self.store, RECORDS, (f"{number:08}.json" for number in old))
 
-    def version_of(self, name: str) -> Version | None:
-        try:
-            return trees.version_of(trees.chunks(self.store, name))
-        except FileNotFoundError:
+    def source(self, name: str) -> str:
+        """Where a file of the generation lies."""
+        hidden = name in self.record.staged and f"{INCOMING}/{self.record.staged[name]}"
+        return hidden if hidden and find(self.store, hidden) else name
+
+    def version_at(self, name: str, entry: Entry | None = None) -> Version | None:
+        """None unless a file is there. One that has not changed since `entry` is not read."""
+        found = pinning.stamp(self.store, name)
+        if not found or found.is_folder or found.link:
             return None
+        if entry and (found.size, found.modified) == (entry.version.size, entry.seen):
+            return entry.version
+        with contextlib.suppress(FileNotFoundError):
+            return records.version_of(mirrored.chunks(self.store, name))
+        return None
 
-    def send(
-        self, entries: Mapping[str, Entry], sources: Mapping[str, Source], gone: Sequence[str]
-    ) -> None:
-        """Adds or replaces these files, and removes those that are `gone`, all or none."""
-        names = plans.in_order(entries)
-        self._clear([*names, *gone])
-        replacing = [name for name in names if name in self.record.files]
-        staged = names
-        if self.store.is_remote:  # An object appears whole, and moving one means sending it again.
-            seals = [name for name in names if plans.is_seal(name) and (replacing or gone)]
-            staged = plans.in_order({*replacing, *seals}) if seals or len(replacing) > 1 else []
-        direct = sorted((name for name in names if name not in staged), key=replacing.__contains__)
-        hidden = {name: os.urandom(8).hex() for name in staged}
+    def send(self, plan: Record, names: list[str], pins: pinning.Pins) -> None:
+        """Makes `plan` the mirror's record. `names` are its files that the mirror lacks."""
+        store, files = self.store, dict(plan.files)
+        # An object appears whole, and moving one takes a further copy.
+        new = [n for n in names if store.is_remote and n not in plan.outgoing]
+        direct = {name: files[name] for name in new if not find(store, name)}
+        staged = {name: os.urandom(8).hex() for name in names if name not in direct}
+
+        def upload(name: str) -> None:
+            entry, path = files[name], f"{INCOMING}/{staged[name]}" if name in staged else name
+            with store.create(path, entry.version.size) as sink:
+                pinning.dress(store, path, entry.mode and entry.mode | 0o600)
+                for part in records.checked(pins.chunks(name), entry.version):
+                    sink.write(part)
+            pinning.dress(store, path, None, entry.modified)
+
+        self.commit(self.record._replace(writer=self.run, outgoing=direct))
         try:
-            if direct:
-                self.commit(self.record._replace(pending=dict(entries)))
-            for name in [*direct, *staged]:
-                entry, path = (
-                    entries[name],
-                    f"{INCOMING}/{hidden[name]}" if name in hidden else name,
-                )
-                write = self.store.create if name in hidden else self.store.replace
-                with write(path, entry.version.size) as sink:
-                    for part in trees.checked(sources[name](), entry.version):
-                        sink.write(part)
-                    if name in replacing:
-                        self._require_current()
-                if not self.store.is_remote:  # Some libraries take the last written for the latest.
-                    files.set_modified(self.store.locate(path), entry.modified)
-            self.commit(self._with(entries, gone)._replace(staged=hidden))
+            mirrored.delete_private(store, INCOMING)  # Their writer can no longer commit them.
+            small = {n for n in names if files[n].version.size < _SMALL and not n.endswith(SEAL)}
+            _threads.for_each(upload, sorted(small), store.read_threads)
+            for name in trees.in_order({*names} - small):
+                upload(name)
+            self.require_current()
         except BaseException:
-            self._is_loaded = False
+            mirrored.delete_private(store, INCOMING, staged.values())  # It may be full.
             raise
-        if hidden or gone:
-            self._go_on(sources)
+        pins.close()
+        self.commit(plan._replace(writer=self.run, staged=staged))
+        self.settle(direct)
 
-    def _with(self, entries: Mapping[str, Entry], gone: Sequence[str] = ()) -> Record:
-        record, settled = self.record, {*gone, *entries}
-        kept = {name: entry for name, entry in record.files.items() if name not in settled}
-        lost = [name for name in record.lost if name not in settled]
-        return Record(record.mirror, {**kept, **entries}, lost, {}, {}, [*gone])
+    def settle(self, arrived: Iterable[str] = ()) -> None:
+        """Takes steps 4 and 5. Each can be repeated, by any run."""
+        store, record, files = self.store, self.record, dict(self.record.files)
+        if not (record.writer or record.staged or record.outgoing):
+            return
 
-    def _clear(self, names: Sequence[str]) -> None:
-        """A file that no copier put there may be somebody's work, so it is never written over."""
-        for name in names:
-            require_inside(self.store, name)
-            entry, found = self.record.files.get(name), find(self.store, name)
-            is_known = entry and found and entry.version.size == found.size
-            if found and (not is_known or name in self.record.lost):
-                set_aside(self.store, name, "is not what was last copied there")
+        def is_proved(name: str) -> bool:
+            old = record.outgoing.get(name)
+            return bool(old and old.state == OWN and self.version_at(name, old) == old.version)
 
-    def _end_pending(self) -> None:
-        record = self.record
-        if all(self.version_of(name) == entry.version for name, entry in record.pending.items()):
-            return self.commit(self._with(record.pending))
-        self.commit(self._with({}, [name for name in record.pending if name not in record.files]))
-
-    def _go_on(self, sources: Mapping[str, Source]) -> None:
-        record, lost = self.record, {*self.record.lost}
-        for name in plans.in_order(record.staged):
-            hidden, version = f"{INCOMING}/{record.staged[name]}", record.files[name].version
-            try:
-                if find(self.store, hidden):
-                    move(self.store, hidden, name, version, sources.get(name))
-            except trees.MismatchedError:
-                lost.add(name)
-        remove(self.store, record.garbage)
-        self.commit(record._replace(staged={}, garbage=[], lost=sorted(lost)))
+        with mirrored.Changes(store) as changes:
+            for name in trees.in_order(record.staged):
+                if (hidden := self.source(name)) == name:
+                    continue
+                if (
+                    not (is_ours := is_proved(name))
+                    and self.version_at(name) == files[name].version
+                ):
+                    files[name] = files[name]._replace(state=FOUND)  # The same bytes were there.
+                else:
+                    changes.put(hidden, name, is_proved=is_ours)
+                    files[name] = files[name]._replace(seen=store.stat(name).modified)
+            for name in trees.in_order(record.outgoing.keys() - record.staged.keys()):
+                found = not changes.in_the_way(name) and pinning.stamp(store, name)
+                if found and not found.is_folder:
+                    changes.remove(name, is_proved=is_proved(name))
+        for name in arrived:
+            files[name] = files[name]._replace(seen=store.stat(name).modified)
+        self.commit(record._replace(files=files, writer="", staged={}, outgoing={}))
+        mirrored.delete_private(store, INCOMING, record.staged.values())
         with contextlib.suppress(OSError):
-            self.store.remove_folder(INCOMING)
+            store.remove_folder(INCOMING)
 
 
 def _path(number: int) -> str:
     return f"{RECORDS}/{number:08}.json"
-
-
-def _folders_above(name: str) -> list[str]:
-    parts = name.split("/")
-    return ["/".join(parts[:count]) for count in range(len(parts) - 1, 0, -1)]
-
-
-def require_inside(store: Store, name: str) -> None:
-    """Raises `PathError` unless that name can be written, without leaving the folder."""
-    if not store.allows(name) or (store.is_remote and not name.isprintable()):
-        problem, remedy = "no file there can have that name", "Rename the file."
-    elif link := next(filter(store.is_link, _folders_above(name)), None):
-        problem = f"{quoted(link)} is a link, which may lead out of the folder"
-        remedy = "Put a folder in the link's place."
-    elif (found := not store.is_remote and find(store, name)) and found.is_folder:
-        problem, remedy = "a folder has that name", "Move the folder away."
-    else:
-        return
-    reason = f"Cannot copy {quoted(name)} into {quoted(store.locate())}: {problem}."
-    raise PathError(reason, path=store.locate(), remedy=remedy)
-
-
-def move(
-    store: Store, old: str, new: str, version: Version | None = None, source: Source | None = None
-) -> None:
-    """Where nothing can be renamed, the bytes are copied, from `source` if it still has them."""
-    if isinstance(store, LocalStore):
-        store.make_folders(posixpath.dirname(new))
-        try:
-            return store.rename(old, new, flush=True)
-        except OSError as error:
-            if not local.cannot_rename(error):
-                raise
-
-    def copy(parts: Iterable[bytes | memoryview]) -> None:
-        with store.replace(new, store.stat(old).size) as sink:
-            for part in trees.checked(parts, version) if version else parts:
-                sink.write(part)
-
-    try:
-        copy(source() if source else trees.chunks(store, old))
-    except (trees.MismatchedError, ChangedError):
-        if not source:
-            raise
-        copy(trees.chunks(store, old))
-    store.delete(old)
-
-
-def set_aside(store: Store, name: str, why: str) -> None:
-    aside = f"{ASIDE}/{os.urandom(4).hex()}/{name}"
-    move(store, name, aside)
-    log.warning(
-        "%s %s. It is kept at %s.", quoted(store.locate(name)), why, quoted(store.locate(aside))
-    )
-
-
-def remove(store: Store, names: Sequence[str]) -> None:
-    """A seal goes last, so that what a kill leaves of a set is never taken for whole."""
-    for name in plans.in_order(names):
-        store.delete(name)
-    for folder in sorted({each for name in names for each in _folders_above(name)}, reverse=True):
-        with contextlib.suppress(OSError):
-            store.remove_folder(folder)

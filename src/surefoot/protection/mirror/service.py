@@ -6,6 +6,7 @@ It reads its orders from standard input and answers on standard output, a line o
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import logging
 import math
@@ -19,18 +20,21 @@ from typing import Any, TypeVar
 
 from surefoot import _threads
 from surefoot._logging import log
-from surefoot._text import byte_size, counted, quoted, some
+from surefoot._text import byte_size, cause, counted, quoted, remedy, some
 from surefoot.errors import PathError, SurefootError
 from surefoot.protection.mirror import restoring
-from surefoot.protection.mirror.copying import Copier, explained
+from surefoot.protection.mirror.copying import Copier
 from surefoot.protection.mirror.folder import Folder
+from surefoot.protection.mirror.records import INCOMING
 from surefoot.protection.mirror.remote import OvertakenError, Remote
 from surefoot.storage import local, open_store, outages, processes, retry
 
 T = TypeVar("T")
 
 _LOOK_SECONDS = 0.5
-_RESTING = 10  # times as long as a look took, so that a folder of many files costs little
+_WAITING_SECONDS = 0.05  # between looks for an instant between saves
+_RETRY_SECONDS = 30.0  # after a failure that is no outage
+_RESTING = 4  # times as long as a look took, so that a folder of many files costs little
 _SIGNALS = ("SIGTERM", "SIGUSR1", "SIGBREAK", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR2")
 
 _saying = threading.Lock()
@@ -56,7 +60,7 @@ class _Service:
     def __init__(self, orders: dict[str, Any]) -> None:
         self._local, self._remote = orders["local"], orders["remote"]
         self._owner, self._patience = orders["owner"], orders["patience"]
-        self._is_preempted = self._is_started = self._ended_well = False
+        self._is_preempted = self._is_started = False
         self._ended = _threads.Latch()
         self._round_began = time.monotonic()
         self._waiter = outages.Waiter(self._remote, self._patience, self._must_hurry)
@@ -80,22 +84,21 @@ class _Service:
     def _read_orders(self) -> None:
         for order in map(json.loads, sys.stdin):
             self._is_preempted |= bool(order.get("preempted"))
-            if "ended_well" in order:
+            if "patience" in order:  # The script has ended.
                 self._patience = order["patience"]
-                self._end(order["ended_well"])
-        self._end(False)
+                self._end()
+        self._end()
 
     def _watch_owner(self) -> None:
         """A forked child of a killed script may keep the pipe open."""
         while not self._ended.wait(1.0):
             if processes.is_alive(self._owner) is False:
-                self._end(False)
+                self._end()
 
-    def _end(self, well: bool) -> None:
+    def _end(self) -> None:
         if not self._is_started:
             os._exit(1)
         if not self._ended.is_set:
-            self._ended_well = well
             self._ended.set()
             waited = time.monotonic() - self._round_began if self._waiter.trouble else 0
             self._waiter.patience = waited + self._patience
@@ -135,16 +138,16 @@ class _Service:
             return self._refuse(error)
         self._waiter.patience, self._is_started = math.inf, True
         _say(started=True)
-        problem = self._follow(folder, copier) or self._catch_up(folder, copier)
-        where = quoted(self._remote)
+        problem = self._follow(folder, copier)
+        where = quoted(copier.mirror.store.locate())
         if behind := copier.behind():
             log.error(
                 "the mirror %s is BEHIND: it lacks the last version of %s. %s Everything is in %s, "
                 "and is copied when the same command is next run on this machine.",
                 *(where, some(behind), problem or copier.problem, quoted(self._local)),
             )
-        elif copier.copied["files"]:
-            files, size = counted(copier.copied["files"], "file"), byte_size(copier.copied["bytes"])
+        elif copier.files:
+            files, size = counted(copier.files, "file"), byte_size(copier.bytes)
             log.warning("copied %s (%s) to the mirror %s, which is up to date.", files, size, where)
         _say(is_behind=bool(behind))
 
@@ -153,43 +156,39 @@ class _Service:
             remedy = "It may hold later work, so the script was not started."
             if outages.is_outage(error):
                 remedy += " To go on from what is on this machine, run without the mirror."
-            error = PathError(explained(error, self._remote), path=self._remote, remedy=remedy)
+            error = PathError(self._explained(error), path=self._remote, remedy=remedy)
         _say(error=type(error).__name__, reason=error.reason, path=error.path, remedy=error.remedy)
 
     def _follow(self, folder: Folder, copier: Copier) -> str | None:
-        """Copies until the script has ended. Returns what went wrong if the patience is spent."""
-        said = set()
-        while not self._ended.is_set:
-            began = time.process_time()
+        """Copies until the script has ended, and once more. Returns what stopped the last copy."""
+        while True:
+            is_last, began = self._ended.is_set, time.process_time()
             try:
-                if self._in_turn(folder, copier.copy):
-                    continue
+                self._in_turn(folder, functools.partial(copier.copy, is_last=is_last))
+                pause = _WAITING_SECONDS if copier.instants.is_waiting else _LOOK_SECONDS
             except (OSError, SurefootError) as error:
-                problem = explained(error, self._remote)
-                if outages.is_outage(error) and self._ended.is_set:
-                    copier.look_again()
-                    return problem
-                if problem not in said:
-                    said.add(problem)
-                    log.warning("Could not copy to the mirror. %s", problem)
-            self._ended.wait(max(_LOOK_SECONDS, min(_RESTING * (time.process_time() - began), 30)))
-        return None
+                if is_last or (self._ended.is_set and outages.is_outage(error)):
+                    with contextlib.suppress(OSError, SurefootError):
+                        copier.instants.look(is_last=True)
+                    return self._explained(error)
+                copier.warn(f"Could not copy to the mirror. {self._explained(error)}")
+                pause = _RETRY_SECONDS
+            if is_last:
+                return None
+            self._ended.wait(max(pause, min(_RESTING * (time.process_time() - began), 10)))
 
-    def _catch_up(self, folder: Folder, copier: Copier) -> str | None:
-        copier.try_again()
-        try:
-            while self._in_turn(
-                folder, lambda: copier.copy(is_last=True, ended_well=self._ended_well)
-            ):
-                pass
-        except (OSError, SurefootError) as error:
-            return explained(error, self._remote)
-        return None
+    def _explained(self, error: BaseException) -> str:
+        if isinstance(error, SurefootError):
+            return str(error)
+        path = getattr(error, "filename", None)
+        path = path if isinstance(path, str) and INCOMING not in path else self._remote
+        advice = remedy(error, "Check its space, its permissions and its connection.")
+        return f"Cannot use {quoted(path)}: {cause(error)}. {advice}"
 
 
 def main() -> None:
     log.logger.addHandler(_Relay())
-    if sys.platform != "win32":  # All the files of a set are open while it is copied.
+    if sys.platform != "win32":  # A generation's files are open while it is copied.
         import resource
 
         with contextlib.suppress(ValueError, OSError):

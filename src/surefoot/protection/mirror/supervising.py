@@ -23,7 +23,7 @@ def run_python(arguments: list[str], mirrors: Iterable[tuple[str, str]], *, warn
         launcher.protect_children(warn_only=warn_only)
         status = _supervise([sys.executable, *arguments])
     signal.signal(signal.SIGINT, signal.default_int_handler)  # Ctrl-C now ends the waiting.
-    is_up_to_date = mirror.finish(ended_well=status == 0)
+    is_up_to_date = mirror.finish()
     if sys.platform != "win32" and status < 0:
         return _die_of(-status)
     return status or (0 if is_up_to_date else BEHIND)
