@@ -102,6 +102,23 @@ def test_damage_in_the_mirror_is_never_brought_back(machines):
     assert [machines.says(name, COUNTER) for name in "ac"] == ["2", "3"]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="links take a privilege there")
+def test_a_script_that_resumes_by_a_link_to_its_newest_folder_keeps_its_run(machines):
+    code = """
+        import os, pathlib, pickle, shutil
+        out = pathlib.Path("out")
+        state = out / "latest/state.pkl"
+        step = 1 + (pickle.loads(state.read_bytes()) if state.exists() else 0)
+        (out / f"step-{step}").mkdir(parents=True)
+        (out / f"step-{step}/state.pkl").write_bytes(pickle.dumps(step))
+        os.symlink(f"step-{step}", out / "next")
+        os.replace(out / "next", out / "latest")
+        shutil.rmtree(out / f"step-{step - 1}", ignore_errors=True)
+        print(step)
+    """
+    assert [machines.says(name, code) for name in "aab"] == ["1", "2", "3"]
+
+
 def test_sets_travel_whole_with_their_seals(machines, tmp_path):
     code = """
         import glob, os, shutil

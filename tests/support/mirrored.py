@@ -1,6 +1,13 @@
 """Unchanged scripts on several machines, each of which is a folder, with one mirror."""
 
+import pickle
+
 from support.protected import as_script, run
+from surefoot.protection.mirror.copying import Copier
+from surefoot.protection.mirror.folder import Folder
+from surefoot.protection.mirror.remote import Remote
+from surefoot.protection.mirror.restoring import restore
+from surefoot.storage import open_store
 
 COUNTER = """
 import os, pickle
@@ -38,3 +45,45 @@ class Machines:
         done = self.run(name, code)
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
+
+
+class Machine:
+    """A run on one machine, whose copying the test makes step by step, in its own process."""
+
+    def __init__(self, out, mirror):
+        self.out, self.mirror = out, Remote(open_store(mirror, writing=True))
+        folder = Folder(open_store(out, writing=True))
+        restore(folder, self.mirror)
+        self.copier = Copier(folder, self.mirror)
+
+    def write(self, files):
+        """A number is pickled, text is written as it is, and None deletes the file."""
+        for name, value in files.items():
+            (path := self.out / name).parent.mkdir(parents=True, exist_ok=True)
+            if value is None:
+                path.unlink()
+            else:
+                data = value.encode() if isinstance(value, str) else pickle.dumps(value)
+                (new := self.out.parent / f"{self.out.name}.new").write_bytes(data)
+                new.replace(path)
+        return self
+
+    def copy(self):
+        """Two looks, which is what an instant between saves takes."""
+        self.copier.copy()
+        self.copier.copy()
+        return self
+
+    def end(self):
+        self.copier.copy(is_last=True)
+        return self.copier.behind()
+
+    def files(self):
+        return contents(self.out)
+
+
+def contents(folder):
+    """The files below a folder as `Machine.write` takes them, without Surefoot's own."""
+    paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*")}
+    found = {n: p.read_bytes() for n, p in paths.items() if p.is_file() and ".surefoot-" not in n}
+    return {n: pickle.loads(d) if d[:1] == b"\x80" else d.decode() for n, d in found.items()}

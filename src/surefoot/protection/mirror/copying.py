@@ -29,7 +29,7 @@ class Copier:
         self.instants = Instants(folder, owner)
         self._logs_due = time.monotonic() + LOG_SECONDS
         self._rival = mirror.number, 0.0  # a record of work under way, and until when it may be
-        self._declined: dict[str, pinning.Stamp] = {}  # versions that were read, and not sent
+        self._tried: dict[str, pinning.Stamp] = {}  # the last that were read, sent or not
         self._said: set[str] = set()
         self.files = self.bytes = 0  # that were copied
         self.problem = ""  # why a file was last left out
@@ -51,7 +51,7 @@ class Copier:
             self.warn(f"{quoted(names[0])} is not mirrored: it leads out, or cannot be read.")
             self.problem = ""
         is_due = is_last or time.monotonic() >= self._logs_due
-        is_news = any(self._declined.get(n) != instants.tree.files[n] for n in instants.changed)
+        is_news = any(self._tried.get(n) != instants.tree.files[n] for n in instants.changed)
         if not (instants.changed and (is_due or (is_whole and is_news))):
             return
         self._logs_due = time.monotonic() + LOG_SECONDS
@@ -74,7 +74,8 @@ class Copier:
             return
         with pins:
             try:
-                self._send(self._read(wanted(instants.tree), pins, base), base, pins, is_last)
+                tried = {name: instants.tree.files[name] for name in wanted(instants.tree)}
+                self._send(self._read({*tried}, pins, base), base, pins, is_last)
             except ChangedError:
                 instants.copies = not pins.gave_way
                 self.problem = "Something is still writing to the folder."
@@ -83,7 +84,7 @@ class Copier:
                         "The local disk is nearly full, so a copy to the mirror was given up."
                     )
             else:
-                self._declined = {name: instants.tree.files[name] for name in self.behind()}
+                self._tried = tried
 
     def _read(self, names: set[str], pins: Pins, base: Base) -> plans.Instant:
         tree, there = self.instants.tree, self.mirror.record.generation()
@@ -117,6 +118,7 @@ class Copier:
 
     def _can_take(self, name: str, pins: Pins, base: Base) -> bool:
         store, old = self.mirror.store, base.files.get(name)
+        is_open = name in self.instants.streams and name not in self.instants.inherited
         if not store.allows(name) or (store.is_remote and not name.isprintable()):
             self.warn(f"No file in the mirror can have the name {quoted(name)}. Rename it.")
         elif name not in pins:
@@ -124,7 +126,7 @@ class Copier:
                 return True
             if name in pins.refused:
                 self.warn(f"{quoted(self._store.locate(name))} may not be read. Check its mode.")
-        elif old and name in self.instants.streams and trees.may_be_checkpoint(name):
+        elif old and is_open and trees.may_be_checkpoint(name):
             # Unless it has only grown, it may be a slow save that is half-way over a whole one.
             if records.version_of(pins.chunks(name, old.size)) == old:
                 return True
@@ -173,6 +175,7 @@ class Copier:
             self.mirror = Remote(mirror.store.child(mirrored.new_shelf(mirror.store)), mirror.run)
             where, shelf = (quoted(each.store.locate()) for each in (mirror, self.mirror))
             log.warning("A later run has saved to %s, so this one's saves go to %s.", where, shelf)
+            pins.close()
             return self.copy(is_last=is_last)
         mirror.settle()
         there = mirror.record.generation()

@@ -18,7 +18,7 @@ class Folder:
         self.store = store
         self.base = Base("", 0, {}, {}, {})
         self.place: tuple[str, ...] = ()  # the mirror's path and mount point, if it is on a disk
-        # What vanished with the record. The disk may have lost it, so the mirror deletes none.
+        # What vanished with the record, or between runs. The mirror deletes none of it.
         self.spared: set[str] = set()
         self._base_file: pinning.Stamp | None = None
 

@@ -26,12 +26,14 @@ class Instants:
         self._folder, self._owner = folder, owner
         self.tree = self._earlier = folder.look()
         # What is open before the script has started is no save of its own.
-        self._opened = dict.fromkeys([*self.tree.open_saves, *self._open_files()], -WAIT_SECONDS)
+        self._files = self._open_files()
+        self.inherited = {*self._files}
+        self._opened = dict.fromkeys([*self.tree.open_saves, *self._files], -WAIT_SECONDS)
         self._waiting_since: float | None = None
         self.changed: set[str] = set()
         self.streams: set[str] = set()  # files that stay open, and so are copied as logs are
         self.is_overdue = False
-        self.copies = False  # whether a file has been written into while it was pinned
+        self.copies = False  # whether to pin by copying, since a pinned file was written into
 
     def _open_files(self, *, is_last: bool = False) -> dict[str, bool]:
         return pinning.being_written(self._folder.store, but_by=self._owner if is_last else 0)
@@ -47,7 +49,7 @@ class Instants:
         """Whether this is an instant to copy more than the logs."""
         self._earlier, self.tree = self.tree, self._folder.look(recover=is_last)
         self.changed, now = self._folder.changed(self.tree), time.monotonic()
-        files = self._open_files(is_last=is_last) if self.changed else {}
+        files = self._files = self._open_files(is_last=is_last) if self.changed else self._files
         self._opened = {n: self._opened.get(n, now) for n in (*self.tree.open_saves, *files)}
         recent = {name for name, since in self._opened.items() if now < since + WAIT_SECONDS}
         self.streams = {n for n, appends in files.items() if appends or n not in recent}
@@ -78,8 +80,9 @@ class Instants:
     def pin(self, wanted: Callable[[Tree], set[str]], *, is_whole: bool, is_last: bool) -> Pins:
         """Pins those files of `tree`, which may move on. Logs alone need no instant."""
         restless: set[str] = set()
+        copies, self.copies = self.copies, False
         for tries in range(1, _TRIES + 1):
-            pins = Pins(self._folder.store, copies=self.copies, gives_way=not is_last)
+            pins = Pins(self._folder.store, copies=copies, gives_way=not is_last)
             try:
                 for name in wanted(before := self.tree):
                     if not before.files[name].link:

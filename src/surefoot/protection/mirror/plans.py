@@ -99,8 +99,7 @@ def start(here: Mapping[str, Version | None], base: Mapping[str, Version], recor
         return Start([], [], sorted(rivals), sorted(rivals))
 
     # A folder that is ahead lacks what the script has pruned, and the mirror has yet to.
-    is_ahead = not theirs_saved and any(map(may_be_checkpoint, ours))
-    lacking = set() if is_ahead else there.keys() - here.keys()
+    lacking = set() if ours_saved else there.keys() - here.keys()
     # What was pruned elsewhere may be the last good one, if what followed it is not whole.
     last = max((e.number for n, e in record.files.items() if may_be_checkpoint(n)), default=0)
     is_whole = not any(entry.number == last and may_be_checkpoint(n) for n, entry in lost.items())

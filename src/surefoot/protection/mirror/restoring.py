@@ -113,6 +113,7 @@ def _restore(folder: Folder, mirror: Remote, doubted: set[str]) -> None:
     for name, entry in record.files.items():
         if entry.state == LOST and name in after and not after[name].size:
             files[name], stamps[name] = Version(0, 0), after[name]
+    folder.spared |= files.keys() - after.keys()  # Nothing shows that the script deleted these.
     folder.remember(Base(record.mirror, mirror.number, files, stamps, {}))
     if fetch:
         size = byte_size(sum(there[name].size for name in fetch))

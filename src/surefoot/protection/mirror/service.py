@@ -32,9 +32,9 @@ from surefoot.storage import local, open_store, outages, processes, retry
 T = TypeVar("T")
 
 _LOOK_SECONDS = 0.5
-_WAITING_SECONDS = 0.05  # between looks for an instant between saves
+_WAITING_SECONDS = 0.1  # between looks for an instant between saves
 _RETRY_SECONDS = 30.0  # after a failure that is no outage
-_RESTING = 4  # times as long as a look took, so that a folder of many files costs little
+_RESTING = 10  # times as long as a look took, so that a folder of many files costs little
 _SIGNALS = ("SIGTERM", "SIGUSR1", "SIGBREAK", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR2")
 
 _saying = threading.Lock()

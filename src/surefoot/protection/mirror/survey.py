@@ -49,7 +49,7 @@ def survey(
     # A mount that uploads late may show a save's earlier files, which are of use only all together.
     late = {n for n, version in differing.items() if version and version == files[n].earlier}
     mixed = {e.number for n, e in files.items() if trees.may_be_checkpoint(n) and n not in late}
-    damaged = []
+    damaged, verdicts = [], dict[str, list[str]]()
     for name, version in differing.items():
         entry, path = files[name], mirror.source(name)
         has_better = name in here and entry.version in (here[name], base.get(name))
@@ -66,10 +66,12 @@ def survey(
                 [name] if version and not has_better and trees.may_be_checkpoint(name) else []
             )
             version = None
-        log.warning("%s %s.", quoted(mirror.store.locate(name)), verdict)
+        verdicts.setdefault(verdict, []).append(name)
         files[name] = entry._replace(
             version=version or entry.version, state=FOUND if version else LOST, seen=None
         )
+    for verdict, names in verdicts.items():
+        log.warning("In the mirror %s, %s %s.", quoted(mirror.store.locate()), some(names), verdict)
 
     whole = [n for n, e in files.items() if e.state not in (LEFT, LOST) and not e.version.link]
     has_other = any(trees.kind(name) == Kind.CHECKPOINT for name in (*whole, *here))
