@@ -1,5 +1,6 @@
 """What a script's mirror holds, keeps and gives to a new machine, one copy at a time."""
 
+import errno
 import itertools
 import os
 import pickle
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -89,8 +91,8 @@ def test_logs_follow_while_a_save_is_waited_for(start, monkeypatch):
 def test_a_save_between_the_look_and_the_pin_is_not_mixed_in(start, monkeypatch):
     first, add = start().write({"a.pkl": 1, "b.pkl": 1}), pinning.Pins.add
 
-    def add_and_save(pins, name):
-        add(pins, name)
+    def add_and_save(pins, name, copy):
+        add(pins, name, copy=copy)
         first.write({"a.pkl": 2, "b.pkl": 2})
 
     with monkeypatch.context() as patch:
@@ -112,6 +114,29 @@ def test_a_slow_copy_finishes_though_the_script_saves_and_prunes(start, monkeypa
     monkeypatch.setattr(first.mirror, "send", save_and_send)
     first.copy()
     assert start().files() == {"last.bin": LARGE, "step-1.pkl": 1}
+
+
+@portable
+def test_a_file_that_is_always_written_into_during_the_copy_arrives(start, monkeypatch):
+    first, letters = start().write({"state.dat": LARGE}), iter("abcdef")
+    send = first.mirror.send
+
+    def overwrite_and_send(*arguments):
+        (first.out / "state.dat").write_text(next(letters) * len(LARGE))
+        send(*arguments)
+
+    monkeypatch.setattr(first.mirror, "send", overwrite_and_send)
+    first.copy().copy()
+    assert len({*start().files()["state.dat"]}) == 1
+
+
+@portable
+def test_a_full_local_disk_does_not_stop_the_copying(start, monkeypatch):
+    first = start().write({"last.pkl": 1})
+    with monkeypatch.context() as patch:
+        patch.setattr(local.LocalStore, "replace", Mock(side_effect=OSError(errno.ENOSPC, "full")))
+        assert first.end() == []
+    assert start().files() == {"last.pkl": 1}
 
 
 @portable
@@ -177,9 +202,11 @@ def test_a_file_that_a_kill_cut_short_is_not_the_last_word(start):
 def test_pins_are_let_go_when_the_disk_needs_their_room(tmp_path, monkeypatch):
     (tmp_path / "old.bin").write_text(LARGE)
     monkeypatch.setattr(local.LocalStore, "free_space", lambda _: 1000)
-    with pinning.Pins(open_store(tmp_path), copies=False, gives_way=True) as pins:
+    with pinning.Pins(open_store(tmp_path), gives_way=True) as pins:
         pins.add("old.bin")
         assert b"".join(pins.chunks("old.bin")) == LARGE.encode()
+        time.sleep(3 * pinning._ROOM_SECONDS)
+        assert not pins.gave_way  # It would free nothing.
         (tmp_path / "old.bin").unlink()
         wait_until(lambda: pins.gave_way)
         with pytest.raises(pinning.ChangedError):

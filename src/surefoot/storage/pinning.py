@@ -81,15 +81,14 @@ def stamps(store: Store, folder: str) -> dict[str, Stamp]:
 class Pins(contextlib.ExitStack):
     """Leaving the block lets all go. So does a disk that needs the room which they take."""
 
-    def __init__(self, store: Store, *, copies: bool, gives_way: bool) -> None:
-        """With `copies`, even a file that is written into keeps its contents."""
+    def __init__(self, store: Store, *, gives_way: bool) -> None:
         super().__init__()
-        # On Windows an open file cannot be replaced.
-        self._store, self._copies = store, copies or sys.platform == "win32"
+        self._store = store
         self._lock = threading.Lock()
         self._spool = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         self._places: dict[str, tuple[Any, int, int]] = {}  # a file, an offset and a size
         self._opened: dict[Any, tuple[int, float]] = {}
+        # On Windows an open file cannot be replaced, so each is copied.
         self._spare = 0 if sys.platform == "win32" else os.sysconf("SC_OPEN_MAX") // 2
         self.refused: set[str] = set()  # the files that may not be read
         self.gave_way = False
@@ -98,7 +97,8 @@ class Pins(contextlib.ExitStack):
         if gives_way:  # The caller's thread may hang on the mirror.
             _threads.start(lambda: self._watch_room(ended), "pins", daemon=True)
 
-    def add(self, name: str) -> None:
+    def add(self, name: str, *, copy: bool = False) -> None:
+        """With `copy`, the pin keeps its contents even if the file is written into."""
         try:
             file: Any = local.SYSTEM.open_existing(native(self._store, name))
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
@@ -109,7 +109,7 @@ class Pins(contextlib.ExitStack):
             status = os.fstat(closing.enter_context(file).fileno())
             if self.gave_way:
                 raise ChangedError
-            if status.st_size > _SMALL and not self._copies and len(self._opened) < self._spare:
+            if status.st_size > _SMALL and not copy and len(self._opened) < self._spare:
                 self.push(closing.pop_all())
                 self._opened[file] = status.st_size, status.st_mtime
                 self._places[name] = file, 0, status.st_size
@@ -139,25 +139,26 @@ class Pins(contextlib.ExitStack):
             offset += len(chunk)
             yield chunk
 
-    def require_unchanged(self, name: str) -> None:
+    def was_written_into(self, name: str) -> bool:
         file = self._places[name][0]
         with self._lock:
-            status = None if file.closed else os.fstat(file.fileno())
-        now = status and (status.st_size, status.st_mtime)
-        if not now or self._opened.get(file, now) != now:
-            raise ChangedError
+            if file.closed or file is self._spool:
+                return False
+            status = os.fstat(file.fileno())
+        return self._opened[file] != (status.st_size, status.st_mtime)
 
     def _watch_room(self, ended: _threads.Latch) -> None:
-        """Lets go once the disk has no room for a save like this one, and would get some back."""
+        """Lets go once the disk has no room for a save like this, and would get a tenth back."""
         while not ended.wait(_ROOM_SECONDS):
             free = self._store.free_space()
             with self._lock, contextlib.suppress(OSError, ValueError):
-                if free is None or free >= sum(size for _, _, size in self._places.values()):
+                needed = sum(size for _, _, size in self._places.values())
+                if free is None or free >= needed:
                     continue
                 disk = os.stat(native(self._store, "")).st_dev
-                held = (os.fstat(file.fileno()) for file in (self._spool, *self._opened))
-                is_copy = self._copies and os.fstat(self._spool.fileno()).st_dev == disk
-                if is_copy or any(s.st_dev == disk and s.st_size and not s.st_nlink for s in held):
+                spool, *others = (os.fstat(file.fileno()) for file in (self._spool, *self._opened))
+                held = [spool, *(each for each in others if not each.st_nlink)]
+                if 10 * sum(each.st_size for each in held if each.st_dev == disk) > needed:
                     self.gave_way = True
                     for file in (self._spool, *self._opened):
                         file.close()

@@ -73,11 +73,11 @@ class Copier:
             self.problem = "Something is still writing to the folder."
             return
         with pins:
+            tried = {name: instants.tree.files[name] for name in wanted(instants.tree)}
             try:
-                tried = {name: instants.tree.files[name] for name in wanted(instants.tree)}
                 self._send(self._read({*tried}, pins, base), base, pins, is_last)
             except ChangedError:
-                instants.copies = not pins.gave_way
+                instants.volatile |= {n for n in tried if n in pins and pins.was_written_into(n)}
                 self.problem = "Something is still writing to the folder."
                 if pins.gave_way:
                     self.warn(
@@ -99,7 +99,8 @@ class Copier:
             )
             taken[name] = Entry(version, found.modified, None if found.link else found.permissions)
             if not (is_log or found.link):
-                pins.require_unchanged(name)
+                if pins.was_written_into(name):
+                    raise ChangedError
                 if version.size and version not in (base.files.get(name), there.get(name)):
                     saved.add(name)
         gone = {

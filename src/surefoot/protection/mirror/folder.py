@@ -10,7 +10,7 @@ from surefoot.protection.mirror import records
 from surefoot.protection.mirror.records import BASE, Base
 from surefoot.protection.mirror.trees import Tree
 from surefoot.protection.stage import recovery
-from surefoot.storage import local, locks, pinning, staging
+from surefoot.storage import local, locks, pinning, retry, staging
 
 
 class Folder:
@@ -58,7 +58,11 @@ class Folder:
             for name in names:
                 if local.is_leftover(name, of=BASE) and not name.endswith(local.DELETED):
                     disposal.delete_own(store.locate(name))
-            with store.replace(BASE) as sink:
-                sink.write(records.encode(base))
+            try:
+                with store.replace(BASE) as sink:
+                    sink.write(records.encode(base))
+            except OSError as error:
+                if not retry.is_full(error):  # A full disk needs its mirror all the more.
+                    raise
             self._base_file = pinning.stamp(store, BASE)
         self.base = base

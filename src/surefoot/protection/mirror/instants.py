@@ -33,7 +33,7 @@ class Instants:
         self.changed: set[str] = set()
         self.streams: set[str] = set()  # files that stay open, and so are copied as logs are
         self.is_overdue = False
-        self.copies = False  # whether to pin by copying, since a pinned file was written into
+        self.volatile: set[str] = set()  # files that were written into while they were pinned
 
     def _open_files(self, *, is_last: bool = False) -> dict[str, bool]:
         return pinning.being_written(self._folder.store, but_by=self._owner if is_last else 0)
@@ -80,13 +80,12 @@ class Instants:
     def pin(self, wanted: Callable[[Tree], set[str]], *, is_whole: bool, is_last: bool) -> Pins:
         """Pins those files of `tree`, which may move on. Logs alone need no instant."""
         restless: set[str] = set()
-        copies, self.copies = self.copies, False
         for tries in range(1, _TRIES + 1):
-            pins = Pins(self._folder.store, copies=copies, gives_way=not is_last)
+            pins = Pins(self._folder.store, gives_way=not is_last)
             try:
                 for name in wanted(before := self.tree):
                     if not before.files[name].link:
-                        pins.add(name)
+                        pins.add(name, copy=name in self.volatile)
                 if not is_whole:
                     return pins
                 after = self._folder.look()
