@@ -1,5 +1,5 @@
 import pytest
-from support.fixtures import disk, drive, mount, no_pauses  # noqa: F401
+from support.fixtures import disk, drive, mount, no_pauses, small_disk  # noqa: F401
 
 
 @pytest.fixture

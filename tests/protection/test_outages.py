@@ -8,13 +8,9 @@ import shutil
 import signal
 import subprocess
 import textwrap
-import time
-from pathlib import Path
 
 import pytest
 from support.protected import RUN, as_script, run
-
-from surefoot.storage import rescue
 
 pytestmark = pytest.mark.patient
 
@@ -217,10 +213,18 @@ def test_a_rescued_save_is_back_before_the_script_starts(drive):
 @pytest.mark.parametrize("name", ["last.pkl", "step-50.pkl"])
 def test_a_rescued_save_does_not_rewind_a_script_that_has_moved_on(drive, name):
     rescued = lose_a_save(drive)
-    time.sleep(0.05)
     (drive.backing / "out" / name).write_bytes(pickle.dumps(50))
     value, said = next_run(drive)
     assert value == (50 if name == "last.pkl" else 1) and rescued in said
+
+
+def test_a_file_of_the_same_size_and_time_is_not_taken_for_the_one_that_was_seen(drive):
+    rescued = lose_a_save(drive)
+    before = (path := drive.backing / "out/last.pkl").stat()
+    path.write_bytes(pickle.dumps(9))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    value, said = next_run(drive)
+    assert value == 9 and rescued in said
 
 
 def test_a_log_is_no_sign_of_later_work(drive):
@@ -236,7 +240,7 @@ def test_a_rescued_save_does_not_refill_a_folder_that_was_cleared(drive, is_made
     if is_made_again:
         (drive.backing / "out").mkdir()
     value, said = next_run(drive)
-    assert value is None and "has been cleared" in said
+    assert value is None and "is gone" in said
 
 
 def test_a_rescued_save_that_has_rotted_is_not_taken_in(drive):
@@ -288,17 +292,8 @@ def test_trainer_goes_on_from_a_rescued_checkpoint(drive):
     assert run("verify", drive.path / "out/checkpoint-2", command=RUN[:-1]).returncode == 0
 
 
-@pytest.mark.portable
-def test_a_save_that_the_released_format_rescued_is_taken_in(tmp_path):
-    (folder := tmp_path / "out").mkdir()
-    released = Path(__file__).parents[1] / "fixtures/rescued-1/script"
-    shutil.copytree(released, Path(rescue.make(str(folder)), "script-abcdef01"))
-    assert "is back" in run(as_script("", tmp_path)).stderr
-    assert pickle.loads((folder / "last.pkl").read_bytes()) == 7
-
-
-@pytest.mark.parametrize(("lost", "pair"), [("model", [1, 1]), ("optimizer", [2, 2])])
-def test_a_rescued_file_never_leaves_its_fellow_behind(drive, lost, pair):
+@pytest.mark.parametrize(("lost", "pair"), [("model", [1, 1]), ("optimizer", [2, 1])])
+def test_one_of_several_files_is_never_moved_in(drive, lost, pair):
     library = """
         import pathlib, pickle
         save = lambda name, n: pathlib.Path(out, name + ".pkl").write_bytes(pickle.dumps(n))
@@ -310,5 +305,5 @@ def test_a_rescued_file_never_leaves_its_fellow_behind(drive, lost, pair):
         drive.set(fail=errno.ENOTCONN)
         first.ask(f"save({lost!r}, 2)")
     drive.heal()
-    assert "rescued" in next_run(drive)[1]
+    assert "the two may not match" in next_run(drive)[1]
     assert [pickle.loads(each.read_bytes()) for each in sorted(drive.path.glob("out/*"))] == pair

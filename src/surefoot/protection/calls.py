@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from surefoot import _rescue_root
 from surefoot._text import quoted
 from surefoot.errors import SaveError
-from surefoot.protection import destinations, failures, half_saved, outage, rescue, sets
+from surefoot.protection import destinations, half_saved, outage, rescue, sets
 from surefoot.protection.session import session
 from surefoot.storage import outages, retry
 
@@ -43,28 +43,17 @@ def save(
     try:
         result = outage.outlast(path, work, writing=True, meanwhile=meanwhile)
     except SaveError as error:
-        if not (_is_over_storage(error) and (where := rescued())):
+        is_refused = error.errno in (errno.EACCES, errno.EPERM, errno.EROFS)
+        if retry.is_full(error) or is_refused:
+            rescue.note_use(path)  # The storage answers, so the destination can be seen as it is.
+        elif not outages.is_outage(error):
+            raise  # Nothing could ever be taken back to a path that is wrong.
+        if not (where := rescued()):
             raise
-        raise telling(error, where).with_traceback(error.__traceback__) from error.__cause__
+        raise rescue.telling(error, where).with_traceback(error.__traceback__) from error.__cause__
     rescue.forget(path)
     rescue.note_use(path)
     return result
-
-
-def _is_over_storage(error: SaveError) -> bool:
-    """Nothing could ever be taken back to a path that is wrong."""
-    is_refused = error.errno in (errno.EACCES, errno.EPERM, errno.EROFS)
-    return outages.is_outage(error) or retry.is_full(error) or is_refused
-
-
-def telling(error: SaveError, where: str) -> SaveError:
-    advice = (
-        f"{error.remedy} The save was rescued to {quoted(where)}, and the next protected run on "
-        "this machine takes it back in."
-    )
-    told = SaveError(error.reason, path=error.path, remedy=advice.lstrip())
-    told.errno, told.rescued = error.errno, where
-    return failures.also(told, error)
 
 
 def save_set(

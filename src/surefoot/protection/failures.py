@@ -1,4 +1,7 @@
-"""Explains a failed save, by an error that the script's own `except` clause catches too."""
+"""Tells a failure of storage from an error of the script's own, and explains a failed save.
+
+The explanation is an error that the script's own `except` clause catches too.
+"""
 
 from __future__ import annotations
 
@@ -6,19 +9,25 @@ import contextlib
 import errno
 import functools
 import os
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 from surefoot._text import byte_size, cause, quoted, remedy
 from surefoot.errors import SaveError, SurefootError
+from surefoot.protection import disposal
 from surefoot.protection.session import session
-from surefoot.storage import retry, staging
+from surefoot.storage import local, outages, retry, staging
 from surefoot.storage.staging import Stage
 
 E = TypeVar("E", bound=SurefootError)
 
 _NEARLY_FULL = 1 << 20
-_FULL_WORDS = ("No space left", "not enough space", "Disk full", "quota exceeded")
+# A script's own sockets fail with these, and so does a share, whose errors as a rule name a file.
+_OF_SOCKETS = (ConnectionError, TimeoutError, BlockingIOError)
+_NO_HOST = (errno.EHOSTDOWN, errno.EHOSTUNREACH)
+# These libraries write from native code, and report its errors by classes of their own.
+_NATIVE_WRITERS = ("safetensors", "tensorflow", "xgboost")
 
 
 class _Failure(SurefootError):
@@ -86,16 +95,77 @@ def failing_as(own: Callable[[SaveError], Exception] | None) -> Iterator[None]:
 def storage_failure(
     folder: str, error: BaseException, earlier: BaseException | None
 ) -> SaveError | None:
-    """The error of a library that wrote in place, as a `SaveError`, if the storage caused it.
+    """The error of a library that wrote in `folder`, as a `SaveError`, if the storage caused it.
 
     `earlier` is the error that the script was handling when the save began.
     """
-    if is_full(error, session.disk.child(folder).free_space()):
-        close_files_of(error, earlier)
-        return also(refusal(folder, OSError(errno.ENOSPC, "The disk is full")), error)
-    if isinstance(error, SurefootError) or not isinstance(error, OSError):
+    return save_failure(folder, folder, error, earlier)
+
+
+def save_failure(
+    path: str, folder: str, error: BaseException, earlier: BaseException | None
+) -> SaveError | None:
+    """Like `storage_failure`, for a save to `path` that was being written in `folder`."""
+    if not (fault := fault_behind(error, folder, writing=True)):
         return None
-    return refusal(folder, error) if retry.is_passing(error) else None
+    if retry.is_full(fault):
+        close_files_of(error, earlier)
+        fault = OSError(fault.errno, "The disk is full")
+    return also(refusal(path, fault), error)
+
+
+def fault_behind(error: BaseException, folder: str, *, writing: bool) -> OSError | None:
+    """The outage or the full disk, at `folder`, that made a library's call fail.
+
+    A saver runs the script's code too, which may raise anything, in any words. So the evidence is
+    a code that the error carries, or else a fault that the storage shows when it is tried.
+    """
+    if isinstance(error, SurefootError) or not isinstance(error, Exception):
+        return None
+    reported = list(filter(None, map(_system_error, outages.chain(error))))
+    faults = [each for each in reported if retry.is_passing(each) or retry.is_full(each)]
+    if fault := next((each for each in faults if _may_concern(each, folder)), None):
+        return fault
+    if isinstance(error, OSError) and error.errno and not faults:
+        return None  # The storage has answered, if it was the storage at all.
+    if not session.disk.answers(folder):
+        return OSError(errno.ENOTCONN, f"The storage of {quoted(folder)} does not answer")
+    is_native = type(error).__module__.startswith(_NATIVE_WRITERS)
+    may_be_of_a_write = is_native or isinstance(error, (OSError, RuntimeError))
+    return _fault_in_writing(folder) if writing and may_be_of_a_write else None
+
+
+def _system_error(error: BaseException) -> OSError | None:
+    """These two libraries delete what they wrote, so that a disk that was full has room again."""
+    kind = type(error)
+    if kind.__module__.startswith("tensorflow") and kind.__name__ == "ResourceExhaustedError":
+        return OSError(errno.ENOSPC, "The disk is full")
+    if kind.__name__ == "SafetensorError" and (code := re.search(r"os error (\d+)", str(error))):
+        # Its class has no field for the system's code, which Rust appends in this form.
+        return OSError(int(code[1]), str(error), None, int(code[1]))
+    return error if isinstance(error, OSError) else None
+
+
+def _may_concern(fault: OSError, folder: str) -> bool:
+    if isinstance(fault.filename, (str, bytes, os.PathLike)):
+        return os.path.join(folder, "") in os.path.join(
+            os.path.abspath(os.fsdecode(fault.filename)), ""
+        )
+    return not (isinstance(fault, _OF_SOCKETS) or fault.errno in _NO_HOST)
+
+
+def _fault_in_writing(folder: str) -> OSError | None:
+    disk = session.disk
+    if (free := disk.child(folder).free_space()) is not None and free < _NEARLY_FULL:
+        return OSError(errno.ENOSPC, "The disk is full")
+    try:
+        if disk.is_folder(folder):
+            with disk.create(probe := disk.join(folder, local.leftover_name())) as sink:
+                sink.write(b"\0")
+            disposal.delete_own(probe)
+    except OSError as error:
+        return error if retry.is_passing(error) or retry.is_full(error) else None
+    return None
 
 
 def close_files_of(error: BaseException | None, earlier: BaseException | None) -> None:
@@ -105,14 +175,6 @@ def close_files_of(error: BaseException | None, earlier: BaseException | None) -
     while error and error is not earlier:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
-
-
-def is_full(error: BaseException, free: int | None) -> bool:
-    """Savers wrap the system's error in their own, and PyTorch leaves its cause out."""
-    if isinstance(error, SurefootError) or not isinstance(error, Exception):
-        return False
-    little = free is not None and free < _NEARLY_FULL and isinstance(error, (OSError, RuntimeError))
-    return retry.is_full(error) or little or any(words in str(error) for words in _FULL_WORDS)
 
 
 def refusal(path: str, error: OSError, kept: Stage | None = None) -> SaveError:

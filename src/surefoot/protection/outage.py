@@ -6,33 +6,23 @@ import contextlib
 import contextvars
 import errno
 import os
-import re
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from surefoot._text import quoted
 from surefoot.errors import SurefootError
 from surefoot.protection import destinations, failures, launcher
 from surefoot.protection.session import session
-from surefoot.storage import local, outages, retry
+from surefoot.storage import outages
 from surefoot.storage.explaining import unreadable
 
 T = TypeVar("T")
-
-_OUTAGE_WORDS = re.compile(
-    r"Transport endpoint is not connected|Stale file handle|Input/output error|Host is down"
-)
-# PyTorch says only this much, whether the disk is full or gone.
-_VAGUE_WORDS = re.compile(r"PytorchStream|iostream error|unexpected pos|File .* cannot be opened")
 
 # This is set while a call is under way that will be repeated whole, so that its parts do not wait.
 _is_repeating = contextvars.ContextVar("is_repeating", default=False)
 
 
-class _HiddenOutageError(OSError):
-    """An outage that a library has reported as something else."""
-
-    own: Exception
+class _NoOutageError(Exception):
+    """Carries an error past the waiter, which would take a script's lost connection for one."""
 
 
 def is_repeating() -> bool:
@@ -75,10 +65,8 @@ def outlast(
                 session.disk.answers(whole)  # A hang that has begun by now is met here.
                 return work()
         except Exception as error:
-            hidden = _hidden_outage(error, whole, writing, is_first=tries == 1)
-            if not (hidden or outages.is_outage(error)):
-                raise
-            failure = hidden or error
+            if not (failure := _as_outage(error, whole, writing)):
+                raise _NoOutageError(error) from None
         if tries == 1:
             listening.enter_context(outages.overhearing(_note_preemption))
             meanwhile()
@@ -87,10 +75,29 @@ def outlast(
     try:
         with never_waiting(), contextlib.ExitStack() as listening:
             return waiter.run(attempt, abandonable=False)
-    except _HiddenOutageError as hidden:
-        cause = OSError(hidden.errno, hidden.strerror)
-        told = failures.refusal(whole, cause) if writing else unreadable(session.disk, whole, cause)
-        raise failures.also(told, hidden.own) from hidden
+    except _NoOutageError as carrier:
+        [own] = carrier.args
+    try:
+        raise own
+    finally:
+        del own  # Otherwise a cycle would keep the saver's frames, and its files, alive.
+
+
+def _as_outage(error: Exception, path: str, writing: bool) -> Exception | None:
+    """What to raise once the patience is spent, if it was an outage that made the call fail."""
+    if isinstance(error, SurefootError) or outages.was_waited_for(error, 0):
+        return error if outages.is_outage(error) else None
+    fault = failures.fault_behind(error, os.path.dirname(path), writing=writing)
+    if not fault and not getattr(error, "errno", None) and not session.disk.answers(path):
+        fault = OSError(errno.ENOTCONN, "Its storage does not answer")  # It is a mount of its own.
+    if not (fault and outages.is_outage(fault)):
+        return None
+    if fault is error:
+        return error
+    told = failures.refusal(path, fault) if writing else unreadable(session.disk, path, fault)
+    failure = failures.also(told, error)
+    failure.__cause__ = fault
+    return failure
 
 
 def is_worth_waiting(error: OSError, caller: Any) -> bool:
@@ -104,39 +111,6 @@ def wait_for(path: str) -> None:
     """For work that cannot be repeated. It returns once the storage answers, or else raises."""
     if not is_repeating():
         outlast(path, lambda: session.disk.find(path))
-
-
-def _hidden_outage(
-    error: Exception, path: str, writing: bool, *, is_first: bool
-) -> _HiddenOutageError | None:
-    if isinstance(error, SurefootError) or (isinstance(error, OSError) and error.errno):
-        return None
-    found: OSError | None = None
-    if words := _OUTAGE_WORDS.search(str(error).replace(path, "")):
-        found = OSError(errno.EIO, words[0])
-    elif not session.disk.answers(path):
-        found = OSError(errno.ENOTCONN, f"The storage of {quoted(path)} does not answer")
-    elif writing and _VAGUE_WORDS.search(str(error)):
-        found = _failure_to_write(os.path.dirname(path))
-        if is_first and not found and outages.may_hang(path):  # The outage may be over already.
-            found = OSError(errno.EIO, "A write failed")
-    if not (found and retry.is_passing(found)):
-        return None
-    hidden = _HiddenOutageError(found.errno, found.strerror)
-    hidden.own, hidden.__cause__ = error, error
-    return hidden
-
-
-def _failure_to_write(folder: str) -> OSError | None:
-    disk = session.disk
-    probe = disk.join(folder, local.leftover_name())
-    try:
-        with disk.create(probe) as sink:
-            sink.write(b"\0")
-    except OSError as error:
-        return error
-    disk.delete_leftover(probe)
-    return None
 
 
 def _note_preemption() -> None:

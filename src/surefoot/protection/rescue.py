@@ -1,7 +1,8 @@
 """Puts a script's failed save on a local disk, for the next protected run to take back in.
 
 A rescued save is a sealed set that holds what the destination's folder would have gained. Its note
-is written last, and says when it was made and what the folder was known to hold.
+is written last, and says how the process last saw the destination. The save is moved in only while
+that still holds. Otherwise it stays, until a later rescue for the same path takes its place.
 """
 
 from __future__ import annotations
@@ -10,68 +11,109 @@ import contextlib
 import itertools
 import json
 import os
-import time
+import zlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from surefoot._logging import log
 from surefoot._text import cause, quoted
-from surefoot.codec.seal import UNSEALED
-from surefoot.errors import SurefootError
-from surefoot.protection import destinations, outage, sets
-from surefoot.protection.destinations import series
+from surefoot.codec.seal import SEAL
+from surefoot.errors import SaveError, SurefootError
+from surefoot.protection import destinations, disposal, failures, outage, sets
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, transaction
-from surefoot.storage import locks, outages, processes, rescue
+from surefoot.storage import locks, outages, processes, rescue, staging
+from surefoot.storage.patterns import matching
+from surefoot.storage.protocol import read_bytes
 
 _FOLDER = "script-"  # starts the name of one save's folder, in its destination's
 _NOTE = ".surefoot-rescued"
-_DECLINED = ".surefoot-declined"  # says why the save stays, so that no later run decides anew
-_LARGEST_NOTE = 1 << 20
-_SAME_CLOCK_SECONDS = 2.0
-_MOST_KNOWN = 20  # names in each folder
+_LARGEST_NOTE = 64 << 20
+_SAMPLE = 1 << 14  # bytes at each end of a file
+_numbers = itertools.count(1)
 
 
 class _Note(NamedTuple):
     name: str  # of the file, prefix or folder that the script saved
     patterns: list[str] | None  # for a set
-    known: list[str]  # what the script had saved or loaded beside it
-    time: float
     writer: dict[str, object]
     directory: str  # the script's working directory
-    followers: Sequence[str] = ()  # like `known`, of the files that were due to be saved next
+    number: int = 0  # counts the writer's rescues; the notes of earlier releases end before it
+    obstacle: str | None = "the release that rescued it kept no record of that folder"
+    files: dict[str, list[float]] | None = None  # the fingerprints that must still hold
+    beside: Sequence[str] = ()  # the names that the folder was seen to hold
 
 
 def note_use(path: str, *, is_save: bool = True) -> None:
-    """If nothing like this is there when a save is to be taken back, the folder was cleared."""
-    folder, name = os.path.split(path)
-    counts = session.used_names.setdefault(folder, {})
-    if (key := series(name)) in counts or len(counts) < _MOST_KNOWN:
-        counts[key] = counts.get(key, 0) + is_save
+    """Looks at a checkpoint that was just saved or loaded, since an outage leaves no chance to."""
+    seen, (folder, name) = session.seen, os.path.split(path)
+    # One of several lone files is never moved in, and a data set may have millions.
+    if (path in seen and not is_save) or (len(seen) > 2 and os.path.isfile(path)):
+        return
+    seen.pop(path, None)
+    seen[path] = None
+    with contextlib.suppress(OSError), outages.Waiter(path, 0).watching():
+        disk, names = session.disk, [name]
+        if not (info := disk.find(path)) or info.is_folder:
+            session.seen_beside[folder] = beside = disk.names(folder)
+            inside = disk.list(path).items() if info else ()
+            names = [f"{name}/{each}" for each, entry in inside if not entry.is_folder]
+            names += [each for each in beside if not info and each.startswith(name + ".")]
+        kept = (each for each in names if each.endswith(SEAL) or not staging.is_private(each))
+        seen[path] = {each: _fingerprint(folder, each) for each in kept}
 
 
-def _followers(destination: str, name: str) -> list[str]:
-    """What the script has so far saved after each such save, as an optimizer after its model."""
-    counts = session.used_names.get(destination, {})
-    later = list(itertools.dropwhile(series(name).__ne__, counts))
-    return [each for each in later[1:] if counts[each] == counts[later[0]]]
+def _fingerprint(folder: str, name: str) -> list[float]:
+    """An equal size and time prove little, so the ends of a file are read too.
+
+    An archive, an index and a seal keep their checksums there. A set's seal speaks for its files.
+    """
+    disk = session.disk
+    if not (info := disk.find(path := disk.join(folder, name))):
+        return []
+    if "/" in name and not name.endswith(SEAL):
+        return [info.size, info.modified]
+    count = min(info.size, _SAMPLE)
+    ends = (read_bytes(disk, path, start, count) for start in {0, info.size - count})
+    return [info.size, info.modified, *sorted(map(zlib.crc32, ends))]
+
+
+def _note_for(path: str, patterns: Sequence[str] | None, *, is_lone: bool) -> _Note:
+    seen, (folder, name) = dict(session.seen), os.path.split(path)
+    seen.pop(folder, None)  # A search for the latest checkpoint is no checkpoint.
+    files, beside, obstacle = seen.get(path), [name], None
+    if not is_lone:
+        # A new name proves nothing by being absent, so the last one that was there must stand too.
+        used = [each for used, each in seen.items() if os.path.dirname(used) == folder]
+        last = next(filter(None, reversed(used)), {})
+        is_seen = folder in session.seen_beside and None not in used[-1:]
+        files = {**last, **(files or {})} if is_seen else None
+        beside = session.seen_beside.get(folder, [])
+    if is_lone and (other := next((each for each in seen if each != path), None)):
+        obstacle = f"the script also used {quoted(other)}, and the two may not match"
+    elif files is None:
+        obstacle = "the script had not seen what was there"
+    wanted = None if patterns is None else list(patterns)
+    who = processes.identity(), os.getcwd()
+    return _Note(name, wanted, *who, next(_numbers), obstacle, files, beside)
 
 
 def put_aside(
     path: str, write: Callable[[str], object], patterns: Sequence[str] | None
 ) -> str | None:
     """Has `write` save to a local path in place of `path`, and returns that. None if it fails."""
-    (destination, name), kept = os.path.split(path), None
+    disk, (destination, name), kept = session.disk, os.path.split(path), None
     try:
         with outage.never_waiting():
-            kept = os.path.join(rescue.make(destination), _FOLDER + os.urandom(4).hex())
+            saves = rescue.make(destination)
+            earlier = [each for each, note in _notes_in(saves) if _is_superseded(note, name)]
+            if not earlier and rescue.is_crowded(saves):
+                raise SurefootError("Rescued saves take half of that disk's room already")
+            kept = os.path.join(saves, _FOLDER + os.urandom(4).hex())
             with sets.writing(kept, None):
-                write(os.path.join(kept, name))
-            known = sorted(session.used_names.get(destination, ()))
-            wanted = None if patterns is None else list(patterns)
-            who, followers = (processes.identity(), os.getcwd()), _followers(destination, name)
-            note = _Note(name, wanted, known, time.time(), *who, followers)
-            with session.disk.child(kept).replace(_NOTE) as sink:
+                write(copy := os.path.join(kept, name))
+            note = _note_for(path, patterns, is_lone=os.path.isfile(copy))
+            with disk.child(kept).replace(_NOTE) as sink:
                 sink.write(json.dumps(note._asdict()).encode())
     except BaseException as error:
         if kept:
@@ -80,22 +122,47 @@ def put_aside(
             raise
         log.info("Could not rescue %s: %s.", quoted(path), cause(error))
         return None
-    forget(path)
-    session.rescued[destination, series(name)] = kept
-    return os.path.join(kept, name)
+    for each in earlier:
+        _discard(each, destination)
+    session.seen.setdefault(path, None)
+    session.rescued[path] = kept
+    return copy
+
+
+def _is_superseded(note: _Note, name: str) -> bool:
+    """Another live process answers for its own, and what an earlier release rescued never goes."""
+    is_others = processes.is_alive(note.writer) and note.writer != processes.identity()
+    return note.name == name and bool(note.number) and not is_others
+
+
+def telling(error: SaveError, where: str) -> SaveError:
+    """The same error, saying where the save was rescued to."""
+    kept = os.path.dirname(where)
+    outcome = "The next protected run on this machine takes it in, if that folder has not changed."
+    if (note := _read_note(kept)) and note.obstacle:
+        outcome = f"It stays there, since {note.obstacle}. {_how_to_take(kept, error.path)}"
+    advice = f"{error.remedy} The save was rescued to {quoted(where)}. {outcome}"
+    told = SaveError(error.reason, path=error.path, remedy=advice.lstrip())
+    told.errno, told.rescued = error.errno, where
+    return failures.also(told, error)
+
+
+def _how_to_take(kept: str, path: str | None) -> str:
+    return (
+        f"To go on from it, copy what is in {quoted(kept)}, without the hidden files, to the "
+        f"folder of {quoted(path or '')}. Delete the first folder once you no longer need it."
+    )
 
 
 def forget(path: str) -> None:
-    """Deletes this process's rescued save that one to `path` has made needless."""
-    destination, name = os.path.split(path)
-    if kept := session.rescued.pop((destination, series(name)), None):
-        _discard(kept, destination)
+    """Deletes this process's rescued save for `path`, now that a later one has arrived there."""
+    if kept := session.rescued.pop(path, None):
+        _discard(kept, os.path.dirname(path))
 
 
 def _discard(kept: str, destination: str) -> None:
-    with contextlib.suppress(OSError):
-        session.disk.delete(os.path.join(kept, _NOTE))
-        session.disk.remove_scratch(kept)
+    if disposal.delete_own(os.path.join(kept, _NOTE)):
+        disposal.delete_own(kept)
     rescue.remove_if_empty(destination)
 
 
@@ -112,76 +179,48 @@ def take_back_all() -> None:
 
 def take_back(destination: str, *, is_in_use: bool = True) -> None:
     """Raises for an outage. A save that stays is warned of only to a script that it may concern."""
-    if not (folder := rescue.find(destination)):
+    if not (saves := rescue.find(destination)):
         return
-    with locks.held(folder):  # All the ranks of a job start at once.
-        saves = [os.path.join(folder, n) for n in session.disk.names(folder)]
-        notes = {kept: note for kept in saves if (note := _read_note(kept))}
-        ended = [kept for kept, note in notes.items() if not processes.is_alive(note.writer)]
-        # All are judged first, since one that has been moved in looks like later work.
-        rescued = {series(note.name) for note in notes.values()}
-        verdicts = {kept: _why_not(kept, notes[kept], destination, rescued) for kept in ended}
-        for kept in sorted(ended, key=lambda kept: notes[kept].time):
-            note = notes[kept]
-            path, source = (os.path.join(each, note.name) for each in (destination, kept))
-            if not (why := verdicts[kept] or _try_moving_in(kept, note, destination)):
+    with locks.held(saves):  # All the ranks of a job start at once.
+        ended = [each for each in _notes_in(saves) if not processes.is_alive(each[1].writer)]
+        # The latest goes first. Once it is in, the folder is no longer as the others saw it.
+        for kept, note in sorted(ended, key=lambda each: -each[1].number):
+            path = os.path.join(destination, note.name)
+            if not (why := note.obstacle or _try_moving_in(kept, note, destination)):
                 _discard(kept, destination)
                 session.report.warn(f"{quoted(path)} was rescued by an earlier run, and is back.")
             elif is_in_use or note.directory == os.getcwd():
                 session.report.warn(
-                    f"A save of {quoted(path)} was rescued to {quoted(source)}, and is left there, "
-                    f"since {why}. Copy it by hand, or delete {quoted(kept)}."
+                    f"A save of {quoted(path)} was rescued to "
+                    f"{quoted(os.path.join(kept, note.name))}, and is left there, since {why}. "
+                    + _how_to_take(kept, path)
                 )
 
 
+def _notes_in(saves: str) -> list[tuple[str, _Note]]:
+    folders = (os.path.join(saves, name) for name in session.disk.names(saves))
+    return [(kept, note) for kept in folders if (note := _read_note(kept))]
+
+
 def _read_note(kept: str) -> _Note | None:
-    with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
-        return _Note(**json.loads(session.disk.read(os.path.join(kept, _NOTE), _LARGEST_NOTE)))
-    return None
-
-
-def _why_not(kept: str, note: _Note, destination: str, rescued: set[str]) -> str | None:
-    disk, declined = session.disk, os.path.join(kept, _DECLINED)
-    if disk.find(declined):
-        return disk.read(declined, _LARGEST_NOTE).decode(errors="replace")
-    names = disk.names(destination)
-    knows_any = any(series(name).startswith(tuple(note.known)) for name in names)
-    if not disk.is_folder(destination) or (note.known and not knows_any):
-        why = "its folder has been cleared"
-    elif later := _later_save(kept, note, destination, names):
-        why = f"{quoted(later)} was saved after it"
-    elif lacking := set(note.followers) - rescued:
-        why = f"it may belong with a file like {quoted(min(lacking))}, which was not saved"
-    else:
-        return None
-    disk.write(declined, why.encode(errors="replace"), flush=True)
-    return why
-
-
-def _later_save(kept: str, note: _Note, destination: str, names: list[str]) -> str | None:
-    """One that is named like the rescued one, or has its suffix."""
-    disk, moment = session.disk, note.time
-    with contextlib.suppress(OSError):  # The storage's clock dates its files.
-        ahead = disk.now(destination) - time.time()
-        moment += ahead if abs(ahead) > _SAME_CLOCK_SECONDS else 0
-    if note.patterns is not None:
-        sets.recover(os.path.join(destination, note.name))
-    files = [name.partition("/") for name, is_folder in disk.walk(kept) if not is_folder]
-    for top, _, rest in (each for each in files if not each[0].startswith(".surefoot-")):
-        suffix = "" if rest else os.path.splitext(top)[1]
-        for name in names:
-            if series(name) == series(top) or (suffix and name.endswith(suffix)):
-                path = os.path.join(destination, name)
-                is_unfinished = rest and disk.find(os.path.join(path, UNSEALED))
-                info = None if is_unfinished else disk.find(disk.join(path, rest))
-                if info and info.modified > moment:
-                    return name
+    with contextlib.suppress(OSError, ValueError, TypeError, AttributeError, RecursionError):
+        fields = json.loads(session.disk.read(os.path.join(kept, _NOTE), _LARGEST_NOTE))
+        return _Note(**{key: value for key, value in fields.items() if key in _Note._fields})
     return None
 
 
 def _try_moving_in(kept: str, note: _Note, destination: str) -> str | None:
+    """Returns why the save stays, if it does."""
+    from surefoot.formats import seals
+
+    store = session.disk.child(kept)
     try:
-        _move_in(kept, note, destination)
+        if not (seal := seals.in_force(store)):
+            raise SurefootError("Its seal is missing")
+        if why := _change(note, destination, list(seal.files)):
+            return why
+        seals.verify(store, seal)
+        _move_in(kept, note, destination, list(seal.files))
     except (OSError, SurefootError) as error:
         if outages.is_outage(error):
             raise
@@ -189,29 +228,52 @@ def _try_moving_in(kept: str, note: _Note, destination: str) -> str | None:
     return None
 
 
-def _move_in(kept: str, note: _Note, destination: str) -> None:
-    from surefoot.formats import seals
+def _change(note: _Note, destination: str, rescued: list[str]) -> str | None:
+    """How the destination differs from what the process last saw."""
+    from surefoot.formats.foreign import SUFFIXES, VAGUE_SUFFIXES
 
+    disk, seen = session.disk, note.files or {}
+    if not disk.is_folder(destination):
+        return "its folder is gone"
+    recovery.recover(destination, again=True)
+    for name, fingerprint in seen.items():
+        if (now := _fingerprint(destination, name)) != fingerprint:
+            return f"{quoted(name)} {'has changed' if now else 'is gone'}"
+    replaced = [name for name in rescued if disk.find(disk.join(destination, name))]
+    if disk.is_folder(path := os.path.join(destination, note.name)):
+        inside = matching(disk.child(path), note.patterns or sets.EVERYTHING)
+        replaced += [f"{note.name}/{name}" for name in inside]
+    # Another checkpoint may be later work, or belong with the one that is there. A log is neither.
+    own = os.path.splitext(note.name)[1] if note.name in rescued else ""
+    suffixes = (*SUFFIXES, *VAGUE_SUFFIXES, own or ".index")
+    others = [
+        name
+        for name in sorted(set(disk.all_names(destination)).difference(note.beside))
+        if not staging.is_private(name)
+        if name.endswith(suffixes)
+        or (note.name not in rescued and disk.is_folder(disk.join(destination, name)))
+    ]
+    unseen = [name for name in [*replaced, *others] if name not in seen]
+    return f"the script had not seen {quoted(unseen[0])}" if unseen else None
+
+
+def _move_in(kept: str, note: _Note, destination: str, rescued: list[str]) -> None:
     disk, path = session.disk, os.path.join(destination, note.name)
-    if not (seal := seals.in_force(disk.child(kept))):
-        raise SurefootError("Its seal is missing")
-    seals.verify(disk.child(kept), seal)
     if disk.is_read_only(path):
         raise SurefootError(f"{quoted(path)} is read-only")
     if note.patterns is not None:
         with sets.writing(path, None, files=note.patterns):
-            for name in seal.files:
-                disk.delete(disk.join(destination, name))
+            for name in rescued:
+                disposal.delete(disk.join(destination, name))  # The set keeps the earlier save.
                 disk.copy(disk.join(kept, name), disk.join(destination, name))
         return
-    recovery.recover(destination)
     if disk.is_link(path):
         path = destinations.absolute(os.path.realpath(path))
     with transaction.staged(path) as stage:
-        for name in seal.files:
+        for name in rescued:
             renamed = stage.subject + name[len(note.name) :] if name.startswith(note.name) else name
             disk.copy(disk.join(kept, name), stage.staged(renamed))
-    if note.name + ".index" in seal.files:
+    if note.name + ".index" in rescued:
         _name_as_latest(destination, note.name)
 
 

@@ -36,11 +36,13 @@ class Session:
         self.verified: dict[str, tuple[object, DamagedError | None]] = {}
 
         self.is_preempted = False
-        # For each folder, what the script has saved or loaded there, with the numbers left out,
-        # in the order of first use, and how often it has saved each.
-        self.used_names: dict[str, dict[str, int]] = {}
-        # The folders of this process's rescued saves, by their destination and such a name.
-        self.rescued: dict[tuple[str, str], str] = {}
+        # Each checkpoint that the script has saved or loaded, the latest last, with what
+        # tells whether its files have changed since. That is None where it could not be seen.
+        self.seen: dict[str, dict[str, list[float]] | None] = {}
+        # For each folder of checkpoints that are no lone files, its names at the latest of those.
+        self.seen_beside: dict[str, list[str]] = {}
+        # The folders of this process's rescued saves, by the path that each is meant for.
+        self.rescued: dict[str, str] = {}
 
         # The flags that the script's parsers know, and that it was not given.
         self.unset_flags: list[str] = []

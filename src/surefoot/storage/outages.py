@@ -52,17 +52,18 @@ def is_outage(error: BaseException | None) -> bool:
     A full disk, a refusal, a folder deleted from healthy storage, and a mount that this process
     has never seen mounted are no outages.
     """
-    errors = [each for each in _chain(error) if isinstance(each, OSError)]
+    errors = [each for each in chain(error) if isinstance(each, OSError)]
     is_unmounted = any(isinstance(each, mounts.NeverMountedError) for each in errors)
     return any(map(retry.is_passing, errors)) and not is_unmounted
 
 
 def was_waited_for(error: BaseException, patience: float) -> bool:
     """Whether a waiter has given up on it already, with no less patience than that."""
-    return any(getattr(each, "_waited", -1) >= patience for each in _chain(error))
+    return any(getattr(each, "_waited", -1) >= patience for each in chain(error))
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
+def chain(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and each that it was raised from."""
     seen = set()
     while error is not None and id(error) not in seen:
         yield error
@@ -285,7 +286,7 @@ def wait_out(work: Callable[[], T]) -> T:
 
 def _forget_frames(error: BaseException) -> None:
     """The variables in a traceback may hold a whole snapshot."""
-    for each in _chain(error):
+    for each in chain(error):
         each.__traceback__ = each.__context__ = None
 
 

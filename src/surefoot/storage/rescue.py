@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from surefoot._rescue_root import VARIABLE, root
 from surefoot._text import quoted
-from surefoot.storage import local
+from surefoot.storage import local, patterns
 from surefoot.storage.protocol import failure
 
 _LABEL = ".destination"  # ends the name of the file, beside a folder, that says what it is for
@@ -61,6 +61,13 @@ def find_all() -> list[Rescued]:
                     if folder := find(destination):
                         found.append(Rescued(destination, folder))
     return sorted(set(found))
+
+
+def is_crowded(folder: str) -> bool:
+    """Whether the saves in a destination's folder take more of its disk than they leave free."""
+    store = local.by_path().child(folder)
+    taken = sum(info.size for info in patterns.matching(store, ["**"]).values())
+    return (free := store.free_space()) is not None and taken > free
 
 
 def remove_if_empty(destination: str) -> None:

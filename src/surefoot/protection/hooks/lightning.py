@@ -81,7 +81,8 @@ def _save_with_folder(call: patching.Call) -> Any:
     def attempt() -> Any:
         with failures.as_save_error(path):
             session.disk.require_mount(path)  # Lightning would make its folder on the bare disk.
-            return call()
+            session.disk.make_folders(os.path.dirname(path))
+        return call()
 
     return calls.save(path, attempt, lambda other: call(path=other))
 

@@ -163,17 +163,17 @@ class Transaction:
         if error is None:
             self.commit()
             return
-        if is_full := failures.is_full(error, session.disk.child(self.stage.files).free_space()):
-            failures.close_files_of(error, self._being_handled)
-            self.stage.release_space()
-        self.abort()
-        if is_full:
-            code = getattr(error, "errno", None) if retry.is_full(error) else errno.ENOSPC
-            full = failures.refusal(self.path, OSError(code, "The disk is full"))
-            raise failures.also(full, error) from error
+        try:  # It is judged first, since deleting the stage makes room on a disk that was full.
+            refused = failures.save_failure(self.path, self.stage.files, error, self._being_handled)
+            if refused and retry.is_full(refused):
+                self.stage.release_space()
+        finally:
+            self.abort()
+        if refused:
+            raise refused from error
         if not isinstance(error, OSError) or isinstance(error, SurefootError):
             return
-        if retry.is_passing(error) or str(error.filename).startswith(self.stage.files):
+        if str(error.filename).startswith(self.stage.files):
             raise failures.refusal(self.path, error) from error
 
     def abort(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from surefoot import _exit
 from surefoot.errors import SaveError
-from surefoot.protection import calls, failures, outage, rescue
+from surefoot.protection import failures, outage, rescue
 from surefoot.protection.session import session
 from surefoot.storage import outages
 
@@ -43,7 +43,7 @@ class _Doomed(io.BytesIO):
         where = rescue.put_aside(self.name, write, None)
         super().close()
         failure = failures.refusal(self.name, self._error)
-        raise (calls.telling(failure, where) if where else failure) from self._error
+        raise (rescue.telling(failure, where) if where else failure) from self._error
 
     def __del__(self) -> None:
         try:

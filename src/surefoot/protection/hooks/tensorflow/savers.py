@@ -17,7 +17,7 @@ from typing import Any
 
 from surefoot._text import quoted
 from surefoot.errors import SaveError
-from surefoot.protection import calls, destinations, failures, patching, saving
+from surefoot.protection import calls, destinations, disposal, failures, patching, saving
 from surefoot.protection.hooks.tensorflow.gfile import errors, own_error
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, transaction
@@ -39,19 +39,21 @@ def _write_bundle(prefix: str, write: Callable[[str], str], *, makes_folders: bo
     path = destinations.absolute_prefix(prefix)
 
     def save(fill: Callable[[Stage], str]) -> str:
+        with failures.as_save_error(path):
+            size = size_of(path + ".data-00000-of-00001")
         return transaction.save(
             path,
             fill,
             lambda: write(prefix).removeprefix(prefix),
             saver="TensorFlow",
-            size=size_of(path + ".data-00000-of-00001"),
+            size=size,
             makes_folders=makes_folders,
         )
 
     def attempt() -> str:
         with failures.as_save_error(path):
             recovery.recover(os.path.dirname(path))
-            return prefix + _past_scanners(os.path.dirname(path), save, write)
+        return prefix + _past_scanners(os.path.dirname(path), save, write)
 
     with failures.failing_as(own_error):
         return attempt() if path.endswith(os.sep) else calls.save(path, attempt, write)
@@ -76,7 +78,11 @@ def _past_scanners(
     failure = None
     if folder not in session.unrenamable_folders:
         kinds = ("FailedPrecondition", "Unknown", "PermissionDenied", "NotFound", "AlreadyExists")
-        refusals: Any = (*(getattr(errors(), f"{kind}Error") for kind in kinds), UnicodeDecodeError)
+        refusals: Any = tuple(getattr(errors(), f"{kind}Error") for kind in kinds)
+        if (
+            sys.platform == "win32"
+        ):  # TensorFlow cannot decode the system's words, if they are ANSI.
+            refusals += (UnicodeDecodeError,)
         try:
             return save(directly)
         except SaveError:
@@ -127,9 +133,10 @@ def _write_through_temporary(stage: Stage, write: Callable[[str], str]) -> str:
         try:
             scratch.begin("saved")
             returned = write(prefix)
-            for name in scratch.written():
-                suffix = name.removeprefix(scratch.subject)
-                disk.copy(scratch.staged(name), stage.staged(stage.subject + suffix))
+            with failures.as_save_error(stage.target(stage.subject)):
+                for name in scratch.written():
+                    suffix = name.removeprefix(scratch.subject)
+                    disk.copy(scratch.staged(name), stage.staged(stage.subject + suffix))
             return returned.removeprefix(prefix)
         finally:
             transaction.clean_up(scratch)
@@ -194,7 +201,7 @@ def _readable_prefix(prefix: Any) -> Any:
     if name + bundle.INDEX not in members or matching(os.fsencode(text + bundle.INDEX)):
         return prefix
     plain = tempfile.mkdtemp(prefix="surefoot")
-    atexit.register(disk.remove_scratch, plain)  # A restore may be deferred until any time.
+    atexit.register(disposal.delete_own, plain)  # A restore may be deferred until any time.
     for member in members:
         alias(os.path.join(folder, member), os.path.join(plain, "alias" + member[len(name) :]))
     return os.path.join(plain, "alias")
