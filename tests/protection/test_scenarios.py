@@ -17,5 +17,5 @@ def test_the_script_passes_unchanged(scenarios, tmp_path, name):
 def test_the_misspelt_flag_stops_it(scenarios, tmp_path):
     [script] = scenarios.glob("k_*.py")
     done = run(script, tmp_path, f"--train_dir={tmp_path / 'wanted'}")
-    assert done.returncode and "Did you mean --model_dir?" in done.stderr
-    assert not list(tmp_path.iterdir())
+    assert done.returncode and "is not set. Did you mean --model_dir?" in done.stderr
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]

@@ -7,14 +7,15 @@ from __future__ import annotations
 
 import errno
 import functools
+import io
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from surefoot import _rescue_root
+from surefoot import _exit, _rescue_root
 from surefoot._text import quoted
 from surefoot.errors import SaveError
-from surefoot.protection import destinations, half_saved, outage, rescue, sets
+from surefoot.protection import destinations, failures, half_saved, outage, rescue, sets
 from surefoot.protection.session import session
 from surefoot.storage import outages, retry
 
@@ -91,3 +92,44 @@ def load(given: object, work: Callable[[], T]) -> T:
         result = outage.outlast(path, after_taking_back)
     rescue.note_use(path, is_save=False)
     return result
+
+
+def open_again(name: str, mode: str, again: Callable[[], Any]) -> Any:
+    """For an `open` that has met an outage. A file to be rewritten is rescued if that lasts."""
+    try:
+        return outage.outlast(name, again)
+    except OSError as error:
+        if "w" not in mode or not outages.is_outage(error):
+            raise
+        return _Doomed(os.path.abspath(name), error)
+
+
+class _Doomed(io.BytesIO):
+    """Takes what the script writes, and raises the error once that is safe."""
+
+    def __init__(self, path: str, error: OSError) -> None:
+        super().__init__()
+        self.name, self._error = path, error
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        io.BytesIO.close(self) if error else self.close()
+
+    def close(self) -> None:
+        if self.closed:
+            return
+
+        def write(path: str) -> None:
+            with self.getbuffer() as data, session.disk.create(path) as sink:
+                sink.write(data)
+
+        where = rescue.put_aside(self.name, write, None)
+        super().close()
+        failure = failures.refusal(self.name, self._error)
+        raise (rescue.telling(failure, where) if where else failure) from self._error
+
+    def __del__(self) -> None:
+        try:
+            self.close()
+        except SaveError as error:  # The script has dropped the file, and cannot hear of it.
+            session.report.error(str(error))
+            _exit.owe(object())

@@ -44,9 +44,6 @@ class Session:
         # The folders of this process's rescued saves, by the path that each is meant for.
         self.rescued: dict[str, str] = {}
 
-        # The flags that the script's parsers know, and that it was not given.
-        self.unset_flags: list[str] = []
-
     @property
     def disk(self) -> local.LocalStore:
         """A store for absolute paths. Each is new, so each waits once for a holder that stays."""

@@ -17,7 +17,6 @@ from support.protected import files_in, held, names_in, seen_by_others, wait_unt
 
 import surefoot
 from surefoot._zipping import zip_exactly
-from surefoot.codec import state_file
 from surefoot.protection.hooks.tensorflow import savers as tf_savers
 from surefoot.protection.session import session as protection
 
@@ -273,34 +272,22 @@ def test_without_a_state_file_the_latest_never_goes_stale(tmp_path, said):
 
 @portable
 @pytest.mark.parametrize("content", [b"", b"\0" * 40, b"model_checkpoint_pa", b"\xff\xfem\0"])
-def test_a_broken_state_file_is_rebuilt(tmp_path, content, said):
+def test_a_reader_gets_past_a_broken_state_file_and_leaves_it_alone(tmp_path, content, said):
     train(tmp_path, 10)
     state = tmp_path / "checkpoint"
     state.write_bytes(content)
     assert train(tmp_path, 0) == 10
-    assert state.read_text().startswith('model_checkpoint_path: "ckpt-10"')
+    assert state.read_bytes() == content
     assert "the latest checkpoint is 'ckpt-10'" in said()
+    train(tmp_path, 1)
+    assert state.read_text().startswith('model_checkpoint_path: "ckpt-11"')
 
 
 def test_a_large_file_in_the_state_files_place_is_kept_whole(tmp_path):
     train(tmp_path, 1)
     (tmp_path / "checkpoint").write_bytes(content := b"\xff" * (17 << 20))
     assert train(tmp_path, 0) == 1
-    [backup] = tmp_path.glob("checkpoint.broken-*")
-    assert backup.read_bytes() == content
-
-
-def test_a_rebuild_gives_way_to_a_writer(tmp_path, monkeypatch):
-    def render_as_a_writer_saves(prefixes):
-        (tmp_path / "checkpoint").write_bytes(theirs)
-        return render(prefixes)
-
-    train(tmp_path, 1)
-    theirs, render = (tmp_path / "checkpoint").read_bytes(), state_file.render
-    (tmp_path / "checkpoint").write_bytes(b"")
-    monkeypatch.setattr(state_file, "render", render_as_a_writer_saves)
-    assert train(tmp_path, 0) == 1
-    assert (tmp_path / "checkpoint").read_bytes() == theirs
+    assert (tmp_path / "checkpoint").read_bytes() == content
 
 
 def test_a_prefix_that_ends_in_a_slash_is_checked(tmp_path, said):

@@ -3,17 +3,18 @@
 import contextlib
 import errno
 import functools
+import gc
 import http.server
 import importlib.util
 import io
 import os
 import shutil
 import socket
-import subprocess
 import sys
 import tarfile
 import threading
 import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -69,7 +70,44 @@ def test_a_half_emptied_entry_is_fetched_again(fetch, tmp_path, lost, has_record
         (entry / name).unlink()
     fetch()
     assert fetch.count == 2
+    # Without a record, its shape is only a guess, so what was left of it is kept.
+    kept = {name: data for name, data in CONTENTS.items() if name not in lost and not has_record}
+    aside = tmp_path / ".surefoot-aside/kept-1/entry"
+    assert {n: (aside / n).read_bytes() for n in CONTENTS if (aside / n).exists()} == kept
     assert sorted(os.listdir(tmp_path)) == ["entry", "entry.descriptor.txt"]
+
+
+def test_a_file_that_the_user_put_in_an_entry_is_kept(fetch, tmp_path):
+    (fetch() / "saved_model.pb").rename(tmp_path / "entry/mine.pb")
+    fetch()
+    assert (tmp_path / ".surefoot-aside/kept-1/entry/mine.pb").exists()
+
+
+def test_a_deleted_file_that_an_earlier_load_still_holds_is_missed(fetch):
+    """On Windows it looks present until the garbage that has it open is collected."""
+    data = fetch() / "variables/variables.data-00000-of-00001"
+    if os.name == "nt":
+        import _winapi
+        import msvcrt
+
+        handle = _winapi.CreateFile(str(data), _winapi.GENERIC_READ, 7, 0, 3, 0, 0)
+        descriptor = msvcrt.open_osfhandle(handle, os.O_RDONLY)
+    else:
+        descriptor = os.open(data, os.O_RDONLY)
+
+    def garbage():
+        pass
+
+    garbage.itself = garbage
+    weakref.finalize(garbage, os.close, descriptor)
+    gc.disable()
+    try:
+        del garbage
+        data.unlink()
+        fetch()
+    finally:
+        gc.enable()
+    assert fetch.count == 2
 
 
 @pytest.mark.parametrize("has_record", [True, False])
@@ -149,9 +187,8 @@ def test_a_held_download_folder(fetch, tmp_path):
 
 
 def test_a_dead_downloaders_lock(fetch, tmp_path):
-    pid = subprocess.check_output([sys.executable, "-c", "import os; print(os.getpid())"])
-    (tmp_path / "entry.lock").write_text(f"{socket.gethostname()}.{int(pid)}.0123abcd")
-    os.utime(tmp_path / "entry.lock", (1e9, 1e9))  # Its pid may be in use again.
+    unused_id = (1 << 22) + 4  # Windows gives out the id of a process that has ended at once.
+    (tmp_path / "entry.lock").write_text(f"{socket.gethostname()}.{unused_id}.0123abcd")
     fetch()
     assert "entry.lock" not in names_in(tmp_path)
 

@@ -1,7 +1,11 @@
-"""absl and argparse: flags that are accepted and then ignored."""
+"""absl and argparse: flags that are accepted and then ignored.
 
+A later parser may take what one has left over, so nothing stops while flags are parsed. The script
+stops when it sets up its folder for checkpoints, if the flag that was to name it is still untaken.
+"""
+
+import atexit
 import difflib
-import linecache
 import os
 import re
 import sys
@@ -11,7 +15,7 @@ from typing import Any
 
 from surefoot._text import printable, quoted
 from surefoot.errors import SurefootError
-from surefoot.protection import patching
+from surefoot.protection import destinations, patching
 from surefoot.protection.hooks import known_flags
 from surefoot.protection.session import session
 
@@ -19,19 +23,16 @@ _DESTINATION = re.compile(
     r"(.*_)?((model|train|training|out|output|save|log|job|work|run|export|checkpoints?|ckpt)"
     r"_?(dir|directory|folder)|(out|output|save|export)_?path)|output|out"
 )
-_PLACE = re.compile(r"(dir|directory|folder|path)$")
-_PATH = re.compile(r"[/\\]|^[A-Za-z]:|^[.~]$")
 _FLAG = re.compile(r"(--[A-Za-z][^=\s]*|-[A-Za-z][\w-]+)(?:=(.*))?", re.DOTALL)
 
 
 @patching.on_import("absl.app", protects="flags that absl ignores")
 def _absl(module: ModuleType) -> None:
-    patching.intercept(module, "_run_main", _run_main, "main", "argv")
+    patching.intercept(module, "_run_main", _run_main, "argv")
 
 
 def _run_main(call: patching.Call) -> Any:
-    argv, main = call["argv"], call["main"]
-    if isinstance(argv, list):  # A parser of the script's own may return anything.
+    if isinstance(argv := call["argv"], list):  # A parser of the script's own may return anything.
         flags = sys.modules["absl.flags"].FLAGS
         own = [
             flag
@@ -39,9 +40,7 @@ def _run_main(call: patching.Call) -> Any:
             if not module.startswith(("absl.", "tensorflow."))
             for flag in defined
         ]
-        unset = [f"--{flag.name}" for flag in own if not flag.present]
-        source = getattr(getattr(main, "__code__", None), "co_filename", "")
-        _check(argv[1:], [*unset, *session.unset_flags], source)
+        _note(argv[1:], {f"--{flag.name}": flag.value for flag in own if not flag.present})
     return call()
 
 
@@ -50,19 +49,14 @@ def check_parser(parser: Any, given: Any, values: Any, ignored: Any, caller: Fra
     if "ipykernel" in sys.modules or not _is_the_scripts(caller):  # A kernel has flags of its own.
         return
     typed = {word.partition("=")[0] for word in (sys.argv if given is None else given)}
-    unset = [
-        max(action.option_strings, key=len)
+    unset = {
+        max(action.option_strings, key=len): action.default
         for action in parser._actions
         if action.option_strings
         and typed.isdisjoint(action.option_strings)
         and _is_default(getattr(values, action.dest, None), action.default)
-    ]
-    session.unset_flags.extend(unset)
-    # A parser without --help only takes a first look, for a full one that is yet to be made.
-    if parser.add_help:
-        # Nor need it stop a caller that goes on to `parse_args`, which refuses for itself.
-        is_last = "parse_args" not in caller.f_code.co_names
-        _check(ignored, unset, caller.f_code.co_filename, may_stop=is_last)
+    }
+    _note(ignored, unset)
 
 
 def _is_default(value: object, default: object) -> bool:
@@ -92,34 +86,64 @@ def _flags_in(words: Sequence[object]) -> Iterator[tuple[str, str]]:
             yield match[1], match[2] or ("" if following.startswith("-") else following)
 
 
-def _is_understood(flag: str, source: str) -> bool:
+def _is_understood(flag: str) -> bool:
     absl = getattr(sys.modules.get("absl.flags"), "FLAGS", ())
     name = flag.lstrip("-")
     if flag in known_flags.understood or name in absl or name.removeprefix("no") in absl:
         return True
-    # The script may give it to a parser that it has not made yet.
-    defined = rf"""add_argument\([^)]*["']{re.escape(flag)}["']"""
-    after_dashes = "--" in sys.argv and flag in " ".join(sys.argv[sys.argv.index("--") :])
-    return after_dashes or re.search(defined, "".join(linecache.getlines(source))) is not None
+    return "--" in sys.argv and flag in " ".join(sys.argv[sys.argv.index("--") :])
 
 
-def _check(
-    ignored: Sequence[object], unset: list[str], source: str, *, may_stop: bool = True
-) -> None:
-    places = [flag for flag in unset if _DESTINATION.fullmatch(flag.lstrip("-").replace("-", "_"))]
+def _is_destination(flag: str) -> bool:
+    return bool(_DESTINATION.fullmatch(flag.lstrip("-").replace("-", "_")))
+
+
+def _note(ignored: Sequence[object], unset: dict[str, object]) -> None:
+    """`unset` has the defaults of the flags that the parser knows, and was not given."""
+    places = list(filter(_is_destination, unset))
     for flag, value in _flags_in(ignored):
-        if _is_understood(flag, source):
+        if _is_understood(flag):
             continue
-        problem = f"{printable(flag)} is not a flag of this script"
-        is_path = value and (_PATH.search(value) or _PLACE.search(flag) or os.path.isdir(value))
-        if may_stop and places and is_path:
-            [meant] = difflib.get_close_matches(flag, places, n=1, cutoff=0)
-            reason = f"{problem}, so {quoted(value)} would be ignored, and {meant} is not set."
-            try:
-                session.report.stop(SurefootError(reason, remedy=f"Did you mean {meant}?"))
-            except SurefootError as error:  # A parser ends the script without a traceback.
-                raise SystemExit(f"surefoot: {error}") from None
-        else:
-            close = difflib.get_close_matches(flag, unset, n=1, cutoff=0.8)
-            hint = f" Did you mean {close[0]}?" if close else ""
-            session.report.warn(f"{problem}, and may be ignored.{hint}")
+        meant = difflib.get_close_matches(flag, list(unset), n=1, cutoff=0.8)
+        if places and _is_destination(flag):
+            meant = difflib.get_close_matches(flag, places, n=1, cutoff=0)
+        if not meant:
+            atexit.register(_warn, flag, "")  # Only then is it certain that no parser takes it.
+            continue
+        _warn(flag, f" Did you mean {meant[0]}?")
+        if value and meant[0] in places:
+            known_flags.suspects[flag] = value, meant[0], unset[meant[0]]
+
+
+def _warn(flag: str, hint: str) -> None:
+    if not _is_understood(flag):
+        session.report.warn(f"No parser has taken {printable(flag)}, so it may be ignored.{hint}")
+
+
+def run_folder(path: Any) -> Any:
+    """`destinations.run_folder`, for a manager or a callback, which is made before training."""
+    for flag in list(known_flags.suspects):
+        _stop_unless_understood(flag)
+    return destinations.run_folder(path)
+
+
+def before_making(folder: object) -> None:
+    """The script is about to make a folder, which may be the one that it was not meant to use."""
+    for flag, (_, _, default) in list(known_flags.suspects.items()):
+        made, unwanted = destinations.local_text(folder), destinations.local_text(default)
+        if made and unwanted and os.path.abspath(made) == os.path.abspath(unwanted):
+            _stop_unless_understood(flag)
+
+
+def _stop_unless_understood(flag: str) -> None:
+    value, meant, _ = known_flags.suspects.pop(flag)
+    if _is_understood(flag):
+        return
+    reason = (
+        f"{printable(flag)} is not a flag of this script, so {quoted(value)} would be ignored, "
+        f"and {meant} is not set."
+    )
+    try:
+        session.report.stop(SurefootError(reason, remedy=f"Did you mean {meant}?"))
+    except SurefootError as error:  # A parser ends the script without a traceback.
+        raise SystemExit(f"surefoot: {error}") from None

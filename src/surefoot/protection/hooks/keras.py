@@ -12,6 +12,7 @@ from typing import Any
 
 from surefoot._zipping import zip_exactly
 from surefoot.protection import destinations, disposal, failures, outage, patching, saving
+from surefoot.protection.hooks import flags
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, transaction
 from surefoot.storage.staging import Stage
@@ -82,7 +83,7 @@ def _callbacks(module: ModuleType) -> None:
 
 def _checked_template(path: Any) -> Any:
     if text := destinations.local_text(path):
-        destinations.run_folder(re.sub(r"\{[^{}]*\}", "0", text))  # as in `{epoch:02d}`
+        flags.run_folder(re.sub(r"\{[^{}]*\}", "0", text))  # as in `{epoch:02d}`
         folder = os.path.dirname(text.partition("{")[0])
         if (usable := destinations.respelt(folder)) is not folder:
             return os.path.join(usable, text[len(folder) :].lstrip("/\\"))
@@ -92,7 +93,7 @@ def _checked_template(path: Any) -> Any:
 @patching.on_import("keras.src.callbacks.backup_and_restore", protects="BackupAndRestore")
 def _backup(module: ModuleType) -> None:
     callback = module.BackupAndRestore
-    patching.map_argument(callback, "__init__", "backup_dir", destinations.run_folder)
+    patching.map_argument(callback, "__init__", "backup_dir", flags.run_folder)
     patching.intercept(callback, "on_train_begin", _restore_backup)
     patching.intercept(callback, "on_train_end", _delete_backup)
     patching.intercept(callback, "_save_model", _back_up)

@@ -190,26 +190,19 @@ def _load(call: patching.Call) -> Any:
 
 
 def _verify(path: str) -> None:
-    """Raises `DamagedError`. A file is read once, unless it changes."""
+    """Raises `DamagedError`."""
     from surefoot.catalog.locating import resolve
     from surefoot.formats.base import Reference
 
     with recovery.as_path_error(path, unless_refused=True):
         if not (info := session.disk.find(path)) or info.is_folder:
             return
-        if session.verified.get(path, (None,))[0] != info:
-            session.verified.pop(path, None)
-            try:
-                if isinstance(found := resolve(path), Reference):
-                    found.open().verify()
-                session.verified[path] = info, None
-            except DamagedError as error:
-                session.verified[path] = info, error
-            except SurefootError as error:
-                if isinstance(error, OSError):
-                    raise
-    if damage := session.verified.get(path, (None, None))[1]:
-        raise damage.with_traceback(None)
+        try:
+            if isinstance(found := resolve(path), Reference):
+                found.open().verify()
+        except SurefootError as error:  # Of a format that is not known, Lightning is the judge.
+            if isinstance(error, (DamagedError, OSError)):
+                raise
 
 
 def _checkpoints_in(folders: Iterable[str], suffix: str) -> list[Entry]:

@@ -70,6 +70,10 @@ def _copyfile(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _make_folders(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Most functions that save begin by making their folder."""
+    if known_flags.suspects and args:
+        from surefoot.protection.hooks import flags
+
+        flags.before_making(args[0])
     try:
         return original(*args, **kwargs)
     except (FileExistsError, FileNotFoundError, NotADirectoryError, PermissionError):
@@ -94,10 +98,12 @@ def _put(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _parse_known_args(original: Callable[..., Any], parser: Any, *args: Any, **kwargs: Any) -> Any:
     values, ignored = original(parser, *args, **kwargs)
-    known_flags.understood.update(parser._option_string_actions)
+    given = args[0] if args else kwargs.get("args")
+    taken = (word for word in (sys.argv if given is None else given) if word not in ignored)
+    known_flags.understood.update(str(word).partition("=")[0] for word in taken)
     caller = sys._getframe(2)
-    if caller.f_globals.get("__name__") != "argparse":  # `parse_args` refuses for itself.
+    if ignored and caller.f_globals.get("__name__") != "argparse":  # `parse_args` refuses them.
         from surefoot.protection.hooks import flags
 
-        flags.check_parser(parser, args[0] if args else kwargs.get("args"), values, ignored, caller)
+        flags.check_parser(parser, given, values, ignored, caller)
     return values, ignored

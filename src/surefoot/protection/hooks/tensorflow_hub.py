@@ -1,12 +1,12 @@
 """TF-Hub's cache: entries that a disk cleaner has half emptied, and locks of dead downloaders."""
 
 import contextlib
+import gc
 import json
 import os
 import re
 import socket
 import sys
-import time
 from types import ModuleType
 from typing import Any
 
@@ -19,6 +19,7 @@ from surefoot.storage import processes, retry, staging
 _MODULE = "tensorflow_hub.resolver"
 _RECORD = b"\nFiles: "  # added to the hub's own description of an entry, which nothing else reads
 _MAX_READ = 64 << 20
+_resolved: set[str] = set()
 
 
 @patching.on_import(_MODULE, protects="TF-Hub's cache")
@@ -31,6 +32,11 @@ def _download(call: patching.Call) -> Any:
     if not (text := destinations.local_text(call["module_dir"])):
         return call()
     entry, sizes = destinations.absolute(text), {}
+    if sys.platform == "win32" and entry in _resolved:
+        # What is left of an earlier load holds the data file open until it is collected. A file
+        # that was deleted meanwhile looks present until then, and would vanish under this load.
+        gc.collect()
+    _resolved.add(entry)
     with recovery.as_path_error(entry, unless_refused=True):
         if _is_incomplete(entry):
             _evict(entry, call["handle"])
@@ -62,15 +68,21 @@ def _sizes(folder: str, *, complete: bool) -> dict[str, int]:
     return {name: entry.size for name, entry in found.items() if entry}
 
 
+def _recorded(entry: str) -> dict[str, int]:
+    """The sizes of its files as they were fetched. Empty if that was without protection."""
+    with contextlib.suppress(FileNotFoundError, ValueError, TypeError, RecursionError):
+        description = session.disk.read(_descriptor(entry), _MAX_READ)
+        return {**json.loads(description.partition(_RECORD)[2])}
+    return {}
+
+
 def _is_incomplete(entry: str) -> bool:
     disk = session.disk
     if not disk.names(entry):
         return False  # The hub sees that much for itself.
-    with contextlib.suppress(FileNotFoundError, ValueError, AttributeError, RecursionError):
-        recorded = json.loads(disk.read(_descriptor(entry), _MAX_READ).partition(_RECORD)[2])
+    if recorded := _recorded(entry):
         found = ((disk.find(disk.join(entry, name)), size) for name, size in recorded.items())
         return any(not file or file.size != size for file, size in found)
-    # An entry that was cached without protection has only its shape to go by.
     return all(_is_misshapen(entry, _sizes(entry, complete=each)) for each in (False, True))
 
 
@@ -106,14 +118,22 @@ def _evict(entry: str, handle: Any) -> None:
             raise failures.refusal(entry, error) from error
         try:
             if _is_incomplete(entry):
-                session.report.warn(f"Files are missing from {quoted(entry)}. Fetching it again.")
-                session.report.averted(
-                    f"Fetched the half-emptied cache entry {quoted(entry)} again."
-                )
-                disposal.delete_tree(entry)
+                _clear(entry)
             return
         finally:
             disposal.delete(lock, patient=True)
+
+
+def _clear(entry: str) -> None:
+    """Only what is on record as the hub's own download is deleted. A shape is a guess."""
+    outcome = ""
+    if _sizes(entry, complete=True).items() <= _recorded(entry).items():
+        disposal.delete_tree(entry)
+    else:
+        with failures.as_save_error(entry):
+            outcome = f" What was there is in {quoted(disposal.set_aside(entry, disposal.KEPT))}."
+    session.report.warn(f"Files are missing from {quoted(entry)}. Fetching it again.{outcome}")
+    session.report.averted(f"Fetched the half-emptied cache entry {quoted(entry)} again.")
 
 
 def _wait(call: patching.Call) -> Any:
@@ -121,19 +141,17 @@ def _wait(call: patching.Call) -> Any:
     if not (text := destinations.local_text(call["lock_file"])):
         return call()
     disk, lock = session.disk, destinations.absolute(text)
-    start = time.monotonic()
     for _ in retry.attempts(call["lock_file_timeout_sec"] or 0, first=0.1, longest=0.1):
         try:
-            entry, content = disk.find(lock), disk.read(lock, 1000)
+            content = disk.read(lock, 1000)
             owner = re.fullmatch(r"(.*)\.(\d+)\.\w+", content.decode(errors="replace"))
-            if owner and entry and owner[1] == socket.gethostname():
-                if not processes.was_running_at(int(owner[2]), entry.modified):
-                    if disk.find(lock) == entry:
-                        disposal.delete(lock, patient=True)
-                        session.report.averted(f"Took over {quoted(lock)} from a dead downloader.")
-                    return None
-            elif content or time.monotonic() - start > 5:  # If empty, it is just being written.
+            if not owner or owner[1] != socket.gethostname():
                 break
+            if processes.is_alive(processes.with_id(int(owner[2]))) is False:
+                if disk.read(lock, 1000) == content:  # Another waiter may have been quicker.
+                    disposal.delete(lock, patient=True)
+                    session.report.averted(f"Took over {quoted(lock)} from a dead downloader.")
+                return None
         except FileNotFoundError:
             return None
         except OSError:

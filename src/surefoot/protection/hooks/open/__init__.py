@@ -55,9 +55,9 @@ class _Open(Replacement):
                         caller = sys._getframe(1)
                         if not (is_checkpoint and outage.is_worth_waiting(error, caller)):
                             raise
-                    from surefoot.protection.hooks.open import waiting
+                    from surefoot.protection import calls
 
-                    return waiting.open_again(name, mode, lambda: self(file, mode, *args, **kwargs))
+                    return calls.open_again(name, mode, lambda: self(file, mode, *args, **kwargs))
         return self.__wrapped__(file, mode, *args, **kwargs)
 
     def _load(self) -> Callable[..., Any] | None:

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 from surefoot._text import quoted
 from surefoot.errors import DamagedError, NotFoundError, SurefootError
 from surefoot.protection import calls, destinations, disposal, outage, patching
+from surefoot.protection.hooks import flags
 from surefoot.protection.hooks.tensorflow import gfile
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, transaction
@@ -39,9 +40,7 @@ def _management(module: ModuleType) -> None:
     patching.intercept(module, "get_checkpoint_state", _read_state, "checkpoint_dir")
     patching.intercept(module, "update_checkpoint_state_internal", _write_state, "save_dir")
     patching.replace(module, "_delete_file_if_exists", _prune)
-    patching.map_argument(
-        module.CheckpointManager, "__init__", "directory", destinations.run_folder
-    )
+    patching.map_argument(module.CheckpointManager, "__init__", "directory", flags.run_folder)
 
 
 def _state_path(call: patching.Call) -> Any:
@@ -179,40 +178,25 @@ def _fall_back(folder: str, state: Any, listed: list[str], found: list[str]) -> 
     else:
         result.all_model_checkpoint_paths.extend(present[: present.index(chosen) + 1])
     if state is None and good:
-        _rebuild(folder, [os.path.basename(p) for p in result.all_model_checkpoint_paths])
+        _warn_of_state(folder, os.path.basename(good))
     return result
 
 
-def _rebuild(folder: str, prefixes: list[str]) -> None:
-    """Without timestamps, so that no manager prunes checkpoints that may not be its own."""
-    from surefoot.codec import state_file
-    from surefoot.formats.tensorflow import state
-
-    disk = session.disk
+def _warn_of_state(folder: str, latest: str) -> None:
+    """A reader changes nothing. The next save writes the file anew, as does `surefoot repair`."""
     old = _state_at(path := _path_of_state(folder, None))
-    if old.suits_tensorflow and not disposal.is_deleted(path):
-        return  # A writer has made a new one meanwhile.
     if old.data is None or disposal.is_deleted(path):
-        # `Checkpoint.write` keeps no state file, so one that was made for it would go stale.
-        session.report.warn(
-            f"{quoted(path)} is missing, so the latest checkpoint is the newest of those beside "
-            "it. To start over, use another folder."
-        )
-        session.report.averted(f"Found the latest checkpoint, though {quoted(path)} was missing.")
-        return
+        # This is said only once, since `Checkpoint.write` never keeps a state file.
+        problem, found = "missing", "the newest of those"
+    elif old.suits_tensorflow:
+        return  # A writer has made a new one meanwhile.
+    else:
+        problem, found = "broken", f"{quoted(latest)}, going by the files"
     session.report.warn(
-        f"{quoted(path)} is broken. Going by the files beside it, the latest checkpoint is "
-        f"{quoted(prefixes[-1])}. To start over, use another folder."
+        f"{quoted(path)} is {problem}, so the latest checkpoint is {found} beside it. To start "
+        "over, use another folder."
     )
-    session.report.averted(f"Found {quoted(prefixes[-1])}, though {quoted(path)} was broken.")
-    store, name = disk.child(path).parent()
-    with contextlib.suppress(OSError):  # A reader may have no permission to write.
-        if old.data.strip(b"\0"):  # It may be a person's work.
-            state.back_up(store, old.data, "broken", name)
-        # Unlike `state.rewrite`, a transaction lets the new file wait while the old one is held.
-        with transaction.staged(path, lone_file=True) as stage:
-            disk.write(stage.staged(stage.subject), state_file.render(prefixes), flush=False)
-            state.require_unchanged(store, old, name)
+    session.report.averted(f"Found the latest checkpoint, though {quoted(path)} was {problem}.")
 
 
 def _prefixes_in(folder: str) -> list[str]:

@@ -18,6 +18,7 @@ from typing import Any
 from surefoot._text import quoted
 from surefoot.errors import SaveError
 from surefoot.protection import calls, destinations, disposal, failures, patching, saving
+from surefoot.protection.hooks import flags
 from surefoot.protection.hooks.tensorflow.gfile import errors, own_error
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, transaction
@@ -341,7 +342,7 @@ def _checkpoint_utils(module: ModuleType) -> None:
 )
 def _session_hooks(module: ModuleType) -> None:
     saver_hook = module.CheckpointSaverHook
-    patching.map_argument(saver_hook, "__init__", "checkpoint_dir", destinations.run_folder)
+    patching.map_argument(saver_hook, "__init__", "checkpoint_dir", flags.run_folder)
 
 
 @patching.on_import(_PYTHON + "saved_model.save", protects="tf.saved_model.save")
@@ -367,7 +368,7 @@ def _load_v1(module: ModuleType) -> None:
 def _estimator(module: ModuleType) -> None:
     def settle_folder(call: patching.Call) -> Any:
         config = call()
-        folder = destinations.run_folder(config.model_dir)
+        folder = flags.run_folder(config.model_dir)
         return config if folder is config.model_dir else config.replace(model_dir=folder)
 
     patching.intercept(module, "maybe_overwrite_model_dir_and_session_config", settle_folder)
