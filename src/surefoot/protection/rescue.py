@@ -51,7 +51,7 @@ def note_use(path: str, *, is_save: bool = True) -> None:
     if (path in seen and not is_save) or (len(seen) > 2 and os.path.isfile(path)):
         return
     seen.pop(path, None)
-    seen[path] = None
+    _count(path)
     with contextlib.suppress(OSError), outages.Waiter(path, 0).watching():
         disk, names = session.disk, [name]
         if not (info := disk.find(path)) or info.is_folder:
@@ -63,6 +63,24 @@ def note_use(path: str, *, is_save: bool = True) -> None:
         seen[path] = {each: _fingerprint(folder, each) for each in kept}
 
 
+def _count(path: str) -> None:
+    """A lone file that was rescued earlier is no longer the script's only checkpoint."""
+    session.seen.setdefault(path, None)
+    for other, kept in list(session.rescued.items()):
+        is_lone = os.path.isfile(os.path.join(kept, os.path.basename(other)))
+        if is_lone and (note := _read_note(kept)) and not note.obstacle:
+            with contextlib.suppress(OSError):
+                _write_note(kept, note._replace(obstacle=_other_checkpoint(other)))
+
+
+def _other_checkpoint(path: str) -> str | None:
+    # A search of its folder for the latest checkpoint is no use of another.
+    others = [each for each in list(session.seen) if each not in (path, os.path.dirname(path))]
+    return (
+        f"the script also used {quoted(others[0])}, and the two may not match" if others else None
+    )
+
+
 def _fingerprint(folder: str, name: str) -> list[float]:
     """An equal size and time prove little, so the ends of a file are read too.
 
@@ -71,7 +89,7 @@ def _fingerprint(folder: str, name: str) -> list[float]:
     disk = session.disk
     if not (info := disk.find(path := disk.join(folder, name))):
         return []
-    if "/" in name and not name.endswith(SEAL):
+    if not info.size or ("/" in name and not name.endswith(SEAL)):  # A pipe has no size.
         return [info.size, info.modified]
     count = min(info.size, _SAMPLE)
     ends = (read_bytes(disk, path, start, count) for start in {0, info.size - count})
@@ -80,8 +98,7 @@ def _fingerprint(folder: str, name: str) -> list[float]:
 
 def _note_for(path: str, patterns: Sequence[str] | None, *, is_lone: bool) -> _Note:
     seen, (folder, name) = dict(session.seen), os.path.split(path)
-    seen.pop(folder, None)  # A search for the latest checkpoint is no checkpoint.
-    files, beside, obstacle = seen.get(path), [name], None
+    files, beside = seen.get(path), [name]
     if not is_lone:
         # A new name proves nothing by being absent, so the last one that was there must stand too.
         used = [each for used, each in seen.items() if os.path.dirname(used) == folder]
@@ -89,9 +106,8 @@ def _note_for(path: str, patterns: Sequence[str] | None, *, is_lone: bool) -> _N
         is_seen = folder in session.seen_beside and None not in used[-1:]
         files = {**last, **(files or {})} if is_seen else None
         beside = session.seen_beside.get(folder, [])
-    if is_lone and (other := next((each for each in seen if each != path), None)):
-        obstacle = f"the script also used {quoted(other)}, and the two may not match"
-    elif files is None:
+    obstacle = _other_checkpoint(path) if is_lone else None
+    if files is None and not obstacle:
         obstacle = "the script had not seen what was there"
     wanted = None if patterns is None else list(patterns)
     who = processes.identity(), os.getcwd()
@@ -102,7 +118,7 @@ def put_aside(
     path: str, write: Callable[[str], object], patterns: Sequence[str] | None
 ) -> str | None:
     """Has `write` save to a local path in place of `path`, and returns that. None if it fails."""
-    disk, (destination, name), kept = session.disk, os.path.split(path), None
+    (destination, name), kept = os.path.split(path), None
     try:
         with outage.never_waiting():
             saves = rescue.make(destination)
@@ -112,9 +128,7 @@ def put_aside(
             kept = os.path.join(saves, _FOLDER + os.urandom(4).hex())
             with sets.writing(kept, None):
                 write(copy := os.path.join(kept, name))
-            note = _note_for(path, patterns, is_lone=os.path.isfile(copy))
-            with disk.child(kept).replace(_NOTE) as sink:
-                sink.write(json.dumps(note._asdict()).encode())
+            _write_note(kept, _note_for(path, patterns, is_lone=os.path.isfile(copy)))
     except BaseException as error:
         if kept:
             _discard(kept, destination)
@@ -124,7 +138,7 @@ def put_aside(
         return None
     for each in earlier:
         _discard(each, destination)
-    session.seen.setdefault(path, None)
+    _count(path)
     session.rescued[path] = kept
     return copy
 
@@ -200,6 +214,11 @@ def take_back(destination: str, *, is_in_use: bool = True) -> None:
 def _notes_in(saves: str) -> list[tuple[str, _Note]]:
     folders = (os.path.join(saves, name) for name in session.disk.names(saves))
     return [(kept, note) for kept in folders if (note := _read_note(kept))]
+
+
+def _write_note(kept: str, note: _Note) -> None:
+    with session.disk.child(kept).replace(_NOTE) as sink:
+        sink.write(json.dumps(note._asdict()).encode())
 
 
 def _read_note(kept: str) -> _Note | None:

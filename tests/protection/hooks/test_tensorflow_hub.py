@@ -74,7 +74,8 @@ def test_a_half_emptied_entry_is_fetched_again(fetch, tmp_path, lost, has_record
     kept = {name: data for name, data in CONTENTS.items() if name not in lost and not has_record}
     aside = tmp_path / ".surefoot-aside/kept-1/entry"
     assert {n: (aside / n).read_bytes() for n in CONTENTS if (aside / n).exists()} == kept
-    assert sorted(os.listdir(tmp_path)) == ["entry", "entry.descriptor.txt"]
+    beside = [".surefoot-aside"] if kept else []
+    assert sorted(os.listdir(tmp_path)) == [*beside, "entry", "entry.descriptor.txt"]
 
 
 def test_a_file_that_the_user_put_in_an_entry_is_kept(fetch, tmp_path):
