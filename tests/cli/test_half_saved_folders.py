@@ -105,6 +105,21 @@ def test_a_folder_that_a_plain_script_is_writing_to_is_left_alone(tmp_path, comm
     assert (out / "2/model.pkl").exists()
 
 
+def test_a_failed_open_names_it_and_is_still_the_same_error(tmp_path):
+    lay_out(tmp_path / "out", {"1": BOTH, "2": "model.pkl"})
+    code = """
+        import json
+        def failure(path):
+            try:
+                open(path, "rb")
+            except FileNotFoundError as error:
+                return [error.errno, error.filename, str(error).count("surefoot repair")]
+        print(json.dumps([failure("out/2/optimizer.pkl"), failure("out/2/typo.pkl")]))
+    """
+    found = json.loads(said(protected(code, tmp_path)))
+    assert found == [[2, "out/2/optimizer.pkl", 1], [2, "out/2/typo.pkl", 0]]
+
+
 STEP_FOLDERS = """
     import glob, json, os, sys, numpy as np
     from safetensors.numpy import load_file, save_file

@@ -50,11 +50,14 @@ class _Open(Replacement):
                         opened = route(plain, file, name, is_checkpoint, mode, args, kwargs)
                         return plain(file, mode, *args, **kwargs) if opened is None else opened
                     except OSError as error:
-                        from surefoot.protection import outage
+                        from surefoot.protection import half_saved, outage
 
                         caller = sys._getframe(1)
                         if not (is_checkpoint and outage.is_worth_waiting(error, caller)):
-                            raise
+                            if not (is_checkpoint and "r" in mode):
+                                raise
+                            with half_saved.explaining(os.path.abspath(name)):
+                                raise
                     from surefoot.protection import calls
 
                     return calls.open_again(name, mode, lambda: self(file, mode, *args, **kwargs))
