@@ -1,4 +1,4 @@
-"""Calls back as a module is imported.
+"""Calls back as a module is imported, and keeps a fork from leaving an import stuck.
 
 Every protected process loads this at start-up, so it imports nothing that Python has not. `wrapt`
 does the same job, but importing it takes longer than starting Python five times.
@@ -6,6 +6,7 @@ does the same job, but importing it takes longer than starting Python five times
 
 from __future__ import annotations
 
+import _thread
 import os
 import sys
 
@@ -129,3 +130,36 @@ class _Loader:
 
 
 _FINDER = _Finder()
+
+
+def _forget_others_imports() -> None:
+    """Runs in a forked child, which would wait for ever for an import that another thread began.
+
+    Hooks import as they are first used, on any thread, where plain Python imports nothing. Such an
+    import is forgotten, so that the child can begin it again. The script's own are left alone.
+    """
+    locks = getattr(sys.modules["_frozen_importlib"], "_module_locks", {})
+    in_hooks = set()  # the threads; a module's lock comes after that of the module that imports it
+    for name, reference in list(locks.items()):
+        if (lock := reference()) is None or lock.owner == _thread.get_ident():
+            continue
+        spec = getattr(sys.modules.get(name), "__spec__", None)
+        if lock.owner in in_hooks or not spec or _is_for_hooks(spec):
+            del locks[name]
+            if getattr(spec, "_initializing", False):
+                in_hooks.add(lock.owner)
+                # A package that is imported again would lack the parts that it has already.
+                for part in [each for each in sys.modules if f"{each}.".startswith(f"{name}.")]:
+                    del sys.modules[part]
+
+
+def _is_for_hooks(spec: ModuleSpec) -> bool:
+    """Hooks import Surefoot, psutil and the standard library. All else comes by way of those."""
+    origin = spec.origin or ""
+    is_standard = origin.startswith(os.path.dirname(os.__file__)) and "-packages" not in origin
+    is_built_in = origin in ("built-in", "frozen")
+    return is_standard or is_built_in or spec.name.partition(".")[0] in ("surefoot", "psutil")
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_others_imports)

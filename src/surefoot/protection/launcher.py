@@ -10,6 +10,7 @@ import sys
 VARIABLE = "SUREFOOT_PROTECT"  # boot/sitecustomize.py reads it
 _PATIENCE = "SUREFOOT_PATIENCE"
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
+MIRRORS = "SUREFOOT_MIRRORS"  # tells the script's children what is being mirrored already
 
 
 def warn_only() -> bool:

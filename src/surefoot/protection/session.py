@@ -30,6 +30,8 @@ class Session:
         self.recovered_folders: set[str] = set()
         # Folders that are cheap to list again, with their time when they last had no stage.
         self.small_folders: dict[str, float | None] = {}
+        # The checkpoints that the script has open for writing, once for each `open`.
+        self.being_written: list[str] = []
         # Folders where TensorFlow cannot rename even its own new files.
         self.unrenamable_folders: set[str] = set()
         # For each checkpoint that was read, its files' sizes and times then, and its damage.

@@ -1,25 +1,32 @@
 """Hidden files that a script writes through a descriptor of its own, beside the file it named.
 
 Unlike a stage, a draft costs no folder, so there can be one for each sample of a data set. Its name
-says who made it and when, which is all that the next process needs to clear it away.
+says who made it, and for which file:
+
+    .HOST-PID-sSTARTED-NUMBER-NAME.surefoot-draft
+    .HOST-PID-sSTARTED-NUMBER-NAME.surefoot-lines-OFFSET.txt
+
+The first release wrote the time of day in place of `sSTARTED`, and had no NAME in a draft's name.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import itertools
 import os
 import re
 import shutil
 import stat
 import sys
-import time
 import zlib
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import IO, Any, NamedTuple
 
 from surefoot.storage import files, local, processes
 from surefoot.storage.staging import PRIVATE
+from surefoot.storage.system import _UNHOOKED as UNHOOKED
 
 if sys.platform == "win32":
     from surefoot.storage.windows import open_shared as open_shared
@@ -29,23 +36,26 @@ else:
         return os.open(path, flags, 0o666)
 
 
-_NAME = re.compile(r"\.([0-9a-f]{8})-([0-9]+)-([0-9]+)-[0-9]+\.surefoot-(.+)")
+_NAME = re.compile(
+    r"\.(?P<host>[0-9a-f]{8})-(?P<pid>[0-9]{1,10})-(?:s(?P<started>[0-9]{1,18})|[0-9]+)-[0-9]+"
+    r"(?:-(?P<name>.+))?\.surefoot-"
+    r"(?:draft(?P<kept>\.kept)?|lines-(?P<offset>[0-9]{1,18})(?:-(?P<log>.+))?\.txt)",
+    re.DOTALL,
+)
+_LONGEST_NAME = 180  # in bytes, of the 255 that most file systems allow
 _SHARING_VIOLATIONS = (32, 33)
 _numbers = itertools.count()
 
 
 class Draft(NamedTuple):
     path: str
-    host: str
-    pid: int
-    begun: int
-    label: str
+    target: str | None  # the path that it was for, if its name says
+    writer: Any  # for `processes.is_alive`
+    offset: int | None  # for the copy of a held log, where the new lines begin
+    is_kept: bool  # The first release has told the user where this one is.
 
-    def is_abandoned(self) -> bool:
-        if self.host == _host():
-            return not processes.was_running_at(self.pid, self.begun + 1, self.path)
-        found = os.stat(self.path)  # An empty one may be waiting for a whole run's result.
-        return bool(found.st_size) and time.time() > found.st_mtime + processes.ABANDONED_SECONDS
+    def is_writer_alive(self) -> bool | None:
+        return processes.is_alive(self.writer)
 
 
 @functools.cache
@@ -53,34 +63,65 @@ def _host() -> str:
     return f"{zlib.crc32(processes.host().encode()):08x}"
 
 
-def new_path(folder: str, label: str) -> str:
-    name = f".{_host()}-{os.getpid()}-{int(time.time())}-{next(_numbers)}{PRIVATE}{label}"
-    return os.path.join(folder, name)
+@functools.cache
+def _writer(pid: int) -> str:
+    return f"{_host()}-{pid}-s{round(processes.identity()['started'] or 0)}"
 
 
-def private_names(folder: str) -> list[str]:
-    """One bare listing, as cheap as it can be: a data set may have a folder for each sample."""
-    return [name for name in local.SYSTEM.names(folder) if PRIVATE in name]
+def new_path(target: str, *, folder: str | None = None, offset: int | None = None) -> str:
+    """Beside `target`, or in `folder`. With `offset` it is for the copy of a held log."""
+    beside, name = os.path.split(target)
+    kind = "draft" if offset is None else f"lines-{offset}.txt"
+    # A name that does not fit is left out, since a part of it may be another file's.
+    named = f"-{name}" if offset is not None or len(os.fsencode(name)) <= _LONGEST_NAME else ""
+    hidden = f".{_writer(os.getpid())}-{next(_numbers)}{named}{PRIVATE}{kind}"
+    return os.path.join(folder or beside, hidden)
 
 
-def abandoned(folder: str, names: list[str]) -> list[Draft]:
-    """The drafts among `names` whose writers are gone, oldest first."""
+def among(folder: str, names: Iterable[str]) -> list[Draft]:
+    """The drafts among a folder's names, each writer's in the order in which it made them."""
     found = []
-    for match in filter(None, map(_NAME.fullmatch, names)):
-        host, pid, begun, label = match.groups()
-        draft = Draft(os.path.join(folder, match[0]), host, int(pid), int(begun), label)
-        with contextlib.suppress(OSError):
-            if stat.S_ISREG(os.lstat(draft.path).st_mode) and draft.is_abandoned():
-                found.append(draft)
-    return sorted(found, key=lambda draft: draft.begun)
+    for name in sorted((each for each in names if PRIVATE in each), key=lambda n: (len(n), n)):
+        if not (match := _NAME.fullmatch(name)):
+            continue
+        writer = None
+        if match["host"] == _host():
+            started = int(match["started"] or 0) or None
+            writer = {**processes.with_id(int(match["pid"])), "started": started}
+        # A folder may come from anywhere, and a name in it must not lead outside.
+        target = match["name"] or match["log"] or ""
+        is_usable = target.strip(". ") and not os.path.splitdrive(target)[0]
+        path, offset = os.path.join(folder, name), match["offset"]
+        with contextlib.suppress(FileNotFoundError):
+            if stat.S_ISREG(UNHOOKED.lstat(path).st_mode):
+                meant = os.path.join(folder, target) if is_usable else None
+                start = int(offset) if offset else None
+                found.append(Draft(path, meant, writer, start, bool(match["kept"])))
+    return found
 
 
 def status(path: str) -> os.stat_result | None:
     """Of the name itself, even if it is a link. None if it is absent."""
     try:
-        return os.lstat(path)
+        found: os.stat_result = UNHOOKED.lstat(path)
     except FileNotFoundError:
         return None
+    return found
+
+
+def reading(path: str) -> IO[bytes]:
+    return io.BufferedReader(local.SYSTEM.open_existing(path))
+
+
+@contextlib.contextmanager
+def reading_back(descriptor: int) -> Iterator[IO[bytes]]:
+    """Reads through a writer's own descriptor, since a mount may make a second one wait."""
+    position = os.lseek(descriptor, 0, os.SEEK_CUR)
+    try:
+        with io.BufferedReader(io.FileIO(descriptor, closefd=False)) as file:
+            yield file
+    finally:
+        os.lseek(descriptor, position, os.SEEK_SET)
 
 
 def create(path: str, flags: int = os.O_RDWR) -> int:
@@ -130,14 +171,6 @@ def move_descriptor(descriptor: int, source: str, target: str, *, new: bool = Fa
         os.dup2(other, descriptor, inheritable=False)
     finally:
         os.close(other)
-
-
-def overwrite_from(descriptor: int, target: str) -> None:
-    with (
-        open(descriptor, "rb", closefd=False) as file,
-        open(open_shared(target, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), "wb") as sink,
-    ):
-        shutil.copyfileobj(file, sink, 4 << 20)
 
 
 def append(source: str, start: int, descriptor: int) -> None:

@@ -73,25 +73,3 @@ def is_alive(who: Any) -> bool | None:
         return None if who["started"] is None else bool(abs(started - who["started"]) < 2)
     except (psutil.Error, OSError, LookupError, TypeError, ValueError, OverflowError):
         return None
-
-
-def was_running_at(pid: int, moment: float, path: str | None = None) -> bool:
-    """Whether a process of this host lives, and is old enough to have written a file then.
-
-    Setting the clock forward makes it look younger, so having `path` open counts too.
-    """
-    import psutil
-
-    try:
-        process = psutil.Process(pid)
-        if process.status() == psutil.STATUS_ZOMBIE:
-            return False
-        if process.create_time() < moment + 2:
-            return True
-        if not path or sys.platform == "win32":  # There a process's time of birth does not move.
-            return False
-        return os.path.realpath(path) in (file.path for file in process.open_files())
-    except psutil.AccessDenied:
-        return True
-    except (psutil.Error, OverflowError, ValueError):
-        return False

@@ -117,7 +117,7 @@ class System:
             return list(_UNHOOKED.listdir(path))
 
     def is_link(self, path: str) -> bool:
-        status = os.lstat(path)
+        status = _UNHOOKED.lstat(path)
         is_junction = getattr(status, "st_reparse_tag", 0) == 0xA0000003
         return stat.S_ISLNK(status.st_mode) or is_junction
 
@@ -171,7 +171,7 @@ class System:
         return next((point for point in points if len(point) > len(mount.point)), None)
 
     def stat(self, path: str) -> FileInfo:
-        return _entry(os.stat(path))
+        return _entry(_UNHOOKED.stat(path))
 
     def free_space(self, path: str) -> int | None:
         usage = shutil.disk_usage(path)

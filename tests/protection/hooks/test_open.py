@@ -8,24 +8,25 @@ import io
 import os
 import pickle
 import shutil
-import signal
 import subprocess
 import sys
 import tarfile
 import tempfile
 import threading
-import time
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 from support import mounts
-from support.protected import names_in, run, wait_until, wait_until_tidy
+from support.protected import files_in, names_in, run, wait_until_tidy
 
-from surefoot.protection.hooks.open import diverted, rewriting, samples
+from surefoot.protection import launcher
+from surefoot.protection.hooks.open import diverted, rewriting
 from surefoot.protection.session import session
-from surefoot.storage import descriptors
+from surefoot.protection.stage import recovery
+from surefoot.storage import descriptors, drafts
 
 pytestmark = [
     pytest.mark.portable,
@@ -35,6 +36,8 @@ pytestmark = [
 posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows refuses this to plain Python")
 
 LARGE = bytes(rewriting.SMALL)
+WHOLE = pickle.dumps([b"row" * 50_000, b"end"])
+TORN = WHOLE[:100_000]
 
 
 def plain_open(*args, **kwargs):
@@ -54,6 +57,10 @@ def on_disk(path):
         diverted.update(saved)
 
 
+def aside(path, kind="earlier"):
+    return on_disk(path.parent / ".surefoot-aside" / kind / path.name)
+
+
 @pytest.fixture
 def old(tmp_path):
     (tmp_path / "last.pt").write_bytes(b"old")
@@ -62,7 +69,7 @@ def old(tmp_path):
 
 @pytest.mark.parametrize("buffering", [-1, 0, 16])
 @pytest.mark.parametrize("mode", ["wb", "w+b"])
-def test_it_is_a_real_file_that_is_published_when_closed(old, mode, buffering):
+def test_it_is_a_real_file_that_leaves_nothing_behind_when_closed(old, mode, buffering):
     with plain_open(old.with_name("plain"), mode, buffering) as usual:
         file = open(old, mode, buffering)  # noqa: SIM115
         assert isinstance(file, type(usual))
@@ -74,7 +81,7 @@ def test_it_is_a_real_file_that_is_published_when_closed(old, mode, buffering):
     file.write(b"n")
     file.flush()
     assert (old.read_bytes(), old.stat().st_size, os.path.getsize(old)) == (b"new\0\1", 5, 5)
-    assert on_disk(old) == b"old"
+    assert aside(old) == b"old"
     file.close()
     file.close()
     assert (on_disk(old), names_in(old.parent)) == (b"new\0\1", ["last.pt", "plain"])
@@ -173,6 +180,7 @@ def test_a_failed_save_spares_the_old_file_and_one_in_a_handler_succeeds(tmp_pat
     path.write_bytes(b"old")
     with contextlib.suppress(ZeroDivisionError):
         save(path, Bomb())
+    gc.collect()
     assert on_disk(path) == b"old" and "earlier version stands" in said()
     try:
         raise KeyboardInterrupt
@@ -190,17 +198,17 @@ def test_saving_again_in_the_handler_of_a_failed_save_is_protected_too(old):
         with open(old, "wb") as file:
             file.write(b"new")
             assert on_disk(old) == b"old"
-    assert (on_disk(old), names_in(old.parent)) == (b"new", ["last.pt"])
+    assert (on_disk(old), files_in(old.parent)) == (b"new", [old])
 
 
-def test_an_exception_that_is_dealt_with_ends_a_file_well(old):
+def test_after_an_exception_a_file_of_no_known_format_takes_the_name(old):
     file = open(old, "wb")  # noqa: SIM115
     try:
         file.write(b"all there is")
         raise KeyboardInterrupt
     except KeyboardInterrupt:
         file.close()
-    assert on_disk(old) == b"all there is"
+    assert (on_disk(old), aside(old)) == (b"all there is", b"old")
 
     def sink():
         with open(old, "wb") as file:
@@ -210,52 +218,66 @@ def test_an_exception_that_is_dealt_with_ends_a_file_well(old):
     next(writer := sink())
     writer.send(b"sent")
     writer.close()
-    assert on_disk(old) == b"sent"
+    assert (on_disk(old), aside(old), aside(old, "unfinished")) == (
+        b"sent",
+        b"old",
+        b"all there is",
+    )
+    old.write_bytes(b"clean")
+    assert names_in(old.parent) == ["last.pt"]
 
 
-def test_exiting_in_the_block_saves_unless_a_signal_did_it(old):
-    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    try:
-        with pytest.raises(SystemExit), open(old, "wb") as file:
-            file.write(b"torn")
-            signal.raise_signal(signal.SIGTERM)
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-    assert on_disk(old) == b"old"
+@pytest.mark.parametrize(
+    ("content", "named", "earlier", "unfinished"),
+    [
+        (WHOLE, WHOLE, b"old", None),
+        (WHOLE + TORN, WHOLE + TORN, b"old", None),
+        (TORN, b"old", None, TORN),
+        (b"", b"old", None, None),
+    ],
+    ids=["whole", "log", "torn", "empty"],
+)
+def test_the_contents_decide_once_an_exception_has_ended_a_file(
+    old, said, content, named, earlier, unfinished
+):
     with pytest.raises(SystemExit), open(old, "wb") as file:
-        file.write(b"done")
+        file.write(content)
         sys.exit()
-    assert on_disk(old) == b"done"
+    assert (on_disk(old), aside(old), aside(old, "unfinished")) == (named, earlier, unfinished)
+    assert (".surefoot-aside" in said()) == bool(content)
 
 
-def test_a_failed_new_file_appears_only_if_small_and_can_be_removed_either_way(tmp_path):
-    for content, expected in ((b"part", b"part"), (LARGE, None)):
+def test_a_dropped_file_replaces_the_earlier_one_only_with_a_whole_record(old):
+    for content, named in ((TORN, b"old"), (b"", b"old"), (WHOLE, WHOLE), (b"raw", b"raw")):
+        open(old, "wb").write(content)  # noqa: SIM115
+        assert on_disk(old) == named
+    assert names_in(old.parent) == ["last.pt"]
+
+
+def test_an_npz_that_an_old_numpy_drops_spares_the_earlier_one(tmp_path):
+    (path := tmp_path / "last.npz").write_bytes(b"old")
+    zipfile.ZipFile(path, "w").writestr("first.npy", b"1")
+    assert on_disk(path) == b"old"
+
+
+def test_a_failed_file_takes_a_name_that_has_no_whole_earlier_one(tmp_path):
+    for content in (TORN, TORN[:-1]):
         with pytest.raises(KeyError), open(tmp_path / "new.pt", "wb") as file:
             file.write(content)
             raise KeyError
-        assert on_disk(tmp_path / "new.pt") == expected
-        os.remove(tmp_path / "new.pt")
-        assert names_in(tmp_path) == []
+        assert on_disk(tmp_path / "new.pt") == content
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="A deleted file cannot be kept there")
-@pytest.mark.parametrize("name", ["last.pt", "new.zip"])
+@pytest.mark.parametrize("name", ["last.pt", "new.pkl"])
 @pytest.mark.parametrize("mode", ["ab", "r+b"])
-@pytest.mark.parametrize("asks_the_size", [False, True])
-def test_a_download_that_breaks_off_can_be_continued(old, name, mode, asks_the_size):
-    path, whole = old.with_name(name), b"old" + LARGE + b"end"
-    done = len(whole) - 3
-    with contextlib.suppress(ConnectionError), open(path, "wb") as file:
-        file.write(whole[:done])
+def test_a_download_that_breaks_off_can_be_continued(old, name, mode):
+    with contextlib.suppress(ConnectionError), open(path := old.with_name(name), "wb") as file:
+        file.write(TORN)
         raise ConnectionError
-    assert names_in(old.parent) == ["last.pt"]
-    if asks_the_size:
-        done = path.stat().st_size if path.exists() else 0
-    with open(path, mode if done else "ab") as file:
-        file.seek(done)
-        file.write(whole[done:])
-    is_whole = on_disk(path) == whole
-    assert is_whole
+    with open(path, mode) as file:
+        file.seek(len(TORN))
+        file.write(WHOLE[len(TORN) :])
+    assert on_disk(path) == WHOLE and b"old" in (aside(old), on_disk(old))
 
 
 @pytest.mark.parametrize("take", [pickle.load, next])
@@ -265,16 +287,6 @@ def test_a_new_file_is_whole_when_its_source_runs_out(tmp_path, take):
         while True:
             pickle.dump(take(source), file)
     assert len(on_disk(path) or b"") > len(LARGE)
-
-
-def test_what_took_long_to_write_is_kept_aside(old, monkeypatch, said):
-    monkeypatch.setattr(rewriting, "WORTH_KEEPING_SECONDS", -1)
-    with pytest.raises(KeyError), open(old, "wb") as file:
-        file.write(b"hours of episodes")
-        raise KeyError
-    [kept] = old.parent.glob("*.kept")
-    assert (on_disk(old), kept.read_bytes()) == (b"old", b"hours of episodes")
-    assert kept.name in said()
 
 
 def test_only_small_new_files_are_spared_the_flush(old, monkeypatch):
@@ -292,20 +304,6 @@ def test_only_small_new_files_are_spared_the_flush(old, monkeypatch):
     old.write_bytes(b"12")
     assert len(LARGE) in flushed and 2 in flushed
     assert session.report._saves["open"] == before + 3
-
-
-def test_a_data_set_is_written_plainly_and_a_checkpoint_beside_it_is_not(tmp_path, monkeypatch):
-    def is_staged(name):
-        with open(tmp_path / name, "wb") as file:
-            file.write(b"sample")
-            return bool(diverted)
-
-    monkeypatch.setattr(samples, "LONGEST_PAUSE_SECONDS", 60)
-    staged = [is_staged(f"{number}.npy") for number in range(25)]
-    assert all(staged[:20]) and not any(staged[21:])
-    assert is_staged("model.npy") and is_staged("3.npy")
-    monkeypatch.setattr(samples, "LONGEST_PAUSE_SECONDS", 0)
-    assert is_staged("25.npy")
 
 
 def forks(path, file):
@@ -336,12 +334,12 @@ def appends(path, file):
 MEDDLING = {
     "stat": lambda path, file: (path.exists(), path.is_file(), os.lstat(path).st_size),
     "access": lambda path, file: os.access(path, os.R_OK),
-    "list": lambda path, file: sorted(os.listdir(path.parent)),
-    "glob": lambda path, file: [each.name for each in path.parent.glob("*")],
+    "list": lambda path, file: sorted(n for n in os.listdir(path.parent) if n[0] != "."),
+    "glob": lambda path, file: sorted(each.name for each in path.parent.glob("[!.]*")),
     "chmod": lambda path, file: path.chmod(0o640),
     "copy": lambda path, file: bool(shutil.copy2(path, path.with_name("best.pt"))),
     "twice": lambda path, file: path.write_bytes(b"second writer"),
-    "text": lambda path, file: path.read_text(),
+    "text": lambda path, file: path.read_text("latin-1"),
     "append": appends,
     "chdir": lambda path, file: os.chdir(path.parent.parent),
 }
@@ -373,11 +371,13 @@ def test_meddling_with_the_path_while_it_is_open_is_as_in_plain_python(
         for name in ("other",) if is_new else ("other", "last.pt"):
             (folder / name).write_text("old")
         with opener("last.pt", "wb") as file:
-            file.write(b"new")
+            file.write(TORN)  # Flushing this shows nothing.
             file.flush()
             monkeypatch.chdir(top)
             result = (MEDDLING | POSIX_MEDDLING)[how](folder / "last.pt", file)
             file.write(b" end")
+        if how == "move folder":  # What was aside has moved with it, and waits for a save there.
+            shutil.rmtree(top / "moved/.surefoot-aside", ignore_errors=True)
         wait_until_tidy(top)
         found = [each for each in top.rglob("*") if each.is_file()]
         return result, {e.relative_to(top): (e.read_bytes(), e.stat().st_mode) for e in found}
@@ -392,9 +392,10 @@ def test_a_temporary_name_that_is_then_moved(old):
 
 
 def test_a_library_that_writes_by_the_path_of_the_open_file(old):
+    code = "import sys; open(input(), 'wb').write(b'by path')"
+    helper = subprocess.Popen([sys.executable, "-IS", "-c", code], stdin=subprocess.PIPE, text=True)
     with open(old, "wb") as file:
-        code = "import os; open(os.environ['TARGET'], 'wb').write(b'by path')"
-        subprocess.run([sys.executable, "-IS", "-c", code], env={**os.environ, "TARGET": file.name})
+        helper.communicate(file.name)
         assert old.read_bytes() == b"by path"
     assert (on_disk(old), names_in(old.parent)) == (b"by path", ["last.pt"])
 
@@ -406,24 +407,61 @@ def test_a_save_in_the_background_stays_protected_while_the_folder_is_listed(old
         assert on_disk(old) == b"old"
 
 
-def test_a_stream_takes_its_name_and_a_slow_save_does_not(old, monkeypatch):
-    monkeypatch.setattr(rewriting, "STREAM_SECONDS", 0.05)
+def test_a_flush_gives_the_name_to_a_whole_record_and_not_to_a_part(old):
     with open(old, "wb") as file:
-        with session.backlog.lock:
-            file.write(b"header")
-            file.flush()
-            for _ in range(5):
-                file.write(b".")
-                session.backlog.retry()
-                time.sleep(0.03)
-            assert on_disk(old) == b"old"
+        file.write(TORN)
         file.flush()
-        wait_until(lambda: not diverted)
-        assert on_disk(old) == b"header....."
-        file.write(b"more")
+        session.backlog.retry()  # Surefoot's own looks show nothing either.
+        assert on_disk(old) == b"old"
+        file.write(WHOLE[len(TORN) :])
         file.flush()
-        assert on_disk(old) == b"header.....more"
+        assert (on_disk(old), aside(old)) == (WHOLE, b"old")
     assert names_in(old.parent) == ["last.pt"]
+
+
+def test_without_hard_links_one_flushed_record_waits_and_a_log_does_not(old, monkeypatch):
+    monkeypatch.setattr("surefoot.storage.files.hard_link", lambda *_: False)
+    with open(old, "wb") as file:
+        for expected in (b"old", WHOLE * 2):
+            file.write(WHOLE)
+            file.flush()
+            assert on_disk(old) == expected
+        assert aside(old) == b"old"
+
+
+@pytest.mark.parametrize("write", [pickle.dump, lambda row, file: np.save(file, row)])
+def test_a_new_file_takes_its_name_as_it_goes_on_after_a_whole_record(tmp_path, write):
+    with open(path := tmp_path / "rows.th", "wb") as file:
+        write(np.ones(100_000), file)
+        assert on_disk(path) is None
+        write(np.ones(100_000), file)
+        assert len(on_disk(path)) > 1_600_000
+
+
+def test_a_reader_takes_the_earlier_file_in_place_of_a_torn_one(old, said):
+    with contextlib.suppress(KeyError), open(old, "wb") as file:
+        file.write(TORN)
+        assert old.exists() and old.read_bytes() == TORN  # Its writer finds what it has written.
+        raise KeyError
+    assert (old.read_bytes(), on_disk(old)) == (b"old", TORN) and "is unfinished" in said()
+    assert Path(recovery.readable(old)).read_bytes() == b"old"
+
+
+@posix
+def test_a_file_that_a_mirror_has_pinned_is_not_written_into(old, monkeypatch):
+    monkeypatch.setenv(launcher.MIRRORS, "{}")
+    os.link(old, pinned := old.with_name("pinned"))
+    old.write_bytes(b"new")
+    assert (on_disk(old), on_disk(pinned)) == (b"new", b"old")
+
+
+def test_a_folder_is_not_emptied_while_another_thread_writes_there(tmp_path):
+    (folder := tmp_path / "out").mkdir()
+    with open(folder / "new.pt", "wb") as file:
+        file.write(b"new")
+        with ThreadPoolExecutor(1) as pool:  # That thread's listings hide the draft.
+            assert isinstance(pool.submit(os.rmdir, folder).exception(), OSError)
+    assert on_disk(folder / "new.pt") == b"new"
 
 
 def test_errors_are_plain_pythons(old):
@@ -453,11 +491,12 @@ def test_what_is_left_alone(old):
     assert is_plain(open(old.with_name("a.png"), "wb"))  # noqa: SIM115
     for mode in ("w", "ab", "r+b"):
         assert is_plain(open(old, mode))  # noqa: SIM115
-    old.write_bytes(b"old")
-    inode = old.stat().st_ino
-    np.memmap(old, "u1", "w+", shape=3)[:] = 7
-    gc.collect()
-    assert (on_disk(old), old.stat().st_ino) == (b"\7\7\7", inode)
+
+
+def test_a_mapped_array_is_written_to_the_file_that_has_the_name(old):
+    (mapped := np.memmap(old, "u1", "w+", shape=3))[:] = 7
+    mapped.flush()
+    assert (on_disk(old), names_in(old.parent)) == (b"\7\7\7", ["last.pt"])
 
 
 @posix
@@ -514,7 +553,7 @@ def test_the_end_of_a_script(tmp_path):
     for name in names:
         (tmp_path / name).write_bytes(b"old")
     code = """if True:
-        import atexit, threading
+        import atexit, pickle, threading
         atexit.register(lambda: open("handler.pt", "wb").write(b"new"))
         left = open("left.pt", "wb")
         left.write(b"new")
@@ -526,14 +565,27 @@ def test_the_end_of_a_script(tmp_path):
         threading.Thread(target=save, daemon=True).start()
         begun.wait()
         def dump(file):
-            file.write(b"torn")
+            file.write(pickle.dumps(bytes(99))[:50])
             raise KeyError
         dump(open("failing.pt", "wb"))
     """
     result = script(tmp_path, code)
-    assert result.returncode == 1 and "2 by open" in result.stderr, result.stderr
+    assert result.returncode == 1 and "1 by open" in result.stderr, result.stderr
     assert [on_disk(tmp_path / name) for name in names] == [b"old", b"old", b"new", b"new"]
-    assert names_in(tmp_path) == names
+    assert aside(tmp_path / "left.pt") == b"old" and not list(tmp_path.glob("*draft"))
+
+
+def test_files_that_a_script_never_closes_are_finished_as_in_plain_python(tmp_path):
+    for name in ("left.pkl", "left.zip"):
+        (tmp_path / name).write_bytes(b"old")
+    code = """if True:
+        import pickle, zipfile
+        pickle.dump(7, left := open("left.pkl", "wb"))
+        (archive := zipfile.ZipFile("left.zip", "w")).writestr("first", b"1")
+    """
+    assert script(tmp_path, code).returncode == 0
+    assert pickle.loads(on_disk(tmp_path / "left.pkl")) == 7 and not aside(tmp_path / "left.pkl")
+    assert zipfile.ZipFile(io.BytesIO(on_disk(tmp_path / "left.zip"))).read("first") == b"1"
 
 
 @posix
@@ -555,30 +607,27 @@ def test_what_a_pools_worker_has_flushed_outlives_the_pool(tmp_path):
     assert on_disk(tmp_path / "results.pkl") == b"result"
 
 
-def test_a_kill_spares_old_files_and_streams_and_the_next_process_tidies_up(old):
+def test_a_kill_spares_old_files_and_logs_and_the_next_save_tidies_up(old, said):
     code = """if True:
-        import os, pickle, time
-        from surefoot.protection.hooks.open import diverted, rewriting
-        rewriting.STREAM_SECONDS = 0.1
+        import os, pickle
         log = open("episodes.pkl", "wb")
-        while diverted:
-            log.write(b".")
-            log.flush()
-            time.sleep(0.05)
         log.write(b"last")
         log.flush()
-        files = [open(name, "wb") for name in ("last.pt", "new.pt")]
-        for file in files:
-            file.write(bytes(100_000))
+        files = [open(name, "wb") for name in ("last.pt", "raw.bin", "torn.pkl")]
+        for file, content in zip(files, (b"1", b"2", pickle.dumps(bytes(999_999))[:50])):
+            file.write(content + bytes(100_000))
         os.kill(os.getpid(), 9)
     """
     (folder := old.parent / "run").mkdir()
     old = old.rename(folder / "last.pt")
     assert script(folder, code).returncode
-    assert on_disk(old) == b"old" and on_disk(folder / "episodes.pkl").endswith(b".last")
-    assert len(names_in(folder)) == 4
-    assert old.read_bytes() == b"old"
-    assert names_in(folder) == ["episodes.pkl", "last.pt"]
+    assert (old.read_bytes(), on_disk(folder / "episodes.pkl")) == (b"old", b"last")
+    assert len(list(folder.glob("*.surefoot-draft"))) == 3  # A reader settles nothing.
+    with open(old, "wb") as file:
+        file.write(b"new")
+        assert aside(old, "unfinished") == b"1" + bytes(100_000)
+    [raw] = folder.glob(".*")
+    assert raw.read_bytes() == b"2" + bytes(100_000) and raw.name in said()
 
 
 KILLED = """if True:
@@ -618,4 +667,46 @@ def test_a_kill_while_a_library_writes_leaves_the_earlier_save(tmp_path):
     loaded = [joblib.load(tmp_path / name) for name in ("agent.pkl", "best.pt", "model.joblib")]
     loaded += [np.load(tmp_path / "state.npz")["w"], np.load(tmp_path / "best.npy")]
     assert [each[-1] for each in loaded] == [1] * 5
-    assert not list(tmp_path.glob(".*"))
+    script(tmp_path, "open('other.pkl', 'wb').close()")
+    kept = sorted(path.name.split("-")[4] for path in tmp_path.glob(".*"))
+    assert kept == ["model.joblib.surefoot", "state.npz.surefoot"]  # The others are proved useless.
+
+
+@posix
+def test_other_processes_can_fill_a_file_that_is_given_its_size(old):
+    code = "file = open(input(), 'r+b'); file.seek(2); file.write(b'12')"
+    helper = subprocess.Popen([sys.executable, "-IS", "-c", code], stdin=subprocess.PIPE, text=True)
+    with open(old, "wb") as file:
+        file.truncate(4)
+        helper.communicate(file.name)
+    assert (on_disk(old), names_in(old.parent)) == (b"\0\00012", ["last.pt"])
+
+
+def test_records_that_a_daemon_thread_has_written_take_the_name(tmp_path):
+    (path := tmp_path / "rows.pkl").write_bytes(b"old")
+    code = """if True:
+        import pickle, threading
+        written = threading.Event()
+        def collect():
+            with open("rows.pkl", "wb") as file:
+                file.write(pickle.dumps(7))
+                written.set()
+                threading.Event().wait()
+        threading.Thread(target=collect, daemon=True).start()
+        written.wait()
+    """
+    assert script(tmp_path, code).returncode == 0
+    assert (pickle.loads(on_disk(path)), aside(path)) == (7, b"old")
+
+
+@pytest.mark.parametrize("is_this_host", [False, True])
+def test_drafts_of_the_first_release_go_only_on_proof(tmp_path, is_this_host):
+    host = Path(drafts.new_path("any")).name[1:9] if is_this_host else "00000000"
+    for path in (Path(__file__).parents[2] / "fixtures/drafts-1").iterdir():
+        shutil.copyfile(path, tmp_path / path.name.replace("00000000", host))
+    assert script(tmp_path, "open('other.pkl', 'wb').close()").returncode == 0
+    left = sorted(path.read_bytes()[:4] for path in tmp_path.glob(".*"))
+    if is_this_host:  # The torn pickle has gone, and the log has its lines.
+        assert (left, (tmp_path / "log.csv").read_bytes()) == ([b"kept", b"raw "], b"1\n2\n")
+    else:
+        assert left == [b"1\n2\n", b"kept", b"raw ", b"\x80\x04B\x20"]

@@ -13,6 +13,7 @@ from surefoot.protection.disposal.aside import (
     aside_version,
     drop_unfinished,
     drop_versions,
+    move,
     set_aside,
 )
 from surefoot.protection.disposal.asked import (
@@ -49,6 +50,7 @@ __all__ = [
     "drop_versions",
     "is_deleted",
     "is_hidden",
+    "move",
     "revive_folder",
     "set_aside",
 ]

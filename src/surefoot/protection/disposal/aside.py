@@ -50,12 +50,13 @@ def set_aside(path: str, kind: Kind, *, source: str | None = None, link: bool = 
         delete_own(place)
     disk.make_folders(os.path.dirname(place))
     if not (link and files.hard_link(source, place)):
-        _move(source, place)
+        move(source, place)
     disk.flush_folder(os.path.dirname(place))
     return place
 
 
-def _move(source: str, target: str) -> None:
+def move(source: str, target: str) -> None:
+    """Where storage cannot rename, the source goes once its copy is flushed."""
     disk = session.disk
     try:
         disk.rename(source, target)
@@ -65,7 +66,7 @@ def _move(source: str, target: str) -> None:
         if disk.is_real_folder(source):
             disk.make_folders(target)
             for name in disk.all_names(source):
-                _move(disk.join(source, name), disk.join(target, name))
+                move(disk.join(source, name), disk.join(target, name))
             disk.remove_if_empty(source)
         else:
             disk.copy(source, target)

@@ -15,7 +15,7 @@ from surefoot._text import quoted
 from surefoot.protection.destinations import identity
 from surefoot.protection.report import holder
 from surefoot.protection.session import session
-from surefoot.storage import local, staging
+from surefoot.storage import drafts, local, staging
 
 TOMBSTONE = ".surefoot-deleted"  # after a dot and the file's name
 
@@ -170,6 +170,8 @@ def delete_hidden(folder: str) -> bool:
     names = disk.names(folder)
     stages = [staging.Stage(disk.child(folder), n) for n in filter(staging.NAME.fullmatch, names)]
     if any(stage.is_sealed() or stage.is_writer_alive() for stage in stages):
+        return False
+    if any(draft.is_writer_alive() for draft in drafts.among(folder, names)):
         return False
     for path in (disk.join(folder, name) for name in names):
         if disk.is_real_folder(path):

@@ -13,10 +13,14 @@ from surefoot.protection.importing import Replacement
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 # Folders of the script's that hold only the beginning of a save: real paths, by their last part.
 unfinished: dict[str, set[str]] = {}
+
+# Each is told of a folder that the script is about to list.
+watchers: list[Callable[[Any], None]] = []
 
 _this_thread = _thread._local()
 
@@ -43,13 +47,20 @@ def _is_hidden(folder: Any, name: Any) -> bool:
     return is_ours and not getattr(_this_thread, "sees_all", False)
 
 
+def _announce(folder: Any) -> None:
+    for watcher in watchers:
+        watcher(folder)
+
+
 class _ListDir(Replacement):
     def __call__(self, path: Any = None) -> list[Any]:
+        _announce(path)
         return [name for name in self.__wrapped__(path) if not _is_hidden(path, name)]
 
 
 class _ScanDir(Replacement):
     def __call__(self, path: Any = None) -> _Entries:
+        _announce(path)
         return _Entries(path, self.__wrapped__(path))
 
 

@@ -25,7 +25,7 @@ from surefoot.errors import PathError, SaveError
 from surefoot.protection import launcher
 from surefoot.storage import paths, processes
 
-_VARIABLE = "SUREFOOT_MIRRORS"  # tells the script's children what is being mirrored already
+_VARIABLE = launcher.MIRRORS
 _ROOT = os.path.dirname(os.path.dirname(os.path.abspath(errors.__file__)))
 # The working directory is taken off the path, since a script's `random.py` may lie there.
 _SERVICE = (

@@ -5,16 +5,19 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from surefoot._text import cause, quoted
 from surefoot.errors import SurefootError
 from surefoot.protection import destinations, disposal, outage
 from surefoot.protection.session import session
 from surefoot.protection.stage import transaction
-from surefoot.storage import local, retry, staging
+from surefoot.storage import drafts, local, retry, staging
 from surefoot.storage.explaining import unreadable
 from surefoot.storage.staging import HeldError, Stage
+
+if TYPE_CHECKING:
+    from surefoot.codec.wholeness import Record
 
 _FEW_NAMES = 1000
 
@@ -161,6 +164,34 @@ def staged_version(path: str, *, pin: bool = True) -> str | None:
     return None
 
 
+def first_record(path: str) -> Record:
+    """A file that cannot be read is of no known format, so nothing is deleted for its sake."""
+    from surefoot.codec import wholeness
+
+    try:
+        with drafts.reading(path) as file:
+            return wholeness.first_record(file)
+    except OSError:
+        return wholeness.UNKNOWN
+
+
+def earlier_version(path: str) -> str | None:
+    """Where the last clean version of a file lies aside, if the file has no whole record."""
+    with contextlib.suppress(OSError):
+        if session.disk.is_link(path):  # It was written through the link.
+            path = os.path.realpath(path)
+        if path in session.being_written:  # The script expects what it has written so far.
+            return None
+        earlier = disposal.aside_version(path, disposal.EARLIER)
+        if earlier and not first_record(path).is_whole and first_record(earlier).is_whole:
+            session.report.warn(
+                f"{quoted(path)} is unfinished, so its earlier version is read in its place, "
+                f"from {quoted(earlier)}."
+            )
+            return earlier
+    return None
+
+
 def readable(path: Any) -> Any:
     """What to give a library's loader in place of `path`: as a rule, `path` itself."""
     path = destinations.respelt(path)
@@ -176,7 +207,7 @@ def readable(path: Any) -> Any:
             recover_around(whole, again=has_changed or not entry or entry.is_folder)
 
     outage.outlast(whole, look)
-    return staged_version(whole) or path
+    return staged_version(whole) or earlier_version(whole) or path
 
 
 @contextlib.contextmanager

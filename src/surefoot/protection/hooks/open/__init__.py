@@ -23,7 +23,7 @@ _PICKLES = (".pkl", ".pickle", ".joblib")
 SUFFIXES = (
     *(".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".npy", ".npz", ".zip", ".h5", ".hdf5"),
     *(".keras", ".msgpack", ".onnx", ".pb", ".tflite", ".gguf", ".ubj", ".eqx", ".nemo"),
-    *(".pdparams", ".pdopt", ".model", ".weights", ".dill", ".sav", *_PICKLES),
+    *(".pdparams", ".pdopt", ".model", ".weights", ".th", ".dill", ".sav", *_PICKLES),
     *(".pth.tar", ".pt.tar", ".ckpt.tar", ".pt.gz", ".pth.gz", ".npy.gz"),
     *(suffix + packing for suffix in _PICKLES for packing in (".gz", ".bz2", ".xz", ".z")),
 )

@@ -1,45 +1,68 @@
 """What a killed process left in a folder, which is looked for when a file there is first opened."""
 
+from __future__ import annotations
+
 import contextlib
+import os
 
 from surefoot._text import quoted
+from surefoot.protection import destinations, disposal
 from surefoot.protection.hooks.open import logs
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery
-from surefoot.storage import drafts
+from surefoot.storage import drafts, local, staging
 
-# A draft that grew for so long was hardly one save. It may be a log that was never flushed.
-_LONGEST_SAVE_SECONDS = 300.0
+_FEW_NAMES = 1000
+
+# Whether a file may have an earlier version aside, by its folder as the script spells it.
+_visited: dict[str, bool] = {}
+# The drafts of dead writers, by their folder, until the script first saves there.
+_found: dict[str, list[drafts.Draft]] = {}
+# Those that may be of use, by the file that each was for, until the script saves that again.
+_kept: dict[str, list[drafts.Draft]] = {}
 
 
-def tidy(folder: str, *, recover: bool = True) -> None:
-    with contextlib.suppress(OSError):  # `open` itself reports a folder that cannot be used.
-        if not (names := drafts.private_names(folder)):
-            return
-        for draft in drafts.abandoned(folder, names):
-            if draft.label == "draft":
-                _clear_away(draft)
+def visit(name: str) -> bool:
+    """False in a large folder with nothing aside, so that reading a data set costs no more."""
+    folder = name[: max(name.rfind("/"), name.rfind(os.sep)) + 1]
+    if folder not in _visited:
+        _visited[folder] = True
+        with contextlib.suppress(OSError, ValueError):  # `open` reports a folder that is unusable.
+            names = find(whole := destinations.absolute(folder or "."))
+            _visited[folder] = len(names) < _FEW_NAMES or disposal.ASIDE in names
+            if any(staging.PRIVATE in each for each in names):
+                recovery.recover(whole)
+    return _visited[folder]
+
+
+def find(folder: str) -> list[str]:
+    """One bare listing, which it returns: a data set may have a folder for each sample."""
+    names = local.SYSTEM.names(folder)
+    for draft in drafts.among(folder, names):
+        if draft.is_writer_alive() is False and not draft.is_kept:
+            if draft.offset is None:
+                _found.setdefault(folder, []).append(draft)
             else:
                 logs.adopt(draft)
-        if recover:
-            recovery.recover(folder)
+    return names
 
 
-def _clear_away(draft: drafts.Draft) -> None:
-    entry = session.disk.find(draft.path)
-    if entry and entry.size and entry.modified - draft.begun > _LONGEST_SAVE_SECONDS:
-        session.report.warn(
-            f"An earlier process was killed while it had a file open. What it had written is at "
-            f"{quoted(keep(draft.path))}. Delete that if you do not need it."
-        )
-    else:
-        session.disk.delete_leftover(draft.path)
-
-
-def keep(draft: str) -> str:
-    """Gives a draft a name that nothing clears away, and returns where it is."""
-    try:
-        session.disk.rename(draft, f"{draft}.kept")
-    except OSError:
-        return draft
-    return f"{draft}.kept"
+def settle(path: str) -> None:
+    """The script is about to save `path`. A reader settles nothing."""
+    for draft in _found.pop(os.path.dirname(path), ()):
+        if recovery.first_record(draft.path).is_useless:
+            disposal.delete_own(draft.path)
+        elif draft.target:
+            _kept.setdefault(draft.target, []).append(draft)
+        if drafts.status(draft.path) and draft.target != path:
+            session.report.warn(
+                f"A process was killed while it had a file open. What it had written is at "
+                f"{quoted(draft.path)}, and `surefoot repair` gives that a name."
+            )
+    for draft in _kept.pop(path, ()):
+        with contextlib.suppress(OSError):  # Another rank may have been quicker.
+            where = disposal.set_aside(path, disposal.UNFINISHED, source=draft.path)
+            session.report.warn(
+                f"A process was killed while it wrote {quoted(path)}. What it had written is at "
+                f"{quoted(where)}, until that file is next saved in full."
+            )

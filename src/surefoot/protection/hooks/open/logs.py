@@ -9,18 +9,17 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-import re
 import threading
 import weakref
 from typing import Any
 
 from surefoot._text import quoted
-from surefoot.protection.hooks.open import diversions, publishing
+from surefoot.protection import disposal
+from surefoot.protection.hooks.open import diversions
 from surefoot.protection.report import holder
 from surefoot.protection.session import session
 from surefoot.storage import descriptors, drafts, local
 
-_LABEL = re.compile(r"lines-([0-9]{1,18})-([^\\/:]+)\.txt")
 _APPENDING = os.O_RDWR | os.O_APPEND
 
 
@@ -35,7 +34,8 @@ class HeldLog:
         self._is_over = False
         self._raw_files: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
         self._files: weakref.WeakSet[Any] = weakref.WeakSet()
-        diversions.add(self, path)
+        self.paths = {path}
+        diversions.add(self)
         session.backlog.add(self)
 
     def open(self, file: str | bytes, mode: str, buffering: int, text: dict[str, Any]) -> Any:
@@ -64,7 +64,8 @@ class HeldLog:
         with session.backlog.lock, self.lock:
             if self._is_over:
                 return
-            descriptor = drafts.open_shared(self.path, _APPENDING | os.O_CREAT)
+            with diversions.unheard():
+                descriptor = drafts.open_shared(self.path, _APPENDING | os.O_CREAT)
             try:
                 drafts.append(self._copy, self._start, descriptor)
                 self._is_over = True
@@ -76,8 +77,7 @@ class HeldLog:
                 descriptors.flush_descriptor(descriptor)
             finally:
                 os.close(descriptor)
-            with contextlib.suppress(OSError):  # It is renamed first, in case a reader has it open.
-                session.disk.delete(self._copy)
+            disposal.delete_own(self._copy)
 
     def attempt(self, *, last: bool) -> bool:
         for file in list(self._files) if last else ():
@@ -98,12 +98,6 @@ class HeldLog:
     def has_descriptor(self, descriptor: int) -> bool:
         return False
 
-    def is_flushed(self) -> bool:
-        return True
-
-    def disown(self) -> None:
-        """Windows does not fork."""
-
 
 class FileIO(io.FileIO):
     """It writes and closes only while its descriptor is not being moved to the log."""
@@ -119,14 +113,9 @@ class FileIO(io.FileIO):
             super().close()
 
 
-def _copy_path(path: str, start: int) -> str:
-    folder, name = os.path.split(path)
-    return drafts.new_path(folder, f"lines-{start}-{name}.txt")
-
-
 def divert(path: str) -> HeldLog:
     start = session.disk.stat(path).size
-    copy, is_whole = _copy_path(path, start), True
+    copy, is_whole = drafts.new_path(path, offset=start), True
     descriptor = drafts.create(copy)
     try:
         try:
@@ -135,7 +124,7 @@ def divert(path: str) -> HeldLog:
             is_whole = False
         os.ftruncate(descriptor, start)
     except OSError:
-        publishing.discard(copy)
+        disposal.delete_own(copy)
         raise
     finally:
         os.close(descriptor)
@@ -149,14 +138,13 @@ def divert(path: str) -> HeldLog:
 
 def adopt(draft: drafts.Draft) -> None:
     """Takes over the lines that an earlier process had to leave."""
-    if not (label := _LABEL.fullmatch(draft.label)):
+    if not (path := draft.target) or (start := draft.offset) is None:
         return
-    path, start = os.path.join(os.path.dirname(draft.path), label[2]), int(label[1])
     # A folder may come from anywhere, and must not have lines added to a file outside it.
     if session.disk.is_link(path) or diversions.find(path):
         return
     with contextlib.suppress(OSError):
-        copy = _copy_path(path, start)
+        copy = drafts.new_path(path, offset=start)
         local.SYSTEM.rename(draft.path, copy)  # Of several processes, one succeeds.
         is_whole = session.disk.read(copy, 1) != b"\0"
         HeldLog(path, copy, start, is_whole=is_whole).reveal()

@@ -1,4 +1,8 @@
-"""A checkpoint that a script rewrites through `open`: it goes to a draft until it is closed."""
+"""A checkpoint that a script rewrites through `open`, from its draft to its name.
+
+It may be one save or a log, and only its contents can tell. docs/unchanged-scripts.md has the table
+that this follows.
+"""
 
 from __future__ import annotations
 
@@ -8,86 +12,84 @@ import io
 import os
 import sys
 import threading
-import time
 import weakref
-from collections import deque
 from typing import Any
 
 from surefoot import _exit
 from surefoot._text import cause, quoted
+from surefoot.codec import wholeness
 from surefoot.errors import SurefootError
-from surefoot.protection import failures, rescue
-from surefoot.protection.hooks.open import (
-    continuing,
-    diversions,
-    leftovers,
-    publishing,
-    samples,
-    unwinding,
-)
+from surefoot.protection import destinations, disposal, failures, importing, launcher, rescue
+from surefoot.protection.hooks.open import diversions, file_objects, leftovers, publishing
 from surefoot.protection.session import session
-from surefoot.protection.sets import seal as sealing
+from surefoot.protection.stage import recovery
 from surefoot.storage import descriptors, drafts, files, local, retry
 
 # A new file below this size is taken for a sample of a data set, and is spared the flush.
 SMALL = 1 << 20
-# A flushed file is watched for so long before it is taken for a stream.
-STREAM_SECONDS = 2.0
-# One that grows by more in that time is a save, unless it goes on flushing for a minute.
-_MOST_GROWTH = 8 << 20
-_LONGEST_SAVE_SECONDS = 60.0
-# What was written for so long may be a log, so it is kept even if it is cut short.
-WORTH_KEEPING_SECONDS = 30.0
+
+_open: set[Rewrite] = set()
+
+
+def _mark(error: BaseException | None) -> object:
+    """Holding the exception itself would keep its frames alive, and the files in them open."""
+    return error and (id(error), type(error))
+
+
+def _stamp(found: os.stat_result | None) -> object:
+    return found and (found.st_ino, found.st_size, found.st_mtime_ns)
 
 
 class Rewrite:
-    """A `Diversion`, and a job of the backlog, which looks in on it and ends it at exit."""
+    """A `Diversion`."""
 
     def __init__(self, path: str, old: os.stat_result | None) -> None:
         self.path, self._folder, self._old = path, os.path.dirname(path), old
-        self.thread = threading.get_ident()
-        self.earlier_error = sys.exc_info()[1]
-        self.has_failed: bool | None = None  # None until a `with` block has said
-        self.is_suspect = False  # whether a `dump` may have failed, with no sign but the contents
-        self.is_dropped = self.last_write_failed = False
-        # `ZipFile` and `torch.save` flush a file that they were lent, even as they fail.
-        self._was_interrupted = False
-        # In older releases of NumPy, a `savez` that fails leaves its file to be dropped.
-        self._is_savez = path.endswith(".npz") and unwinding.is_within("_savez")
-        self.file: weakref.ref[Any] | None = None
+        self.paths, self.thread = {path}, threading.get_ident()
         # The lock is held while the descriptor is written to, or is moved to another file.
         self.lock = threading.RLock()
-        self._is_over = self._is_afar = False
-        self._opened_at = time.monotonic()
-        self._flushes = self._flushed_size = 0
-        self._first_flush = 0.0
-        self._looks: deque[tuple[float, int, int]] = deque()
 
-        self._draft = drafts.new_path(self._folder, "draft")
+        # What the file objects report.
+        self.is_dropped = self.last_write_failed = False
+        self.has_raised: bool | None = None  # None until a `with` block has said
+        # Scripts save in `except` and `finally` too, so only a newer exception counts.
+        self._earlier_errors = [_mark(sys.exc_info()[1]), _mark(getattr(sys, "last_value", None))]
+        # `ZipFile` and `torch.save` flush a file that they were lent, even as they fail.
+        self._was_interrupted = False
+
+        self._has_name = self._is_over = self._is_afar = False
+        self._record = wholeness.Record(False)  # the first, as last seen while it is written
+        self._aside: str | None = None  # where the earlier file lies
+
+        publishing.withheld.discard(path)
+        # NumPy and `sendfile` write past the file object, so a full disk is best foreseen.
+        is_tight = old is not None and drafts.free_space(self._folder) < 2 * old.st_size
+        self._draft = drafts.new_path(path)
         self._descriptor = drafts.create(self._draft)
         self._in_place = old is not None and not self._imitate(old)
-        # NumPy and `sendfile` write past the file object, so a full disk is best foreseen.
-        if old and drafts.free_space(self._folder) < 2 * old.st_size:
+        if is_tight:
             self.make_room()
 
     def _imitate(self, old: os.stat_result) -> bool:
         """False if the draft cannot take the old file's place, and has to be copied into it."""
-        # A set that is being replaced keeps its earlier files by hard links, which must not change.
-        is_shared = old.st_nlink > 1 and not self.path.endswith(sealing.LINKED)
+        # The links may be Surefoot's own, which keep the old contents for a mirror or aside.
+        is_shared = old.st_nlink > 1 and not (
+            launcher.MIRRORS in os.environ or disposal.aside_version(self.path, disposal.EARLIER)
+        )
         return files.copy_permissions(self.path, self._draft) and not is_shared
 
     def open(self, file: str | bytes, mode: str, buffering: int) -> io.IOBase:
-        raw = FileIO(file, mode, opener=lambda *_: self._descriptor)
-        raw.rewrite, raw.is_bare = self, not buffering
-        opened: io.IOBase = raw
-        if buffering:
-            size = buffering if buffering > 0 else raw._blksize  # type: ignore[attr-defined]
-            opened = (BufferedRandom if "+" in mode else BufferedWriter)(raw, size)
-            opened.rewrite = self
-        self.file = weakref.ref(opened)
-        diversions.add(self, os.fsdecode(file))
-        session.backlog.add(self)
+        opened = file_objects.wrap(self, self._descriptor, file, mode, buffering)
+        self._at_exit = _AtExit(self, opened)
+        self.paths.add(destinations.absolute(os.fsdecode(file)))
+        _open.add(self)
+        session.being_written.append(self.path)
+        diversions.add(self)
+        session.backlog.add(self._at_exit)
         return opened
+
+    def has_descriptor(self, descriptor: int) -> bool:
+        return descriptor == self._descriptor
 
     def _size(self) -> int:
         try:
@@ -95,305 +97,281 @@ class Rewrite:
         except OSError:  # The descriptor has been closed, by another thread or by its number.
             return found.st_size if (found := drafts.status(self._draft)) else 0
 
-    def _position(self) -> int:
-        """How far the script has got, with what is still in its buffer."""
-        with contextlib.suppress(OSError, ValueError):
-            if self.file and (file := self.file()):
-                return max(self._size(), int(file.tell()))
-        return self._size()
-
-    def has_descriptor(self, descriptor: int) -> bool:
-        return descriptor == self._descriptor
-
-    def disown(self) -> None:
-        self._is_over, self.lock = True, threading.RLock()
-
-    def note_flush(self) -> None:
-        if not self._is_over:
-            self._flushes, self._flushed_size = self._flushes + 1, self._size()
-            self._first_flush = self._first_flush or time.monotonic()
-            is_unwinding = unwinding.is_unwinding(self.earlier_error)
-            self._was_interrupted = is_unwinding and unwinding.is_within("__exit__")
-
-    def note_end_of_block(self, error: BaseException | None) -> None:
-        is_complete = not self._old and unwinding.is_end_of_input(error)
-        self.has_failed = unwinding.is_failure(error) and not is_complete
-
-    def is_flushed(self) -> bool:
-        return bool(self._flushes) and self._flushed_size == self._position()
-
-    def stand_in(self) -> str | None:
-        is_void = self._was_interrupted and self._old
-        return None if is_void or self._is_bypassed(self._size()) else self._draft
+    def _is_raising(self, error: BaseException | None) -> bool:
+        return error is not None and _mark(error) not in self._earlier_errors
 
     def _is_bypassed(self, size: int) -> bool:
-        """Whether the script opened the file, and then had a library write to it by its path."""
-        if size or not (now := drafts.status(self.path)):
-            return False
-        old = self._old
-        return not old or any(
-            getattr(old, field) != getattr(now, field)
-            for field in ("st_ino", "st_size", "st_mtime_ns")
-        )
+        """Whether the script opened the file, and then had native code write to it by its path."""
+        return not size and _stamp(drafts.status(self.path)) not in (None, _stamp(self._old))
 
     def make_room(self) -> bool:
-        """Moves the draft to another disk: plain Python would have had the old file's room."""
-        if self._is_over or self._is_afar or not self._old:
+        """Frees room, or moves the draft to another disk: plain Python would have had the room."""
+        if disposal.drop_unfinished(self.path):
+            return True
+        if self._has_name or self._is_over or self._is_afar or not self._old:
             return False
         needed = self._size() + drafts.free_space(self._folder)
         if not (folder := drafts.roomier_folder(self._folder, needed)):
             return False
-        leftovers.tidy(folder, recover=False)
-        afar = drafts.new_path(folder, "draft")
+        afar = drafts.new_path(self.path, folder=folder)
         try:
+            leftovers.find(folder)
+            leftovers.settle(afar)
             drafts.move_descriptor(self._descriptor, self._draft, afar, new=True)
         except OSError:
-            publishing.discard(afar)
+            disposal.delete_own(afar)
             return False
-        publishing.discard(self._draft)
+        disposal.delete_own(self._draft)
         self._draft, self._is_afar = afar, True
         return True
 
-    def reveal(self, *, in_place: bool = False) -> None:
-        with session.backlog.lock, self.lock:
-            if self._is_over:
-                return
-            if self._was_interrupted and self._old:
-                return self._abandon()
-            if self._is_bypassed(self._size()):
-                with open(drafts.open_shared(self.path, os.O_RDWR), "r+b", buffering=0) as real:
-                    os.dup2(real.fileno(), self._descriptor, inheritable=False)
-            elif in_place or not self._rename():
-                drafts.move_descriptor(self._descriptor, self._draft, self.path)
-            for job in publishing.waiting_for(self.path):
-                job.withdraw()
-            publishing.discard(self._draft)
-            self._end()
+    # The script shows that the file is no single save.
 
-    def _rename(self) -> bool:
-        if self._in_place or self._is_afar:
-            return False
-        if self._old or self._size() >= SMALL:
-            descriptors.flush_descriptor(self._descriptor)
+    def _look_inside(self) -> wholeness.Record | None:
+        """None on a mount that cannot read an open file, where nobody else could see it either."""
         try:
-            local.SYSTEM.rename(self._draft, self.path)
+            with self.lock, drafts.reading_back(self._descriptor) as file:
+                self._record = wholeness.first_record(file, self._record.resume)
         except OSError:
-            return False
+            self._record = wholeness.UNKNOWN
+            return None
+        return self._record
+
+    def note_write(self) -> None:
+        """Under a new name, what goes on after a whole record is a log."""
+        record = self._record
+        may_go_on = record.end is not None or not record.is_whole
+        if may_go_on and not (self._old or self._has_name or self._is_over or record.is_archive):
+            record = self._look_inside() or record
+            if record.end is not None and record.end < self._size():
+                with contextlib.suppress(OSError):
+                    self.reveal()
+
+    def note_flush(self) -> None:
+        self._was_interrupted = self.has_raised or self._is_raising(sys.exc_info()[1])
+        if self._was_interrupted or self._has_name or self._is_over or self._is_afar:
+            return
+        if (record := self._look_inside()) and record.is_whole:
+            with contextlib.suppress(OSError):
+                self.reveal(may_be_one_save=record.end == self._size())
+
+    def stand_in(self) -> str | None:
+        with contextlib.suppress(OSError):
+            self.reveal()
+            return None
+        return self._draft
+
+    def reveal(self, *, in_place: bool = False, may_be_one_save: bool = False) -> None:
+        """The draft takes the name while it is still open, and the earlier file goes aside."""
+        with session.backlog.lock, self.lock, diversions.unheard():
+            if self._has_name or self._is_over:
+                return
+            is_void = self._was_interrupted and (self._look_inside() or self._record).is_archive
+            if is_void and self._old:  # The script is done with it, but has not closed it.
+                self._end()
+                self._settle(self._size(), has_failed=True, is_clean=False)
+            elif self._take_name(in_place or self._in_place or self._is_afar, may_be_one_save):
+                self._has_name = True
+                diversions.remove(self)
+                for job in publishing.waiting_for(self.path):
+                    job.withdraw()
+
+    def _take_name(self, in_place: bool, may_be_one_save: bool) -> bool:
+        path, size = self.path, self._size()
+        if self._is_bypassed(size):
+            with open(drafts.open_shared(path, os.O_RDWR), "r+b", buffering=0) as real:
+                os.dup2(real.fileno(), self._descriptor, inheritable=False)
+        else:
+            if not in_place:
+                if self._old or size >= SMALL:
+                    descriptors.flush_descriptor(self._descriptor)
+                link = publishing.second_name(path, copy=False) if self._old else None
+                if self._old and not link and may_be_one_save:
+                    return False  # The name would be unused for a moment, in every such save.
+                if self._rename(link):
+                    return True
+            if drafts.status(path) and local.SYSTEM.windows and drafts.is_held(path):
+                raise PermissionError(errno.EACCES, "Another program has it open", path)
+            self._keep_earlier(copy=True)
+            drafts.move_descriptor(self._descriptor, self._draft, path)
+        disposal.delete_own(self._draft)
         return True
 
-    def _end(self) -> None:
-        self._is_over, self.earlier_error = True, None
-        diversions.remove(self)
-        session.backlog.drop(self)
+    def _rename(self, link: str | None) -> bool:
+        """False if a holder forbids it."""
+        aside = None
+        try:
+            if self._old:
+                aside = publishing.keep_earlier(self.path, link)
+            local.SYSTEM.rename(self._draft, self.path)
+        except OSError:
+            if link and aside and not disposal.delete_own(aside):
+                raise  # Writing in place would change what is aside.
+            return False
+        self._aside = aside
+        return True
 
-    def close(self, raw: io.FileIO) -> None:
+    def _keep_earlier(self, *, copy: bool) -> None:
+        try:
+            if self._old:
+                spare = publishing.second_name(self.path, copy=copy)
+                self._aside = publishing.keep_earlier(self.path, spare)
+        except OSError as error:
+            publishing.warn_unkept(self.path, error)
+
+    # The file ends.
+
+    def _end(self) -> bool:
+        """False if it has ended already."""
         with self.lock:
             was_over, self._is_over = self._is_over, True
-        if was_over:
+        if not was_over:
+            _open.discard(self)
+            session.being_written.remove(self.path)
+            diversions.remove(self)
+            session.backlog.drop(self._at_exit)
+        return not was_over
+
+    def close(self, raw: io.FileIO) -> None:
+        if not self._end() or sys.is_finalizing():
             return io.FileIO.close(raw)
-        size, is_durable, failed = 0, self._old is not None, True
+        has_raised = self.has_raised
+        if has_raised is None:
+            was_left = self.is_dropped and self._was_interrupted
+            has_raised = was_left or self._is_raising(sys.exc_info()[1])
+        size = self._size()
         try:
             try:
-                size = self._size()
-                is_durable = is_durable or size >= SMALL
-                failed = self._is_cut_short(size)
-                if is_durable and not failed:
+                if self._old or size >= SMALL:
                     descriptors.flush_descriptor(self._descriptor)
             finally:
                 io.FileIO.close(raw)
         except BaseException as error:
             # A script that has closed the descriptor by its number has lost nothing by that.
-            failed = failed or getattr(error, "errno", None) != errno.EBADF
+            self.last_write_failed |= getattr(error, "errno", None) != errno.EBADF
             raise
         finally:
-            self._end()
-            if not self._old:
-                samples.note(self.path, is_small=size < SMALL)
-            if self._is_bypassed(size):
-                publishing.discard(self._draft)
-            elif failed and is_durable:
-                self._withhold(size)
-            else:  # A small new file has nothing to spoil, so it appears as in plain Python.
-                self._publish(flush=is_durable, counts=not failed)
+            has_failed = has_raised or self.last_write_failed
+            self._settle(size, has_failed=has_failed, is_clean=not (has_failed or self.is_dropped))
 
-    def _is_cut_short(self, size: int) -> bool:
-        if self.last_write_failed or (self._is_savez and not unwinding.is_within("_savez")):
-            return True
-        if self.has_failed is not None:
-            return self.has_failed
-        if self.is_dropped and self._was_interrupted:
-            return True
-        return unwinding.is_unwinding(self.earlier_error) or (
-            self.is_suspect and self._is_torn_pickle(size)
-        )
+    def _spares_earlier(self, record: wholeness.Record, has_failed: bool) -> bool:
+        is_broken = not record.is_whole or (record.is_archive and has_failed)
+        is_named = self._old and drafts.status(self.path)
+        if not (is_named and (is_broken or self.last_write_failed)):
+            return False
+        return publishing.has_whole_version(self.path)
 
-    def _is_torn_pickle(self, size: int) -> bool:
-        with local.SYSTEM.open_existing(self._draft) as file:
-            is_pickle = file.read(2) in (b"\x80\x04", b"\x80\x05")
-            file.seek(max(size - 1, 0))
-            return not size or (is_pickle and file.read(1) != b".")
+    def _settle(self, size: int, *, has_failed: bool, is_clean: bool) -> None:
+        path, is_saved, is_durable = self.path, is_clean, bool(self._old) or size >= SMALL
+        if not self._has_name and self._is_bypassed(size):
+            disposal.delete_own(self._draft)
+            return None
+        if not is_clean:
+            record = recovery.first_record(path if self._has_name else self._draft)
+            # What is dropped or left open may have lost its last records, but not a part of one.
+            is_one = record.end == size or (record.end is None and self.is_dropped)
+            is_saved = record.is_whole and is_one and not has_failed
+            if not self._has_name and self._spares_earlier(record, has_failed):
+                is_useless = not size or (self.last_write_failed and record.is_useless)
+                return publishing.withhold(self._draft, path, is_useless=is_useless)
+        if not self._has_name:
+            if not is_saved:  # On Windows a reader may yet force the draft to be copied in.
+                self._keep_earlier(copy=self._in_place or self._is_afar or local.SYSTEM.windows)
+            if not self._publish(flush=is_durable):
+                return None
+        elif is_saved and is_durable:
+            with contextlib.suppress(FileNotFoundError):  # The script has moved the folder.
+                local.SYSTEM.flush_folder(self._folder)
+        if is_saved:
+            disposal.drop_versions(path)
+            session.report.saved("open")
+            rescue.forget(path)
+            rescue.note_use(path)
+        elif self._aside:
+            session.report.warn(
+                f"{quoted(path)} was not closed cleanly, so its earlier version is kept at "
+                f"{quoted(self._aside)} until it is."
+            )
 
-    def _withhold(self, size: int) -> None:
-        outcome = "the earlier version stands" if self._old else "there is no such file"
-        message = f"Writing {quoted(self.path)} was cut short, so {outcome}."
-        if not self.last_write_failed:
-            continuing.remember(self.path, self._draft, size)
-        is_long = time.monotonic() - self._opened_at > WORTH_KEEPING_SECONDS
-        if size and is_long and not self.last_write_failed:
-            message += f" What had been written is at {quoted(leftovers.keep(self._draft))}."
-        else:
-            publishing.discard(self._draft)
-        session.report.warn(message)
-        if not self._old:
-            diversions.withheld.add(self.path)
-
-    def _publish(self, *, flush: bool, counts: bool) -> None:
+    def _publish(self, *, flush: bool) -> bool:
         try:
             publishing.publish(self._draft, self.path, flush=flush, in_place=self._in_place)
         except OSError as error:
             if os.path.exists(self._draft):
-                kept = quoted(leftovers.keep(self._draft))
-                session.report.error(f"The new version of {quoted(self.path)} is whole at {kept}.")
+                kept = quoted(self._draft)
+                session.report.error(f"The new version of {quoted(self.path)} is at {kept}.")
             elif retry.is_absent(error):  # Plain Python closes a deleted file without an error.
-                return session.report.warn(f"{quoted(self.path)} was deleted while it was open.")
+                session.report.warn(f"{quoted(self.path)} was deleted while it was open.")
+                return False
             if isinstance(error, SurefootError):
                 raise
             raise failures.refusal(self.path, error) from error
-        if counts:
-            session.report.saved("open")
-            rescue.forget(self.path)
-            rescue.note_use(self.path)
+        return True
 
-    def attempt(self, *, last: bool) -> bool:
-        if self._is_over:
-            return True
-        if last:
-            self._end_at_exit()
-        elif self._is_stream():
-            self.reveal()
-        return self._is_over
-
-    def _is_stream(self) -> bool:
-        """A stream rests, or is flushed again and again. A save runs on, or runs fast."""
-        if not self._flushes or self._was_interrupted:
-            return False
-        now, position, looks = time.monotonic(), self._position(), self._looks
-        looks.append((now, position, self._flushes))
-        while len(looks) > 1 and now - looks[1][0] >= STREAM_SECONDS:
-            looks.popleft()
-        then, earlier_position, earlier_flushes = looks[0]
-        if now - then < STREAM_SECONDS:
-            return False
-        growth = position - earlier_position
-        is_endless = now - self._first_flush > _LONGEST_SAVE_SECONDS
-        flushes_again = self._flushes > earlier_flushes
-        return not growth or (flushes_again and (growth < _MOST_GROWTH or is_endless))
-
-    def _end_at_exit(self) -> None:
-        if not (file := self.file and self.file()):
-            return
-        in_daemon = self.thread != threading.get_ident() and self.thread in sys._current_frames()
-        if (
-            in_daemon
-            or self._is_savez
-            or self._was_interrupted
-            or unwinding.was_being_written(file)
-        ):
-            return self._abandon()
+    def end_at_exit(self, file: Any = None) -> None:
+        """The file stays open, for whatever writes as Python finalizes. Only `file` is flushed."""
+        others = {each.ident for each in threading.enumerate()} - {threading.get_ident()}
+        has_raised = self._was_interrupted or self._is_raising(getattr(sys, "last_value", None))
+        has_failed = has_raised or self.last_write_failed or self.thread in others
         try:
-            file.flush()
-            try:
-                self.reveal()  # The file stays open, for whatever writes as Python finalizes.
-                session.report.saved("open")
-            except OSError:
-                file.close()
+            if file:
+                file.flush_quietly()
+            self._record = self._record._replace(resume=0)
+            record = self._look_inside() or wholeness.UNKNOWN
+            # An archive that nothing has interrupted is finished as Python finalizes.
+            is_to_come = record.is_archive and not has_failed
+            with diversions.unheard():
+                is_withheld = not is_to_come and self._spares_earlier(record, has_failed)
+            if not is_withheld:
+                self.reveal()
+            if self._end():
+                descriptors.flush_descriptor(self._descriptor)
+                self._settle(self._size(), has_failed=has_failed, is_clean=False)
         except (OSError, ValueError) as error:
-            self._end()
-            self.report_loss(error)
-
-    def _abandon(self) -> None:
-        """Ends a save that was cut short, though the script has yet to close its file."""
-        size = self._size()
-        self._end()
-        if self._old or size >= SMALL:
-            self._withhold(size)
-        else:
-            self._publish(flush=False, counts=False)
+            if file and not self._is_over:  # Once it is closed, it can wait for a holder.
+                self.has_raised = has_failed
+                file.drop()
+            elif self._end():
+                self.report_loss(error)
 
     def report_loss(self, error: Exception) -> None:
         """For a failure that the script's own code cannot hear of."""
         session.report.error(f"{quoted(self.path)} was not saved: {cause(error)}")
         _exit.owe(self)
 
+    def disown(self) -> None:
+        """This is a forked child, and the file is its parent's to publish."""
+        self._is_over, self.lock = True, threading.RLock()
+
+
+class _AtExit:
+    """A job of the backlog. That looks at each job's path, so this one has only the folder's."""
+
+    def __init__(self, rewrite: Rewrite, file: io.IOBase) -> None:
+        self.path, self._rewrite = os.path.dirname(rewrite.path), rewrite
+        self._file = weakref.ref(file)
+
+    def attempt(self, *, last: bool) -> bool:
+        if last and (file := self._file()):
+            self._rewrite.end_at_exit(file)
+        return last
+
     def give_up(self) -> None:
-        """The next process clears the draft away."""
+        """The draft stays, as after a kill."""
 
 
-class _Closing:
-    """Notes how a file comes to be closed."""
-
-    rewrite: Rewrite
-    closed: Any
-
-    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
-        self.rewrite.note_end_of_block(error)
-        self.close()  # type: ignore[attr-defined]
-
-    def __del__(self) -> None:
-        # A file is also dropped when it was never made, or has given its raw file away.
-        with contextlib.suppress(AttributeError, ValueError):
-            if not self.closed:
-                self._dealloc_warn(self)  # type: ignore[attr-defined]
-                self.rewrite.is_dropped = True
-                self.rewrite.is_suspect = unwinding.is_argument_of_dump(sys._getframe().f_back)
-                try:
-                    self.close()  # type: ignore[attr-defined]
-                except OSError as error:
-                    if error.errno != errno.EBADF:
-                        self.rewrite.report_loss(error)
+class _Exit(importing.Replacement):
+    def __call__(self, status: int) -> Any:
+        for rewrite in list(_open) if status == 0 else ():  # Any other is as good as a kill.
+            rewrite.end_at_exit()
+        return self.__wrapped__(status)
 
 
-class FileIO(_Closing, io.FileIO):
-    is_bare = False  # Without a buffer, each write is as good as a flush.
-
-    def write(self, data: Any) -> int:
-        rewrite = self.rewrite
-        with rewrite.lock:
-            try:
-                count = super().write(data)
-            except OSError as error:
-                rewrite.last_write_failed = True
-                if not (retry.is_full(error) and rewrite.make_room()):
-                    raise
-                count = super().write(data)
-            rewrite.last_write_failed = False
-            if self.is_bare:
-                # A short count here would be the full disk's doing, and scripts do not check it.
-                if count < (view := memoryview(data)).nbytes:
-                    count += self.write(view.cast("B")[count:])
-                rewrite.note_flush()
-        return count
-
-    def close(self) -> None:
-        self.rewrite.close(self)
+def _after_fork_in_child() -> None:
+    while _open:
+        _open.pop().disown()
 
 
-class _Buffered(_Closing):
-    _is_closing = False
-
-    def flush(self) -> None:
-        super().flush()  # type: ignore[misc]
-        if not self._is_closing:
-            self.rewrite.note_flush()
-
-    def close(self) -> None:
-        self._is_closing = True
-        super().close()  # type: ignore[misc]
-
-
-class BufferedWriter(_Buffered, io.BufferedWriter):
-    pass
-
-
-class BufferedRandom(_Buffered, io.BufferedRandom):
-    pass
+os._exit = _Exit(os._exit, "os")
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -12,13 +12,12 @@ from typing import Any
 
 from surefoot.protection import destinations, sets
 from surefoot.protection.hooks.open import (
-    continuing,
     diversions,
     diverted,
     leftovers,
     logs,
+    publishing,
     rewriting,
-    samples,
 )
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, transaction
@@ -32,8 +31,6 @@ _APPENDING = {"a", "at", "ab", "a+", "a+t", "at+", "a+b", "ab+"}
 _WINDOWS = sys.platform == "win32"
 _LONGEST_WINDOWS_PATH = 256
 _FORBIDDEN = re.compile(r'[<>:"|?*\x00-\x1f]')  # on Windows, after the drive
-
-_tidy_folders: set[str] = set()  # as the script spells them, since resolving each path is slow
 
 
 def route(
@@ -50,27 +47,25 @@ def route(
         kwargs = {**kwargs, "opener": None}
     if _WINDOWS and is_checkpoint and _FORBIDDEN.search(name.removeprefix("\\\\?\\"), 2):
         return _under_legal_name(plain, file, mode, args, kwargs)
-    if is_checkpoint and continuing.beginnings:
-        continuing.before_opening(name, mode)
+    if sys.is_finalizing():
+        return None
     is_log = _WINDOWS and mode in _APPENDING
-    if is_checkpoint or is_log:
-        folder = name[: max(name.rfind("/"), name.rfind(os.sep)) + 1]
-        if folder not in _tidy_folders:
-            _tidy(folder)
+    may_be_aside = (is_checkpoint or is_log) and leftovers.visit(name)
     diversion = diversions.find(name) if diverted else None
-    may_differ = is_checkpoint and (mode in _REWRITING or session.backlog.jobs)
-    if not (diversion or is_log or may_differ) or sys.is_finalizing():
+    may_differ = is_checkpoint and (mode not in _READING or may_be_aside or session.backlog.jobs)
+    if not (diversion or is_log or may_differ):
         return None
     options = _options(mode, args, kwargs)
     try:
         if options is not None and mode in _READING:
             return _read(plain, file, name, mode, options, diversion)
+        if diversion and not is_log:
+            diversion.reveal()
+        if publishing.withheld and ("a" in mode or "r" in mode):
+            publishing.resume(os.path.realpath(name))
         if options is not None and is_log:
             return _append(plain, file, name, mode, options, diversion)
-        if diversion:
-            diversion.reveal()
-        is_rewrite = is_checkpoint and mode in _REWRITING and not _is_left_alone(sys._getframe(2))
-        if options is not None and is_rewrite:
+        if options is not None and is_checkpoint and mode in _REWRITING:
             return _rewrite(file, name, mode, options.get("buffering", -1))
         if transaction.waiting():
             session.backlog.retry()
@@ -94,16 +89,6 @@ def _under_legal_name(
     return builtins.open(legal, mode, *args, **kwargs)
 
 
-def _tidy(folder: str) -> None:
-    _tidy_folders.add(folder)
-    if "\0" not in folder and not sys.is_finalizing():
-        try:
-            whole = destinations.absolute(folder or ".")
-        except OSError:  # The working directory is gone.
-            return
-        leftovers.tidy(whole)
-
-
 def _options(mode: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
     """None if there is an opener, or anything that Python would refuse or warn of."""
     options = dict(zip(_OPTIONS, args), **kwargs)
@@ -120,11 +105,6 @@ def _options(mode: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[s
     return options if is_usual else None
 
 
-def _is_left_alone(caller: Any) -> bool:
-    module = str(caller.f_globals.get("__name__"))
-    return module.startswith("surefoot.storage.") or caller.f_code.co_filename.endswith("memmap.py")
-
-
 def _read(
     plain: Callable[..., Any],
     file: str | bytes,
@@ -133,19 +113,19 @@ def _read(
     options: dict[str, Any],
     diversion: diversions.Diversion | None,
 ) -> Any:
-    if not (diversion or transaction.waiting()):
-        return None
-    with session.backlog.lock:
-        if diversion:
-            if not (source := diversion.stand_in()):
-                diversion.reveal()
-        else:
-            source = recovery.staged_version(destinations.absolute(name), pin=False)
-        if not source:
-            return None
+    def opened(source: str) -> Any:
         return plain(
             file, mode, **options, opener=lambda *_: drafts.open_shared(source, os.O_RDONLY)
         )
+
+    path = destinations.absolute(name)
+    if diversion or transaction.waiting():
+        with session.backlog.lock:
+            source = diversion.stand_in() if diversion else recovery.staged_version(path, pin=False)
+            if source:
+                return opened(source)
+    earlier = recovery.earlier_version(path)
+    return opened(earlier) if earlier else None
 
 
 def _append(
@@ -179,17 +159,17 @@ def _rewrite(file: str | bytes, name: str, mode: str, buffering: int) -> Any:
         os.remove(name)
     if (old := drafts.status(name)) and stat.S_ISLNK(old.st_mode):
         old = drafts.status(path := os.path.realpath(path))
-    is_worth_it = _may_replace(path, old) if old else not samples.is_next(path)
-    if not is_worth_it:
+    if old and not _may_replace(path, old):
         return None
     session.disk.require_mount(path)
     if old:
         sets.release(path)
+    leftovers.settle(path)
     return rewriting.Rewrite(path, old).open(file, mode, buffering)
 
 
 def _may_replace(path: str, old: os.stat_result) -> bool:
+    """A rename would get past a file that is read-only. Some mounts refuse a trial `open`."""
     if not stat.S_ISREG(old.st_mode) or files.is_placeholder(path):
         return False
-    drafts.is_held(path)  # It raises if the file is read-only, which a rename would get past.
-    return True
+    return bool(os.access(path, os.W_OK, effective_ids=os.access in os.supports_effective_ids))
