@@ -441,6 +441,33 @@ def test_a_released_mirror_of_sets_opens_and_loses_nothing(start, mirror, tmp_pa
     assert start().files() == {"last.pkl": 3} and (mirror / "checkpoint-2/weights.bin").exists()
 
 
+@portable
+def test_a_released_mirror_that_was_killed_half_way_opens(start, mirror):
+    shutil.copytree(RELEASED.parent / "mirror", mirror)
+    (mirror / records.RECORDS / "00000004.json").unlink()  # The one before has last.pkl staged.
+    (mirror / records.INCOMING).mkdir()
+    (mirror / "last.pkl").rename(mirror / records.INCOMING / "07f44bf7bab2b056")
+    (mirror / "last.pkl").write_bytes(pickle.dumps(1))
+    first = start()
+    assert first.files() == {"last.pkl": 2}
+    assert first.write({"last.pkl": 3}).end() == [] and start().files() == {"last.pkl": 3}
+
+
+@linux
+@pytest.mark.parametrize("kind", ["sshfs", "rclone"])
+def test_a_real_mount_serves_as_a_mirror(tmp_path, kind):
+    from support.real_mounts import served
+
+    with served(kind, tmp_path) as server:
+        for step in (1, 2):
+            machine = Machine(tmp_path / f"out-{step}", mirror := server.mount().path / "run")
+            if step > 1:
+                assert machine.files() == {"last.pkl": 1, "step-1/model.bin": LARGE}
+                machine.write({"step-1/model.bin": None})
+            assert machine.write({"last.pkl": step, f"step-{step}/model.bin": LARGE}).end() == []
+        assert contents(mirror) == machine.files() and aside(mirror) == []
+
+
 @linux
 def test_ten_times_the_files_take_ten_times_the_calls(tmp_path):
     """Counted and not timed. Work within one call is left to the benchmark."""
