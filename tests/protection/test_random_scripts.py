@@ -21,7 +21,7 @@ NAMES = ("a.pkl", "b.bin", "c.th")
 
 # Forks a child for each folder that it is told of. The child runs the script there and exits.
 SERVER = """
-    import os, pickle, subprocess, sys, zipfile
+    import gc, os, pickle, subprocess, sys, zipfile
     open("warm.pkl", "wb").close()
 
     def record(size, seed):
@@ -33,12 +33,16 @@ SERVER = """
             os._exit(0)
         os.waitpid(pid, 0)
 
+    gc.freeze()  # Each child then ends sooner.
     while folder := sys.stdin.readline().strip():
         if not (pid := os.fork()):
             os.chdir(folder)
             for number in (1, 2):
                 os.dup2(os.open(f"{folder}.{number}", os.O_WRONLY | os.O_CREAT), number)
-            exec(open("../script.py").read())
+            # Python clears a module that outlives its place there, and so closes its files.
+            sys.script = sys.modules["script"] = type(sys)("script")
+            vars(sys.script).update(globals(), __name__="script")
+            exec(open("../script.py").read(), vars(sys.script))
             break
         print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
 """

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from surefoot.catalog import locating, step_folders
 from surefoot.catalog.collect import Removal
 from surefoot.catalog.scan import Catalog
 from surefoot.codec.seal import UNSEALED
+from surefoot.commands import drafts
 from surefoot.commands.finding import nothing_at
 from surefoot.commands.progress import Progress
 from surefoot.errors import PathError, SaveError, SurefootError
@@ -21,10 +23,16 @@ from surefoot.protection.disposal.clearing import Item
 from surefoot.storage import find, open_store
 from surefoot.storage.explaining import explain
 
+DRAFT = "draft"  # what a killed script had written through `open`
+_DRAFTS = (
+    "A draft may hold records that `surefoot repair` would give a name. One from another host may "
+    "still be open there."
+)
+
 
 class Aside(NamedTuple):
     path: str
-    kind: str  # earlier, unfinished or kept
+    kind: str  # earlier, unfinished, kept or draft
     bytes: int
     original: str  # the path that it was moved from
 
@@ -53,9 +61,18 @@ def search(top: Listing, most: int | None = None) -> Search:
                 folders += (f"{below}/{name}".lstrip("/") for name in _real_folders(listing))
                 for item in clearing.items_in(listing.store) if ASIDE in listing.entries else ():
                     found.items[f"{below}/{item.place}".lstrip("/")] = item
+                for item in _drafts(listing):
+                    found.items[f"{below}/{item.place}".lstrip("/")] = item
         except SurefootError as error:
             found.errors.append(error)
     return found
+
+
+def _drafts(listing: Listing) -> Iterator[Item]:
+    for draft in drafts.left_in(listing.store, list(listing.entries)):
+        place = os.path.basename(draft.path)
+        name = os.path.basename(draft.target or place)
+        yield Item(listing.store, name, DRAFT, place, {place: listing.entries[place]})
 
 
 def _real_folders(listing: Listing) -> Iterator[str]:
@@ -90,6 +107,8 @@ class Clearing:
             start = name.removesuffix(item.place)
             files = [start + file for file, info in item.contents.items() if not info.is_folder]
             self.removals.append(Removal(name, item.kind, item.size, files))
+            if item.kind == DRAFT:
+                self.notes[_DRAFTS] = None
             if _lacks_successor(item, progress):
                 self._warned.add(name)
                 self.notes[_warning(item)] = None

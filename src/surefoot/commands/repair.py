@@ -10,7 +10,7 @@ from surefoot._text import quoted, some
 from surefoot.catalog import step_folders
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.scan import Catalog
-from surefoot.commands import finding, others, record_files, unmerged
+from surefoot.commands import drafts, finding, others, record_files, unmerged
 from surefoot.commands.progress import Progress
 from surefoot.errors import DamagedError, PathError, SaveError
 from surefoot.formats.base import Listing, Reference
@@ -50,6 +50,7 @@ def repair(
 def _repair_folder(catalog: Catalog, result: Repair, progress: Progress) -> None:
     store = catalog.store
     _publish_waiting(store, result)
+    drafts.name_all(store, result.done, result.notes)
     _set_half_saved_aside(store, result)
     scan = before = catalog.scan()
     recovered = []
@@ -92,7 +93,7 @@ def _repair_folder(catalog: Catalog, result: Repair, progress: Progress) -> None
             result.notes.append(f"{others.NEVER_CHANGED}; `surefoot doctor` checks them.")
     elif temp_folders:
         result.problems.append("No other checkpoint is there.")
-    elif not (result.done or result.problems):
+    elif not (result.done or result.problems or result.notes):
         if others.any_below(store):
             raise others.refusal(store.locate(), "repair")
         raise finding.nothing_at(store, "checkpoint or record file")

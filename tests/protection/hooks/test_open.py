@@ -407,7 +407,8 @@ def test_a_save_in_the_background_stays_protected_while_the_folder_is_listed(old
         assert on_disk(old) == b"old"
 
 
-def test_a_flush_gives_the_name_to_a_whole_record_and_not_to_a_part(old):
+def test_a_flush_gives_the_name_to_a_whole_record_and_not_to_a_part(old, monkeypatch):
+    monkeypatch.setattr(session.backlog, "_answers", os.path.realpath)  # as it does now and then
     with open(old, "wb") as file:
         file.write(TORN)
         file.flush()
