@@ -704,7 +704,8 @@ def test_records_that_a_daemon_thread_has_written_take_the_name(tmp_path):
 def test_drafts_of_the_first_release_go_only_on_proof(tmp_path, is_this_host):
     host = Path(drafts.new_path("any")).name[1:9] if is_this_host else "00000000"
     for path in (Path(__file__).parents[2] / "fixtures/drafts-1").iterdir():
-        shutil.copyfile(path, tmp_path / path.name.replace("00000000", host))
+        with plain_open(tmp_path / path.name.replace("00000000", host), "wb") as file:
+            file.write(on_disk(path))
     assert script(tmp_path, "open('other.pkl', 'wb').close()").returncode == 0
     left = sorted(path.read_bytes()[:4] for path in tmp_path.glob(".*"))
     if is_this_host:  # The torn pickle has gone, and the log has its lines.

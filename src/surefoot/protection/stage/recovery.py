@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import stat
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -178,8 +179,10 @@ def first_record(path: str) -> Record:
 def earlier_version(path: str) -> str | None:
     """Where the last clean version of a file lies aside, if the file has no whole record."""
     with contextlib.suppress(OSError):
-        if session.disk.is_link(path):  # It was written through the link.
-            path = os.path.realpath(path)
+        if (found := drafts.status(path)) and stat.S_ISLNK(found.st_mode):
+            path = os.path.realpath(path)  # It was written through the link.
+        if not drafts.status(os.path.join(os.path.dirname(path), disposal.ASIDE)):
+            return None  # Nearly every read ends here, without the cost of asking the store.
         if path in session.being_written:  # The script expects what it has written so far.
             return None
         earlier = disposal.aside_version(path, disposal.EARLIER)

@@ -283,7 +283,10 @@ class Rewrite:
             with contextlib.suppress(FileNotFoundError):  # The script has moved the folder.
                 local.SYSTEM.flush_folder(self._folder)
         if is_saved:
-            disposal.drop_versions(path)
+            if os.path.lexists(
+                os.path.join(self._folder, disposal.ASIDE)
+            ):  # cheaper than the store
+                disposal.drop_versions(path)
             session.report.saved("open")
             rescue.forget(path)
             rescue.note_use(path)

@@ -161,7 +161,7 @@ def _rewrite(file: str | bytes, name: str, mode: str, buffering: int) -> Any:
         old = drafts.status(path := os.path.realpath(path))
     if old and not _may_replace(path, old):
         return None
-    session.disk.require_mount(path)
+    session.disk.require_mount(os.path.dirname(path))  # The answer for a folder is cached.
     if old:
         sets.release(path)
     leftovers.settle(path)
