@@ -40,7 +40,7 @@ class HeldLog:
 
     def open(self, file: str | bytes, mode: str, buffering: int, text: dict[str, Any]) -> Any:
         """None if the log has been let go meanwhile."""
-        with self.lock:
+        with self.lock, diversions.unheard():  # `reveal` would take the locks in the wrong order.
             if self._is_over:
                 return None
             descriptor = drafts.open_shared(self._copy, _APPENDING)
