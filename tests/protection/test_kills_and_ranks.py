@@ -7,7 +7,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from support import mounts
+from support import mounts, real_mounts
 from support.forking import having_imported
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the scripts fork")
@@ -18,6 +18,8 @@ import os, pathlib, resource, signal, sys, warnings
 import accelerate, pytest, surefoot, torch
 import torch.distributed as dist, torch.distributed.checkpoint as dcp
 from support import runs
+from surefoot.protection.hooks import listing
+from surefoot.storage import processes
 
 surefoot.protect()
 warnings.simplefilter("ignore")
@@ -37,7 +39,7 @@ def flip(path):
     dist.barrier()
 
 class Job:
-    def __init__(self, numbered, limit=1):
+    def __init__(self, numbered, limit=1, hooked=False):
         project = accelerate.utils.ProjectConfiguration(
             "out", automatic_checkpoint_naming=numbered, total_limit=limit)
         self.accelerator = accelerate.Accelerator(project_config=project, cpu=True)
@@ -45,6 +47,8 @@ class Job:
         self.model = torch.nn.Linear(1000, 1)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0)
         self.accelerator.prepare(self.model, self.optimizer)
+        if hooked:  # Then it has to be written in place.
+            self.accelerator.register_save_state_pre_hook(lambda *_: None)
 
     def save(self, step, die=False):
         self.model.weight.data[:] = self.optimizer.param_groups[0]["lr"] = step
@@ -82,11 +86,12 @@ def run(launch, tmp_path):
     return run
 
 
+@pytest.mark.parametrize("hooked", [True, False])
 @pytest.mark.parametrize("numbered", [True, False])
-def test_accelerate_never_loads_a_new_model_with_an_old_optimizer(run, numbered):
+def test_accelerate_never_loads_a_new_model_with_an_old_optimizer(run, numbered, hooked):
     run(f"""
         def train():
-            (job := Job({numbered})).save(1)
+            (job := Job({numbered}, hooked={hooked})).save(1)
             job.save(2, die=True)
         dies(train)
         assert (job := Job({numbered})).load() == 1
@@ -95,32 +100,29 @@ def test_accelerate_never_loads_a_new_model_with_an_old_optimizer(run, numbered)
     """)
 
 
-def test_a_killed_first_save_is_removed_and_nothing_else_is(run):
-    output = run("""
+def test_a_killed_first_save_is_out_of_the_scripts_sight_and_nothing_else_is(run):
+    run("""
         dies(lambda: Job(False).save(1, die=True))
-        assert os.listdir("out/state")
-        Job(False)
-        assert os.listdir("out") == []
+        assert os.listdir("out") == [] and not os.path.exists("out/state")
 
-        os.makedirs("out/state/logs")
-        pathlib.Path("out/state/notes.txt").touch()
-        dies(lambda: Job(False).save(1, die=True))
-        Job(False)
-        assert sorted(os.listdir("out/state")) == ["logs", "notes.txt"]
+        dies(lambda: Job(False, hooked=True).save(1, die=True))
+        job = Job(False, hooked=True)
+        assert os.listdir("out") == [] and os.path.exists("out/state/model.safetensors")
+        job.save(2)
+        assert os.listdir("out") == ["state"] and job.load() == 2
 
-        dies(lambda: Job(True).save(1, die=True))
+        dies(lambda: Job(True, hooked=True).save(1, die=True))
         os.mkdir("out/checkpoints/checkpoint_7")
         Job(True)
         assert os.listdir("out/checkpoints") == []
     """)
-    assert "a killed run had begun" in output
 
 
 @pytest.mark.parametrize("numbered", [True, False])
-def test_a_kill_just_before_the_seal_takes_its_name_leaves_no_trace(run, numbered):
+def test_a_save_that_is_killed_just_before_its_seal_counts(run, numbered):
     run(f"""
         def train():
-            job = Job({numbered})
+            job = Job({numbered}, hooked=True)
             job.save(1)
             def die_at_the_seal(event, arguments):
                 if event == "os.rename" and str(arguments[1]).endswith(".surefoot-seal"):
@@ -128,8 +130,58 @@ def test_a_kill_just_before_the_seal_takes_its_name_leaves_no_trace(run, numbere
             sys.addaudithook(die_at_the_seal)
             job.save(2)
         dies(train)
-        assert Job({numbered}).load() == 1
-        assert [path.name for path in pathlib.Path("out").rglob(".*")] == [".surefoot-seal"]
+        assert (job := Job({numbered}, hooked=True)).load() == 2
+        job.save(3)
+        with listing.Unfiltered():
+            assert [path.name for path in pathlib.Path("out").rglob(".*")] == [".surefoot-seal"]
+    """)
+
+
+@pytest.mark.parametrize("hooked", [True, False])
+def test_a_reader_on_another_host_does_no_harm_to_a_writer_that_is_suspended(run, hooked):
+    run(f"""
+        if not (writer := os.fork()):
+            (job := Job(False, hooked={hooked})).save(1)
+            job.optimizer.register_state_dict_pre_hook(
+                lambda _: os.kill(os.getpid(), signal.SIGSTOP)
+            )
+            job.save(2)
+            os._exit(0)
+        os.waitpid(writer, os.WUNTRACED)
+        processes.host, processes.ABANDONED_SECONDS = lambda: "evaluator", 0
+        try:
+            assert Job(False).load() == 1
+        finally:
+            os.kill(writer, signal.SIGCONT)
+        assert os.waitpid(writer, 0)[1] == 0 and Job(False).load() == 2
+    """)
+
+
+@pytest.mark.parametrize("hooked", [True, False])
+def test_what_plain_python_has_saved_after_a_kill_is_loaded_from_a_copy_too(run, hooked):
+    run(f"""
+        def train():
+            (job := Job(False, hooked={hooked})).save(1)
+            job.save(2, die=True)
+        dies(train)
+        job = Job(False)
+        job.model.weight.data[:] = job.optimizer.param_groups[0]["lr"] = 3
+        type(job.accelerator).save_state.__wrapped__(job.accelerator, "out/state")
+        os.system("cp -r out copy && rm -r out && mv copy out")
+        assert Job(False).load() == 3
+    """)
+
+
+def test_a_kill_just_after_a_distributed_checkpoint_is_complete_stops_no_restart(run):
+    run("""
+        class Writer(dcp.FileSystemWriter):
+            def finish(self, *args, **kwargs):
+                super().finish(*args, **kwargs)
+                os.kill(os.getpid(), 9)
+        dcp.save(dict(step=torch.ones(1)), checkpoint_id="out/step-1")
+        dies(lambda: dcp.save(dict(step=torch.zeros(1)), storage_writer=Writer("out/step-2")))
+        dcp.load(state := dict(step=torch.zeros(1)), checkpoint_id="out/" + max(os.listdir("out")))
+        assert state["step"] == 1
     """)
 
 
@@ -218,6 +270,47 @@ def test_dcps_ranks_save_fail_and_load_together(run):
         """,
         ranks=2,
     )
+
+
+def test_each_rank_checksums_its_own_shard_and_the_ranks_share_the_check(run):
+    run(
+        """
+        dist.init_process_group("gloo")
+        state, opened, shard = {f"w{rank}": torch.ones(4_000_000)}, [], 16_000_000
+        sys.addaudithook(lambda event, args: event == "open" and opened.append(str(args[0])))
+
+        def reading(work):
+            before = runs.bytes_read()
+            work(state, checkpoint_id="sharded")
+            return (runs.bytes_read() - before) / shard
+
+        dcp.save(state, checkpoint_id="warm-up"), dcp.load(state, checkpoint_id="warm-up")
+        opened.clear()
+        assert 1 <= reading(dcp.save) < 1.3
+        assert sum(name.endswith(".distcp") for name in opened) <= 4
+        assert 2 <= reading(dcp.load) < 2.3  # Its share of the check, and then the load itself.
+        """,
+        ranks=2,
+    )
+
+
+def test_two_hosts_that_save_over_one_folder_leave_the_shards_of_one_step(run, tmp_path):
+    with real_mounts.served("sshfs", tmp_path) as server:
+        paths = [str(server.mount().path / "last") for _ in range(2)]
+        run(
+            f"""
+            dist.init_process_group("gloo")
+            processes.host = lambda: f"host {{rank}}"
+            for step in (1, 2, 3):
+                state = {{f"w{{rank}}": torch.full([400_000], step)}}
+                dcp.save(state, checkpoint_id={paths}[rank])
+            state = dict(w0=torch.full([400_000], 0), w1=torch.full([400_000], 0))
+            dcp.load(state, checkpoint_id={str(server.backing / "last")!r})
+            assert [shard[-1] for shard in state.values()] == [3, 3]
+            """,
+            ranks=2,
+        )
+        assert "__1_0.distcp" in (server.backing / "last/.surefoot-seal").read_text()
 
 
 def test_lightnings_ranks_fall_back_alike(run):

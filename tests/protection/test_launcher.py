@@ -161,7 +161,7 @@ def test_what_was_left_never_replaces_a_later_save(tmp_path):
     run(script(tmp_path, SAVE + "main()"), path)
     path.write_text("saved without protection")
     os.utime(path, (path.stat().st_mtime + 1,) * 2)
-    assert "that save stays there" in run(script(tmp_path, READ), path).stderr
+    assert "so the save is kept in" in run(script(tmp_path, READ), path).stderr
     assert path.read_text() == "saved without protection"
 
 

@@ -87,7 +87,7 @@ def test_the_next_run_finishes_after_a_kill_at_each_step(run, suffixes):
         killed = is_killed(lambda: save(run, suffixes), lambda step, _, last=last: step == last)
         # A script that looks before it loads must find the names, and never a mix.
         assert {path.read_bytes() for path in paths} != {OLD, NEW}
-        recovery.recover(str(run), again=True)
+        recovery.recover(str(run), again=True, saving=True)
         [outcome] = {path.read_bytes() for path in paths}
         outcomes.append([OLD, NEW].index(outcome))
         assert names_in(run.parent / "spare") == []
@@ -110,7 +110,7 @@ def test_what_was_saved_since_the_kill_stands(torn, said):
     recovery.recover(str(torn.parent), again=True)
     [staged] = torn.parent.parent.glob("spare/*/c")
     assert (torn.read_bytes(), staged.read_bytes()) == (b"later work", NEW)
-    assert f"staged at '{staged.parent}'" in said()
+    assert f"kept in '{staged.parent}'" in said()
 
 
 @needs_fork

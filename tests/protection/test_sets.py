@@ -7,7 +7,10 @@ import json
 import os
 import random
 import shutil
+import subprocess
 import threading
+import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,8 +25,8 @@ from surefoot.codec.wire import MalformedError, NewerFormatError
 from surefoot.formats import seals
 from surefoot.protection import sets
 from surefoot.protection.session import session
+from surefoot.protection.sets import begin, choose
 from surefoot.protection.sets import seal as sealing
-from surefoot.protection.sets import verify
 from surefoot.storage import local, processes, retry
 
 # The first version of the seal, which every later release must read.
@@ -35,10 +38,12 @@ OLD = {"a.bin": b"1" * 50, "stale.bin": b"1" * 50, "sub/c.json": b"1", "ignored.
 NEW = {"a.bin": b"2" * 50, "new.bin": b"2" * 50, "sub/c.json": b"2"}
 
 
-@pytest.fixture(autouse=True)
-def _small_files_count_as_large(monkeypatch):
-    monkeypatch.setattr(sealing, "_COPIED_SIZE", 10)
-    monkeypatch.setattr(verify, "_whole", {})
+FILES = ["*.bin", "sub/**"]
+
+
+def forget_checks():
+    session.verified_files.clear()
+    session.sealed.clear()
 
 
 def write(folder, contents):
@@ -55,6 +60,23 @@ def save(folder, contents, **options):
         write(folder, contents)
 
 
+def save_staged(folder, contents):
+    sets.save_staged(folder, "test", lambda to: write(to, contents), files=FILES, needs=["a.bin"])
+
+
+def cut_off(folder, work, **options):
+    """A save by a process that is gone."""
+    with contextlib.suppress(Crash), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sealing.Save, "abandon", lambda *_: None)
+        with sets.writing(folder, "test", **options):
+            work()
+            raise Crash
+
+
+def everything_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def held(folder):
     store = session.disk.child(str(folder))
     names = [name for name, is_folder in store.walk() if not is_folder and ".surefoot" not in name]
@@ -63,8 +85,7 @@ def held(folder):
 
 def power_cuts(monkeypatch, prepare, work, policies):
     """Restarts from a cut at each operation of `work`, and yields whether it had ended."""
-    monkeypatch.setattr(sealing, "_CHECKSUM_THREADS", 0)
-    monkeypatch.setattr(sealing, "_TOUCH_SECONDS", 1000)
+    monkeypatch.setattr(sealing, "_THREADS", 1)
     monkeypatch.setattr(retry, "PATIENCE_SECONDS", 0)
     for number in itertools.count():
         monkeypatch.setattr(local, "SYSTEM", disk := SimulatedDisk())
@@ -82,7 +103,9 @@ def power_cuts(monkeypatch, prepare, work, policies):
         has_ended = not disk.crashed
         for survives in policies:
             monkeypatch.setattr(local, "SYSTEM", disk.restarted(survives))
-            verify._whole.clear()
+            forget_checks()
+            session.recovered_folders.clear()
+            session.backlog.jobs.clear()
             yield has_ended
         if has_ended:
             return
@@ -91,35 +114,49 @@ def power_cuts(monkeypatch, prepare, work, policies):
 ALL_OR_NOTHING = [lambda: True, lambda: False]
 
 
-@pytest.mark.parametrize("moves", [True, False])
-def test_a_power_cut_at_any_step_leaves_the_old_set_or_the_new(monkeypatch, moves):
-    # The simulated disk may lose half of a rename between two folders, which no journal does.
-    dice = random.Random(0)
-    policies = ALL_OR_NOTHING + [lambda: dice.random() < 0.5] * (not moves)
-    monkeypatch.setattr(sealing, "_COPIED_SIZE", 10 if moves else 100)
-    new, outcomes = {**NEW, "ignored.bin": OLD["ignored.bin"]}, []
+def test_a_power_cut_at_any_step_leaves_the_old_set_or_the_new(monkeypatch):
+    # Plain Python would have left what the new save does not write.
+    new, outcomes = OLD | NEW, []
     for has_ended in power_cuts(
-        monkeypatch, lambda: save("/run", OLD), lambda: save("/run", NEW), policies
+        monkeypatch,
+        lambda: save("/run", OLD),
+        lambda: save("/run", NEW, files=FILES),
+        ALL_OR_NOTHING,
     ):
+        if len(outcomes) % 5 == 4:
+            save("/run", NEW, files=FILES)
+            assert held("/run") == new and sets.newest(["/run"])
+        sets.settle("/run")
         assert sets.newest(["/run"]) == "/run"
         assert held("/run") in ([new] if has_ended else [OLD, new])
         outcomes.append(held("/run") == OLD)
-        if len(outcomes) % 5 == 0:
-            save("/run", NEW)
-            assert held("/run") == new and sets.newest(["/run"])
     assert outcomes.count(True) > 50
+
+
+@pytest.mark.parametrize("earlier", [OLD, {}], ids=["again", "new"])
+def test_a_power_cut_at_any_step_of_a_staged_save_leaves_one_set(monkeypatch, earlier):
+    monkeypatch.setattr(processes, "is_alive", lambda who: False)
+    outcomes = []
+    for has_ended in power_cuts(
+        monkeypatch,
+        lambda: earlier and save_staged("/run", earlier),
+        lambda: save_staged("/run", NEW),
+        ALL_OR_NOTHING,
+    ):
+        assert sets.require("/run") == "/run"
+        assert held("/run") in ([earlier | NEW] if has_ended else [earlier, earlier | NEW])
+        assert held("/run") or not session.disk.find("/run")
+        outcomes.append(held("/run") == earlier)
+    assert outcomes.count(True) > 10
 
 
 def test_a_power_cut_while_going_back_loses_nothing(monkeypatch):
     def interrupted():
-        save("/run", OLD)
-        local.SYSTEM.clock += 1
-        opened = sets.begin("/run", "test")
-        write("/run", NEW)
-        opened._save.let_go()
-        sets._open.clear()
+        save("/run", OLD, files=FILES)
+        cut_off("/run", lambda: write("/run", NEW), files=FILES)
 
-    for _ in power_cuts(monkeypatch, interrupted, lambda: sets.recover("/run"), ALL_OR_NOTHING):
+    for _ in power_cuts(monkeypatch, interrupted, lambda: sets.settle("/run"), ALL_OR_NOTHING):
+        sets.settle("/run")
         assert sets.newest(["/run"]) and held("/run") == OLD
 
 
@@ -137,7 +174,7 @@ def test_an_error_of_storage_is_never_damage(monkeypatch):
     monkeypatch.setattr(local, "SYSTEM", disk := SimulatedDisk())
     save("/1", OLD)
     save("/2", NEW)
-    verify._whole.clear()
+    forget_checks()
 
     def fail(operation, path):
         if operation == "open_existing" and path == "/2/a.bin":
@@ -152,7 +189,6 @@ def test_an_error_of_storage_is_never_damage(monkeypatch):
 def test_a_failed_flush_is_an_error_and_the_old_set_stands(monkeypatch):
     monkeypatch.setattr(local, "SYSTEM", disk := SimulatedDisk())
     save("/run", OLD)
-    disk.clock += 1
 
     def fail(operation, path):
         if operation == "flush" and path == "/run/new.bin":
@@ -160,7 +196,7 @@ def test_a_failed_flush_is_an_error_and_the_old_set_stands(monkeypatch):
 
     disk.before = fail
     with pytest.raises(surefoot.SaveError):
-        save("/run", NEW)
+        save("/run", NEW, files=FILES)
     assert held("/run") == OLD
 
 
@@ -177,12 +213,13 @@ def test_a_set_is_only_the_files_of_its_call(tmp_path):
     assert not sets.is_inside(tmp_path / "a.bin")
 
 
-def test_a_linked_file_is_not_to_be_written_in_place(tmp_path):
-    save(tmp_path, {"model.safetensors": b"1" * 50})
+def test_the_folder_never_holds_two_saves_and_a_file_keeps_its_mode(tmp_path):
+    save(tmp_path, OLD)
+    (tmp_path / "a.bin").chmod(0o600)
     with sets.writing(tmp_path, "test"):
-        assert (tmp_path / "model.safetensors").read_bytes() == b"1" * 50
-        assert not sets.is_inside(tmp_path / "model.safetensors")
-        assert sets.is_inside(tmp_path / "new.safetensors")
+        assert held(tmp_path) == {}
+        write(tmp_path, NEW)
+    assert (tmp_path / "a.bin").stat().st_mode & 0o777 == 0o600
 
 
 def test_a_call_that_fails_before_it_writes_leaves_nothing(tmp_path):
@@ -195,7 +232,6 @@ def test_a_call_that_fails_before_it_writes_leaves_nothing(tmp_path):
 def test_a_copy_is_checked_like_its_original(tmp_path):
     save(tmp_path / "a", OLD)
     copy = shutil.copytree(tmp_path / "a", tmp_path / "b", copy_function=shutil.copyfile)
-    os.utime(copy / codec.SEAL, (moment := os.path.getmtime(copy / "a.bin") - 5, moment))
     assert sets.newest([copy]) == copy
     flip(copy / "a.bin", 3)
     assert sets.newest([tmp_path / "a", copy]) == tmp_path / "a"
@@ -210,48 +246,103 @@ def test_text_that_no_longer_parses_is_damage(tmp_path, text):
 
 
 def pretrained(folder, value):
-    (folder / "config.json").write_text(json.dumps({"value": value}))
-    safetensors.numpy.save_file({"w": np.full(9, value)}, folder / "model.safetensors")
+    (folder / "config.json").write_text("{}")
+    safetensors.numpy.save_file({"w": value}, folder / "model.safetensors")
 
 
-@pytest.mark.parametrize(("later", "expected"), [(0, 1), (60, 2)])
-def test_a_plain_save_that_came_after_a_kill_is_not_undone(tmp_path, later, expected):
+def pretrained_zip(folder, value):
+    with zipfile.ZipFile(folder / "extra.zip", "w") as archive:
+        archive.writestr("data", str(value) * 99)
+
+
+SEEDS = {1: np.random.default_rng(1).random(9000), 2: np.random.default_rng(2).random(9000)}
+HALF_FROZEN = np.concatenate([SEEDS[1][:4500], SEEDS[2][4500:]])
+
+
+@pytest.mark.parametrize(
+    ("weights", "has_new_zip", "is_taken"),
+    [
+        (SEEDS[2], False, True),
+        (SEEDS[1][:-1], False, True),
+        (HALF_FROZEN, True, True),
+        (HALF_FROZEN, False, False),
+        (np.zeros(9000), False, False),
+    ],
+    ids=["new throughout", "another size", "a new zip beside it", "partly new", "zeros"],
+)
+def test_only_contents_show_that_a_set_was_saved_again(tmp_path, weights, has_new_zip, is_taken):
     with sets.writing(tmp_path, "test"):
-        pretrained(tmp_path, 1)
-    opened = sets.begin(tmp_path, "test")
-    opened._save.let_go()
-    sets._open.clear()
-    pretrained(tmp_path, 2)
-    for name in ("config.json", "model.safetensors"):
-        os.utime(tmp_path / name, (moment := os.path.getmtime(tmp_path / name) + later, moment))
-    if not later:
-        with pytest.raises(surefoot.DamagedError, match="its save has not finished"):
-            surefoot.load(tmp_path)
-    sets.recover(tmp_path)
-    assert surefoot.load(tmp_path)["model"]["w"][0] == expected
+        pretrained(tmp_path, SEEDS[1])
+        pretrained_zip(tmp_path, 1)
+    pretrained(tmp_path, weights)
+    pretrained_zip(tmp_path, 1 + has_new_zip) if has_new_zip else None
+    for path in tmp_path.glob("[!.]*"):  # Times that look like a later save's show nothing.
+        os.utime(path, (moment := path.stat().st_mtime + 3600, moment))
+    if not is_taken:
+        with pytest.raises(surefoot.DamagedError, match="surefoot repair --accept"):
+            sets.require(tmp_path)
+        sets.accept(str(tmp_path))
+    assert sets.require(tmp_path) == tmp_path
+    assert surefoot.load(tmp_path)["model"]["w"].tolist() == weights.tolist()
 
 
-def test_a_writer_on_another_host_is_left_alone_while_it_touches_its_marker(tmp_path, monkeypatch):
-    monkeypatch.setattr(processes, "is_alive", lambda who: None)
-    monkeypatch.setattr(sealing, "_TOUCH_SECONDS", 0.01)
+@pytest.mark.portable
+@pytest.mark.parametrize("is_alive", [None, False])
+def test_a_reader_takes_the_earlier_set_where_it_lies_and_changes_nothing(
+    tmp_path, monkeypatch, is_alive
+):
+    monkeypatch.setattr(processes, "is_alive", lambda who: is_alive)
     save(tmp_path, OLD)
-    opened = sets.begin(tmp_path, "test")
-    sets._open.clear()
-    write(tmp_path, NEW)
-    sets.recover(tmp_path)
-    assert held(tmp_path)["a.bin"] == NEW["a.bin"]
-    opened._save.let_go()
-    monkeypatch.setattr(sealing, "_SILENT_SECONDS", 0.0)
-    sets.recover(tmp_path)
-    assert held(tmp_path) == OLD
+    cut_off(tmp_path, lambda: write(tmp_path, {"a.bin": b"2"}))
+    before = everything_in(tmp_path)
+    assert held(sets.require(tmp_path)) == OLD
+    assert everything_in(tmp_path) == before
 
 
-def test_two_writers_at_once_get_no_seal_that_the_slower_would_break(tmp_path):
+def test_an_unsealed_save_counts_once_it_has_every_file(tmp_path):
+    options = {"files": ["*.json", "*.safetensors"], "needs": ["model.safetensors"]}
+    with sets.writing(tmp_path, "test", **options):
+        pretrained(tmp_path, np.ones(9))
+    cut_off(tmp_path, lambda: pretrained(tmp_path, np.full(9, 2)), **options)
+    assert sets.require(tmp_path) == tmp_path
+    assert surefoot.load(tmp_path)["model"]["w"][0] == 2
+    os.truncate(tmp_path / "model.safetensors", 100)
+    assert surefoot.load(sets.require(tmp_path))["model"]["w"][0] == 1
+
+
+def test_a_crash_loop_piles_nothing_up_and_spares_the_files_of_others(tmp_path):
+    save(tmp_path, OLD, files=[*FILES, "**"])
+    for attempt in b"234":
+        data = bytes([attempt])
+        cut_off(tmp_path, lambda: write(tmp_path, {"a.bin": data}), files=[*FILES, "**"])  # noqa: B023
+        (tmp_path / "notes.md").write_text("mine")
+    versions = sorted(path.read_bytes()[:1] for path in tmp_path.rglob("a.bin"))
+    assert versions == [b"1", b"3", b"4"]
+    save(tmp_path, NEW, files=[*FILES, "**"])
+    assert held(tmp_path) == OLD | NEW | {"notes.md": b"mine"}
+    assert [name for name in names_in(tmp_path) if name[0] == "."] == [codec.SEAL]
+
+
+@pytest.mark.parametrize("has_earlier", [False, True])
+def test_a_marker_that_was_copied_licenses_nothing(tmp_path, has_earlier):
+    out, folder = tmp_path / "out", tmp_path / "out/checkpoint-1"
+    save(folder, OLD) if has_earlier else folder.mkdir(parents=True)
+    write(out, {"mine.bin": b"mine"})
+    with sets.writing(folder, "test", files=FILES):
+        write(folder, NEW)
+        subprocess.run(["cp", folder / codec.UNSEALED, folder / "a.bin", out], check=True)
+    expected = held(out)
+    sets.settle(str(out))
+    assert held(out) == expected and not (out / codec.UNSEALED).exists()
+
+
+def test_two_writers_at_once_get_no_seal_that_the_slower_would_break(tmp_path, monkeypatch):
     save(tmp_path, OLD)
-    with sets.writing(tmp_path, "test") as first:
-        sets._open.clear()
+    with sets.writing(tmp_path, "test") as first, monkeypatch.context() as patch:
+        patch.setattr(sealing, "has_live_writer", lambda marker: True)
+        begin._open.clear()
         save(tmp_path, NEW)
-        sets._open.append(first)
+        begin._open.append(first)
         write(tmp_path, NEW)
     assert not any(".surefoot" in name for name in names_in(tmp_path))
 
@@ -267,14 +358,14 @@ def test_nodes_with_their_own_disks_agree(tmp_path):
             barrier.wait()
             return everyones
 
-        answers.append(sets.newest(["1", "2"], workers=sets.Workers(True, gather)))
+        answers.append(sets.newest(["1", "2"], workers=sets.Workers(rank, True, gather)))
 
     for name, step in itertools.product(("node0", "node1"), "12"):
         save(tmp_path / name / step, OLD)
     flip(tmp_path / "node1/2/a.bin", 0)
     with pytest.MonkeyPatch.context() as patch:
         here = lambda text: str(tmp_path / threading.current_thread().name / text)  # noqa: E731
-        patch.setattr(sets.destinations, "absolute", here)
+        patch.setattr(choose.destinations, "absolute", here)
         threads = [threading.Thread(target=node, args=[n], name=f"node{n}") for n in (0, 1)]
         for step in (threading.Thread.start, threading.Thread.join):
             for thread in threads:
@@ -287,8 +378,22 @@ def test_a_released_seal_is_still_read(tmp_path):
     (tmp_path / "a/b.bin").write_bytes(b"123456789")
     (tmp_path / codec.SEAL).write_bytes(b"\xef\xbb\xbf" + RELEASED.replace(b"\n", b"\r\n"))
     store = session.disk.child(str(tmp_path))
-    seals.verify(store, seal := seals.in_force(store))
-    assert codec.encode(seal) == RELEASED
+    assert seals.verify(store, seal := seals.in_force(store))
+    assert seal.files == {"a/b.bin": (9, 3808858755, ())}
+
+
+def test_a_replacement_that_the_first_release_left_half_way_gives_the_earlier_set(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "fixtures/set-1-killed", tmp_path / "set")
+
+    def step_in(where):
+        state = surefoot.load(where)
+        return {state["model"]["weight"].item(), state["optimizer"]["param_groups"][0]["lr"]}
+
+    assert step_in(sets.require(folder)) == {1}
+    sets.settle(str(folder))
+    assert step_in(folder) == {1} and sets.require(folder) == folder
+    [unfinished] = folder.glob(".surefoot-aside/*/model.safetensors")
+    assert safetensors.numpy.load_file(unfinished)["weight"].item() == 2
 
 
 def test_a_seal_that_is_changed_later_or_hostile_is_refused(monkeypatch):
@@ -297,9 +402,9 @@ def test_a_seal_that_is_changed_later_or_hostile_is_refused(monkeypatch):
             codec.decode_seal(RELEASED[:position] + b"#" + RELEASED[position + 1 :])
     for name in ("../x", "/x", "a\\..\\..\\x", "C:x"):
         with pytest.raises(MalformedError):
-            codec.decode_unsealed(codec.encode(codec.Unsealed("", None, [], {name: (1, 1)}, True)))
+            codec.decode_unsealed(codec.encode(codec.Unsealed("a", None, [], [name], True, [], "")))
     with monkeypatch.context() as patch:
-        patch.setattr(codec, "VERSION", 2)
-        later = codec.encode(codec.Seal("", 0, {}))
+        patch.setattr(codec, "VERSION", 3)
+        later = codec.encode(codec.Seal("", {}))
     with pytest.raises(NewerFormatError):
         codec.decode_seal(later)

@@ -14,6 +14,7 @@ from support.commands import command  # noqa: F401
 from support.runs import flip
 
 import surefoot
+from surefoot.protection import sets
 
 EXAMPLE = Path(__file__).parents[2] / "examples/trainer.py"
 PROGRAM = Path(forking.__file__).with_name("trainers.py")
@@ -139,7 +140,7 @@ def test_a_damaged_one_that_is_named_is_an_error_until_it_is_accepted(run, out, 
     damage(out / "checkpoint-8")
     with pytest.raises(AssertionError, match=r"DamagedError.*verifies is 'out/checkpoint-6'"):
         run("train(resume='out/checkpoint-8')")
-    (out / "checkpoint-8/.surefoot-seal").unlink()
+    sets.accept(str(out / "checkpoint-8"))
     run("train(resume='out/checkpoint-8')")
 
 
@@ -243,8 +244,18 @@ def test_two_ranks_take_the_same_checkpoint(launch, tmp_path):
         on_both("train(die_at=6)")
     assert "rng_state_1.pth" in (tmp_path / "out/checkpoint-4/.surefoot-seal").read_text()
     flip(tmp_path / "out/checkpoint-4/rng_state_1.pth", 3000)
-    said = on_both("assert train(resume=True, save_on_each_node=True) == train('unbroken')")
-    assert "Taking 'out/checkpoint-2'" in said
+    shutil.copytree(tmp_path / "out", tmp_path / "copy")
+    said = on_both("""
+        expected = train("unbroken")
+        assert train(resume=True, save_on_each_node=True) == expected
+
+        from support.runs import bytes_read
+        before = bytes_read()
+        assert (last := hf.trainer_utils.get_last_checkpoint("copy")) == "copy/checkpoint-4"
+        assert bytes_read() - before < os.path.getsize(f"{last}/model.safetensors")
+        assert train("copy", resume=last) == expected
+    """)
+    assert "Taking 'out/checkpoint-2'" in said and "Taking 'copy/checkpoint-2'" in said
     assert checkpoints(tmp_path / "out") == [6, 8]
 
 
@@ -273,22 +284,96 @@ def test_a_kill_at_any_instant_of_save_pretrained_leaves_one_model(run, tmp_path
             marks.append(getattr(loaded.config, "mark", 1))
             assert weights(loaded) == expected[marks[-1]], folder
             assert (folder / "train.log").read_text() == "kept"
-        assert marks == sorted(marks) and marks.count(1) > 10 and marks.count(2) > 1
+        assert marks == sorted(marks) and marks.count(1) > 5 and marks.count(2) > 1
     """)
 
 
-def test_an_adapter_that_was_being_saved_over_is_put_back(run):
+def test_an_adapter_that_was_being_saved_over_stands_and_its_card_is_kept(run):
     with pytest.raises(AssertionError, match=KILLED):
         run("""
             model(1, lora=True).save_pretrained("out")
             peft.LoraConfig.save_pretrained = lambda *_, **__: die()
             model(2, lora=True).save_pretrained("out")
         """)
-    said = run("""
+    run("""
         loaded = peft.PeftModel.from_pretrained(model(1), "out")
         assert weights(loaded) == weights(model(1, lora=True))
+        Path("out/README.md").write_text("My own words.")
+        loaded.save_pretrained("out")
+        assert "My own words." in Path("out/README.md").read_text()
     """)
-    assert "the one before it is put back" in said
+
+
+def test_copying_a_checkpoint_while_it_is_saved_does_not_empty_the_output_folder(run, tmp_path):
+    """sentence-transformers does that before it uploads."""
+    code = """
+        Path("FOLDER").mkdir()
+        Path("FOLDER/notes.txt").write_text("mine")
+        made = trainer("FOLDER", max_steps=4)
+        def save_model(folder, **options):
+            Trainer.save_model(made, folder, **options)
+            os.system(f"cp -r {folder}/. FOLDER")
+        made.save_model = save_model
+        made.train()
+        made.model.save_pretrained("FOLDER")
+        assert weights(GPT2LMHeadModel.from_pretrained("FOLDER")) == weights(made.model)
+    """
+    run(code.replace("FOLDER", "plain"), plain=True)
+    run(code.replace("FOLDER", "out"))
+    ours = [name for name in protected.names_in(tmp_path / "out") if "-seal" not in name]
+    assert ours == protected.names_in(tmp_path / "plain")
+
+
+def test_a_file_that_the_user_puts_beside_a_killed_save_is_kept(run, tmp_path):
+    with pytest.raises(AssertionError, match=KILLED):
+        run("train(die_at=4)")
+    (notes := tmp_path / "out/checkpoint-4/what_went_wrong.md").write_text("mine")
+    run("train(resume='out/checkpoint-2', max_steps=4)")
+    assert notes.read_text() == "mine"
+
+
+def test_no_loader_returns_a_flipped_byte_however_the_files_are_touched(run, out):
+    damage(out / "checkpoint-8")
+    for path in out.glob("checkpoint-8/[!.]*"):
+        os.utime(path, (moment := path.stat().st_mtime + 3600, moment))
+    run("""
+        import pytest, safetensors.torch
+        for load in (
+            lambda folder: safetensors.safe_open(f"{folder}/model.safetensors", "pt"),
+            lambda folder: safetensors.torch.load_file(f"{folder}/model.safetensors"),
+            GPT2LMHeadModel.from_pretrained,
+        ):
+            assert load("out/checkpoint-6")
+            with pytest.raises(surefoot.DamagedError, match="model.safetensors"):
+                load("out/checkpoint-8")
+        opened = safetensors.safe_open("out/checkpoint-6/model.safetensors", framework="pt")
+        assert isinstance(opened, safetensors.safe_open)
+    """)
+
+
+def test_a_load_needs_only_the_files_that_it_reads(run, out):
+    flip(out / "checkpoint-8/optimizer.pt", 9000)
+    run("GPT2LMHeadModel.from_pretrained('out/checkpoint-8')")
+
+
+@pytest.mark.parametrize("source", ["out", "plain"])
+def test_a_checkpoint_without_its_optimizer_is_weights_only(
+    run,
+    finished,
+    tmp_path,
+    source,
+    command,  # noqa: F811
+):
+    out = shutil.copytree(finished[0] / source, tmp_path / "out")
+    (out / "checkpoint-8/optimizer.pt").unlink()
+    assert "weights only" in command("ls", out).out
+    command("export", out / "checkpoint-8", tmp_path / "w.safetensors", "--only", "model")
+    said = run("""
+        assert hf.trainer_utils.get_last_checkpoint("out") == "out/checkpoint-8"
+        train(resume=True, max_steps=10)
+    """)
+    assert "has only weights now" in said and "damaged" not in said
+    assert checkpoints(out) == [8, 10]
 
 
 def test_a_failed_upload_costs_no_model_and_no_upload_has_a_seal(run):

@@ -369,7 +369,9 @@ def stage_of_another_host(folder, monkeypatch, *, minutes_old):
 @pytest.mark.parametrize("minutes_old", [55, 65])
 def test_another_hosts_unfinished_save_goes_after_an_hour(tmp_path, monkeypatch, minutes_old):
     stage = stage_of_another_host(tmp_path, monkeypatch, minutes_old=minutes_old)
-    recovery.recover(str(tmp_path))
+    recovery.readable(tmp_path / "weights")
+    assert len(os.listdir(tmp_path)) == 1  # A reader leaves it.
+    recovery.recover(str(tmp_path), saving=True)
     assert len(os.listdir(tmp_path)) == (minutes_old < 60)
     if minutes_old > 60:  # Its writer was only slow, and must not publish what remains.
         session.disk.write(stage.staged("more weights"), b"new", flush=False)
@@ -380,7 +382,7 @@ def test_another_hosts_unfinished_save_goes_after_an_hour(tmp_path, monkeypatch,
 def test_the_hour_is_measured_by_the_storages_clock(tmp_path, monkeypatch):
     stage_of_another_host(tmp_path, monkeypatch, minutes_old=0)
     monkeypatch.setattr(time, "time", lambda real=time.time: real() + 7200)
-    recovery.recover(str(tmp_path))
+    recovery.recover(str(tmp_path), saving=True)
     assert len(os.listdir(tmp_path)) == 1
 
 
@@ -391,8 +393,21 @@ def test_another_hosts_finished_save_stays_however_old(tmp_path, monkeypatch):
     for file in tmp_path.rglob("*"):
         os.utime(file, (1e9, 1e9))
     (tmp_path / "weights").write_text("saved since")
+    recovery.recover(str(tmp_path), saving=True)
+    [kept] = tmp_path.glob(".surefoot-aside/kept-1/*/weights")
+    assert (kept.read_text(), (tmp_path / "weights").read_text()) == ("new", "saved since")
+
+
+def test_a_file_that_only_seems_older_than_a_waiting_save_is_kept(tmp_path, monkeypatch):
+    stage = stage_of_another_host(tmp_path, monkeypatch, minutes_old=0)
+    stage.flush()
+    stage.seal()
+    (tmp_path / "weights").write_text("saved since, by a slow clock")
+    os.utime(tmp_path / "weights", (1e9, 1e9))
+    monkeypatch.setattr(processes, "is_alive", lambda who: False)
     recovery.recover(str(tmp_path))
-    assert session.disk.read(stage.staged("weights"), 9) == b"new"
+    assert (tmp_path / "weights").read_text() == "new"
+    assert "saved since" in (tmp_path / ".surefoot-aside/earlier/weights").read_text()
 
 
 def test_a_sealed_save_is_finished_where_listings_lag(drive, monkeypatch):

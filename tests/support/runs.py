@@ -89,3 +89,9 @@ def child(code, *arguments):
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         assert process.stdout.readline().strip() == b"ready"
         yield process
+
+
+def bytes_read():
+    """By this process so far, on Linux."""
+    with open("/proc/self/io") as file:
+        return int(file.readline().split()[1])

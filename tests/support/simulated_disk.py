@@ -208,7 +208,8 @@ class SimulatedDisk(System):
         self.operate("rename", target)
         directory, name = self._parent(target)
         replaced = name in directory.entries and self._file(target)
-        if not all(self._file(source).holders) or (replaced and replaced.holders):
+        is_folder = isinstance(self.find(source), Directory)
+        if not (is_folder or all(self._file(source).holders)) or (replaced and replaced.holders):
             raise os_error(errno.EACCES, target)
         old_directory, old_name = self._parent(source)
         directory.entries[name] = old_directory.entries.pop(old_name)

@@ -14,6 +14,7 @@ import transformers as hf
 from transformers import GPT2LMHeadModel, Trainer
 
 import surefoot.catalog.scan
+from surefoot.protection.hooks import listing
 
 
 def model(seed=0, lora=False):
@@ -61,10 +62,11 @@ def copy_at_every_instant(folder, work):
         is_change = event in ("open", "os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.link")
         if is_change and is_watching and threading.current_thread() is threading.main_thread():
             is_watching.clear()
-            state = {(p, p.is_file() and p.stat().st_size) for p in Path(folder).rglob("*")}
-            if [state] != seen[-1:]:
-                seen.append(state)
-                shutil.copytree(folder, f"instants/{len(seen):03}", copy_function=_copy)
+            with listing.Unfiltered():
+                state = {(p, p.is_file() and p.stat().st_size) for p in Path(folder).rglob("*")}
+                if [state] != seen[-1:]:
+                    seen.append(state)
+                    shutil.copytree(folder, f"instants/{len(seen):03}", copy_function=_copy)
             is_watching.append(True)
 
     sys.addaudithook(look)
@@ -75,7 +77,10 @@ def copy_at_every_instant(folder, work):
 def _copy(source, target):
     """Unlike `shutil`'s, this is none of protection's business."""
     descriptor = os.open(target, os.O_WRONLY | os.O_CREAT)
-    os.write(descriptor, Path(source).read_bytes())
+    data = Path(source).read_bytes()
+    if ".surefoot-claim" in source:  # The copy stands for a process that has died.
+        data = data.replace(b'"started": ', b'"started": -')
+    os.write(descriptor, data)
     os.close(descriptor)
     shutil.copystat(source, target)
 

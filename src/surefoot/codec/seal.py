@@ -9,20 +9,21 @@ from surefoot.codec.crc import crc32c
 from surefoot.codec.wire import MalformedError, NewerFormatError
 
 SEAL, UNSEALED, PREVIOUS = ".surefoot-seal", ".surefoot-unsealed", ".surefoot-previous"
-VERSION = 1
+VERSION = 2
 LARGEST = 64 << 20
+BLOCKS = 8
 
 
 class SealedFile(NamedTuple):
     size: int
     crc32c: int
+    blocks: tuple[int, ...] = ()  # the checksum of each eighth of the file; version 1 has none
 
 
 class Seal(NamedTuple):
     """Says that one save is whole and flushed."""
 
     save: str  # a random id
-    modified: float  # when its last file was written, by the storage's clock
     files: dict[str, SealedFile]
 
 
@@ -32,8 +33,15 @@ class Unsealed(NamedTuple):
     save: str
     writer: Any  # a process's identity, or None for a deletion
     patterns: list[str]  # of the names that the save may write
-    before: dict[str, tuple[int, float]]  # the size and time of each such file that was there
-    replaces: bool  # whether there is an earlier set to go back to
+    before: list[str]  # the files that were in its way
+    replaces: bool  # whether those are an earlier set, to go back to
+    needs: list[str] | None  # the files that are written last; version 1 does not say
+    made: str  # the folder's name, if the folder was made for this save
+
+    @property
+    def previous(self) -> str:
+        """The folder that the files in `before` are moved to."""
+        return PREVIOUS if self.needs is None else f"{PREVIOUS}-{self.save}"
 
 
 def encode(marker: Seal | Unsealed) -> bytes:
@@ -44,18 +52,25 @@ def encode(marker: Seal | Unsealed) -> bytes:
 def decode_seal(data: bytes) -> Seal:
     body = _body(data)
     try:
-        files = {_name(n): SealedFile(*map(int, file)) for n, file in body["files"].items()}
-        return Seal(str(body["save"]), float(body["modified"]), files)
+        files = {_name(name): _sealed_file(*file) for name, file in body["files"].items()}
+        return Seal(str(body["save"]), files)
     except (AttributeError, LookupError, TypeError, ValueError, OverflowError):
         raise MalformedError("it is not a seal") from None
+
+
+def _sealed_file(size: int, checksum: int, blocks: Any = ()) -> SealedFile:
+    return SealedFile(int(size), int(checksum), tuple(map(int, blocks)))
 
 
 def decode_unsealed(data: bytes) -> Unsealed:
     body = _body(data)
     try:
-        before = {_name(n): (int(size), float(time)) for n, (size, time) in body["before"].items()}
-        patterns = list(map(_name, body["patterns"]))
-        return Unsealed(str(body["save"]), body["writer"], patterns, before, bool(body["replaces"]))
+        if not body["save"].isalnum():  # It is part of a folder's name.
+            raise ValueError
+        patterns, before = (list(map(_name, body[key])) for key in ("patterns", "before"))
+        needs = list(map(_name, body["needs"])) if body["version"] > 1 else None
+        facts = bool(body["replaces"]), needs, str(body.get("made", ""))
+        return Unsealed(body["save"], body["writer"], patterns, before, *facts)
     except (AttributeError, LookupError, TypeError, ValueError, OverflowError):
         raise MalformedError("it is not the marker of a save") from None
 
@@ -68,7 +83,7 @@ def _body(data: bytes) -> dict[str, Any]:
         is_intact = False
     if not is_intact:
         raise MalformedError("it is cut short, or fails its checksum")
-    if body.get("version") != VERSION:
+    if body.get("version") not in (1, VERSION):
         raise NewerFormatError("it has a later version of the format")
     return dict(body)
 

@@ -1,37 +1,37 @@
-"""Judges a folder by the markers that `surefoot run` left in it."""
+"""Judges a folder by the markers that `surefoot run` left in it, and by contents alone."""
 
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from surefoot._logging import log
 from surefoot._text import quoted
-from surefoot.codec import documents
 from surefoot.codec import seal as codec
-from surefoot.codec.crc import crc32c
 from surefoot.codec.dtypes import Array
-from surefoot.codec.seal import PREVIOUS, SEAL, UNSEALED, Seal, SealedFile, Unsealed
-from surefoot.codec.wire import MalformedError
+from surefoot.codec.seal import SEAL, UNSEALED, Seal, Unsealed
 from surefoot.errors import DamagedError
-from surefoot.formats import reading
+from surefoot.formats import reading, sealed_files
 from surefoot.formats.foreign import ForeignReader
-from surefoot.storage import FileInfo, Store, find, patterns, read_bytes
+from surefoot.storage import Store, find, read_bytes
 
 T = TypeVar("T")
 
-_SEGMENT = 1 << 19  # One read is checksummed while it is still in the processor's cache.
-_TEXT = (".json", ".txt", ".md", ".jinja", ".py", ".yaml", ".yml")
-_COPYING_SECONDS = 60.0  # A copy gives the files new times, some later than the seal's.
-_LAST_WRITE_SECONDS = 1.5  # A writer may die so long after it last touched its marker.
+# Users delete these to save space, and a model loads without them.
+_TRAINING = re.compile(
+    r"optim|scheduler|scaler|rng_state|random_states|sampler|dl_state|custom_checkpoint|global_step"
+)
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".distcp", ".metadata", ".index.json")
 
 
-def checksum(folder: Store, name: str) -> SealedFile:
-    buffer, size, crc = memoryview(bytearray(_SEGMENT)), 0, 0
-    while count := folder.read_into(name, size, buffer):
-        size, crc = size + count, crc32c(buffer[:count], crc)
-    return SealedFile(size, crc)
+def is_training_state(name: str) -> bool:
+    return bool(_TRAINING.search(name))
+
+
+def is_weights(name: str) -> bool:
+    return name.endswith(_WEIGHTS) and not is_training_state(name) and name != "training_args.bin"
 
 
 def read_seal(folder: Store) -> Seal | None:
@@ -63,97 +63,103 @@ def _read(folder: Store, name: str, decode: Callable[[bytes], T]) -> T | None:
     return reading.twice(attempt)
 
 
-def changed_since(folder: Store, marker: Unsealed) -> dict[str, FileInfo]:
-    found = patterns.matching(folder, marker.patterns)
-    return {name: info for name, info in found.items() if marker.before.get(name) != info[:2]}
+def unfinished_save(folder: Store) -> Unsealed | None:
+    """The marker of a save or a deletion that has begun here, and that no seal has committed."""
+    marker = read_unsealed(folder)
+    seal = read_seal(folder) if marker else None
+    return None if marker and seal and seal.save == marker.save else marker
 
 
-def is_outlived(folder: Store, marker: Unsealed, last: str) -> bool:
-    """Whether an unprotected run has saved here, up to its `last` file, since the writer died."""
+def has_last_files(folder: Store, marker: Unsealed, last: str) -> bool:
+    """Whether an unsealed save got as far as the files that are written last.
+
+    `last` is the one that the folder's format names, for a marker that does not say.
+    """
     with reading.explained(folder, ""):
-        touched, changed = find(folder, UNSEALED), changed_since(folder, marker)
-    times = [info.modified for name, info in changed.items() if not name.startswith(".tmp")]
-    return bool(touched and last in changed and min(times) > touched.modified + _LAST_WRITE_SECONDS)
+        if marker.needs is not None:
+            return bool(marker.needs) and all(find(folder, name) for name in marker.needs)
+        if not (marker.writer and last and find(folder, last)):
+            return False
+        # Version 1 left the earlier set's files in place, and kept a copy of each.
+        copy, checksum = f"{marker.previous}/{last}", sealed_files.checksum
+        if last in marker.before:
+            return bool(find(folder, copy)) and checksum(folder, copy) != checksum(folder, last)
+        return True
 
 
 def unfinished(folder: Store, marker: Unsealed) -> DamagedError:
     path = folder.locate()
     what = "its save has not finished" if marker.writer else "it is partly deleted"
-    remedy = f"To accept it as it is, delete {quoted(folder.locate(UNSEALED))}."
-    if marker.replaces:
-        remedy = (
-            f"The save before it is kept in {quoted(folder.locate(PREVIOUS))}, and is put back "
-            f"when a script under `surefoot run` loads the folder. {remedy}"
-        )
+    outcome = "puts back the save before it" if marker.replaces else "sets it aside"
+    remedy = f"Unless it is being saved just now, `surefoot repair` {outcome}."
     return DamagedError(f"{quoted(path)} is incomplete: {what}.", path=path, remedy=remedy)
 
 
 def in_force(folder: Store, last: str = "") -> Seal | None:
-    """The folder's seal, unless it has been saved over since. Compares sizes, and reads no tensor.
+    """The folder's seal, without the training state that has been deleted since.
 
-    `last` is the file that the folder's library writes last.
+    None if the folder is to be judged by its format. Only a file of another size is read. `last` is
+    the file that the folder's library writes last.
     """
-    seal, marker = read_seal(folder), read_unsealed(folder)
-    if marker and not (seal and seal.save == marker.save):
-        if is_outlived(folder, marker, last):
-            return None
-        raise unfinished(folder, marker)
-    if not seal:
+    if marker := unfinished_save(folder):
+        if not has_last_files(folder, marker, last):
+            raise unfinished(folder, marker)
+        return None
+    if not (seal := read_seal(folder)):
         return None
     with reading.explained(folder, ""):
-        found = {name: info for name in seal.files if (info := find(folder, name))}
-        if _is_saved_over(seal, folder.stat(SEAL), found):
-            return None
-    for name, sealed in seal.files.items():
-        if name not in found:
-            raise _damage(folder, name, "it is missing")
-        if (size := found[name].size) != sealed.size and not name.endswith(_TEXT):
-            raise _damage(folder, name, f"it has {size:,} bytes, and had {sealed.size:,}")
-    return seal
+        found = {name: info.size for name in seal.files if (info := find(folder, name))}
+    files = {n: file for n, file in seal.files.items() if n in found or not is_training_state(n)}
+    resized = [name for name, file in files.items() if found.get(name) != file.size]
+    seal = seal._replace(files=files)
+    return seal if verify(folder, seal, resized) else None
 
 
-def _is_saved_over(seal: Seal, own: FileInfo, found: dict[str, FileInfo]) -> bool:
-    """A save writes every file again, but for an index that it no longer needs. Damage does not."""
-    is_copy = abs(own.modified - seal.modified) > 0.001
-    since = own.modified + (_COPYING_SECONDS if is_copy else 0.001)
-    times = [info.modified for name, info in found.items() if not name.endswith(".index.json")]
-    return len(seal.files) > 1 and min(times, default=since) > since
-
-
-def verify(folder: Store, seal: Seal, names: Iterable[str] | None = None) -> None:
+def verify(folder: Store, seal: Seal, names: Iterable[str] | None = None) -> bool:
+    """Reads the files. False if the set has been saved again, so that its format must judge it."""
     for name in seal.files if names is None else names:
-        reading.twice(functools.partial(_verify_file, folder, name, seal.files[name]))
+        try:
+            reading.twice(functools.partial(_verify_file, folder, name, seal))
+        except DamagedError:
+            if _is_saved_again(folder, seal):
+                return False
+            raise
+    return True
 
 
-def _verify_file(folder: Store, name: str, sealed: SealedFile) -> None:
+def _verify_file(folder: Store, name: str, seal: Seal) -> None:
     with reading.explained(folder, name):
-        found = checksum(folder, name)
-        if found == sealed:
+        if not (info := find(folder, name)):
+            raise _damage(folder, name, "it is missing")
+        if sealed_files.matches(folder, name, seal.files[name]):
             return
-        is_text = name.endswith(_TEXT) and 0 < found.size <= codec.LARGEST
-        is_edited = is_text and _parses(name, read_bytes(folder, name, 0, found.size))
-    if not is_edited:
+        is_edited = sealed_files.is_text_that_parses(folder, name)
+    if is_edited:
+        path = quoted(folder.locate(name))
+        log.warning("%s has been edited since it was saved, and is taken as it is.", path)
+    elif info.size != (size := seal.files[name].size):
+        raise _damage(folder, name, f"it has {info.size:,} bytes, and had {size:,}")
+    else:
         raise _damage(folder, name, "it fails its checksum")
-    path = quoted(folder.locate(name))
-    log.warning("%s has been edited since it was saved, and is taken as it is.", path)
 
 
-def _parses(name: str, data: bytes) -> bool:
-    try:
-        data.decode()
-        if name.endswith(".json"):
-            documents.parse_json(data)
-        elif name.endswith(".jinja"):
-            documents.check_template(data)
-    except (MalformedError, UnicodeDecodeError):
-        return False
-    return b"\0" not in data
+def _is_saved_again(folder: Store, seal: Seal) -> bool:
+    with reading.explained(folder, ""):
+        present = [name for name in seal.files if find(folder, name)]
+        weights = set(filter(is_weights, seal.files))
+        # A library deletes its shards when it saves in another number of them.
+        if any("-of-" in name for name in weights - {*present}) and any(
+            is_weights(name) and name not in weights for name in folder.list()
+        ):
+            return True
+        smallest_first = sorted(present, key=seal.files.__getitem__)
+        return any(sealed_files.is_new(folder, n, seal.files[n]) for n in smallest_first)
 
 
 def _damage(folder: Store, name: str, reason: str) -> DamagedError:
     damage = reading.damage(folder, name, reason)
-    remedy = f"{damage.remedy} To accept it as it is, delete {quoted(folder.locate(SEAL))}."
-    return DamagedError(damage.reason, path=damage.path, remedy=remedy)
+    accept = f"To accept it as it is, run `surefoot repair --accept` on {quoted(folder.locate())}."
+    return DamagedError(damage.reason, path=damage.path, remedy=f"{damage.remedy} {accept}")
 
 
 class SealedReader(ForeignReader):
@@ -188,7 +194,7 @@ class SealedReader(ForeignReader):
         return self._reader.stored_size(name)
 
     def verify(self, copy: Store | None = None) -> None:
-        verify(self._folder, self._seal)
+        holds = verify(self._folder, self._seal)
         self._unchecked = []
-        if self._unsealed:
+        if self._unsealed or not holds:
             self._reader.verify(copy)

@@ -62,13 +62,23 @@ def save_set(
     saver: str,
     write: Callable[[Any], T],
     *,
-    files: Sequence[str] = sets.EVERYTHING,
+    files: Sequence[str],
+    needs: Sequence[str],
+    own: Sequence[str] = (),
+    updates: Sequence[str] = (),
+    in_place: bool = False,
     workers: sets.Workers = sets.ALONE,
 ) -> T:
-    """`write` is the library's call, and saves to the folder that it is given."""
+    """`write` is the library's call, and saves to the folder that it is given.
+
+    One process's save is staged, unless it must be written `in_place`. See `sets.writing` and
+    `sets.save_staged` for the other arguments.
+    """
 
     def work() -> T:
-        with sets.writing(folder, saver, files=files, workers=workers):
+        if workers is sets.ALONE and not in_place:
+            return sets.save_staged(folder, saver, write, files=files, needs=needs, updates=updates)
+        with sets.writing(folder, saver, files=files, own=own, needs=needs, workers=workers):
             return write(folder)
 
     # One rank cannot begin a collective call again, so each waits at the steps within it.

@@ -114,7 +114,7 @@ def _prepare(path: str) -> tuple[str, bool, bool]:
     if disk.is_read_only(path):  # A rename would get past that, and must not.
         raise PermissionError(errno.EACCES, "It is read-only")
     if not in_place:
-        recovery.recover_around(path)
+        recovery.recover_around(path, saving=True)
     return path, disk.is_folder(path), in_place
 
 

@@ -11,7 +11,7 @@ from surefoot import _exit
 from surefoot.errors import DamagedError
 from surefoot.protection.backlog import Backlog, Garbage
 from surefoot.protection.report import Report
-from surefoot.storage import local
+from surefoot.storage import FileInfo, local
 from surefoot.storage.mounts import KnownMounts
 
 Hook = Callable[[ModuleType], None]
@@ -36,6 +36,11 @@ class Session:
         self.unrenamable_folders: set[str] = set()
         # For each checkpoint that was read, its files' sizes and times then, and its damage.
         self.verified: dict[str, tuple[object, DamagedError | None]] = {}
+
+        # The sizes and times of the files of sets: as each was read, by its folder and its name,
+        # and as each set was sealed. One that has changed since is read again.
+        self.verified_files: dict[tuple[str, str], FileInfo] = {}
+        self.sealed: dict[str, dict[str, FileInfo]] = {}
 
         self.is_preempted = False
         # Each checkpoint that the script has saved or loaded, the latest last, with what

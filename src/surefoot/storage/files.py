@@ -9,6 +9,7 @@ import shutil
 import stat
 import sys
 import tempfile
+from collections.abc import Callable
 
 from surefoot.storage import retry
 
@@ -118,6 +119,12 @@ def overwrite(source: str, target: str) -> None:
     flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)
     with io.FileIO(source) as new, open(os.open(target, flags, 0o666), "wb") as old:
         shutil.copyfileobj(new, old, _CHUNK)
+
+
+def pour(source: str, write: Callable[[bytes], object]) -> None:
+    with io.FileIO(source) as file:
+        while chunk := file.read(_CHUNK):
+            write(chunk)
 
 
 def is_start_of(part: str, whole: str) -> bool:

@@ -20,6 +20,11 @@ def below(patterns: Sequence[str], folder: str) -> list[str]:
     return list(patterns)
 
 
+def named(patterns: Sequence[str]) -> list[str]:
+    """Those that say something of a file's name, and so do not match everything."""
+    return [pattern for pattern in patterns if pattern.strip("*/")]
+
+
 def matches(patterns: Sequence[str], name: str) -> bool:
     folder, base = posixpath.split(name)
     return any(fnmatchcase(base, pattern) for pattern in below(patterns, folder))

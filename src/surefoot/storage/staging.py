@@ -21,12 +21,13 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable
-from typing import Literal
+from typing import Any, Literal
 
 from surefoot.storage import files, processes, retry
 from surefoot.storage.local import LocalStore, cannot_rename
 
 PRIVATE = ".surefoot-"
+SEAL = ".surefoot-seal"  # the one such name that is published with a set
 NAME = re.compile(r"\.surefoot-[0-9a-f]{8}")
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 GRACE_SECONDS = 3.0  # that a process of another host may stand still on what it has claimed
@@ -35,7 +36,7 @@ _CLAIM, _READY, _COPYING, _DONE = (PRIVATE + n for n in ("claim-", "ready", "cop
 _OVERWRITE = PRIVATE + "overwrite"
 _MAX_JOURNAL = 16 << 20
 # Readers open these first. They leave first and arrive last, so that no mixed set ever loads.
-_COMMIT_FILES = (".index", ".json", *reversed(SAVED_MODEL_FILES))
+_COMMIT_FILES = (".index", ".json", *reversed(SAVED_MODEL_FILES), SEAL)
 
 
 class HeldError(Exception):
@@ -66,6 +67,8 @@ class Stage:
         self.sealed_at = 0.0
         self.supersedes = False  # whether an earlier stage was given up for this one
         self._newest_replaced = 0.0
+        self._replaced: dict[str, Any] = {}  # the size and time of each old file, when sealed
+        self._is_new_folder = False
         self._claim = -1
         self._blocker: str | None = None
         self._unflushed: list[str] = []
@@ -102,7 +105,8 @@ class Stage:
             self.files = where
 
     def staged(self, name: str) -> str:
-        return self._disk.join(self.path if name.startswith(PRIVATE) else self.files, name)
+        is_own = name.startswith(PRIVATE) and name != SEAL
+        return self._disk.join(self.path if is_own else self.files, name)
 
     def target(self, name: str) -> str:
         return self._disk.join(self.folder, name)
@@ -119,8 +123,12 @@ class Stage:
         """Call once the saver has closed its files. `lone_file` says it wrote only the subject."""
         disk = self._disk
         found = {self.subject: False} if lone_file else dict(disk.walk(self.files, complete=True))
-        for name in sorted((name for name in found if not is_private(name)), key=_arrival):
-            if found[name]:
+        self._is_new_folder = f"{self.subject}/{SEAL}" in found
+        names = (name for name in found if not is_private(name.removesuffix(SEAL)))
+        for name in sorted(names, key=_arrival):
+            if found[name] and self._is_new_folder:
+                disk.flush_folder(self.staged(name))
+            elif found[name]:
                 disk.make_folders(self.target(name))  # An export has empty ones too.
             elif self._has(name):
                 if not disk.flush(self.staged(name)):
@@ -136,14 +144,17 @@ class Stage:
         return free is None or growth <= 0 or growth + files.BLOCK * (len(self.sizes) + 1) <= free
 
     def replace_at_once(self, *, patient: bool) -> bool:
-        """A lone file needs no journal, if a rename can put it in place."""
-        if len(self.sizes) != 1 or self._unflushed or self.overwrites:
+        """A lone file or a new folder needs no journal, if a rename can put it in place."""
+        if (len(self.sizes) != 1 and not self._is_new_folder) or self._unflushed or self.overwrites:
             return False
-        [name] = self.sizes
+        [name] = [self.subject] if self._is_new_folder else self.sizes
+        if self._is_new_folder and self._disk.find(self.target(name)):
+            return False
         try:
             self._disk.rename(self.staged(name), self.target(name), flush=True, patient=patient)
         except OSError as error:
-            if self._disk.is_held(error, self.target(name)) or cannot_rename(error):
+            is_taken = error.errno in (errno.ENOTEMPTY, errno.EEXIST)  # by another rank's save
+            if is_taken or self._disk.is_held(error, self.target(name)) or cannot_rename(error):
                 return False
             raise
         return True
@@ -153,10 +164,13 @@ class Stage:
         disk = self._disk
         for folder in {disk.folder_of(self.staged(name)) for name in self.sizes}:
             disk.flush_folder(folder)
-        old = filter(None, (disk.find(self.target(name)) for name in self.sizes))
-        self._newest_replaced = max((entry.modified for entry in old), default=0.0)
+        self._is_new_folder = False  # The journal lists files, so they go one by one.
+        old = {name: entry for name in self.sizes if (entry := disk.find(self.target(name)))}
+        self._replaced = {name: [entry.size, entry.modified] for name, entry in old.items()}
+        self._newest_replaced = max((entry.modified for entry in old.values()), default=0.0)
         self.sealed_at = time.time()
-        journal = [1, self.subject, self.sizes, self.sealed_at, self._newest_replaced]
+        times = [self.sealed_at, self._newest_replaced]
+        journal = [2, self.subject, self.sizes, *times, self._replaced]
         disk.write(self.staged(_READY), json.dumps(journal).encode(), flush=True)
 
     def publish(self, *, patient: bool, keep: bool = False) -> None:
@@ -206,6 +220,8 @@ class Stage:
         leaving.sort(key=lambda name: name != self._blocker)
         for name in leaving:
             target, aside = self.target(name), self.staged(f"{PRIVATE}old-{os.urandom(4).hex()}")
+            if not self._has(name):
+                continue  # Another host has finished the job, while this process was suspended.
             if disk.is_folder(target):
                 error: OSError = IsADirectoryError(errno.EISDIR, "A folder has that name", target)
             else:
@@ -292,13 +308,14 @@ class Stage:
                 raise JournalError("its journal is damaged") from None
             return False
         try:
-            version, subject, sizes, sealed_at, newest = journal
+            version, subject, sizes, sealed_at, newest, *rest = journal
+            self._replaced = dict(*rest)
             self.sizes = {str(name): int(size) for name, size in sizes.items()}
             self.subject, self.sealed_at = str(subject), float(sealed_at)
             self._newest_replaced = float(newest)
         except (ValueError, TypeError, AttributeError, OverflowError):
             version = None
-        if version != 1 or not self.sizes:
+        if version not in (1, 2) or not self.sizes:
             raise JournalError("its journal is damaged, or from a later release of Surefoot")
         # A folder may come from anywhere, and its journal must not reach outside it.
         if not all(map(self._is_inside, self.sizes)):
@@ -333,6 +350,19 @@ class Stage:
         targets = {name: self._disk.find(self.target(name)) for name in self.sizes}
         newer = (name for name, entry in targets.items() if entry and entry.modified > since)
         return any(not (is_copying and self._is_own_copy(name)) for name in newer)
+
+    def strangers(self) -> list[str]:
+        """The names whose files publishing would replace, and that the save never saw."""
+        is_copying = self._has(_COPYING)
+        return [
+            name
+            for name in self.sizes
+            if self._has(name)
+            and (entry := self._disk.find(self.target(name)))
+            and not entry.is_folder
+            and [entry.size, entry.modified] != self._replaced.get(name)
+            and not (is_copying and self._is_own_copy(name))
+        ]
 
     def _is_own_copy(self, name: str) -> bool:
         return self._has(name) and files.is_start_of(self.target(name), self.staged(name))

@@ -18,7 +18,8 @@ def weights(value):
 
 def value_in_place(path):
     """What an unprotected program finds."""
-    return safetensors.numpy.load_file.__wrapped__(path)["w"][0]
+    with safetensors.safe_open.__wrapped__(path, "np") as file:
+        return file.get_tensor("w")[0]
 
 
 @pytest.mark.portable

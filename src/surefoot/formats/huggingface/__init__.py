@@ -19,6 +19,8 @@ from surefoot.formats.huggingface.layout import (
 )
 from surefoot.formats.huggingface.reader import FolderReader
 
+WEIGHTS_ONLY = ", weights only"  # ends the kind of one whose optimizer has been deleted
+
 _TEMPORARY = re.compile(r"\.tmp\w+")  # safetensors writes under such a name, and then renames
 _FSDP_FILE = r"(pytorch_model_fsdp|optimizer)(_[0-9]+)?(_rank[0-9]+)?\.bin"
 _TRAINER_FOLDER = re.compile(r"(tmp-)?checkpoint-[0-9]+")
@@ -60,13 +62,13 @@ class Trainer(FolderFormat):
         needed = [*_weights_unless_among(names), *layout.implied_by(names), TRAINER_STATE]
         has_optimizer = any(re.search("optimizer|_states.pt", name) for name in names)
         has_random_state = any(name.startswith("rng_state") for name in names)
-        # With `save_only_model` there is none of the three. DeepSpeed keeps the scheduler itself.
-        if not has_optimizer and (has_random_state or "scheduler.pt" in names):
-            needed.append("optimizer.pt")
         if "optimizer.pt" in names and TRAINING_ARGS in names:
             needed += ["scheduler.pt"] + ["rng_state.pth"] * (not has_random_state)
         reference = folders.require(reference, "Trainer", needed)
-        return FolderReader(reference, "Trainer", "trainer.train(resume_from_checkpoint={})")
+        # With `save_only_model` there is none of the three. DeepSpeed keeps the scheduler itself.
+        is_slimmed = not has_optimizer and (has_random_state or "scheduler.pt" in names)
+        kind = "Trainer" + WEIGHTS_ONLY * is_slimmed
+        return FolderReader(reference, kind, "trainer.train(resume_from_checkpoint={})")
 
 
 def _is_begun(folder: Listing) -> bool:
@@ -114,12 +116,10 @@ class Accelerate(FolderFormat):
         needed = [*layout.implied_by(names), names[-1]]
         if not any(name.endswith(TORCH_SUFFIXES) and name != "scaler.pt" for name in names):
             needed = _weights_unless_among(names) + needed
-        if "scheduler.bin" in names and not any(
-            re.search("optimizer|_states.pt", n) for n in names
-        ):
-            needed.append("optimizer.bin")
         reference = folders.require(reference, "Accelerate", needed)
-        return FolderReader(reference, "Accelerate", "accelerator.load_state({})")
+        has_optimizer = any(re.search("optimizer|_states.pt", name) for name in names)
+        kind = "Accelerate" + WEIGHTS_ONLY * ("scheduler.bin" in names and not has_optimizer)
+        return FolderReader(reference, kind, "accelerator.load_state({})")
 
 
 class Pretrained(FolderFormat):

@@ -20,6 +20,7 @@ from surefoot.protection.disposal.asked import (
     TOMBSTONE,
     adopt,
     delete,
+    delete_all_but,
     delete_hidden,
     delete_later,
     delete_now,
@@ -28,7 +29,12 @@ from surefoot.protection.disposal.asked import (
     is_hidden,
     revive_folder,
 )
-from surefoot.protection.disposal.own import delete_if_empty, delete_own, delete_stage
+from surefoot.protection.disposal.own import (
+    delete_if_empty,
+    delete_own,
+    delete_record,
+    delete_stage,
+)
 
 __all__ = [
     "ASIDE",
@@ -39,11 +45,13 @@ __all__ = [
     "adopt",
     "aside_version",
     "delete",
+    "delete_all_but",
     "delete_hidden",
     "delete_if_empty",
     "delete_later",
     "delete_now",
     "delete_own",
+    "delete_record",
     "delete_stage",
     "delete_tree",
     "drop_unfinished",

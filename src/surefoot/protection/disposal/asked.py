@@ -179,3 +179,14 @@ def delete_hidden(folder: str) -> bool:
         else:
             disk.delete(path, patient=False)
     return True
+
+
+def delete_all_but(path: str, last: str) -> None:
+    """Empties a folder that the script prunes, except for the file that says so."""
+    folder = session.disk.child(path)
+    for name, is_folder in list(folder.walk()):
+        if is_folder:
+            folder.remove_folder(name)
+        elif name != last:
+            folder.delete(name, patient=False, trash=folder.trash_folder(""))
+    folder.flush_folder("")

@@ -1,4 +1,4 @@
-"""Deletes what Surefoot made itself, and no longer needs. None of these raises."""
+"""Deletes what Surefoot made itself, and no longer needs."""
 
 from __future__ import annotations
 
@@ -17,6 +17,11 @@ def delete_own(path: str) -> bool:
         disk.delete(path, patient=False)
         return True
     return False
+
+
+def delete_record(path: str) -> None:
+    """For a seal or a marker that must be gone, even after a power cut. Raises `OSError`."""
+    session.disk.delete(path, flush=True)
 
 
 def delete_stage(stage: Stage) -> bool:

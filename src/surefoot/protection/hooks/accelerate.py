@@ -5,27 +5,26 @@ from __future__ import annotations
 import contextlib
 import glob
 import os
+import pathlib
 import re
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from surefoot._text import quoted
-from surefoot.errors import DamagedError, NotFoundError
+from surefoot.errors import DamagedError, NotFoundError, SurefootError
 from surefoot.protection import calls, destinations, failures, outage, patching, sets
+from surefoot.protection.hooks import listing
 from surefoot.protection.session import session
-from surefoot.protection.sets import folders, ranks
-from surefoot.storage import retry
 
 _NUMBERED = "checkpoints"
 _NUMBER = re.compile(r"[0-9]+")
 _HAS_RESUMED = "_surefoot_has_resumed"  # an attribute of an Accelerator
 _COLLECTIVE = ("FSDP", "DEEPSPEED", "MEGATRON_LM")  # With these, every rank has to call.
 
-_OBJECTS = "custom_checkpoint_*.pkl"  # Only Accelerate's sets have this pattern.
 _MAIN_FILES = (
     *("model.safetensors", "model_[0-9]*.safetensors", "pytorch_model*.bin"),
-    *("optimizer*.bin", "scheduler*.bin", "sampler*.bin", _OBJECTS, ".tmp??????"),
+    *("optimizer*.bin", "scheduler*.bin", "sampler*.bin", "custom_checkpoint_*.pkl"),
     *("pytorch_model*/**", "optimizer_[0-9]*/**", "latest", "zero_to_fp32.py"),
 )
 _EVERY_RANKS_FILES = ("random_states_*.pkl", "scaler.pt", "dl_state_dict*.bin")
@@ -51,7 +50,7 @@ def _workers(accelerator: Any, kind: str, folder: str, *, waits: bool) -> sets.W
     if (workers := sets.torch_workers(_leads(accelerator))) is sets.ALONE:
         return None  # XLA's processes have no such group.
     is_collective = waits or accelerator.distributed_type.name in _COLLECTIVE
-    return workers if is_collective or ranks.all_have_come(kind, folder) else None
+    return workers if is_collective or sets.all_have_come(kind, folder) else None
 
 
 def _numbered_in(accelerator: Any) -> str | None:
@@ -76,25 +75,22 @@ def _numbered(parent: str) -> list[str]:
 
 
 def _start(start: Callable[..., None], accelerator: Any, *args: Any, **kwargs: Any) -> None:
-    """Removes what a killed save had begun, before the script looks for something to resume."""
+    """Hides what a killed save had begun, before the script looks for something to resume."""
     start(accelerator, *args, **kwargs)
     if not (project := destinations.local_text(accelerator.project_configuration.project_dir)):
         return
     # Loading reports what is wrong with the storage.
-    with contextlib.suppress(OSError), outage.never_waiting():
+    with contextlib.suppress(OSError, SurefootError), outage.never_waiting():
         numbered = _numbered(parent) if (parent := _numbered_in(accelerator)) else []
         for folder in [*_folders_in(project), *numbered]:
-            if folders.was_only_begun(folder, writing=_OBJECTS, is_numbered=folder in numbered):
-                _sweep(folder, leads=_leads(accelerator))
+            is_empty = folder in numbered and not os.listdir(folder)
+            if is_empty or sets.is_only_begun(folder):
+                _hidden_like(folder).add(os.path.realpath(folder))
+                session.report.warn(f"{quoted(folder)} has an unfinished save, and is not listed.")
 
 
-def _sweep(folder: str, *, leads: bool) -> None:
-    if leads:
-        folders.remove_beginning(folder)
-        session.report.warn(f"Removed the save that a killed run had begun in {quoted(folder)}.")
-    for _ in retry.attempts(0 if leads else ranks.PATIENCE_SECONDS):
-        if not session.disk.find(destinations.absolute(folder)):
-            break
+def _hidden_like(folder: str) -> set[str]:
+    return listing.unfinished.setdefault(os.path.basename(os.path.realpath(folder)), set())
 
 
 @contextlib.contextmanager
@@ -119,7 +115,9 @@ def _save(call: patching.Call) -> Any:
         files = _files(accelerator, folder, of_the_leader=not workers)
         if not workers:
             # The other ranks may write their few files at any time, so no seal can cover those.
-            folders.unseal_if_any(folder, ["random_states_[1-9]*.pkl", *_EVERY_RANKS_FILES[1:]])
+            theirs = ["random_states_[1-9]*.pkl", *_EVERY_RANKS_FILES[1:]]
+            if _leads(accelerator):
+                sets.release_all(destinations.absolute(folder), theirs)
             files.append("random_states_0.pkl")
     if not (workers or _leads(accelerator)):
         return call()
@@ -127,14 +125,28 @@ def _save(call: patching.Call) -> Any:
 
 
 def _save_set(call: patching.Call, folder: str, files: list[str], workers: sets.Workers) -> Any:
-    project = call["self"].project_configuration
-    number = project.iteration
+    accelerator = call["self"]
+    project = accelerator.project_configuration
+    number, own = project.iteration, f"random_states_{accelerator.process_index}.pkl"
+    objects = [f"custom_checkpoint_{n}.pkl" for n in range(len(accelerator._custom_objects))]
 
-    def write(to: str) -> Any:
+    def write(to: str) -> None:
         project.iteration = number  # Each call counts on.
-        return call(output_dir=to)
+        call(output_dir=to)
 
-    return calls.save_set(folder, "Accelerate", write, files=files, workers=workers)
+    calls.save_set(
+        folder,
+        "Accelerate",
+        write,
+        files=files,
+        needs=[own, *objects],
+        own=[own],
+        in_place=bool(accelerator._save_model_state_pre_hook),  # A hook may record the path.
+        workers=workers,
+    )
+    if listing.unfinished:
+        _hidden_like(folder).discard(os.path.realpath(folder))
+    return pathlib.Path(folder)
 
 
 def _files(accelerator: Any, folder: str, *, of_the_leader: bool = False) -> list[str]:
@@ -144,7 +156,7 @@ def _files(accelerator: Any, folder: str, *, of_the_leader: bool = False) -> lis
         return files
     # A script's hook may write anything. In a folder with other files, the last seal tells what.
     if session.disk.names(destinations.absolute(folder)):
-        return [*files, *_PRETRAINED_FILES, *map(glob.escape, folders.sealed_names(folder))]
+        return [*files, *_PRETRAINED_FILES, *map(glob.escape, sets.sealed_names(folder))]
     return [*files, *_PRETRAINED_FILES, "*/**" if of_the_leader else "**"]
 
 
@@ -216,9 +228,8 @@ def _load(call: patching.Call) -> Any:
     try:
         if given is None:
             given = _newest(place, workers)
-        else:
-            folder = os.path.expanduser(place)
-            sets.require(folder, beside=lambda: folders.named_like(folder), workers=workers)
+        if given is not None:
+            given = sets.require(os.path.expanduser(given), workers=workers)
     except DamagedError as error:
         # Scripts start over on `FileNotFoundError`, so only what would have raised it does.
         is_missing = re.search("it is (missing|empty)|is incomplete", error.reason)

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from surefoot.errors import DamagedError, SurefootError
-from surefoot.protection import calls, destinations, failures, patching, saving
+from surefoot.protection import calls, destinations, failures, patching, saving, sets
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery
 from surefoot.storage import Store, files, opened
@@ -54,7 +54,9 @@ def _load(call: patching.Call) -> Any:
 def _load_checked(call: patching.Call) -> Any:
     """PyTorch ignores its zip's checksums. All other faults it finds itself, in obscure words."""
     source = recovery.readable(call["f"])
-    with _as_store(source) as store:
+    stream = getattr(source, "base_stream", source)  # DCP lends a part of its shard.
+    is_verified = sets.is_verified(stream.name if isinstance(stream, io.BufferedReader) else source)
+    with _as_store(None if is_verified else source) as store:
         damage = store and _failed_checksum(store)
     if damage:
         try:

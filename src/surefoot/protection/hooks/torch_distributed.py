@@ -5,10 +5,10 @@ from typing import Any
 
 from surefoot.errors import SurefootError
 from surefoot.protection import calls, failures, patching, sets
-from surefoot.protection.sets import folders
 from surefoot.storage import outages
 
 _PACKAGE = "torch.distributed.checkpoint"
+_METADATA = ".metadata"
 _FILES = ("*.distcp", "*.metadata", "*.metadata.tmp")
 _RANKS = ("process_group", "no_dist")
 
@@ -60,37 +60,49 @@ def _as_its_own(error: SurefootError, step: str) -> BaseException:
 
 
 def _save(call: patching.Call) -> Any:
-    if not (folder := _folder(call["storage_writer"], "write_data")):
+    writer = call["storage_writer"]
+    if not (folder := _folder(writer, "write_data")):
         return call()
+    if not getattr(writer, "overwrite", True) and writer.fs.exists(folder / _METADATA):
+        return call()  # It refuses, which it would not do once the earlier files were moved.
     workers = _workers(call)
 
     def write(to: Any) -> Any:
-        call["storage_writer"].path = type(folder)(to)
+        writer.path = type(folder)(to)
         try:
             return call()
         except _own_error() as error:
-            for failure, _ in error.failures.values():
-                # `torch.save` hides a failed write behind an error of its own.
-                if isinstance(cause := failure.__context__ or failure, OSError):
-                    raise failures.also(failures.refusal(str(to), cause), error) from error
+            causes = [failure.__context__ or failure for failure, _ in error.failures.values()]
+            # `torch.save` hides a failed write behind an error of its own.
+            cause = next((each for each in causes if isinstance(each, OSError)), None)
+            if opened := sets.open_at(to):  # Every rank gets this error, once all have stopped.
+                workers.each(lambda: opened.abandon(all_have_stopped=True))
+            if cause:
+                raise failures.also(failures.refusal(str(to), cause), error) from error
             raise
         finally:
-            call["storage_writer"].path = folder
+            writer.path = folder
 
+    own = [f"__{workers.rank}_*.distcp"]
     try:
-        return calls.save_set(folder, _PACKAGE, write, files=_FILES, workers=workers)
+        return calls.save_set(
+            folder, _PACKAGE, write, files=_FILES, needs=[_METADATA], own=own, workers=workers
+        )
     except _own_error():
-        if workers is not sets.ALONE:  # Every rank gets this error, once all have stopped writing.
-            workers.leaders(lambda: sets.recover(folder))
         raise
     except SurefootError as error:
         raise _as_its_own(error, "write") from error.__cause__
 
 
 def _load(call: patching.Call) -> Any:
-    if folder := _folder(call["storage_reader"], "read_data"):
-        try:
-            sets.require(folder, beside=lambda: folders.named_like(folder), workers=_workers(call))
-        except SurefootError as error:
-            raise _as_its_own(error, "read") from error.__cause__
-    return call()
+    reader = call["storage_reader"]
+    if not (folder := _folder(reader, "read_data")):
+        return call()
+    try:
+        reader.path = type(folder)(sets.require(folder, workers=_workers(call)))
+    except SurefootError as error:
+        raise _as_its_own(error, "read") from error.__cause__
+    try:
+        return call()
+    finally:
+        reader.path = folder

@@ -2,30 +2,43 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
+import functools
 import glob
 import math
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from surefoot._text import quoted
 from surefoot.errors import DamagedError
-from surefoot.protection import calls, destinations, patching, sets
+from surefoot.protection import calls, destinations, disposal, patching, sets
 from surefoot.protection.patching import Call
 from surefoot.protection.session import session
+from surefoot.protection.stage import transaction
+from surefoot.storage import patterns
 
 _CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")
+_WEIGHTS = re.compile(r"(.*?)(-[0-9]{5}-of-[0-9]{5})?\.(safetensors|bin)")
 _STATE = "trainer_state.json"  # Trainer writes it last.
 _JUST_SAVED = "_surefoot_just_saved"  # an attribute of a CallbackHandler
+_TRAINER_FILES = (
+    *("model*.safetensors*", "pytorch_model*", "adapter_model.*", "*config.json", _STATE),
+    *("*optimizer.pt", "optimizer*.bin", "scheduler.pt", "scaler.pt", "rng_state*.pth"),
+    *("training_args.bin", "latest", "global_step*/**", "pytorch_model*/**", "optimizer_*/**"),
+    "**",  # A subclass may write anything else.
+)
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 
 # While Trainer saves, this holds what has to wait for the seal.
 _after_seal: contextvars.ContextVar[list[Callable[[], object]]] = contextvars.ContextVar("later")
 _pretrained: contextvars.ContextVar[sets.OpenSet | None] = contextvars.ContextVar("pretrained")
+# What `get_last_checkpoint` gave on the strength of its sizes alone.
+_unread: set[str] = set()
 
 
 @patching.on_import("transformers.trainer_utils", protects="resuming with Trainer")
@@ -52,22 +65,22 @@ def _trainer(module: ModuleType) -> None:
 def _modeling_utils(module: ModuleType) -> None:
     model = module.PreTrainedModel
     patching.intercept(model, "save_pretrained", _save_model, "save_directory")
-    _recover_before(model, "from_pretrained", "pretrained_model_name_or_path")
+    _protect_loader(model, "from_pretrained", "pretrained_model_name_or_path", _model_files)
     patching.intercept(module, "create_and_tag_model_card", _seal_before_upload)
     patching.intercept(module.PushToHubMixin, "_get_files_timestamps", _hide_seal)
 
 
 @patching.on_import("transformers.configuration_utils", protects="from_pretrained")
 def _configuration_utils(module: ModuleType) -> None:
-    _recover_before(module.PretrainedConfig, "get_config_dict", "pretrained_model_name_or_path")
+    _protect_loader(module.PretrainedConfig, "get_config_dict", "pretrained_model_name_or_path")
 
 
 @patching.on_import("peft.peft_model", protects="PEFT's save_pretrained")
 def _peft_model(module: ModuleType) -> None:
     patching.intercept(module.PeftModel, "save_pretrained", _save_adapters, "save_directory")
-    _recover_before(module.PeftModel, "from_pretrained", "model_id")
-    _recover_before(module.PeftModel, "load_adapter", "model_id")
-    _recover_before(module.PeftConfig, "from_pretrained", "pretrained_model_name_or_path")
+    _protect_loader(module.PeftModel, "from_pretrained", "model_id", lambda _: _ADAPTER_FILES)
+    _protect_loader(module.PeftModel, "load_adapter", "model_id", lambda _: _ADAPTER_FILES)
+    _protect_loader(module.PeftConfig, "from_pretrained", "pretrained_model_name_or_path")
 
 
 @patching.on_import("huggingface_hub.utils._paths", protects="uploads, which may include seals")
@@ -92,10 +105,14 @@ def _beside(checkpoint: Any) -> list[str]:
 
 
 def _last_checkpoint(call: Call) -> Any:
-    """A script may call this on one rank or on all, so each judges by itself, and all alike."""
-    return calls.load(call["folder"], call) and sets.newest(
-        _checkpoints(call["folder"]), last=_STATE
-    )
+    """A script may call this on one rank or on all, so the ranks cannot share the reading."""
+    if not calls.load(call["folder"], call):
+        return None
+    is_alone = not sets.is_one_of_several()
+    found = sets.newest(_checkpoints(call["folder"]), last=_STATE, reading=is_alone)
+    if found and not is_alone:
+        _unread.add(found)
+    return sets.readable(found) if is_alone else found
 
 
 def _workers(trainer: Any) -> sets.Workers:
@@ -105,27 +122,40 @@ def _workers(trainer: Any) -> sets.Workers:
 
 def _train(call: Call) -> Any:
     trainer, wanted = call["self"], call["resume_from_checkpoint"]
+    if not (wanted is True or destinations.local_text(wanted)):
+        return call()
+    workers = _workers(trainer)
     if wanted is True:
-        folders = _checkpoints(trainer.args.output_dir)
-        if newest := sets.newest(folders, last=_STATE, workers=_workers(trainer)):
-            return call(resume_from_checkpoint=newest)
-    elif destinations.local_text(wanted):
-        sets.require(wanted, beside=lambda: _beside(wanted), workers=_workers(trainer))
-    return call()
+        wanted = sets.newest(_checkpoints(trainer.args.output_dir), last=_STATE, workers=workers)
+    elif any(workers.gather(os.fspath(wanted) in _unread)):
+        earlier = [each for each in _beside(wanted) if (_step(each) or 0) <= (_step(wanted) or 0)]
+        wanted = sets.newest(earlier, last=_STATE, workers=workers) or wanted
+    return call(resume_from_checkpoint=sets.require(wanted, workers=workers)) if wanted else call()
+
+
+def _is_of_the_model(name: str) -> bool:
+    from surefoot.formats import seals
+
+    return seals.is_weights(name) or name.endswith("config.json")
 
 
 def _load_best_model(call: Call) -> Any:
     state = call["self"].state
-    best = state.best_model_checkpoint
-    if destinations.local_text(best) and not sets.has_whole_model(best):
-        others = [each for each in _beside(best) if _step(each) != _step(best)]
-        try:
-            found = sets.newest([*others, best], last=_STATE)
-        except DamagedError as error:
-            # An error here would cost the script the model that it has just trained.
-            return session.report.error(f"{error.reason}\nThe model keeps its last weights.")
-        state.best_model_checkpoint = found or best
-    return call()
+    if not destinations.local_text(best := state.best_model_checkpoint):
+        return call()
+    others = [each for each in _beside(best) if _step(each) != _step(best)]
+    try:
+        state.best_model_checkpoint = best = (
+            sets.newest([*others, best], reads=_is_of_the_model) or best
+        )
+    except DamagedError as error:
+        # An error here would cost the script the model that it has just trained.
+        return session.report.error(f"{error.reason}\nThe model keeps its last weights.")
+    state.best_model_checkpoint = sets.readable(best)
+    try:
+        return call()
+    finally:
+        state.best_model_checkpoint = best
 
 
 def _save_checkpoint(call: Call) -> Any:
@@ -144,7 +174,16 @@ def _save_checkpoint(call: Call) -> Any:
 
     token = _after_seal.set(waiting)
     try:
-        result = calls.save_set(folder, "Trainer", write, workers=_workers(trainer))
+        result = calls.save_set(
+            folder,
+            "Trainer",
+            write,
+            files=_TRAINER_FILES,
+            needs=[_STATE, *_random_states(trainer.args)],
+            own=[f"rng_state_{trainer.args.process_index}.pth"],
+            in_place=True,  # Trainer records the path of its best checkpoint.
+            workers=_workers(trainer),
+        )
     finally:
         _after_seal.reset(token)
     if trainer.args.should_save:
@@ -154,6 +193,13 @@ def _save_checkpoint(call: Call) -> Any:
     if trainer.args.should_save and (trainer.args.save_total_limit or 0) > 0:
         _prune_broken(trainer, run)
     return result
+
+
+def _random_states(arguments: Any) -> list[str]:
+    """Each of several ranks writes its own last, and may do so after rank 0 has finished."""
+    if arguments.world_size == 1 or arguments.save_only_model or arguments.save_on_each_node:
+        return []
+    return [f"rng_state_{rank}.pth" for rank in range(arguments.world_size)]
 
 
 def _save_elsewhere(call: Call, other: str, run: str) -> Any:
@@ -196,15 +242,11 @@ def _sorted(call: Call) -> Any:
     folders, trainer = call(), call["self"]
     best = trainer.state.best_model_checkpoint if trainer else call["best_model_checkpoint"]
     if _after_seal.get(None) is None:
-        return [] if best and _is_lost(best) else folders
+        return [] if best and sets.is_broken(best, reads=_is_of_the_model) else folders
     whole = sets.whole([each for each in folders if not sets.open_at(each)], last=_STATE)
     # transformers 4 spares the best only for its place in the list, which is next to the newest.
     whole.sort(key=lambda each: _step(each) == _step(best or "") is not None)
     return whole + [each for each in folders if sets.open_at(each)]
-
-
-def _is_lost(best: str) -> bool:
-    return sets.is_broken(best, last=_STATE) and not sets.has_whole_model(best)
 
 
 def _once_sealed(call: Call) -> Any:
@@ -225,34 +267,69 @@ def _rmtree(call: Call) -> Any:
     return prune() if waiting is None else waiting.append(prune)
 
 
-def _save_model(call: Call) -> Any:
+def _model_files(call: Call) -> list[str]:
     variant = glob.escape(f".{call['variant']}") if call["variant"] else ""
     files = ["config.json", "generation_config.json", "adapter_config.json"]
     for stem in ("model", "pytorch_model", "adapter_model"):
         for suffix in (".safetensors", ".bin"):
             shards = f"{stem}{variant}*-?????-of-?????{suffix}"
             files += [stem + variant + suffix, shards, f"{stem}{suffix}.index{variant}.json"]
+    return files
+
+
+def _save_model(call: Call) -> Any:
     is_main = call["is_main_process"] in (None, True)
     saves_here = getattr(call["self"], "should_save_on_this_rank", bool)(is_main)
-    return _as_set(call, files) if saves_here and not call["distributed_checkpoint"] else call()
+    if not saves_here or call["distributed_checkpoint"]:
+        return call()
+    return _as_set(call, _model_files(call), "config.json")
 
 
 def _save_adapters(call: Call) -> Any:
+    if call["is_main_process"] not in (None, True):
+        return call()
     names = call["selected_adapters"] or call["self"].peft_config
-    starts = ["" if name == "default" else f"{glob.escape(name)}/" for name in names]
-    files = [start + file for start in starts for file in _ADAPTER_FILES]
-    return _as_set(call, files) if call["is_main_process"] in (None, True) else call()
+    starts = ["" if name == "default" else f"{name}/" for name in names]
+    files = [glob.escape(start) + file for start in starts for file in _ADAPTER_FILES]
+    return _as_set(call, files, "".join(starts[-1:]) + _ADAPTER_FILES[0], updates=["README.md"])
 
 
-def _as_set(call: Call, files: list[str]) -> Any:
-    def write(folder: Any) -> Any:
-        token = _pretrained.set(sets.open_at(folder))
+def _as_set(call: Call, files: list[str], needed: str, updates: Sequence[str] = ()) -> Any:
+    folder = call["save_directory"]
+    written: list[str] = []
+
+    def write(to: Any) -> Any:
+        token = _pretrained.set(sets.open_at(to))
         try:
-            return call(save_directory=folder)
+            result = call(save_directory=to)
         finally:
             _pretrained.reset(token)
+        written[:] = os.listdir(to) if to != folder and os.path.isdir(to) else []
+        return result
 
-    return calls.save_set(call["save_directory"], "save_pretrained", write, files=files)
+    is_uploaded = bool(call["push_to_hub"])  # The Hub's repository is named after the folder.
+    result = calls.save_set(
+        folder,
+        "save_pretrained",
+        write,
+        files=files,
+        needs=[needed],
+        updates=updates,
+        in_place=is_uploaded,
+    )
+    if written:
+        _delete_stale_shards(destinations.absolute(os.fsdecode(folder)), written)
+    return result
+
+
+def _delete_stale_shards(folder: str, written: list[str]) -> None:
+    """The library deletes the shards that it no longer needs, but in a stage it saw none."""
+    stems = tuple(match[1] for name in written if (match := _WEIGHTS.fullmatch(name)))
+    with contextlib.suppress(OSError):
+        for name in set(session.disk.names(folder)).difference(written):
+            match = _WEIGHTS.fullmatch(name)
+            if match and match[2] and name.startswith(stems) and not transaction.waiting():
+                disposal.delete(os.path.join(folder, name))
 
 
 def _seal_before_upload(call: Call) -> Any:
@@ -267,13 +344,21 @@ def _hide_seal(call: Call) -> Any:
     return {**call(), ".surefoot-seal": math.inf}
 
 
-def _recover_before(owner: type, name: str, parameter: str) -> None:
+def _protect_loader(
+    owner: type, name: str, parameter: str, reads: Callable[[Call], Sequence[str]] | None = None
+) -> None:
+    """`reads` gives the patterns of the files to check. A configuration is only looked for."""
+
     def around(call: Call) -> Any:
-        if folder := destinations.local_text(call[parameter]):
-            calls.load(folder, lambda: sets.recover(folder))
-            if call["subfolder"]:
-                sets.recover(os.path.join(folder, call["subfolder"]))
-        return call()
+        if not (given := destinations.local_text(call[parameter])):
+            return call()
+        folder = os.path.join(given, call["subfolder"]) if call["subfolder"] else given
+        where = calls.load(folder, lambda: sets.readable(folder))
+        if reads and sets.sealed_names(where):
+            sets.require(folder, reads=functools.partial(patterns.matches, reads(call)))
+        if where == folder:
+            return call()
+        return call(**{parameter: os.path.dirname(where) if call["subfolder"] else where})
 
     if function := getattr(getattr(owner, name), "__func__", None):  # It is a class method.
         patching.intercept(holder := SimpleNamespace(**{name: function}), name, around, parameter)

@@ -28,8 +28,11 @@ def _modified(folder: str) -> float | None:
     return entry.modified if entry else None
 
 
-def recover(folder: str, *, again: bool = False) -> None:
-    """Lists the folder only once, unless `again`: some hold a file for every sample."""
+def recover(folder: str, *, again: bool = False, saving: bool = False) -> None:
+    """Lists the folder only once, unless `again`: some hold a file for every sample.
+
+    It finishes what is committed. Only a caller that is `saving` clears away what has failed.
+    """
     if (folder in session.recovered_folders and not again) or transaction.is_staged(folder):
         return
     disk = session.disk
@@ -54,40 +57,46 @@ def recover(folder: str, *, again: bool = False) -> None:
                 # Only the process that left it knows whether the state file is stale.
                 disposal.adopt(folder, name, _is_named_as_latest)
             elif local.is_leftover(name, of=""):
-                disk.delete_leftover(disk.join(folder, name))
-        stages = filter(staging.NAME.fullmatch, names)
-        _recover_stages(
-            disk.child(folder),
-            [n for n in stages if not transaction.is_tracked(disk.join(folder, n))],
-        )
+                disposal.delete_own(disk.join(folder, name))
+        stages = [n for n in names if staging.NAME.fullmatch(n)]
+        stages = [n for n in stages if not transaction.is_tracked(disk.join(folder, n))]
+        unfinished = _finish_committed(disk.child(folder), stages)
+        for stage in unfinished if saving else ():
+            _delete_if_failed(stage)
         session.backlog.retry()
-        session.recovered_folders.add(folder)
+        if saving or not unfinished:
+            session.recovered_folders.add(folder)
 
 
-def _recover_stages(store: local.LocalStore, names: list[str]) -> None:
+def _finish_committed(store: local.LocalStore, names: list[str]) -> list[Stage]:
+    """Returns the other stages."""
     sealed = staging.sealed_stages(store, _cannot_finish, names)
-    for stage in (Stage(store, name) for name in names):
-        if all(stage.path != each.path for each in sealed):
-            try:
-                if stage.is_abandoned():
-                    stage.discard()
-            except (staging.JournalError, OSError) as error:
-                _cannot_finish(stage, error)
     outranked = staging.outranked(sealed)
     # The outranked go first, or a crash here would leave them to be published later.
     for stage in sorted(sealed, key=lambda stage: stage not in outranked):
         try:
             if stage not in outranked:
                 _finish(stage)
-            elif stage.claim():
-                transaction.clean_up(stage)
+            elif stage.claim():  # Only clocks have ranked it, so it is not deleted.
+                transaction.set_aside(stage)
+                stage.unseal()
         except OSError as error:
             _cannot_finish(stage, error)
+    stages = (Stage(store, name) for name in names)
+    return [stage for stage in stages if all(stage.path != each.path for each in sealed)]
+
+
+def _delete_if_failed(stage: Stage) -> None:
+    try:
+        if stage.is_abandoned():
+            disposal.delete_stage(stage)
+    except (staging.JournalError, OSError) as error:
+        _cannot_finish(stage, error)
 
 
 def _finish(stage: Stage) -> None:
     try:
-        outcome = staging.finish(stage)
+        outcome = transaction.finish(stage)
     except HeldError as held:
         return transaction.wait(stage, held.path, ours=False)
     if outcome == "claimed":
@@ -135,14 +144,14 @@ def _is_named_as_latest(path: str, state_files: Sequence[str] = transaction.STAT
     return any(said.may_have_named(bundle.split(name)[0]) for said in states)
 
 
-def recover_around(path: str, *, again: bool = False) -> None:
+def recover_around(path: str, *, again: bool = False, saving: bool = False) -> None:
     """Looks wherever a stage for `path` could be."""
     folder = os.path.dirname(path)
     if os.path.basename(folder) == "variables":  # part of a SavedModel
-        recover_around(os.path.dirname(folder), again=again)
-    recover(folder, again=again)
+        recover_around(os.path.dirname(folder), again=again, saving=saving)
+    recover(folder, again=again, saving=saving)
     if session.disk.is_folder(path):
-        recover(path, again=again)
+        recover(path, again=again, saving=saving)
 
 
 def staged_version(path: str, *, pin: bool = True) -> str | None:
@@ -207,7 +216,8 @@ def readable(path: Any) -> Any:
             entry, folder = session.disk.find(whole), os.path.dirname(whole)
             is_small = folder in session.small_folders
             has_changed = is_small and session.small_folders[folder] != _modified(folder)
-            recover_around(whole, again=has_changed or not entry or entry.is_folder)
+            again = has_changed or not entry or entry.is_folder
+            recover_around(whole, again=again)
 
     outage.outlast(whole, look)
     return staged_version(whole) or earlier_version(whole) or path

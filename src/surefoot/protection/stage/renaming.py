@@ -39,7 +39,7 @@ def rename_folder(source: str, target: str) -> None:
                     disk.flush(disk.join(source, name))
     with session.backlog.lock:
         session.backlog.retry()
-        newer = _waiting_inside(source)
+        newer = transaction.waiting_inside(source)
         if not (newer or disposal.is_deleted(target)):
             try:
                 return disk.rename(source, target, flush=True)
@@ -58,17 +58,6 @@ def rename_folder(source: str, target: str) -> None:
         disposal.revive_folder(target)
         transaction.withdraw(source)
         disposal.delete_tree(source)
-
-
-def _waiting_inside(folder: str) -> dict[str, str]:
-    """Where each waiting file is, by the name that it is to have in the folder."""
-    root, found = os.path.join(os.path.realpath(folder), ""), {}
-    for job in reversed(transaction.waiting()):
-        for name in job.stage.sizes:
-            path = os.path.realpath(job.stage.target(name))
-            if os.path.normcase(path).startswith(os.path.normcase(root)):
-                found[path[len(root) :].replace(os.sep, "/")] = job.stage.staged(name)
-    return found
 
 
 def _copy_folder(source: str, target: str, newer: dict[str, str]) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ from typing import TypeVar
 from surefoot import _exit
 from surefoot._text import cause, quoted
 from surefoot.errors import SaveError, SurefootError
-from surefoot.protection import failures
+from surefoot.protection import disposal, failures
 from surefoot.protection.backlog import Garbage
 from surefoot.protection.destinations import identity
 from surefoot.protection.report import holder
@@ -46,7 +47,7 @@ class Waiting:
         stage = self.stage
         if stage.is_sealed():
             try:
-                outcome = staging.finish(stage, patient=False, keep=self.is_pinned and not last)
+                outcome = finish(stage, patient=False, keep=self.is_pinned and not last)
             except HeldError as held:
                 self.blocker = held.path
                 return False
@@ -79,18 +80,33 @@ class Waiting:
         )
 
 
+def finish(stage: Stage, *, patient: bool = True, keep: bool = False) -> str:
+    """`staging.finish`. A file's time cannot show that it is older than the save, so it is kept."""
+
+    def keep_strangers() -> None:
+        for path in map(stage.target, stage.strangers()):
+            where = disposal.set_aside(path, disposal.EARLIER, link=not stage.overwrites)
+            session.report.warn(
+                f"The file that a waiting save replaces is kept at {quoted(where)}."
+            )
+
+    return staging.finish(stage, patient=patient, keep=keep, before_publishing=keep_strangers)
+
+
 def clean_up(stage: Stage, *, pinned_as: str | None = None) -> None:
-    if pinned_as or not (session.disk.answers(stage.path) and stage.discard()):
-        session.backlog.add(Garbage(stage.path, stage.discard, pinned_as))
+    delete = functools.partial(disposal.delete_stage, stage)
+    if pinned_as or not (session.disk.answers(stage.path) and delete()):
+        session.backlog.add(Garbage(stage.path, delete, pinned_as))
 
 
 def set_aside(stage: Stage) -> None:
     """Neither publishes nor deletes a set that may be older, or newer, than what is in place."""
-    folders = f"it and {quoted(stage.path)}" if stage.is_elsewhere else "the folder"
+    where = stage.files
+    if not stage.is_elsewhere:  # Its disk has no room for it.
+        where = disposal.set_aside(stage.path, disposal.KEPT)
     session.report.warn(
-        f"{quoted(stage.target(stage.subject))} or its staged copy has changed since a save was "
-        f"staged at {quoted(stage.files)}, so that save stays there. Delete {folders} if you do "
-        "not need it."
+        f"{quoted(stage.target(stage.subject))} may be newer than a save that was waiting for that "
+        f"name, so the save is kept in {quoted(where)}."
     )
 
 
@@ -103,6 +119,18 @@ def is_tracked(path: str) -> bool:
 def waiting() -> list[Waiting]:
     """Newest first."""
     return [job for job in reversed(list(session.backlog.jobs)) if isinstance(job, Waiting)]
+
+
+def waiting_inside(folder: str, *, pin: bool = False) -> dict[str, str]:
+    """Where each waiting file is, by the name that it is to have in the folder."""
+    root, found = os.path.join(os.path.realpath(folder), ""), {}
+    for job in reversed(waiting()):
+        for name in job.stage.sizes:
+            path = os.path.realpath(job.stage.target(name))
+            if os.path.normcase(path).startswith(os.path.normcase(root)):
+                found[path[len(root) :].replace(os.sep, "/")] = job.stage.staged(name)
+                job.is_pinned |= pin
+    return found
 
 
 def is_staged(path: str) -> bool:
@@ -135,6 +163,8 @@ def _publish(stage: Stage) -> None:
             wait(stage, blocker, ours=True)
         else:
             clean_up(stage)
+            for name in stage.sizes:
+                disposal.drop_versions(stage.target(name))
 
 
 def wait(stage: Stage, blocker: str, *, ours: bool) -> None:
@@ -280,7 +310,10 @@ def save(
     def places() -> Iterator[str | None]:
         with failures.as_save_error(path):
             yield from room.places(os.path.join(path, "") if traits.get("inside") else path, size)
+            if disposal.drop_unfinished(path):  # Plain Python would have had its room.
+                yield None
 
+    full = []
     for place in [None] if is_inner else places():
         try:
             transaction = begin(path, place=place, **traits)
@@ -289,7 +322,7 @@ def save(
                 return unprotected(error, plainly)
             if not (place or retry.is_full(error)):
                 raise
-            full = error
+            full.append(error)
             continue
         try:
             with transaction as stage:
@@ -297,7 +330,7 @@ def save(
         except SaveError as error:
             if transaction.is_kept or not retry.is_full(error):
                 raise
-            full = error
+            full.append(error)
             if place and stage.sizes:  # It is the destination that lacks room.
                 break
         else:
@@ -305,7 +338,7 @@ def save(
                 session.report.saved(saver)
             return result
     if not (measure and files.size_of(path) and room.fits_in_place(path, measure())):
-        raise full
+        raise full[0]  # Only this one is sure to have the library's own class.
     room.warn_in_place(path)
     with failures.as_save_error(path):
         result = plainly()

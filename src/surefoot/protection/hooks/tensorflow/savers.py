@@ -53,7 +53,7 @@ def _write_bundle(prefix: str, write: Callable[[str], str], *, makes_folders: bo
 
     def attempt() -> str:
         with failures.as_save_error(path):
-            recovery.recover(os.path.dirname(path))
+            recovery.recover(os.path.dirname(path), saving=True)
         return prefix + _past_scanners(os.path.dirname(path), save, write)
 
     with failures.failing_as(own_error):
