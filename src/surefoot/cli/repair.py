@@ -14,6 +14,9 @@ def repair(
         Optional[str],
         typer.Option("--output", metavar="FILE", help="Where a record file's good records go."),
     ] = None,
+    accept: Annotated[
+        bool, typer.Option("--accept", help="Seal a checkpoint's folder as it is now.")
+    ] = False,
     as_json: output.Json = False,
 ) -> None:
     """Mend a run's folder, or save a record file's good records.
@@ -23,11 +26,12 @@ def repair(
     from surefoot.commands import finding, repair
     from surefoot.records.files import RecordFile
 
-    target = finding.resolve(path)
+    target = None if accept else finding.resolve(path)
     if to is not None and not isinstance(target, RecordFile):
-        raise typer.BadParameter(f"--output goes with a record file, which {quoted(path)} is not.")
+        other = "not with --accept" if accept else f"which {quoted(path)} is not"
+        raise typer.BadParameter(f"--output goes with a record file, {other}.")
     with output.progress() as progress:
-        result = repair.repair(target, to, progress)
+        result = repair.accept(path) if target is None else repair.repair(target, to, progress)
     if as_json:
         output.print_json(result)
     else:

@@ -298,6 +298,10 @@ def _others(examined: resuming.Examination, result: Diagnosis) -> Iterator[Findi
     if rest := examined.errors[MOST_DAMAGE:]:
         message = f"{len(rest):,} more cannot be used."
         yield Finding("problem", "damage", message, "`surefoot verify` lists them all.")
+    for folder in sorted({*examined.unsealed} - {error.path for error in examined.errors}):
+        message = f"The last save in {quoted(folder)} has no seal, and was probably cut off."
+        advice = "Unless another host is saving there, run `surefoot repair` on that folder."
+        yield Finding("problem", "damage", message, advice)
     for found in examined.half_saved.values():
         yield Finding("warning", "half saved", found.reason, found.remedy)
     if examined.hopeless:

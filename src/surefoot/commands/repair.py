@@ -10,14 +10,16 @@ from surefoot._text import quoted, some
 from surefoot.catalog import step_folders
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.scan import Catalog
+from surefoot.codec.seal import UNSEALED
 from surefoot.commands import drafts, finding, others, record_files, unmerged
 from surefoot.commands.progress import Progress
 from surefoot.errors import DamagedError, PathError, SaveError
+from surefoot.formats import folders
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.tensorflow import TENSORFLOW, state
-from surefoot.protection import disposal
+from surefoot.protection import disposal, sets
 from surefoot.records.files import RecordFile
-from surefoot.storage import Store, local
+from surefoot.storage import Store, find, local, open_store
 from surefoot.storage.explaining import explaining
 from surefoot.storage.staging import PRIVATE, HeldError, Stage, finish, outranked
 
@@ -47,10 +49,24 @@ def repair(
     return result
 
 
+def accept(path: str) -> Repair:
+    """Seals the set in a folder as it is."""
+    store = open_store(path)
+    if not isinstance(store, local.LocalStore):
+        reason = f"{quoted(store.locate())} is in a bucket, and only a folder on a disk is sealed."
+        raise PathError(reason, path=store.locate(), remedy="Accept a copy, and upload that.")
+    with explaining(SaveError, "Cannot seal", store, "", _ADVICE):
+        if not store.is_folder(""):
+            raise finding.nothing_at(store, "folder")
+        sets.accept(store.locate())
+    return Repair(store.locate(), [f"Sealed {quoted(store.locate())} as it is."])
+
+
 def _repair_folder(catalog: Catalog, result: Repair, progress: Progress) -> None:
     store = catalog.store
     _publish_waiting(store, result)
     drafts.name_all(store, result.done, result.notes)
+    _settle_sets(store, result)
     _set_half_saved_aside(store, result)
     scan = before = catalog.scan()
     recovered = []
@@ -97,6 +113,23 @@ def _repair_folder(catalog: Catalog, result: Repair, progress: Progress) -> None
         if others.any_below(store):
             raise others.refusal(store.locate(), "repair")
         raise finding.nothing_at(store, "checkpoint or record file")
+
+
+def _settle_sets(store: Store, result: Repair) -> None:
+    """The folder itself comes first, since its own set may have parts in the folders in it."""
+    for name in ["", *folders.subfolders(Listing(store))]:
+        if (name and store.is_link(name)) or not find(folder := store.child(name), UNSEALED):
+            continue
+        if not isinstance(folder, local.LocalStore):
+            result.problems.append(
+                f"The save in {quoted(folder.locate())} has not finished, and cannot be settled in "
+                "a bucket. Repair a copy on a disk."
+            )
+            continue
+        try:
+            result.done += filter(None, [sets.settle(folder.locate())])
+        except SaveError as error:
+            result.problems.append(str(error))
 
 
 def _set_half_saved_aside(store: Store, result: Repair) -> None:

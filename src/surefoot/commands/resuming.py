@@ -9,10 +9,11 @@ from typing import NamedTuple
 from surefoot.catalog import step_folders
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.others import series
+from surefoot.codec.seal import UNSEALED
 from surefoot.commands import finding, others
 from surefoot.commands.progress import Progress
 from surefoot.errors import NotFoundError, SurefootError
-from surefoot.formats import foreign
+from surefoot.formats import foreign, seals
 from surefoot.formats.tensorflow import state
 from surefoot.storage import Store
 
@@ -42,6 +43,7 @@ class Examination:
     hopeless: list[str] = dataclasses.field(default_factory=list)  # folders with no whole one
     unchecked: others.Unchecked = dataclasses.field(default_factory=others.Unchecked)
     half_saved: dict[str, step_folders.HalfSaved] = dataclasses.field(default_factory=dict)
+    unsealed: list[str] = dataclasses.field(default_factory=list)  # folders of unfinished saves
     has_ours: bool = False  # whether there are any of Surefoot's or TensorFlow's
     is_complete: bool = True  # whether it got through all the folders
 
@@ -59,6 +61,8 @@ def examine(top: Store, progress: Progress) -> Examination:
         is_data = below and len(foreign.candidates(scan.listing)) > MOST_IN_A_FOLDER
         try:
             found.half_saved |= {each.path: each for each in step_folders.half_saved(scan.listing)}
+            if _is_cut_off(scan):
+                found.unsealed.append(scan.listing.store.locate())
             entries = [] if is_data else survey.others(scan)
         except SurefootError as error:
             found.errors.append(error)
@@ -72,6 +76,13 @@ def examine(top: Store, progress: Progress) -> Examination:
         found.unchecked.add(scan, files)
     found.newest.sort(key=lambda newest: newest.time, reverse=True)
     return found
+
+
+def _is_cut_off(scan: Scan) -> bool:
+    """Whether a set was begun here. Too little of it may be there for its format to show."""
+    folder = scan.listing.store
+    is_begun = UNSEALED in scan.listing.entries and seals.unfinished_save(folder)
+    return bool(is_begun) and not step_folders.has_live_writer(folder)
 
 
 def _examine_folder(

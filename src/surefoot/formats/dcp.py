@@ -25,7 +25,7 @@ METADATA, SHARD = ".metadata", ".distcp"
 _OWN_METADATA = re.compile(r"__[0-9]+\.metadata")  # Ranks that do not confer write one each.
 _FILE_NAME = re.compile(r"[\w-][\w.-]{0,200}", re.ASCII)
 _ZIP_END = 22
-# The metadata has an entry for each item of each rank, which takes about 80 instructions. Its limit
+# The metadata has an entry for each item of each rank, which takes about 70 instructions. Its limit
 # grows only with shards that are there, so that a small folder cannot ask for much work.
 INSTRUCTIONS_PER_SHARD = 1_000_000  # and at most one for each of its bytes
 
