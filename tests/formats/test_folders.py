@@ -137,15 +137,14 @@ def test_cutting_any_file_is_caught(tmp_path, maker, inner):
         (
             libraries.trainer_run,
             "checkpoint-4",
-            "model.safetensors config.json optimizer.pt scheduler.pt rng_state.pth "
-            "trainer_state.json",
+            "model.safetensors config.json scheduler.pt rng_state.pth trainer_state.json",
         ),
         (libraries.peft_run, "checkpoint-4", "adapter_model.safetensors adapter_config.json"),
         (libraries.peft_run, "", "adapter_model.safetensors adapter_config.json"),
         (
             libraries.accelerate_run,
             "checkpoints/checkpoint_0",
-            "model.safetensors optimizer.bin random_states_0.pkl",
+            "model.safetensors random_states_0.pkl",
         ),
     ],
 )
@@ -154,6 +153,19 @@ def test_a_missing_file_is_named(tmp_path, maker, inner, names):
     for name in names.split():
         with without(folder / name):
             assert f"has no '{name}'" in problem(folder)
+
+
+@pytest.mark.parametrize(
+    ("maker", "optimizer"),
+    [
+        (libraries.trainer_run, "checkpoint-4/optimizer.pt"),
+        (libraries.accelerate_run, "checkpoints/checkpoint_0/optimizer.bin"),
+    ],
+)
+def test_a_folder_without_its_optimizer_still_has_its_weights(tmp_path, maker, optimizer):
+    (path := made_by(maker, tmp_path / "out") / optimizer).unlink()
+    state = surefoot.load(path.parent)
+    assert "model" in state and "optimizer" not in state
 
 
 def test_a_trainer_killed_after_any_file_is_passed_over(checkpoint, caplog):

@@ -244,8 +244,9 @@ def test_the_next_protected_load_puts_a_waiting_save_in_place(tmp_path, name):
     if "torch" in LOADERS[name] and sys.platform == "win32":
         pytest.skip("PyTorch is not installed on Windows")
     folder = copy_of(name, tmp_path)
-    _, new = old_and_new_files(folder)
+    old, new = old_and_new_files(folder)
     (script := tmp_path / "load.py").write_text(LOADERS[name])
     assert command("run", script, folder).strip() == "[2.0, 2.0, 2.0, 2.0]"
-    assert files_in(folder) == new
-    assert not list(folder.glob(".surefoot-*"))
+    # That release's journal cannot prove that the files in place are the ones it was to replace.
+    kept = {f".surefoot-aside/earlier/{name}": data for name, data in old.items()}
+    assert files_in(folder) == new | kept

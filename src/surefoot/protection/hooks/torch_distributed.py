@@ -1,5 +1,6 @@
 """`torch.distributed.checkpoint`. `async_save` calls `save` from its thread or its process."""
 
+import os
 from types import ModuleType
 from typing import Any
 
@@ -72,9 +73,11 @@ def _save(call: patching.Call) -> Any:
         try:
             return call()
         except _own_error() as error:
-            causes = [failure.__context__ or failure for failure, _ in error.failures.values()]
-            # `torch.save` hides a failed write behind an error of its own.
-            cause = next((each for each in causes if isinstance(each, OSError)), None)
+            where = os.path.abspath(to)
+            faults = (
+                failures.fault_behind(e, where, writing=True) for e, _ in error.failures.values()
+            )
+            cause = next(filter(None, faults), None)
             if opened := sets.open_at(to):  # Every rank gets this error, once all have stopped.
                 workers.each(lambda: opened.abandon(all_have_stopped=True))
             if cause:

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from surefoot.protection import destinations, sets
+from surefoot.protection import destinations, disposal, sets
 from surefoot.protection.hooks.open import (
     diversions,
     diverted,
@@ -156,7 +156,7 @@ def _rewrite(file: str | bytes, name: str, mode: str, buffering: int) -> Any:
     if _WINDOWS and len(path) >= _LONGEST_WINDOWS_PATH and not os.path.lexists(name):
         # Windows calls a name that is too long absent, so only making the file shows the error.
         os.close(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL))
-        os.remove(name)
+        disposal.delete_own(path)
     if (old := drafts.status(name)) and stat.S_ISLNK(old.st_mode):
         old = drafts.status(path := os.path.realpath(path))
     if old and not _may_replace(path, old):
