@@ -43,3 +43,26 @@ def test_rmdir_of_a_folder_that_has_files_fails_and_deletes_nothing(out):
     result = protected("import os; os.rmdir('out')", out.parent)
     assert result.returncode == 1 and "OSError" in result.stderr
     assert len([*out.rglob("1.pt")]) == 2
+
+
+def test_a_seal_does_not_keep_a_folder_that_was_emptied_by_a_pattern(out):
+    (out / ".surefoot-seal").write_bytes(b"")
+    code = "import glob, os; [*map(os.remove, glob.glob('out/*'))]; os.rmdir('out'); print('done')"
+    said(protected(code, out.parent))
+    assert not out.exists()
+
+
+def test_an_unfinished_folder_is_listed_once_any_process_has_finished_it(tmp_path):
+    code = """
+        import os
+        from surefoot.protection.hooks import listing
+        os.makedirs("out/step-1/.surefoot-0123abcd")  # a killed save's stage
+        listing.unfinished["step-1"] = {os.path.realpath("out/step-1")}
+        seen = [os.listdir("out")]
+        for name in (".surefoot-unsealed", "model.dat"):
+            open(f"out/step-1/{name}", "w").close()
+            seen.append(os.listdir("out"))
+        os.remove("out/step-1/.surefoot-unsealed")
+        print(*seen, os.listdir("out"))
+    """
+    assert said(protected(code, tmp_path)) == "[] [] [] ['step-1']"

@@ -85,12 +85,9 @@ def _start(start: Callable[..., None], accelerator: Any, *args: Any, **kwargs: A
         for folder in [*_folders_in(project), *numbered]:
             is_empty = folder in numbered and not os.listdir(folder)
             if is_empty or sets.is_only_begun(folder):
-                _hidden_like(folder).add(os.path.realpath(folder))
+                real = os.path.realpath(folder)
+                listing.unfinished.setdefault(os.path.basename(real), set()).add(real)
                 session.report.warn(f"{quoted(folder)} has an unfinished save, and is not listed.")
-
-
-def _hidden_like(folder: str) -> set[str]:
-    return listing.unfinished.setdefault(os.path.basename(os.path.realpath(folder)), set())
 
 
 @contextlib.contextmanager
@@ -144,8 +141,6 @@ def _save_set(call: patching.Call, folder: str, files: list[str], workers: sets.
         in_place=bool(accelerator._save_model_state_pre_hook),  # A hook may record the path.
         workers=workers,
     )
-    if listing.unfinished:
-        _hidden_like(folder).discard(os.path.realpath(folder))
     return pathlib.Path(folder)
 
 

@@ -22,6 +22,8 @@ unfinished: dict[str, set[str]] = {}
 # Each is told of a folder that the script is about to list.
 watchers: list[Callable[[Any], None]] = []
 
+_SEAL, _UNSEALED = ".surefoot-seal", ".surefoot-unsealed"
+
 _this_thread = _thread._local()
 
 
@@ -40,11 +42,19 @@ def _is_hidden(folder: Any, name: Any) -> bool:
     """A seal shows, so that a copy of its folder can still be checked."""
     text = name if type(name) is str else os.fsdecode(name)
     if text[0] == ".":
-        is_ours = ".surefoot-" in text and text != ".surefoot-seal"
+        is_ours = ".surefoot-" in text and text != _SEAL
     elif is_ours := text in unfinished and not isinstance(folder, int):
         path = os.path.join(os.fsdecode(folder or "."), text)
-        is_ours = os.path.realpath(path) in unfinished[text]
+        is_ours = os.path.realpath(path) in unfinished[text] and _is_still_unfinished(path)
     return is_ours and not getattr(_this_thread, "sees_all", False)
+
+
+def _is_still_unfinished(folder: str) -> bool:
+    """Another rank, or the job that this one watches, may have finished a save there since."""
+    try:
+        return os.path.lexists(os.path.join(folder, _UNSEALED)) or not os.listdir(folder)
+    except OSError:
+        return False
 
 
 def _announce(folder: Any) -> None:
@@ -100,7 +110,7 @@ class _RemoveDir(Replacement):
 def _empty(path: Any) -> bool:
     """Empties a folder that looks empty to the script. False if it is not, or must not be."""
     try:
-        if os.listdir(path):
+        if {*map(os.fsdecode, os.listdir(path))} - {_SEAL}:  # `glob` does not show a seal.
             return False
         from surefoot.protection import disposal
 
