@@ -94,3 +94,27 @@ def test_a_save_that_an_earlier_release_rescued_is_named_and_never_lost(tmp_path
     assert said(done) == "True" and "To go on from it, copy" in done.stderr
     assert pickle.loads((kept / "last.pkl").read_bytes()) == 7
     assert not list(folder.iterdir())
+
+
+@pytest.mark.portable
+def test_a_rescued_set_never_deletes_a_file_that_its_save_would_only_have_updated(tmp_path):
+    code = """
+        import os, pathlib
+        from surefoot.protection import rescue
+
+        def write(to):  # as PEFT does where it finds no model card
+            os.makedirs(to)
+            pathlib.Path(to, "adapter.dat").write_text("2")
+            pathlib.Path(to, "README.md").write_text("a template")
+
+        rescue.note_use(path := os.path.abspath("out"))
+        print(rescue.put_aside(path, write, ["adapter.dat"]))
+    """
+    (folder := tmp_path / "out").mkdir()
+    (folder / "adapter.dat").write_text("1")
+    (folder / "README.md").write_text("my notes")
+    said(protected(code, tmp_path))
+    told = protected(ANY_SCRIPT, tmp_path).stderr
+    assert [path.read_text() for path in folder.rglob("adapter.dat")] == ["2"]
+    assert (folder / ".surefoot-aside/kept-1/README.md").read_text() == "my notes"
+    assert "is back" in told and "kept-1" in told

@@ -283,8 +283,11 @@ def _move_in(kept: str, note: _Note, destination: str, rescued: list[str]) -> No
     if note.patterns is not None:
         with sets.writing(path, None, files=note.patterns):
             for name in rescued:
-                disposal.delete(disk.join(destination, name))  # The set keeps the earlier save.
-                disk.copy(disk.join(kept, name), disk.join(destination, name))
+                # The set has moved the earlier save's files away, so this one is no part of it.
+                if disk.find(target := disk.join(destination, name)):
+                    where = quoted(disposal.set_aside(target, disposal.KEPT))
+                    session.report.warn(f"A rescued save replaces a file, which is now at {where}.")
+                disk.copy(disk.join(kept, name), target)
         return
     if disk.is_link(path):
         path = destinations.absolute(os.path.realpath(path))
