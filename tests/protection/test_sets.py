@@ -408,3 +408,12 @@ def test_a_seal_that_is_changed_later_or_hostile_is_refused(monkeypatch):
         later = codec.encode(codec.Seal("", {}))
     with pytest.raises(NewerFormatError):
         codec.decode_seal(later)
+
+
+def test_a_file_that_is_saved_again_in_a_subfolder_leaves_the_seal_above(tmp_path):
+    save(tmp_path, {"adapter/a.bin": b"1" * 500, "b.bin": b"1"})
+    sets.release(str(path := tmp_path / "adapter/a.bin"))
+    path.write_bytes(b"1" * 499 + b"2")
+    forget_checks()
+    sets.require_file(path)
+    assert [*sets.sealed_names(str(tmp_path))] == ["b.bin"]

@@ -127,17 +127,26 @@ def _named_like(folder: Any) -> list[str]:
     return []
 
 
+def seal_places(path: str) -> list[tuple[str, str]]:
+    """The folders whose seal may cover a file, each with the file's name there.
+
+    A pipeline's models and named adapters lie one folder below their seal.
+    """
+    folder, name = os.path.split(path)
+    above, between = os.path.split(folder)
+    return [(folder, name), (above, f"{between}/{name}")]
+
+
 def require_file(path: Any) -> None:
     """For a loader of one file. Raises `DamagedError` if a seal covers it, and it differs."""
     if not (text := destinations.local_text(path)):
         return
-    whole = destinations.absolute(text)
-    above = os.path.dirname(whole)
+    places = seal_places(destinations.absolute(text))
     try:
-        if any(session.disk.find(os.path.join(f, SEAL)) for f in (above, os.path.dirname(above))):
+        if any(session.disk.find(os.path.join(folder, SEAL)) for folder, _ in places):
             from surefoot.protection.sets import verify
 
-            verify.check_file(whole)
+            verify.check_file(places)
     except DamagedError as error:
         session.report.stop(error)
     except OSError as error:

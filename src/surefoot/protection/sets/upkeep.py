@@ -14,7 +14,7 @@ from surefoot.errors import SaveError, SurefootError
 from surefoot.protection import disposal, failures
 from surefoot.protection.session import session
 from surefoot.protection.sets.begin import EVERYTHING
-from surefoot.protection.sets.choose import existing
+from surefoot.protection.sets.choose import existing, seal_places
 from surefoot.storage import patterns
 from surefoot.storage.local import LocalStore
 
@@ -38,8 +38,8 @@ def amending(folder: Any) -> Iterator[None]:
 
 def release(path: str) -> None:
     """The script is about to save over this one file, which a seal must then not call damage."""
-    folder, name = os.path.split(path)
-    release_all(folder, [glob.escape(name)])
+    for folder, name in seal_places(path):
+        release_all(folder, [glob.escape(name)])
 
 
 def release_all(folder: str, files: Sequence[str]) -> None:

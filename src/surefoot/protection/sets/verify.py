@@ -211,14 +211,9 @@ def _judge(folder: LocalStore, need: Need, look: _Look, suspects: list[str]) -> 
     return None
 
 
-def check_file(path: str) -> None:
-    """Raises `DamagedError` if a seal covers this one file, and it does not verify."""
-    above, name = os.path.split(path)
-    # A pipeline's models and named adapters lie one folder below their seal.
-    for top, inner in (
-        (above, name),
-        (os.path.dirname(above), f"{os.path.basename(above)}/{name}"),
-    ):
+def check_file(places: list[tuple[str, str]]) -> None:
+    """Raises `DamagedError` if a seal in one of a file's `seal_places` shows it damaged."""
+    for top, inner in places:
         folder = session.disk.child(top)
         if not (folder.find(SEAL) and (info := folder.find(inner))):
             continue
