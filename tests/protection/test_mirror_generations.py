@@ -339,6 +339,17 @@ def test_an_edit_in_the_mirror_is_the_users(start, mirror, name):
     assert aside(mirror) == [{name: '{"lr": 0.2}'}]
 
 
+@portable
+@pytest.mark.parametrize("then", ["lr 3", None])
+def test_an_edit_that_keeps_the_size_and_the_time_is_not_lost(start, mirror, then):
+    first = start().write({"notes.txt": "lr 1", "last.pkl": 1}).copy()
+    status = (path := mirror / "notes.txt").stat()
+    path.write_text("lr 2")
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    first.write({"notes.txt": then, "last.pkl": 2}).end()
+    assert aside(mirror) == [{"notes.txt": "lr 2"}]
+
+
 # Damage
 
 

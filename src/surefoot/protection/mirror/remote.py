@@ -175,8 +175,10 @@ class Remote:
             return
 
         def is_proved(name: str) -> bool:
-            old = record.outgoing.get(name)
-            return bool(old and old.state == OWN and self.version_at(name, old) == old.version)
+            if not ((old := record.outgoing.get(name)) and old.state == OWN):
+                return False
+            # A file that a person could edit within one tick of a coarse clock is always read.
+            return self.version_at(name, old if old.version.size >= _SMALL else None) == old.version
 
         with mirrored.Changes(store) as changes:
             for name in trees.in_order(record.staged):
