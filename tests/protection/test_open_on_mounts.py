@@ -4,6 +4,7 @@ import signal
 import sys
 
 import pytest
+from support.mounts import mounted
 from support.real_mounts import served
 from support.scripts import protected, said
 
@@ -42,3 +43,19 @@ def test_a_kill_while_a_script_writes_to_rclone_leaves_the_earlier_save(tmp_path
         outcomes = said(protected(SCRIPT, tmp_path, server.mount().path))
         assert outcomes.split() == [str(int(signal.SIGXFSZ)), "2"] * 2
         assert not (server.backing / ".surefoot-aside").exists()
+
+
+def test_a_mount_that_drops_between_two_files_is_noticed(tmp_path):
+    code = """
+        import os, subprocess
+        open("share/1.pkl", "wb").close()
+        subprocess.run(["umount", "share"], check=True)
+        try:
+            open("share/2.pkl", "wb").close()
+        except OSError:
+            print("refused", os.listdir("share"))
+        finally:
+            subprocess.run(["mount", "-t", "tmpfs", "tmpfs", "share"], check=True)
+    """
+    with mounted(tmp_path / "share"):
+        assert said(protected(code, tmp_path, flags=["--patience", "0"])) == "refused []"

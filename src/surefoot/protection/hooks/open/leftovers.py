@@ -24,8 +24,7 @@ _kept: dict[str, list[drafts.Draft]] = {}
 
 def visit(name: str) -> bool:
     """False in a large folder with nothing aside, so that reading a data set costs no more."""
-    folder = name[: max(name.rfind("/"), name.rfind(os.sep)) + 1]
-    if folder not in _visited:
+    if (folder := _folder_of(name)) not in _visited:
         _visited[folder] = True
         with contextlib.suppress(OSError, ValueError):  # `open` reports a folder that is unusable.
             names = find(whole := destinations.absolute(folder or "."))
@@ -33,6 +32,16 @@ def visit(name: str) -> bool:
             if any(staging.PRIVATE in each for each in names):
                 recovery.recover(whole)
     return _visited[folder]
+
+
+def may_be_aside(name: str) -> bool:
+    """What is written through a link has its earlier version in another folder."""
+    has_aside = os.access(_folder_of(name) + disposal.ASIDE, os.F_OK)
+    return has_aside or os.path.islink(name)
+
+
+def _folder_of(name: str) -> str:
+    return name[: max(name.rfind("/"), name.rfind(os.sep)) + 1]
 
 
 def find(folder: str) -> list[str]:

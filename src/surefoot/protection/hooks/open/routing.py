@@ -32,6 +32,8 @@ _WINDOWS = sys.platform == "win32"
 _LONGEST_WINDOWS_PATH = 256
 _FORBIDDEN = re.compile(r'[<>:"|?*\x00-\x1f]')  # on Windows, after the drive
 
+_on_their_mounts: dict[str, object] = {}  # what each folder was when its mount was last checked
+
 
 def route(
     plain: Callable[..., Any],
@@ -50,9 +52,13 @@ def route(
     if sys.is_finalizing():
         return None
     is_log = _WINDOWS and mode in _APPENDING
-    may_be_aside = (is_checkpoint or is_log) and leftovers.visit(name)
+    is_worth_a_look = (is_checkpoint or is_log) and leftovers.visit(name)
     diversion = diversions.find(name) if diverted else None
-    may_differ = is_checkpoint and (mode not in _READING or may_be_aside or session.backlog.jobs)
+    may_differ = is_checkpoint and (
+        mode not in _READING
+        or session.backlog.jobs
+        or (is_worth_a_look and leftovers.may_be_aside(name))
+    )
     if not (diversion or is_log or may_differ):
         return None
     options = _options(mode, args, kwargs)
@@ -161,11 +167,25 @@ def _rewrite(file: str | bytes, name: str, mode: str, buffering: int) -> Any:
         old = drafts.status(path := os.path.realpath(path))
     if old and not _may_replace(path, old):
         return None
-    session.disk.require_mount(os.path.dirname(path))  # The answer for a folder is cached.
+    _require_mount(os.path.dirname(path))
     if old:
         sets.release(path)
     leftovers.settle(path)
     return rewriting.Rewrite(path, old).open(file, mode, buffering)
+
+
+def _require_mount(folder: str) -> None:
+    """A mount that drops leaves another folder under the name, with another device and inode."""
+    before = _folder_id(folder)
+    if not before or before != _on_their_mounts.get(folder):
+        session.disk.require_mount(folder)
+        if before == _folder_id(folder):
+            _on_their_mounts[folder] = before
+
+
+def _folder_id(folder: str) -> object:
+    found = drafts.status(os.path.join(folder, "."))  # The dot follows a link.
+    return found and (found.st_dev, found.st_ino)
 
 
 def _may_replace(path: str, old: os.stat_result) -> bool:
