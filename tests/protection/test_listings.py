@@ -1,5 +1,7 @@
 """A protected script never trips over what is aside or unfinished."""
 
+import os
+
 import pytest
 from support.scripts import protected, said
 
@@ -66,3 +68,40 @@ def test_an_unfinished_folder_is_listed_once_any_process_has_finished_it(tmp_pat
         print(*seen, os.listdir("out"))
     """
     assert said(protected(code, tmp_path)) == "[] [] [] ['step-1']"
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows never renames onto a folder")
+def test_a_folder_that_looks_empty_can_be_renamed_onto_and_no_other(out):
+    code = """
+        import os
+        os.makedirs("new/2")
+        try:
+            os.rename("new", "out")
+        except OSError:
+            os.remove("out/1.pt")
+            os.rename("new", "out")
+            print("done")
+    """
+    said(protected(code, out.parent))
+    assert [path.name for path in out.iterdir()] == ["2"]
+
+
+def test_a_sealed_file_that_the_script_replaces_in_any_way_is_no_damage(tmp_path):
+    code = """
+        import os, pathlib, shutil
+        from surefoot.protection import sets
+
+        def write(path, last):
+            pathlib.Path(path).write_bytes(b"1" * 500 + last)
+
+        with sets.writing("out", None):
+            for name in "abcd":
+                write(f"out/{name}.bin", b"1")
+        for name, move in (("a", os.replace), ("b", shutil.move)):
+            write("new", b"2")
+            move("new", f"out/{name}.bin")
+        os.remove("out/c.bin")
+        write("out/c.bin", b"2")
+        print(*sets.sealed_names(sets.require("out")))
+    """
+    assert said(protected(code, tmp_path)) == "d.bin"

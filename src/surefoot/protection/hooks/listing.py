@@ -1,4 +1,4 @@
-"""Keeps what is aside or unfinished out of a script's listings, and out of the way of its `rmdir`.
+"""Keeps what is aside or unfinished out of a script's listings, its `rmdir` and its renames.
 
 Every protected process loads this module, so it imports nothing that Python has not.
 """
@@ -107,6 +107,35 @@ class _RemoveDir(Replacement):
             self.__wrapped__(path)
 
 
+class _Rename(Replacement):
+    def __call__(self, src: Any, dst: Any, **folders: Any) -> None:
+        is_by_name = folders.get("dst_dir_fd") is None
+        try:
+            self.__wrapped__(src, dst, **folders)
+        except OSError as error:
+            if error.errno != errno.ENOTEMPTY or not is_by_name or _is_ours(src) or not _empty(dst):
+                raise
+            self.__wrapped__(src, dst, **folders)
+        if is_by_name and not (_is_ours(src) or _is_ours(dst)):
+            leave_seal(os.fsdecode(dst))
+
+
+def _is_ours(path: Any) -> bool:
+    return ".surefoot-" in os.fsdecode(path)
+
+
+def leave_seal(path: str) -> None:
+    """The script puts another file under this name, which a seal must then not call damage."""
+    folder = os.path.dirname(path)
+    places = os.path.join(folder, _SEAL), os.path.join(folder, os.pardir, _SEAL)
+    if any(os.access(place, os.F_OK) for place in places):  # cheaper than the store
+        try:
+            from surefoot.protection import destinations, sets
+        except ImportError:  # Nothing can be imported once Python is finalizing.
+            return
+        sets.release(destinations.absolute(path))
+
+
 def _empty(path: Any) -> bool:
     """Empties a folder that looks empty to the script. False if it is not, or must not be."""
     try:
@@ -120,5 +149,6 @@ def _empty(path: Any) -> bool:
 
 
 def install() -> None:
-    for kind, name in ((_ListDir, "listdir"), (_ScanDir, "scandir"), (_RemoveDir, "rmdir")):
+    kinds = {"listdir": _ListDir, "scandir": _ScanDir, "rmdir": _RemoveDir}
+    for name, kind in {**kinds, "rename": _Rename, "replace": _Rename}.items():
         setattr(os, name, kind(getattr(os, name), "os"))

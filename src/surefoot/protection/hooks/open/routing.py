@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from surefoot.protection import destinations, disposal, sets
+from surefoot.protection.hooks import listing
 from surefoot.protection.hooks.open import (
     diversions,
     diverted,
@@ -168,8 +169,7 @@ def _rewrite(file: str | bytes, name: str, mode: str, buffering: int) -> Any:
     if old and not _may_replace(path, old):
         return None
     _require_mount(os.path.dirname(path))
-    if old:
-        sets.release(path)
+    listing.leave_seal(path)
     leftovers.settle(path)
     return rewriting.Rewrite(path, old).open(file, mode, buffering)
 
