@@ -286,6 +286,16 @@ def test_only_contents_show_that_a_set_was_saved_again(tmp_path, weights, has_ne
     assert surefoot.load(tmp_path)["model"]["w"].tolist() == weights.tolist()
 
 
+def test_weights_that_were_converted_to_another_file_are_judged_by_their_format(tmp_path):
+    with sets.writing(tmp_path, "test"):
+        pretrained(tmp_path, SEEDS[1])
+    (tmp_path / "model.safetensors").rename(tmp_path / "weights")
+    with pytest.raises(surefoot.DamagedError, match="missing"):
+        sets.require(tmp_path)
+    (tmp_path / "weights").rename(tmp_path / "diffusion_pytorch_model.safetensors")
+    assert sets.require(tmp_path) == tmp_path
+
+
 @pytest.mark.portable
 @pytest.mark.parametrize("is_alive", [None, False])
 def test_a_reader_takes_the_earlier_set_where_it_lies_and_changes_nothing(

@@ -147,10 +147,8 @@ def _is_saved_again(folder: Store, seal: Seal) -> bool:
     with reading.explained(folder, ""):
         present = [name for name in seal.files if find(folder, name)]
         weights = set(filter(is_weights, seal.files))
-        # A library deletes its shards when it saves in another number of them.
-        if any("-of-" in name for name in weights - {*present}) and any(
-            is_weights(name) and name not in weights for name in folder.list()
-        ):
+        # The weights may have been saved in other shards, or converted to another format.
+        if weights - {*present} and any(is_weights(n) and n not in weights for n in folder.list()):
             return True
         smallest_first = sorted(present, key=seal.files.__getitem__)
         return any(sealed_files.is_new(folder, n, seal.files[n]) for n in smallest_first)

@@ -17,6 +17,7 @@ from support.protected import files_in, held, names_in, seen_by_others, wait_unt
 
 import surefoot
 from surefoot._zipping import zip_exactly
+from surefoot.protection.hooks import listing
 from surefoot.protection.hooks.tensorflow import savers as tf_savers
 from surefoot.protection.session import session as protection
 
@@ -210,7 +211,9 @@ def test_a_scanner_that_keeps_every_new_file_open(tmp_path, said):
 
     def scan():
         while not stop.is_set():
-            for folder, _, names in os.walk(tmp_path):
+            with listing.Unfiltered():  # A real scanner is not a protected script.
+                found = list(os.walk(tmp_path))
+            for folder, _, names in found:
                 for path in {os.path.join(folder, name) for name in names} - opened.keys():
                     try:
                         opened[path] = open(path, "rb")  # noqa: SIM115
