@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from surefoot._text import redacted
+
 
 class SurefootError(Exception):
     """The base of Surefoot's own errors. The message is the reason, followed by the remedy.
@@ -21,7 +23,8 @@ class SurefootError(Exception):
         holders: tuple[str, ...] = (),
     ) -> None:
         self.reason = str(args[-1]) if args else ""
-        self.path, self.remedy, self.holders = path, remedy, holders
+        self.path = redacted(path) if isinstance(path, str) else path
+        self.remedy, self.holders = remedy, holders
         super().__init__(*([f"{self.reason} {remedy}"] if remedy else args))
 
 

@@ -54,7 +54,7 @@ def test_a_header_whose_length_reads_like_a_pickle_or_a_zip(tmp_path, name, leng
 
 def test_the_step_is_taken_from_the_metadata_before_the_name(tmp_path):
     save(tmp_path / "a-3.safetensors", {"w": np.ones(1)}, step="700")
-    save(tmp_path / "a-4.safetensors", {"w": np.ones(1)}, step="many")
+    save(tmp_path / "step-4.safetensors", {"w": np.ones(1)}, step="many")
     assert [each.step for each in surefoot.checkpoints(tmp_path)] == [4, 700]
 
 
@@ -133,3 +133,12 @@ def test_an_index_leads_to_no_file_but_those_beside_it(sharded, file):
     (sharded / INDEX).write_text(json.dumps({"weight_map": {"a": file}}))
     with pytest.raises(surefoot.DamagedError, match=r"no file beside it|no map"):
         surefoot.load(sharded / INDEX)
+
+
+@pytest.mark.parametrize("value", [b"[],", b'{"a":0},'])
+def test_a_header_of_millions_of_values_is_refused_before_it_is_parsed(tmp_path, value):
+    text = b'{"w":[' + value * 1_600_000 + b"0]}"
+    (path := tmp_path / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text)
+    with pytest.raises(surefoot.SurefootError, match="over 3,000,000 values") as caught:
+        surefoot.load(path)
+    assert not isinstance(caught.value, surefoot.DamagedError)

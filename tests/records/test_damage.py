@@ -224,5 +224,46 @@ def test_a_kill_between_a_surplus_shard_and_its_count_draws_no_warning(tmp_path,
     assert warnings_in(caplog) == []
     write_set(3)
     (tmp_path / "set-00002").unlink()
-    list(surefoot.read_records(tmp_path / "set-*"))
-    assert "missing from its set" in warnings_in(caplog)[0], "a real loss still shows"
+    with pytest.raises(surefoot.DamagedError, match="missing from its set"):
+        surefoot.read_records(tmp_path / "set-*")
+
+
+def write_shards(folder, numbers, total):
+    """As another program leaves them, with no counts beside them."""
+    for number in numbers:
+        write(folder / f"data-{number:05}-of-{total:05}", [b"x"])
+    for count in folder.glob(".*"):
+        count.unlink()
+
+
+@pytest.mark.parametrize("pattern", ["", "data-*", "data-0000[12]-*"])
+def test_a_shard_that_would_have_been_included_is_an_error(tmp_path, pattern):
+    write_shards(tmp_path, [0, 1, 3], 4)
+    with pytest.raises(surefoot.DamagedError, match="data-00002-of-00004"):
+        surefoot.read_records(tmp_path / pattern)
+    assert len([*surefoot.read_records(sorted(tmp_path.iterdir()))]) == 3
+    assert len([*surefoot.read_records(tmp_path / "data-0000[01]-*")]) == 2
+
+
+def test_shards_of_two_totals_are_an_error_and_counting_from_one_is_not(tmp_path):
+    write_shards(tmp_path, [1, 2], 2)
+    assert len([*surefoot.read_records(tmp_path)]) == 2
+    write_shards(tmp_path, range(4), 4)
+    with pytest.raises(surefoot.DamagedError, match="sets of 2 and of 4"):
+        surefoot.read_records(tmp_path)
+    assert len([*surefoot.read_records(tmp_path / "*-of-00004")]) == 4
+
+
+def test_a_set_that_is_half_written_over_an_older_one_is_an_error(tmp_path):
+    def write_set(records):
+        with surefoot.RecordWriter(tmp_path / "set", shard_records=1) as writer:
+            for record in records:
+                writer.write(record)
+
+    write_set([b"old"] * 3)
+    with pytest.raises(TypeError):
+        write_set([b"new", None])
+    with pytest.raises(surefoot.DamagedError, match="Only some shards"):
+        surefoot.read_records(tmp_path)
+    write_set([b"new"] * 2)
+    assert [*surefoot.read_records(tmp_path)] == [b"new"] * 2

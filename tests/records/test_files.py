@@ -26,16 +26,14 @@ def test_the_corpus(corpus):
         assert (len(records), digest.hexdigest()) == (entry["count"], entry["sha256"])
 
 
-def test_a_shard_that_is_wholly_missing_is_said(tmp_path, caplog):
+def test_a_shard_that_is_wholly_missing_is_an_error(tmp_path, caplog):
     write(tmp_path / "ours" / "f", numbered(4), shard_records=1)
     (tmp_path / "ours" / "f-00003").unlink()
     assert read(tmp_path / "ours/f-0000[0-2]") and read(tmp_path / "ours/f-00001")
     assert warnings_in(caplog) == []
     for paths in ("ours", "ours/f-*", "**/f-?????"):
-        caplog.clear()
-        assert read(tmp_path / paths) == numbered(3)
-        (warning,) = warnings_in(caplog)
-        assert "f-00003' is missing" in warning and ".count'" in warning
+        with pytest.raises(surefoot.DamagedError, match=r"f-00003' is missing.*\.count'"):
+            read(tmp_path / paths)
 
 
 @pytest.mark.parametrize(
@@ -54,8 +52,11 @@ def test_shards_that_are_named_for_their_number_are_counted(tmp_path, caplog, na
     for name in names:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(framed([b"x"]))
-    assert read(tmp_path / pattern)
-    assert [said in warning for warning in warnings_in(caplog)] == [True] * bool(said)
+    if said:
+        with pytest.raises(surefoot.DamagedError, match=said):
+            read(tmp_path / pattern)
+    else:
+        assert read(tmp_path / pattern) and warnings_in(caplog) == []
 
 
 def test_counts_that_ordinary_tidying_leaves_behind_are_no_loss(tmp_path, caplog):

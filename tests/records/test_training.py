@@ -156,6 +156,11 @@ def test_data_loaders(shards):
     second.load_state_dict(first.state_dict())
     assert head + list(second) == ranks[0]
 
+    for workers in (1, 2):
+        next(iter(lent := loader(DataLoader, workers=workers)))
+        with pytest.raises(surefoot.SurefootError, match="StatefulDataLoader"):
+            lent.dataset.state_dict()
+
     begun = loader(DataLoader)
     next(begun.dataset)
     with pytest.raises(surefoot.MismatchError, match="partway"):

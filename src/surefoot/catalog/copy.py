@@ -16,7 +16,7 @@ from surefoot.errors import DamagedError, NotFoundError, PathError
 from surefoot.formats import reading
 from surefoot.formats.base import Listing
 from surefoot.formats.bundle import PENDING
-from surefoot.storage import Store, find
+from surefoot.storage import Store, find, privacy
 
 _CHUNK = 32 << 20  # A bucket fetches a read this large over several connections.
 
@@ -175,7 +175,7 @@ def _equal(a: memoryview, b: memoryview) -> bool:
 def _copy(source: Store, name: str, size: int, target: Store, new_name: str) -> int:
     """Returns the checksum of what was read. The copy shows only once it is whole."""
     crc = 0
-    with target.replace(new_name, size) as sink:
+    with privacy.no_more_open_than(source, [name]), target.replace(new_name, size) as sink:
         for chunk in _chunks(source, name, size):
             crc = crc32c(chunk, crc)
             sink.write(chunk)

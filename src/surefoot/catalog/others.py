@@ -1,5 +1,6 @@
 """Other libraries' checkpoints in a folder. They are listed and read, and never deleted."""
 
+import dataclasses
 import re
 from collections.abc import Iterator
 
@@ -31,7 +32,21 @@ def examine_all(scan: Scan, known: Known) -> list[Entry]:
             continue  # Its library has pruned it since the listing.
         if entry.condition == "whole":
             known[key] = entry
+    if any(map(_is_step_certain, entries)):
+        entries = list(map(_without_bare_number, entries))
     return sorted(entries, key=_order)
+
+
+def _is_step_certain(entry: Entry) -> bool:
+    is_recorded = bool(entry.summary and entry.summary.step is not None)
+    return is_recorded or (entry.has_step and foreign.says_step(entry.prefix))
+
+
+def _without_bare_number(entry: Entry) -> Entry:
+    """One that cannot be read may have recorded its step, and must not be passed over unnoticed."""
+    if entry.error or not entry.has_step or _is_step_certain(entry):
+        return entry
+    return dataclasses.replace(entry, has_step=False, about=entry.about._replace(step=0))
 
 
 def examine(reference: Reference) -> Entry:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from surefoot._text import printable
+from surefoot._text import printable, redacted
 from surefoot._zipping import zip_exactly
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def width() -> int | None:
 def escaped(text: str) -> str:
     """Spells out control characters, and those that the terminal's code page lacks."""
     if text.isascii():
-        return text if text.isprintable() else printable(text)
+        return redacted(text) if text.isprintable() else printable(text)
     encoding = sys.stdout.encoding or "ascii"
     return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
@@ -183,6 +183,8 @@ def _plain(value: Any) -> Any:
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
         return [_plain(item) for item in value]
+    if isinstance(value, str):
+        return redacted(value)
     if isinstance(value, bytes):
         import base64
 

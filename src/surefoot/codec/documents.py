@@ -7,8 +7,9 @@ import re
 from typing import Any
 
 from surefoot.codec import protos
-from surefoot.codec.wire import MalformedError
+from surefoot.codec.wire import MalformedError, RefusedError
 
+_MOST_VALUES = 10_000_000
 _SENTENCEPIECE = protos.define(Model="1 pieces bytes*; 2 trainer bytes; 3 normalizer bytes?")
 _TAG_START = re.compile(r"\{[{%#]")
 _IN_TAG = re.compile(r"""[%}]\}|"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|["']""", re.S)
@@ -25,7 +26,14 @@ def parse_json(data: bytes) -> Any:
     raise MalformedError(reason)
 
 
+def require_few_values(data: bytes, most: int) -> None:
+    """Two bytes of JSON can take a hundred of memory, so its size in bytes is no limit."""
+    if len(data) > most and sum(map(data.count, (b",", b"[", b"{"))) > most:
+        raise RefusedError(f"its JSON has over {most:,} values, the most that is parsed")
+
+
 def parse_object(data: bytes) -> dict[str, Any]:
+    require_few_values(data, _MOST_VALUES)
     if not isinstance(value := parse_json(data), dict):
         raise MalformedError("it is not a JSON object")
     return value

@@ -6,13 +6,14 @@ import math
 from typing import Any, NamedTuple
 
 from surefoot._text import quoted
-from surefoot.codec import dtypes
+from surefoot.codec import documents, dtypes
 from surefoot.codec.dtypes import TensorInfo
 from surefoot.codec.manifest import parse_json
 from surefoot.codec.wire import MalformedError
 
 LENGTH_BYTES = 8
 MAX_HEADER = 100_000_000  # the format's own limit
+MOST_VALUES = 3_000_000  # A tensor takes about ten.
 
 _MAX_AXES = 32  # the most that every NumPy can hold
 _TYPES = {each.safetensors: each.name for each in dtypes.BY_NAME.values() if each.safetensors}
@@ -33,6 +34,7 @@ class Header(NamedTuple):
 
 
 def parse(text: bytes) -> Header:
+    documents.require_few_values(text, MOST_VALUES)
     fields = parse_json(text)
     if not isinstance(fields, dict):
         raise MalformedError("its header is not a JSON object")

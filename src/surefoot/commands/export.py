@@ -19,7 +19,7 @@ from surefoot.commands.progress import Progress
 from surefoot.errors import NotFoundError, SaveError
 from surefoot.formats.base import Listing, Reader
 from surefoot.state import graphs
-from surefoot.storage import Sink, Store, open_store
+from surefoot.storage import Sink, Store, open_store, privacy
 from surefoot.storage.explaining import explaining
 
 SUFFIXES = (".safetensors", ".npz")
@@ -68,6 +68,7 @@ def _export(
     with (
         explaining(SaveError, "Cannot write", store, file, advice),
         leases.while_reading(entry.reference),
+        privacy.no_more_open_than(entry.reference.store, entry.sizes),
         store.replace(file, size) as sink,
     ):
         if is_npz:

@@ -21,7 +21,7 @@ from surefoot.records import scanning
 from surefoot.records.files import RecordFile
 from surefoot.records.scanning import Gap, Stretch
 from surefoot.records.writer import RecordWriter
-from surefoot.storage import open_store, read_bytes
+from surefoot.storage import open_store, privacy, read_bytes
 
 SAMPLE = 1000  # records whose features are summed up
 MAX_GAPS = 100  # that are described; the rest are counted
@@ -160,7 +160,10 @@ def salvage(file: RecordFile, output: str | None, progress: Progress) -> list[st
     output = output or file.store.locate(f"repaired/{file.name}")
     store, name = open_store(output, writing=True).parent()
     copy.require_absent(store, name, "Move it away, or name another with --output.")
-    with RecordWriter(output, compression=_compression_of(file)) as writer:
+    with (
+        privacy.no_more_open_than(file.store, [file.name]),
+        RecordWriter(output, compression=_compression_of(file)) as writer,
+    ):
         for records in (copied := Tally(file, progress)):
             for record in records:
                 writer.write(record)

@@ -54,7 +54,8 @@ def _things_matching(path: str, unchecked: Unchecked) -> Iterator[Entry | Record
     lost: dict[str, str] = {}
     if "*" in path:
         try:
-            files, lost, _ = search(path)
+            files, lost, faults = search(path)
+            lost |= {path: " ".join(faults)} if faults else {}
             paths = [file.path for file in files]
         except NotFoundError:
             pass  # The path is tried as it stands.

@@ -29,6 +29,11 @@ _STEP = re.compile(
     r"(?<!-of-)([0-9]{1,18})(?:[-_]steps)?$",
     re.IGNORECASE,
 )
+_NAMED_STEP = re.compile(
+    r"(?:steps?|epochs?|(?<![a-z])ep|iter(?:ation)?|ckpt|checkpoint)[-_= .]?[0-9]+$"
+    r"|[0-9][-_]steps$",
+    re.IGNORECASE,
+)
 
 
 class Summary(NamedTuple):
@@ -175,6 +180,11 @@ def stem(name: str) -> str:
 
 def step_in_name(name: str) -> int | None:
     return int(match[1]) if (match := _STEP.search(stem(name))) else None
+
+
+def says_step(name: str) -> bool:
+    """Whether a word in the name says that its number is a step, as none in `vit_224.pth` does."""
+    return bool(_NAMED_STEP.search(stem(name)))
 
 
 def step_of(reference: Reference, summary: Summary) -> int | None:

@@ -7,8 +7,10 @@ import re
 from collections.abc import Iterable, Iterator
 
 from surefoot._text import quoted
+from surefoot.codec.documents import require_few_values
 from surefoot.codec.dtypes import Array
 from surefoot.codec.manifest import parse_json
+from surefoot.codec.safetensors import MOST_VALUES
 from surefoot.codec.trees import Plain, Slot
 from surefoot.codec.wire import MalformedError
 from surefoot.errors import DamagedError, NotFoundError, PathError
@@ -75,7 +77,8 @@ def _weight_map(store: Store, index: str) -> dict[str, str]:
     with reading.explained(store, index):
         if (size := store.stat(index).size) > _MAX_INDEX:
             raise MalformedError(f"it is larger than an index may be, {_MAX_INDEX >> 20} MiB")
-        fields = parse_json(read_bytes(store, index, 0, size))
+        require_few_values(data := read_bytes(store, index, 0, size), MOST_VALUES)
+        fields = parse_json(data)
         shards = fields.get("weight_map") if isinstance(fields, dict) else None
         if not (isinstance(shards, dict) and all(type(file) is str for file in shards.values())):
             raise MalformedError("it has no map from tensors to files")

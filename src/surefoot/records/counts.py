@@ -6,6 +6,7 @@ pattern catches it reads a valid file of no records.
 """
 
 import contextlib
+import fnmatch
 import os
 import re
 from collections import defaultdict, deque
@@ -42,6 +43,11 @@ def counts_in(names: Iterable[str]) -> dict[str, list[Count]]:
 def surplus_mark(file: str) -> str:
     """An empty file that says that this shard is being deleted on purpose."""
     return f".{file}.surplus"
+
+
+def mixed_mark(stem: str) -> str:
+    """An empty file that says that a set is being written over an older one."""
+    return f".{stem}.mixed"
 
 
 def note_written(folder: Store, name: str) -> None:
@@ -103,15 +109,41 @@ def lost_shards(
     }
 
 
-def short_sets(chosen: Iterable[str], present: Iterable[str]) -> Iterator[str]:
-    """A message for each set, named like `train-00001-of-00008`, that lacks some of its shards."""
+def short_sets(chosen: Iterable[tuple[str, str]], present: Iterable[str]) -> Iterator[str]:
+    """A message for each set, named like `train-00001-of-00008`, of which a pattern lacks a shard.
+
+    `chosen` has each name that was matched, with its pattern.
+    """
     numbers = defaultdict(set)
     for match in filter(None, map(_ONE_OF_SO_MANY.fullmatch, present)):
-        numbers[match[1], int(match[3])].add(match[2])
-    matches = filter(None, map(_ONE_OF_SO_MANY.fullmatch, chosen))
-    for name, total in dict.fromkeys((match[1], int(match[3])) for match in matches):
-        if (found := len(numbers[name, total])) < total:
+        numbers[match[1], int(match[3])].add(int(match[2]))
+    matches = [(m, part) for name, part in chosen if (m := _ONE_OF_SO_MANY.fullmatch(name))]
+    for (stem, total, part), match in {(m[1], int(m[3]), p): m for m, p in matches}.items():
+        found, ending = numbers[stem, total], match.string[match.end(2) :]
+        first = int(total in found)  # Some programs count from 1.
+        absent = (f"{stem}-{n:05}{ending}" for n in range(first, first + total) if n not in found)
+        if wanted := fnmatch.filter(absent, part):
             yield (
-                f"Found only {found} of the {total} shards of {quoted(name)}. Unless that is "
-                "meant, restore the others from a copy."
+                f"Found only {len(found)} of the {total} shards of {quoted(stem)}, and not "
+                f"{quoted(wanted[0])}."
+            )
+
+
+def mixed_sets(chosen: Iterable[str], listing: Collection[str]) -> Iterator[str]:
+    """A message for each set among one folder's `chosen` names that has shards of two writings."""
+    totals, stems = defaultdict(set), set()
+    for name in chosen:
+        if match := _ONE_OF_SO_MANY.fullmatch(name):
+            totals[match[1]].add(int(match[3]))
+        elif match := _OUR_SHARD.fullmatch(name):
+            stems.add(match[1])
+    for stem, found in totals.items():
+        if len(found) > 1:
+            sizes = " and of ".join(map(str, sorted(found)))
+            yield f"The shards of {quoted(stem)} are from sets of {sizes}."
+    for stem in sorted(stems):
+        if mixed_mark(stem) in listing:
+            yield (
+                f"Only some shards of {quoted(stem)} have been written again, as "
+                f"{quoted(mixed_mark(stem))} records."
             )

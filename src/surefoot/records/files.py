@@ -10,10 +10,16 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from surefoot._logging import log
 from surefoot._text import quoted
-from surefoot.errors import NotFoundError, PathError, SurefootError
-from surefoot.records.counts import Count, counts_in, list_folder, lost_shards, short_sets
+from surefoot.errors import DamagedError, NotFoundError, PathError, SurefootError
+from surefoot.records.counts import (
+    Count,
+    counts_in,
+    list_folder,
+    lost_shards,
+    mixed_sets,
+    short_sets,
+)
 from surefoot.storage import FileInfo, Store, find, open_store, retry
 from surefoot.storage.explaining import unreadable
 from surefoot.storage.files import is_special
@@ -96,15 +102,19 @@ def _find(folder: Store, name: str) -> FileInfo | None:
 class Found(NamedTuple):
     files: list[RecordFile]  # The files are in the order given, and by name within a pattern.
     lost: dict[str, str]  # A message, by path, for each shard that would have been among them.
-    short: list[str]  # A message for each set that has fewer shards than its names say.
+    faults: list[str]  # A message for each set that its names show to be short, or mixed.
 
 
 def find_files(paths: object) -> list[RecordFile]:
-    """A missing shard is no error, since a host may hold only its own on purpose."""
-    files, lost, short = search(paths)
-    if messages := [*lost.values(), *short]:
+    """Raises `DamagedError` unless a folder or a pattern has all of its shards, and no others."""
+    files, lost, faults = search(paths)
+    if messages := [*lost.values(), *faults]:
         more = f" ({len(messages) - 1} more like this.)" if messages[1:] else ""
-        log.warning("%s%s", messages[0], more)
+        raise DamagedError(
+            messages[0] + more,
+            path=next(iter(lost), files[0].store.locate()),
+            remedy="Restore the set or write it again. To read only some files, pass a list.",
+        )
     return files
 
 
@@ -117,7 +127,7 @@ def search(paths: object) -> Found:
         texts.sort()
     finder = _Finder()
     files = [file for text in texts for file in finder.find(text)]
-    return Found(files, finder.lost, finder.short_sets())
+    return Found(files, finder.lost, finder.faults())
 
 
 def _shown(names: Iterable[str], part: str) -> list[str]:
@@ -131,13 +141,15 @@ class _Finder:
     def __init__(self) -> None:
         self._listings: dict[str, dict[str, FileInfo]] = {}
         self._counts: dict[str, dict[str, list[Count]]] = {}
-        self._matched: list[str] = []  # This leaves out the files that were asked for by name.
+        # Names with their patterns. This leaves out the files that were asked for by name.
+        self._matched: list[tuple[str, str]] = []
+        self._mixed: list[str] = []
         self.lost: dict[str, str] = {}
 
-    def short_sets(self) -> list[str]:
+    def faults(self) -> list[str]:
         """A set may be spread over the folders."""
         present = (name for listing in self._listings.values() for name in listing)
-        return list(short_sets(self._matched, present))
+        return [*self._mixed, *short_sets(self._matched, present)]
 
     def find(self, text: str) -> list[RecordFile]:
         wildcard = _WILDCARD.search(text, len(_LONG_PATH) if text.startswith(_LONG_PATH) else 0)
@@ -207,7 +219,8 @@ class _Finder:
             absent = lost_shards(folder, listing, self._counts[folder.locate()])
             for name in fnmatch.filter(_shown(absent, part), part):
                 self.lost[folder.locate(name)] = absent[name]
-            self._matched += matches
+            self._matched += [(name, part) for name in matches]
+            self._mixed += mixed_sets(matches, listing)
         for name in matches:
             if rest and listing[name].is_folder:
                 yield from self._match(folder.child(name), rest, depth)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import mmap
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar, Union
@@ -12,7 +13,7 @@ from surefoot._logging import log
 from surefoot._numbers import whole_number
 from surefoot._text import quoted
 from surefoot.codec.wire import NewerFormatError
-from surefoot.errors import MismatchError
+from surefoot.errors import MismatchError, SurefootError
 from surefoot.records.files import find_files
 from surefoot.records.order import VERSION, Cursor, Order, Part, Position, Window, share
 from surefoot.records.scanning import MAX_RECORD_BYTES, Gap
@@ -20,6 +21,30 @@ from surefoot.storage.paths import PathArgument
 
 Paths = Union[PathArgument, Iterable[PathArgument]]
 Self = TypeVar("Self", bound="Reader")
+
+
+def _loader_worker() -> Any:
+    data = sys.modules.get("torch.utils.data")
+    return data.get_worker_info() if data else None
+
+
+class _SharedFlag:
+    """A forked child shares it. A child that is spawned cannot, so sending it there sets it."""
+
+    def __init__(self) -> None:
+        self._byte = mmap.mmap(-1, 1)
+
+    def __bool__(self) -> bool:
+        return bool(self._byte[0])
+
+    def set(self, value: bool) -> None:
+        self._byte[0] = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        context = sys.modules.get("multiprocessing.context")
+        if context and context.get_spawning_popen() and "torch.utils.data" in sys.modules:
+            self.set(True)
+        return _SharedFlag, ()
 
 
 class Reader:
@@ -52,6 +77,7 @@ class Reader:
         listed = ascii([(file.name, file.size) for file in self._files])
         self._digest = hashlib.sha256(listed.encode()).hexdigest()[:16]
         self._warned = False
+        self._is_lent = _SharedFlag()  # whether a DataLoader's workers read in its place
         self._move_to(Position(), 0, self._workers())
         if data := sys.modules.get("torch.utils.data"):
             data.IterableDataset.register(Reader)
@@ -63,6 +89,13 @@ class Reader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position just after the last item handed out, as a few plain values."""
+        if self._is_lent and not _loader_worker():
+            raise SurefootError(
+                f"The reader of {quoted(self._files[0].path)} has no position to save, since a "
+                "DataLoader's workers read from copies of it.",
+                path=self._files[0].path,
+                remedy="Use num_workers=0, or torchdata's StatefulDataLoader and save that.",
+            )
         self._follow_loader()
         start = self._window.start
         return {
@@ -106,6 +139,7 @@ class Reader:
                 "it out of the state to read from the start.",
             )
         self._move_to(Position(epoch, window, skipped, cursors), taken, self._workers())
+        self._is_lent.set(False)
 
     def __iter__(self: Self) -> Self:
         self._follow_loader()
@@ -124,8 +158,7 @@ class Reader:
 
     def _workers(self) -> list[tuple[int, int]]:
         """The caller's split, and within it that of the `DataLoader` whose worker this is."""
-        data = sys.modules.get("torch.utils.data")
-        info = data.get_worker_info() if data else None
+        info = _loader_worker()
         inner = [(info.id, info.num_workers)] if info and info.num_workers > 1 else []
         return [self._worker, *inner]
 
@@ -165,6 +198,7 @@ class Reader:
 
     def _advance(self) -> bool:
         """Moves to the window that holds the next record. False if there is none."""
+        self._is_lent.set(bool(_loader_worker()))
         if self._windows is None:
             self._follow_loader()
             rank = 0  # This numbers the workers of all the DataLoaders in turn.
@@ -236,7 +270,7 @@ def read_records(
     """Iterates over the records of TFRecord files, as bytes, checking every checksum.
 
     No file is open between records. Put the reader in the state given to `Run.save` and it resumes
-    at the exact record; but a `DataLoader`'s worker processes read from copies, and do not move it.
+    at the exact record. That save is refused if a `DataLoader`'s workers read from copies of it.
 
     Args:
         paths: A file, a folder, a pattern, or a list of those.
@@ -250,7 +284,8 @@ def read_records(
     Raises:
         NotFoundError: A path gives no file, or a file vanishes.
         PathError: A file cannot be read just now, or changes while it is read.
-        DamagedError: While iterating, at damage beyond `skip_damaged`.
+        DamagedError: A folder or a pattern lacks a shard, or while iterating, at damage beyond
+            `skip_damaged`.
 
     >>> with surefoot.RecordWriter("letters.tfrecord") as writer:
     ...     writer.write(b"a")

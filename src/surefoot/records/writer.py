@@ -18,7 +18,14 @@ from surefoot._text import cause, quoted
 from surefoot.codec import example, framing
 from surefoot.codec.crc import crc32c
 from surefoot.errors import PathError, SaveError
-from surefoot.records.counts import Count, counts_in, list_folder, note_written, surplus_mark
+from surefoot.records.counts import (
+    Count,
+    counts_in,
+    list_folder,
+    mixed_mark,
+    note_written,
+    surplus_mark,
+)
 from surefoot.storage import Store, open_store, write_bytes
 from surefoot.storage.explaining import explain
 from surefoot.storage.local import STAGED, is_leftover
@@ -117,8 +124,12 @@ class RecordWriter:
         with self._explained(PathError):
             if not self._name or as_text(path)[-1] in "/\\":
                 raise IsADirectoryError("it names a folder, and needs a file's name added")
-            self._before = list_folder(self._store, [self._name, f"{self._name}-00000"])
+            self._before = list_folder(
+                self._store, [self._name, f"{self._name}-00000", mixed_mark(self._name)]
+            )
             self._counts = counts_in(self._before)
+            marks = {self._name_of(1), mixed_mark(self._name)}
+            self._is_over_older_set = self._sharded and not marks.isdisjoint(self._before)
             self._leftovers = [name for name in self._before if name.endswith(STAGED)]
             self._begin()
 
@@ -179,6 +190,13 @@ class RecordWriter:
         return self._shard
 
     def _publish(self, shard: _Shard) -> None:
+        if (
+            self._is_over_older_set
+            and not self.paths
+            and mixed_mark(self._name) not in self._before
+        ):
+            write_bytes(self._store, mixed_mark(self._name), b"")
+            note_written(self._store, mixed_mark(self._name))
         # In this order a crash can leave a file without its count, but never with another's.
         self._delete_counts(shard.name)
         shard.publish()
@@ -213,15 +231,10 @@ class RecordWriter:
             # Only names that continue the numbering go, since one that ends in a date is no shard.
             following = map(self._name_of, itertools.count(len(self.paths)))
             surplus = list(itertools.takewhile(older.__contains__, following))
-            # The last goes first, so that a crash leaves the numbering unbroken.
-            for name in reversed(surplus):
-                if name in self._counts:  # Only its count shows that Surefoot wrote a file.
-                    older.remove(name)
-                    with self._housekeeping(f"remove {quoted(self._store.locate(name))}"):
-                        if surplus_mark(name) not in self._before:
-                            write_bytes(self._store, surplus_mark(name), b"")
-                        self._store.delete(name, flush=True)
-                        self._delete_counts(name, is_marked=True)
+            ours = [name for name in surplus if name in self._counts]  # Only a count shows that.
+            older -= {*ours}
+            with self._housekeeping(f"remove the older shards of {quoted(self._name)}"):
+                self._delete_surplus(ours)
         elif f"{self._name}-00000" not in older:
             return
         if older:
@@ -231,6 +244,17 @@ class RecordWriter:
                 quoted(self._store.locate(min(older))),
                 f" (and {len(older) - 1} more like it)" if len(older) > 1 else "",
             )
+
+    def _delete_surplus(self, names: list[str]) -> None:
+        # The last goes first, so that a crash leaves the numbering unbroken.
+        for name in reversed(names):
+            if surplus_mark(name) not in self._before:
+                write_bytes(self._store, surplus_mark(name), b"")
+            self._store.delete(name, flush=True)
+        if self._is_over_older_set:
+            self._store.delete(mixed_mark(self._name), flush=True)
+        for name in names:
+            self._delete_counts(name, is_marked=True)
 
     def _abandon(self) -> None:
         self._closed = True

@@ -14,6 +14,8 @@ import time
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+from surefoot.storage import privacy
+
 UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
 
 # A fork waits no longer than this for a call on a slow mount, nor such a call for a fork.
@@ -42,7 +44,7 @@ def no_fork() -> Iterator[None]:
 
 def open_file(path: str, flags: int) -> int:
     with no_fork():
-        descriptor = os.open(path, flags, 0o666)
+        descriptor = os.open(path, flags, privacy.mode.get())
         _open.add(descriptor)
     return descriptor
 

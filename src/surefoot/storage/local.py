@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from surefoot._text import cause, quoted
-from surefoot.storage import paths, progress, retry
+from surefoot.storage import paths, privacy, progress, retry
 from surefoot.storage.descriptors import UNSUPPORTED, NewFile
 from surefoot.storage.mounts import KnownMounts, MountGuard
 from surefoot.storage.protocol import Buffer, FileInfo, Sink, read_bytes, write_bytes
@@ -416,7 +416,7 @@ class LocalStore:
         buffer = memoryview(bytearray(_COPY_CHUNK))
         # One handle reads it all, so that a source that is replaced meanwhile gives no mix.
         file = retry.briefly(lambda: self._once(source, self._system.open_existing))
-        with file, self.create(target) as sink:
+        with file, privacy.no_more_open_than(self, [source]), self.create(target) as sink:
             while count := file.readinto(buffer):
                 sink.write(buffer[:count])
 

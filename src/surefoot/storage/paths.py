@@ -11,7 +11,7 @@ import tempfile
 from typing import NamedTuple, Union
 
 from surefoot._logging import log
-from surefoot._text import quoted
+from surefoot._text import quoted, redacted
 from surefoot._zipping import zip_exactly
 from surefoot.errors import PathError
 
@@ -22,7 +22,6 @@ Problem = tuple[str, str]  # what is wrong with a path, and the remedy
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 _FLATTENED_URL = re.compile(r"(gs|gcs|s3a?|az|abfss?|hdfs|https?):[/\\]", re.IGNORECASE)
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
-_SECRET = re.compile(r"^[^/]*//[^/]*:[^/]*@|[?&](sig|x-amz-signature|x-goog-signature)=", re.I)
 _SCHEMES = ("s3", "gs", "az")
 _SYNONYMS = {"s3a": "s3", "s3n": "s3", "gcs": "gs"}
 _SYNONYMS |= dict.fromkeys(["abfs", "abfss", "azure", "wasb", "wasbs"], "az")
@@ -74,7 +73,7 @@ def bucket_url(path: object, *, writing: bool) -> Url | None:
     scheme = url_scheme(text)
     if scheme not in _SCHEMES:
         return None
-    if _SECRET.search(text):
+    if redacted(text) != text:
         raise PathError(
             f"Cannot use this {scheme}:// URL: it holds a credential, which would end up in names "
             "and logs.",
