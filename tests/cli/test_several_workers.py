@@ -55,3 +55,15 @@ def test_every_command_on_a_checkpoint_of_three_workers(tmp_path, command):
     assert "00002-of-00003' is damaged" in command("verify", second.path, status=1).out
     next(run.glob("*-1.data-00001-*")).unlink()
     assert "00001-of-00003' is damaged: it is missing" in command("ls", run, status=1).out
+
+
+def test_an_export_has_worker_0s_copy_of_what_differed(tmp_path, command):
+    def work(rank):
+        with surefoot.Run(tmp_path / "run", distributed=True) as writer:
+            writer.save(1, {"mean": np.full(2, rank), "at": rank})
+
+    on_threads(2, work)
+    assert command("show", tmp_path / "run", "--json").json["values"] == {"at": 0}
+    command("export", tmp_path / "run", tmp_path / "model.npz")
+    with np.load(tmp_path / "model.npz") as exported:
+        np.testing.assert_equal(dict(exported), {"mean": [0, 0]})

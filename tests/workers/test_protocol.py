@@ -207,6 +207,21 @@ def test_storage_that_hangs_for_all_is_nobodys_silence(tmp_path, monkeypatch, cl
     assert clock.now == 10
 
 
+def test_a_receipt_is_sent_again_after_a_look_that_hangs(tmp_path, monkeypatch, clock, no_pauses):
+    refused = []
+
+    def fail(rank, verb, name):
+        if rank and verb == "write" and ".1.1.1." in name and not clock.now:
+            refused.append(name)
+            raise OSError(errno.EIO, "Injected")
+        if rank and verb == "list" and refused:
+            clock.now = max(10, clock.now + 0.02)  # The first takes ten times the patience.
+
+    spy_on_stores(monkeypatch, fail)
+    assert outcomes(tmp_path, [1], size=2) == [[1]] * 2
+    assert refused
+
+
 @pytest.mark.parametrize("late", [0, 2])
 def test_a_silent_worker_is_named_and_later_saves_are_in_step(tmp_path, late):
     given_up, failed = threading.Barrier(SIZE), threading.Barrier(SIZE)

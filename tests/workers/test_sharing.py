@@ -1,5 +1,6 @@
 """Who writes and reads what, and what comes back on another number of workers."""
 
+import collections
 import random
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from support.workers import Cut, on_threads, spy_on_stores
 import surefoot
 from surefoot import PerWorker
 from surefoot.formats import bundle
-from surefoot.state import workers
+from surefoot.state import restoring, workers
+from surefoot.state.adapters import Stateful
 
 WHOLE = np.arange(7 * 6 * 5, dtype=np.float32).reshape(7, 6, 5)
 
@@ -65,17 +67,25 @@ def test_one_process_s_checkpoint_resumes_sharded(tmp_path):
     np.testing.assert_array_equal(np.concatenate([s["w"].value for s in states], 1), WHOLE)
 
 
-def test_replicated_tensors_are_written_once_and_shared_out(tmp_path):
-    def make(rank):
-        state = {f"w{n}": np.full(50_000, n, np.float32) for n in range(12)}
-        return {**state, "statistics": np.full(8, rank), "text": np.array(["a", "bc"]), "n": rank}
+class Replicas(Stateful):
+    """A model whose engine keeps it equal, as DDP does."""
 
-    save(tmp_path, 4, make)
-    files = sorted(tmp_path.glob("*.data-*"))
-    held = [set(safe_open(file, "np").keys()) for file in files]
-    assert [len(names - {"statistics", "text"}) for names in held] == [3, 3, 3, 3]
-    assert sum(map(len, held)) == 14
-    np.testing.assert_equal(surefoot.load(tmp_path), make(0))  # What is small is the leader's.
+    def state(self):
+        return dict(self.value)
+
+    def replicated(self):
+        return self.value.values()
+
+
+def held_by_each(path):
+    return [set(safe_open(file, "np").keys()) for file in sorted(path.glob("*.data-*"))]
+
+
+def test_replicated_tensors_are_written_once_and_shared_out(tmp_path):
+    weights = {f"w{n}": np.full(50_000, n, np.float32) for n in range(12)}
+    save(tmp_path, 4, lambda _: Replicas(weights))
+    assert list(map(len, held_by_each(tmp_path))) == [3, 3, 3, 3]
+    np.testing.assert_equal(surefoot.load(tmp_path), weights)
 
 
 def test_a_worker_reads_little_more_than_its_part(tmp_path, monkeypatch):
@@ -154,15 +164,125 @@ def test_own_entries_may_differ_in_shape_and_sit_inside_an_object(tmp_path):
     assert [(len(a.buffered), len(b.value.value)) for a, b in states] == [(1, 0), (2, 1)]
 
 
-def test_an_unmarked_difference_draws_a_warning(tmp_path, caplog):
-    def make(rank):
-        same = {"large": np.ones(10_000), "own": PerWorker(rank)}
-        same["plain"] = dict(sorted({"a": 1, "b": float("nan")}.items(), reverse=rank))
-        return {"same": same, "table": np.full(10_000, rank), "at": {"a": rank, "b": rank}}
+class Sampler:
+    def __init__(self, state):
+        self.state = state
 
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def last_is(value):
+    return np.append(np.zeros(30_000), value)
+
+
+UNMARKED = {
+    "position": lambda n: n,
+    "equal but for its type": lambda n: [1, 1.0, True][n % 3],
+    "sampler": lambda n: Sampler({"epoch": 1, "at": n}),
+    "sampler with other keys": lambda n: Sampler({f"file{n}": n}),
+    "sampler that gains a tensor": lambda n: Sampler({"order": np.arange(3) + n} if n else {}),
+    "random state": lambda n: random.Random(n).getstate(),
+    "queue": lambda n: list(range(n)),
+    "set": lambda n: {n},
+    "small": lambda n: np.full(3, n),
+    "large": last_is,
+    "strings": lambda n: np.array([["a", "bc"], ["ab", "c"]][n % 2]),
+}
+
+
+def unmarked(seed):
+    return {name: make(seed) for name, make in UNMARKED.items()}
+
+
+def plain(state):
+    return {name: getattr(value, "state", value) for name, value in state.items()}
+
+
+@pytest.mark.parametrize("background", [True, False])
+@pytest.mark.parametrize("held_bytes", [0, 1 << 30])
+def test_each_worker_gets_back_what_was_its_own_unmarked(
+    tmp_path, monkeypatch, caplog, background, held_bytes
+):
+    monkeypatch.setattr(restoring, "_HELD_BYTES", held_bytes)
+
+    def work(rank):
+        with surefoot.Run(tmp_path, distributed=True, background=background) as run:
+            for step in (1, 2, 3):  # The workers part only at the last.
+                run.save(step, {**unmarked(step + rank * (step == 3)), "own": PerWorker(rank)})
+
+    on_threads(3, work)
+    states = resume(tmp_path, 3, lambda _: {**unmarked(0), "own": PerWorker(None)})
+    for rank, state in enumerate(states):
+        assert state.pop("own").value == rank
+        np.testing.assert_equal(plain(state), plain(unmarked(3 + rank)))
+        assert type(state["equal but for its type"]) is (int, float, bool)[rank]
+    np.testing.assert_equal(surefoot.load(tmp_path), {**plain(unmarked(3)), "own": [0, 1, 2]})
+    np.testing.assert_equal(plain(surefoot.load(tmp_path, unmarked(0))), plain(unmarked(3)))
+    surefoot.checkpoints(tmp_path)[-1].verify()
+    assert warnings_in(caplog) == []
+
+
+@pytest.mark.parametrize("make", [int, lambda n: [n], lambda n: [[n], np.ones(1)], last_is])
+def test_a_state_that_is_no_dict_may_differ(tmp_path, make):
     save(tmp_path, 2, make)
-    (message,) = warnings_in(caplog)
-    assert "values of 'table', 'at', and only" in message and "PerWorker" in message
+    np.testing.assert_equal(resume(tmp_path, 2, lambda _: make(7)), [make(0), make(1)])
+    np.testing.assert_equal(surefoot.load(tmp_path), make(0))
+    for error in resume(tmp_path, 3, lambda _: make(7), raising=True):
+        assert isinstance(error, surefoot.MismatchError)
+
+
+def test_what_is_equal_is_stored_once_and_resumes_on_any_number(tmp_path):
+    def make(rank):
+        order = -1 if rank else 1
+        plain = dict([("a", 1), ("b", float("nan")), ("set", set([0, 8][::order]))][::order])
+        return {"same": last_is(1), "plain": plain, "but one": last_is(rank == 2)}
+
+    save(tmp_path, 3, make)
+    assert held_by_each(tmp_path) == [{"same", "but one"}, set(), {"worker.2:but one"}]
+    for state in resume(tmp_path, 4, lambda _: {"same": last_is(0), "plain": {}}):
+        np.testing.assert_equal(state, {"same": last_is(1), "plain": make(0)["plain"]})
+
+
+@pytest.mark.parametrize("after", [1, 3])
+def test_an_unmarked_difference_is_a_mismatch_on_another_number(tmp_path, after):
+    save(tmp_path, 2, lambda rank: {**unmarked(rank + 1), "w": np.ones(2), "inner": [[rank]]})
+    targets = [{**unmarked(0), "w": np.zeros(2), "inner": None} for _ in range(after)]
+    for error in resume(tmp_path, after, targets.__getitem__, raising=True):
+        assert isinstance(error, surefoot.MismatchError)
+        lines = [line for line in str(error).splitlines() if "differs among the 2 workers" in line]
+        assert {line.split("'")[1].split("/")[0] for line in lines} == {*UNMARKED, "inner"}
+    assert not any(target["w"].any() for target in targets)
+
+    def leniently(rank):
+        with surefoot.Run(tmp_path, distributed=True) as run:
+            return run.resume({"position": 9, "w": np.zeros(2)}, strict=False)[0]
+
+    np.testing.assert_equal(on_threads(after, leniently), [{"position": 9, "w": [1, 1]}] * after)
+
+
+@pytest.mark.parametrize("after", [1, 2, 3])
+def test_an_unmarked_difference_resumes_into_a_target_that_is_marked(tmp_path, after):
+    save(tmp_path, 2, lambda rank: unmarked(rank + 1))
+    states = resume(tmp_path, after, lambda _: {k: PerWorker(v) for k, v in unmarked(0).items()})
+    for seed, state in zip((1, 2, 0), states):
+        values = {name: each.value for name, each in state.items()}
+        np.testing.assert_equal(plain(values), plain(unmarked(seed)))
+
+
+@pytest.mark.parametrize(("after", "expected"), [(2, [1, 2]), (3, [1, 1, 1])])
+def test_the_statistics_in_a_bare_state_dict_are_buffers(tmp_path, after, expected):
+    def make(value):
+        state = collections.OrderedDict({"norm.running_mean": np.full(1, value)})
+        state._metadata = {}
+        return {"model": state}
+
+    save(tmp_path, 2, lambda rank: make(rank + 1))
+    states = resume(tmp_path, after, lambda _: make(0))
+    assert [state["model"]["norm.running_mean"][0] for state in states] == expected
 
 
 def test_shards_that_several_workers_wrote_count_once_if_they_are_equal(tmp_path):

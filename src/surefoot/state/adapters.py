@@ -111,6 +111,18 @@ class Stateful:
         groups = getattr(self.value, "param_groups", ())
         return [parameter for group in groups for parameter in group["params"]]
 
+    def replicated(self) -> Iterable[Any]:
+        """The arrays that its engine keeps equal on all workers, both live and in `state`."""
+        return ()
+
+    def kept_for(self, variables: Collection[int]) -> Iterable[Any]:
+        """The arrays in an optimizer's `state` that belong to the variables with these `id`s."""
+        return ()
+
+    def buffers(self) -> Iterable[Any]:
+        """The arrays in a model's `state` that are not trained, such as batch statistics."""
+        return ()
+
     def excused(self, keys: Collection[Any]) -> Collection[Any]:
         """The keys that a checkpoint with `keys` may lack, such as those of tied weights."""
         return ()

@@ -9,7 +9,6 @@ from typing import Any, cast
 import numpy as np
 
 from surefoot._text import quoted
-from surefoot.codec.crc import crc32c
 from surefoot.codec.dtypes import BY_NAME, byte_count
 from surefoot.codec.tensors import Dense, Source
 from surefoot.state import containers, frameworks, graphs, records, scalars, workers
@@ -26,7 +25,9 @@ _MAX_REPEATED_BYTES = 16 << 20
 _BYTES_PER_VALUE = 64
 _CHECKED_FROM = 100_000  # A state with fewer values is spared the time that checking takes.
 _COMMON = {float, int, str, bool, type(None)}
-_SCOPED = re.compile(r"worker\.\d+/")
+_SCOPED = re.compile(r"worker\.\d+[/:]")
+# A module's bare `state_dict()` does not say which entries are buffers. These are PyTorch's own.
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 @dataclass(frozen=True)
@@ -37,25 +38,24 @@ class Captured:
     omissions: tuple[str, ...] = ()  # what the checkpoint will lack, in words
 
 
-def capture(state: Any, worker: Worker | None = None, *, sample: bool = False) -> Captured:
+def capture(state: Any, worker: Worker | None = None) -> Captured:
     """The tree is a copy. The tensors are not: write or snapshot them before training goes on.
 
-    With `worker`, the tensors are only those that it writes, and the tree has only its own item in
-    each node of kind `workers`.
+    With `worker`, the tensors are only those that it may have to write, and the nodes of kind
+    `workers` have no items yet.
     """
     own = _Walk(None, False)
     own.takes_shortcuts = worker is None
-    walk = _Walk(own, several=worker is not None, sample=sample)
+    walk = _Walk(own, several=worker is not None)
     tree = walk.visit_all(state, Place())
     tree = {"kind": "none", "value": None} if tree is None else tree
     tensors, own_tensors = walk.finish(), own.finish()
-    if own_tensors and (taken := next(filter(_SCOPED.match, tensors), None)):
+    if (worker or own_tensors) and (taken := next(filter(_SCOPED.match, tensors), None)):
         refusal = Refusal("has a name that is kept for PerWorker.", "Rename it.")
         raise Place((taken,)).unsupported(refusal)
     omissions = tuple({**own.omissions, **walk.omissions}.values())
     if worker:
-        mine, share = workers.divide(tensors, own_tensors, walk.entries, worker, sample)
-        share.samples.update(walk.samples)
+        mine, share = workers.divide(tensors, own_tensors, walk.entries, worker, *walk.declared())
         return Captured(tree, mine, share, omissions)
     tensors |= {scope_of(0) + name: source for name, source in own_tensors.items()}
     return Captured(tree, tensors, None, omissions)
@@ -90,9 +90,10 @@ class _Extra:
 class _Walk:
     """`own` walks the entries that are this worker's alone; inside those there is none."""
 
-    def __init__(self, own: _Walk | None, several: bool, sample: bool = False) -> None:
-        self._own, self._several, self._sample = own, several, sample
-        self.samples: dict[str, int] = {}  # a checksum of each top-level entry's plain values
+    def __init__(self, own: _Walk | None, several: bool) -> None:
+        self._own, self._several = own, several
+        self._replicated: set[str] = set()
+        self._buffers: set[str] = set()
         self.entries: list[tuple[str, Any]] = []
         self.omissions: dict[str, str] = {}  # by what is left out, with its first place added
         # Workers share tensors out in slices, and so need them as `visit` gives them.
@@ -151,6 +152,8 @@ class _Walk:
             for value, _, node in self._tracked:
                 node.update(saving.node(value))
             names, sources = {**saving.names, **names}, saving.tensors
+            self._replicated |= saving.replicated
+            self._buffers |= saving.buffers
         for adapter, node in self._objects:
             parameters = adapter.parameters(lambda variable: names.get(id(variable), ""))
             if parameters is not None:
@@ -165,6 +168,18 @@ class _Walk:
             except Refusal as refusal:
                 raise Place(self._keys[name]).unsupported(refusal) from None
         return sources
+
+    def declared(self) -> tuple[set[str], set[str]]:
+        """The tensors that an engine keeps equal on all workers, and those that are buffers."""
+        objects = [adapter for adapter, _ in self._objects]
+        equal = {id(array) for each in objects for array in each.replicated()}
+        equal |= {id(array) for each in objects for array in each.kept_for(equal)}
+        buffers = {id(array) for each in objects for array in each.buffers()}
+        ids = {n: id(leaf.value) for n, leaf in self._leaves.items() if isinstance(leaf, Leaf)}
+        return (
+            self._replicated | {name for name in ids if ids[name] in equal},
+            self._buffers | {name for name in ids if ids[name] in buffers},
+        )
 
     def _checked_sharding(self, source: Source) -> Source:
         if self._several or not isinstance(source, Sharded):
@@ -181,11 +196,6 @@ class _Walk:
         node = scalars.encode(value)
         if type(value) not in _COMMON and (loss := scalars.loss_in(value)):
             self._omit(loss, place)
-        # A set's order may differ between workers, so sets are not compared.
-        if self._sample and not isinstance(value, (set, frozenset)):
-            entry = Place(place.keys[:1]).tensor_name
-            checksum = crc32c(ascii((place.path, node)).encode())
-            self.samples[entry] = self.samples.get(entry, 0) + checksum
         return node
 
     def _per_worker(self, value: Any, place: Place) -> Any:
@@ -194,8 +204,8 @@ class _Walk:
         item = self._own.visit(value, place)
         self.entries.append((place.path, item))
         # Worker 0 finds the other workers' items by this number.
-        number = {"entry": len(self.entries) - 1} if self._several else {}
-        return {"kind": "workers", "items": [item], **number}
+        rest = {"entry": len(self.entries) - 1} if self._several else {"items": [item]}
+        return {"kind": "workers", **rest}
 
     def _tensor(self, leaf: Leaf, place: Place) -> dict[str, Any]:
         name = wanted = place.tensor_name
@@ -247,6 +257,9 @@ class _Walk:
             self._add_extras(value, entries, node, place)
         if kind == "OrderedDict" and hasattr(value, "_metadata"):
             node["metadata"] = self.visit(value._metadata, place.child("_metadata"))
+            for key in entries if self._several else ():
+                if str(key).rpartition(".")[2] in _STATISTICS:
+                    self._buffers.add(place.child(key).tensor_name)
         return node
 
     def _items(self, entries: dict[Any, Any], place: Place) -> list[Any]:

@@ -15,6 +15,7 @@ from surefoot.codec.tensors import Stored, Window
 from surefoot.errors import SurefootError
 from surefoot.state import (
     containers,
+    differences,
     elements,
     extras,
     frameworks,
@@ -61,6 +62,8 @@ class Plan:
         # These entries were saved by another number of workers than is loading them.
         self.other_counts: list[tuple[Place, int]] = []
         self._path, self._worker, self._adapters = stored.path, worker, adapters
+        # This many workers saved it, if they were found to differ.
+        self._count = stored.count if isinstance(stored, differences.Own) else 1
         self._scope = ""  # The scope is set while the match is inside one worker's own entry.
         self._arrays: dict[Any, Array] = {}
         self._variables: dict[str, Any] = {}
@@ -154,7 +157,13 @@ class Plan:
 
     def _per_worker(self, node: Any, target: Any, place: Place, owner: Stateful | None) -> Step:
         marked = isinstance(target, PerWorker)
-        saved = node if isinstance(node, WorkerItem) else WorkerItem(node, self._scope, 1, False)
+        if isinstance(node, WorkerItem) and node.marked:
+            saved = node
+        elif marked:
+            alike = self._count > 1 and not nodes.unmarked_within(node)
+            saved = WorkerItem(nodes.accepted(node), self._scope, self._count, alike)
+        else:
+            return self._unmarked(place)
         if not (saved.alike or self._scope):
             self._note_count(saved.count, place)
             if 1 < saved.count <= self._worker.rank:
@@ -171,6 +180,16 @@ class Plan:
 
         return fill if marked else step
 
+    def _has_unmarked(self, node: Any) -> bool:
+        return self._count not in (1, self._worker.size) and bool(nodes.unmarked_within(node))
+
+    def _unmarked(self, place: Place) -> Step:
+        return self._problem(
+            place,
+            f"differs among the {self._count} workers that saved it, and {self._worker.size} would "
+            "resume; leave it out of the target, or wrap it in surefoot.PerWorker there",
+        )
+
     def _note_count(self, count: int, place: Place) -> None:
         if count != self._worker.size and not self._scope:
             self.other_counts.append((place, count))
@@ -180,6 +199,8 @@ class Plan:
 
         if isinstance(node, Object) and node.type not in (None, type_of(target)):
             return self._differ(place, node, f"a {type_of(target)}")
+        if self._has_unmarked(node):
+            return self._unmarked(place)
         self._tracked.append((self._scope, (node.number, target, place)))
         return lambda: target
 
@@ -425,6 +446,8 @@ class Plan:
 
         With `as_stored`, an object comes back as its state.
         """
+        if self._has_unmarked(node):
+            return self._unmarked(place)
         if not as_stored and (stand_in := nodes.stand_in_within(node)):
             return self._pickled(stand_in, place)
         if not as_stored:

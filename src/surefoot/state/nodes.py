@@ -5,6 +5,7 @@ A node is a `Tensor`, `Branch`, `Object` or `WorkerItem`. Any other value stands
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import re
 from collections.abc import Callable, Iterator
@@ -79,6 +80,7 @@ class WorkerItem:
     scope: str
     count: int
     alike: bool  # Whether they all saved the same.
+    marked: bool = True  # If not, it was found to differ, and another number of workers is loading.
 
 
 def parse(stored: Stored, rank: int | None = None) -> Any:
@@ -166,6 +168,26 @@ def stand_in_within(node: Any) -> Branch | None:
     return next(filter(None, map(stand_in_within, node.entries.values())), None)
 
 
+def unmarked_within(node: Any) -> WorkerItem | None:
+    if isinstance(node, WorkerItem):
+        return None if node.marked else node
+    if isinstance(node, Object):
+        return unmarked_within(node.state)
+    children = node.entries.values() if isinstance(node, Branch) else ()
+    return next(filter(None, map(unmarked_within, children)), None)
+
+
+def accepted(node: Any) -> Any:
+    """The node with what was found to differ in it as ordinary values."""
+    if isinstance(node, WorkerItem) and not node.marked:
+        return accepted(node.state)
+    if isinstance(node, Object):
+        return dataclasses.replace(node, state=accepted(node.state))
+    if isinstance(node, Branch):
+        return dataclasses.replace(node, entries={k: accepted(v) for k, v in node.entries.items()})
+    return node
+
+
 def _check_repeats(tensors: list[Tensor]) -> None:
     """A tensor may be named again, but is read and decoded only once."""
     seen: dict[str, Tensor] = {}
@@ -205,6 +227,11 @@ def _parse(node: Any, stored: Stored, depth: int, rank: int | None, scope: str) 
     kind = _expect(node["kind"], str)
     if depth >= MAX_DEPTH:
         raise ValueError("nested too deeply")
+    if kind == "root":
+        return _parse(node["state"], stored, depth, rank, scope)
+    if kind == "workers" and "unmarked" in node:
+        state = _parse(node["items"][0], stored, depth, rank, scope)
+        return WorkerItem(state, scope, _expect(node["unmarked"], int), alike=False, marked=False)
     if kind == "workers":
         return _workers(node, stored, depth + 1, rank)
     if kind == "object":

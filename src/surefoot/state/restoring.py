@@ -13,7 +13,7 @@ from surefoot.codec import dtypes, slices
 from surefoot.codec.dtypes import Array
 from surefoot.codec.tensors import Stored, Streamed, Window, Windowed
 from surefoot.errors import MismatchError
-from surefoot.state import nodes, streaming, suggesting
+from surefoot.state import differences, nodes, streaming, suggesting
 from surefoot.state.fitting import Fitting, saved_tree
 from surefoot.state.matching import Plan
 from surefoot.state.nodes import Tensor
@@ -45,6 +45,7 @@ def prepare(
             root, lambda n: arrays[n.name].tobytes() if n.origin == "bytes" else arrays[n.name]
         )
 
+    stored = differences.as_seen_by(stored, worker) if worker else stored
     fitting = Fitting(stored, into, worker or ALONE)
     plan = fitting.plan(options)
     if plan.problems:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import heapq
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from surefoot.codec.crc import crc32c
 from surefoot.codec.dtypes import Array, TensorInfo, byte_count
 from surefoot.codec.slices import Extents
 from surefoot.codec.tensors import Source, Stored
@@ -18,15 +17,13 @@ T = TypeVar("T")
 
 # Each slice has a checksum, so this bounds what a worker reads beyond either end of its part.
 SLICE_BYTES = 16 << 20
-# Worker 0 writes tensors up to this size. Batch statistics are among them: they differ between
-# workers, and DDP keeps worker 0's.
+# Worker 0 writes replicated tensors up to this size, so that a reader finds them in one place.
 SMALL_BYTES = 64 << 10
-_SAMPLE_BYTES = 4096
 
 
 @dataclass
 class PerWorker(Generic[T]):
-    """Marks an entry that differs between workers, such as a data position.
+    """Marks an entry that is each worker's own, in any shape and on any number of workers.
 
     Args:
         value: Anything that a state may hold. Each worker saves its own, and gets that one back.
@@ -78,7 +75,8 @@ class Share(NamedTuple):
     slices: dict[str, tuple[str, Extents]]  # each slice's tensor, and its place in that
     entries: list[Any]  # the tree of each of this worker's own entries
     digest: str  # a hash of what has to be the same on every worker
-    samples: dict[str, int]  # checksums of plain values, and of large replicated tensors' starts
+    compared: list[str]  # the tensors that a worker writes only if they are unlike worker 0's
+    buffers: Collection[str]  # the tensors of which worker 0's will do on other workers
 
 
 def divide(
@@ -86,20 +84,26 @@ def divide(
     own: Mapping[str, Source],
     entries: list[tuple[str, Any]],
     worker: Worker,
-    sample: bool,
+    equal: Collection[str],
+    buffers: Collection[str],
 ) -> tuple[dict[str, Source], Share]:
-    """What this worker writes. `entries` are the paths and trees of its own."""
+    """What this worker may have to write.
+
+    `entries` are the paths and trees of its own, and `equal` names what its engine replicates.
+    """
     infos = {name: TensorInfo(common[name].dtype, common[name].shape) for name in sorted(common)}
-    digest = hashlib.sha256(ascii((infos, [path for path, _ in entries])).encode()).hexdigest()
-    share = Share(infos, {}, [tree for _, tree in entries], digest[:16], {})
+    compared = [n for n in infos if n not in equal and not isinstance(common[n], Sharded)]
+    structure = infos, [path for path, _ in entries], compared
+    digest = hashlib.sha256(ascii(structure).encode()).hexdigest()
+    share = Share(infos, {}, [tree for _, tree in entries], digest[:16], compared, buffers)
     mine = {scope_of(worker.rank) + name: source for name, source in own.items()}
+    mine.update((name, common[name]) for name in compared)
     replicated = {}
     for number, name in enumerate(infos):
         source = common[name]
         if not isinstance(source, Sharded):
-            replicated[name] = byte_count(*infos[name])
-            if sample and replicated[name] > SMALL_BYTES:
-                share.samples[name] = crc32c(next(source.chunks())[:_SAMPLE_BYTES])
+            if name in equal:
+                replicated[name] = byte_count(*infos[name])
             continue
         for part in source.parts:
             if part.replica != number % part.replicas:

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils._pytree import tree_map
 
 import surefoot
@@ -101,6 +102,38 @@ with surefoot.Run(folder / "tensors", distributed=True) as run:
     with pytest.raises(TypeError, match="yet to be reduced"):
         run.save(1, DTensor.from_local(table, line, [Partial()]))
     run.save(1, tensors)
+# A fused projection is cut so that each worker has some rows of each half.
+rows, halves = torch.arange(48.0).reshape(16, 3), _StridedShard(0, split_factor=2)
+fused = [
+    distribute_tensor(rows * saving, line, [p]) for p in (halves, Shard(0) if saving else halves)
+]
+weight = nn.Parameter(distribute_tensor(rows, line, [halves]))
+optimizer = torch.optim.SGD([weight], momentum=0.9)
+if saving:
+    optimizer.state[weight]["momentum_buffer"] = weight.detach()
+with surefoot.Run(folder / "strided", distributed=True) as run:
+    run.resume([fused, optimizer])
+    run.save(1, [fused, optimizer])
+for tensor in () if saving else (*fused, optimizer.state[weight]["momentum_buffer"]):
+    assert tensor.to_local().equal(rows.reshape(2, size, -1, 3)[:, rank].flatten(0, 1))
+assert rows.equal(torch.from_numpy(surefoot.load(folder / "strided")[0][0]))
+
+# DDP's parameters and their moments are shared out. All else is compared, and goes back unmarked.
+model = nn.Sequential(*(nn.Linear(150, 150) for _ in range(size)), nn.BatchNorm1d(150))
+model = nn.parallel.DistributedDataParallel(model)
+optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+model(torch.randn(4, 150) + rank).sum().backward()
+optimizer.step()
+state = {"model": model, "optimizer": optimizer, "local": torch.full((256, 256), rank + 1.0)}
+own = whole([model.module[-1].running_mean, state["local"]])
+with surefoot.Run(folder / f"unmarked.{size}", distributed=True) as run:
+    saved = run.save(1, state).result()
+    model.module[-1].running_mean.zero_(), state["local"].zero_()
+    run.resume(state)
+torch.testing.assert_close([model.module[-1].running_mean, state["local"]], own, rtol=0, atol=0)
+file = Path(f"{saved.path}.data-{rank:05}-of-{size:05}")
+assert abs(file.stat().st_size - 4 * (2 * 150 * 150 + 256 * 256)) < 40_000
+
 beside = _engines._gloo_beside(dist.group.WORLD)._get_backend(torch.device("cpu"))
 assert beside.options._timeout == timedelta(hours=3)
 alone = surefoot.Run(folder / f"alone.{rank}", distributed=False)

@@ -76,7 +76,7 @@ class Follower:
         while True:  # Each call starts a new wait, so that writing is not taken for silence.
             for messages, lost in team.watch([0]):
                 # Resending ends, since the leader takes even a torn message for a sign of life.
-                if sent and not sent[-1] and team.clock() < resend_until:
+                if sent and not sent[-1] and team.listened < resend_until:
                     sent[-1] = team.tell(str(max(calls)), receipt)
                 current = [found for found in messages if found.message.turn == team.turn]
                 for found in current:
@@ -100,7 +100,7 @@ class Follower:
                     with team.heartbeats():
                         receipt = self._answer(call, captured, step)
                         sent.append(team.tell(str(attempt), receipt))
-                    resend_until = team.clock() + team.patience
+                    resend_until = team.listened + team.patience
                     break
 
     def _answer(self, call: Any, captured: Captured, step: int) -> Any:
@@ -108,7 +108,7 @@ class Follower:
         if name is None or name.step != step:
             return {"error": f"saved step {step} instead", "errno": None}
         try:
-            return receipts.write_share(self._team, name, captured)
+            return receipts.write_share(self._team, name, captured, call["digests"])
         except OSError as error:  # By name, since the numbers differ between systems.
             return {"error": cause(error), "errno": errno.errorcode.get(error.errno or 0, "EIO")}
         except Exception as error:

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from surefoot import _threads
-from surefoot._logging import log
 from surefoot._text import printable, quoted
 from surefoot.catalog import collect, commit, names
 from surefoot.catalog.entries import Scan
@@ -37,7 +36,6 @@ class Leader(Saver):
         self._attempts = 0  # in this turn
         self._calls: list[str] = []
         self._decided = False
-        self._warned_of_differences = False
 
     def resume(self, state: Any, given: Any, options: Options) -> tuple[Checkpoint, Any] | None:
         return resuming.lead(
@@ -88,25 +86,15 @@ class Leader(Saver):
 
     def _write(self, name: Name, captured: Captured, about: Manifest) -> commit.Written:
         self._attempts += 1
-        call = {"prefix": name.prefix, "history": about.history, "time": about.time}
-        call["metrics"] = encode_metrics(about.metrics)
+        call: dict[str, Any] = {"prefix": name.prefix, "history": about.history, "time": about.time}
+        call.update(metrics=encode_metrics(about.metrics), digests=receipts.digests(captured))
         self._calls.append(self._team.send(str(self._attempts), call))
         try:
             own = receipts.write_share(self._team, name, captured)
         except OSError:
             self._receipts()  # Files that are still being written could not be cleared away.
             raise
-        everyone = [own, *self._receipts()]
-        written = receipts.add_up(self._team, captured, everyone)
-        if not self._warned_of_differences and (differing := receipts.differing(everyone)):
-            self._warned_of_differences = True
-            log.warning(
-                "The workers hold different values of %s, and only one worker's are saved in %s. "
-                "Wrap what is a worker's own in surefoot.PerWorker.",
-                ", ".join(map(quoted, differing[:10])),
-                quoted(self._store.locate()),
-            )
-        return written
+        return receipts.add_up(self._team, captured, [own, *self._receipts()])
 
     def _receipts(self) -> list[Any]:
         """Waits until each of the others has answered or is lost. Raises unless all wrote."""

@@ -13,7 +13,7 @@ from surefoot.formats import native
 from surefoot.formats.native import Name
 from surefoot.run.saver import HopelessError
 from surefoot.run.workers.team import Team
-from surefoot.state import Captured
+from surefoot.state import Captured, differences
 from surefoot.state.workers import scope_of
 
 _SAME_STATE = (
@@ -21,12 +21,29 @@ _SAME_STATE = (
 )
 
 
-def write_share(team: Team, name: Name, captured: Captured) -> dict[str, Any]:
-    """Writes and flushes this worker's data file, and returns the receipt."""
+def digests(captured: Captured) -> dict[str, Any]:
+    """Worker 0 sends these with its call, so that each of the others sees where it differs."""
+    assert captured.share
+    tensors = [differences.tensor_digest(captured.tensors[n]) for n in captured.share.compared]
+    return {"tree": differences.tree_digest(captured.tree), "tensors": tensors}
+
+
+def write_share(team: Team, name: Name, captured: Captured, first: Any = None) -> dict[str, Any]:
+    """Writes and flushes this worker's data file, and returns the receipt.
+
+    `first` has worker 0's `digests`, and is None on that worker.
+    """
     assert captured.share
     rank, size = team.worker
+    tensors, unlike, tree = dict(captured.tensors), [], {}
+    if first:
+        own = digests(captured)
+        compared = {key: tensors.pop(key) for key in captured.share.compared}
+        unlike = [key for key, a, b in zip(compared, own["tensors"], first["tensors"]) if a != b]
+        tensors.update((differences.copy_name(key, rank), compared[key]) for key in unlike)
+        tree = {} if own["tree"] == first["tree"] else {"tree": captured.tree}
     file = name.at(team.store, size).files[rank]
-    shard, layout, checksums, nan = native.write_shard(team.store, file, captured.tensors)
+    shard, layout, checksums, nan = native.write_shard(team.store, file, tensors)
     pieces = layout.pieces(rank, checksums)
     places = captured.share.slices
     return {
@@ -35,7 +52,8 @@ def write_share(team: Team, name: Name, captured: Captured) -> dict[str, Any]:
         "nan": [places.get(name, (name, None))[0] for name in nan],
         "entries": captured.share.entries,
         "digest": captured.share.digest,
-        "samples": captured.share.samples,
+        "unlike": unlike,
+        **tree,
     }
 
 
@@ -71,16 +89,13 @@ def add_up(team: Team, captured: Captured, receipts: list[Any]) -> commit.Writte
         values = {_fingerprint(item, scope_of(rank), contents) for rank, item in enumerate(items)}
         return {"kind": "workers", "items": items, "alike": len(values) == 1}
 
+    trees = [receipt.get("tree", captured.tree) for receipt in receipts]
+    unlike = {name for receipt in receipts for name in receipt["unlike"]}
+    tree = differences.recorded(trees, unlike, captured.share.buffers)
     # A new tree, since the next attempt needs this one as it is.
-    tree = fill(captured.tree) if captured.share.entries else captured.tree
+    tree = fill(tree) if captured.share.entries else tree
     nan = {name for receipt in receipts for name in receipt["nan"]}
     return commit.described(tuple(Shard(*r["shard"]) for r in receipts), contents, tree, nan)
-
-
-def differing(receipts: list[Any]) -> list[str]:
-    """What one worker wrote for all, though the workers' copies are not alike."""
-    first = receipts[0]["samples"]
-    return [n for n, crc in first.items() if any(r["samples"].get(n, crc) != crc for r in receipts)]
 
 
 def _fit(pieces: list[Piece], shape: tuple[int, ...]) -> bool:

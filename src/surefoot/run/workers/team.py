@@ -52,6 +52,7 @@ class Team:
         self.patience = PATIENCE_SECONDS
         self.waiter = outages.Waiter(store.locate(), 0)  # `Run` gives it one with its patience.
         self._seconds_out = 0.0
+        self.listened = 0.0  # seconds in `watch`, of which a look that hangs counts only a few
         self.turn = 0  # how many times `save` has been called
         self._hosts = [member["host"] for member in members]
         processes_ = enumerate(member["process"] for member in members)
@@ -77,8 +78,7 @@ class Team:
             self._seconds_out = time.monotonic() - began
 
     def capture(self, state: Any) -> Captured:
-        # Twice, since replicas often start alike.
-        return capture(state, self.worker, sample=self.turn <= 2)
+        return capture(state, self.worker)
 
     def send(self, subject: str, value: Any, turn: int | None = None) -> str:
         message = Message(
@@ -148,8 +148,8 @@ class Team:
 
         The caller may take workers out of `ranks` meanwhile.
         """
-        heard = dict.fromkeys(ranks, 0.0)
-        listened, last_look = 0.0, self.clock()
+        heard = dict.fromkeys(ranks, self.listened)
+        last_look = self.clock()
         seen: set[str] = set()
         for _ in polls():
             progress.proceed()
@@ -158,8 +158,8 @@ class Team:
             dead = [rank for rank in near if processes.is_alive(self._neighbours[rank]) is False]
             # Storage that kept this worker from looking may have kept the others from writing.
             now = self.clock()
-            listened += min(now - last_look, self.patience / _HEARTBEATS_PER_PATIENCE)
-            last_look = now
+            self.listened += min(now - last_look, self.patience / _HEARTBEATS_PER_PATIENCE)
+            last_look, listened = now, self.listened
             try:
                 messages = self._list_through_outages()
             except OSError as error:

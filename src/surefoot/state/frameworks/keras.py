@@ -119,6 +119,9 @@ class _Layer(_Variables):
     def _variables(self) -> dict[Any, Any]:
         return {key: part for key, part in self.state().items() if isinstance(part, keras.Variable)}
 
+    def buffers(self) -> list[Any]:
+        return [variable for variable in self._variables.values() if not variable.trainable]
+
     def excused(self, keys: Collection[Any]) -> Collection[Any]:
         """The first release did not save what a layer had been adapted to."""
         return [key for key, part in self.state().items() if type(part) is keras_adapted.Adapted]

@@ -26,6 +26,9 @@ class Saving:
     def __init__(self, entries: list[tuple[Any, Place]]) -> None:
         self.tensors: dict[str, Source] = {}
         self.names: dict[int, str] = {}  # Each variable's tensor, by the variable's id.
+        self.replicated: set[str] = set()  # the tensors that a strategy keeps equal on all workers
+        self.buffers: set[str] = set()  # those that a module holds and does not train
+        self._in_modules: set[int] = set()
         self._graph: graphs.Graph = []
         self._items: list[tuple[Any, Place]] = []
         self._paths: list[str] = []
@@ -85,6 +88,8 @@ class Saving:
         for name, child in children.items():
             path = prefix + printable(graphs.escape(name))
             self._graph[number].children[name] = self._add(child, place.child(name), path)
+            if isinstance(item, tf.Module) or number in self._in_modules:
+                self._in_modules.add(self._numbers[id(child)])
 
     def _add_slots(self) -> None:
         items = [item for item, _ in self._items]
@@ -115,6 +120,12 @@ class Saving:
         for ending, source in sources.items():
             name = self._paths[number] + graphs.ATTRIBUTES + ending
             node.tensors[ending], self.tensors[name], self.names[id(item)] = name, source, name
+            if isinstance(item, tf.Variable) and isinstance(item, tf.distribute.DistributedValues):
+                self.replicated.add(name)
+            elif (
+                isinstance(item, tf.Variable) and number in self._in_modules and not item.trainable
+            ):
+                self.buffers.add(name)
 
 
 def _root(entries: list[tuple[Any, Place]]) -> Any:

@@ -190,6 +190,24 @@ class _Module(Stateful):
             self._variables = {self._name(key): live[key] for key in self._own if key in live}
         return self._variables
 
+    def replicated(self) -> Iterator[Any]:
+        """A DDP over only some of the workers does not make all equal."""
+        kept = {
+            id(parameter)
+            for each in self.value.modules()
+            if isinstance(each, torch.nn.parallel.DistributedDataParallel)
+            and each.process_group.size() == torch.distributed.get_world_size()
+            for name, parameter in each.module.named_parameters()
+            if name not in each.parameters_to_ignore
+        }
+        for key, parameter in self._module.named_parameters(remove_duplicate=False):
+            if id(parameter) in kept:
+                yield from (parameter, self._own.get(key, parameter))
+
+    def buffers(self) -> list[Any]:
+        keys = (key for key, _ in self._module.named_buffers(remove_duplicate=False))
+        return [self._own[key] for key in keys if key in self._own]
+
     def excused(self, keys: Collection[Any]) -> Collection[Any]:
         # Safetensors stores a tensor once, under one of its names.
         loaded = {id(item) for key, item in self.variables().items() if key in keys}
@@ -302,6 +320,12 @@ class _Optimizer(Stateful):
             if not parameter.is_meta and (name in own or not parameter.is_cpu):
                 self._moments.setdefault(key, {})[name] = _Moment(parameter, saved[name])
                 self._replaced.append((parameter, name))
+
+    def kept_for(self, variables: Collection[int]) -> Iterator[Any]:
+        for parameter in self._parameters:
+            kept = getattr(self.value, "state", {}).get(parameter)
+            if id(parameter) in variables and isinstance(kept, dict):
+                yield from kept.values()
 
     def make_room(self) -> None:
         """A `state_dict()` shares the old moments and their dicts, so neither is changed."""
