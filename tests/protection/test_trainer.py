@@ -249,10 +249,10 @@ def test_two_ranks_take_the_same_checkpoint(launch, tmp_path):
         expected = train("unbroken")
         assert train(resume=True, save_on_each_node=True) == expected
 
-        from support.runs import bytes_read
-        before = bytes_read()
+        opened = []
+        sys.addaudithook(lambda event, args: event == "open" and opened.append(str(args[0])))
         assert (last := hf.trainer_utils.get_last_checkpoint("copy")) == "copy/checkpoint-4"
-        assert bytes_read() - before < os.path.getsize(f"{last}/model.safetensors")
+        assert not [path for path in opened if path.endswith((".safetensors", ".pt", ".pth"))]
         assert train("copy", resume=last) == expected
     """)
     assert "Taking 'out/checkpoint-2'" in said and "Taking 'copy/checkpoint-2'" in said

@@ -87,6 +87,7 @@ def test_a_folder_is_deleted_whole_where_listings_lag(drive):
 
 
 @pytest.mark.parametrize("times", [2, None])
+@pytest.mark.timeout(600)  # It saves once for each call that a save makes to the mount.
 def test_a_save_under_errors_is_in_place_or_raises(drive, times):
     path = drive.path / "last.pt"
     torch.save(-1, path)
