@@ -245,14 +245,8 @@ class Machine(RuleBasedStateMachine):
             if not program.watcher:
                 program.watcher = surefoot.watch(self.folder, every=every, timeout=0)
                 program.seen, program.due = [], set() if every else None
+                program.every = every
             due = set(program.due or ()) - set(program.seen)
-            if program.seen:  # It never goes back for what a second writer numbered lower.
-                last = program.seen[-1]
-                due = {
-                    name
-                    for name in due
-                    if name > last or {s.writer for s in program.seen} == {name.writer}
-                }
             checkpoint = None
             try:
                 checkpoint = next(program.watcher, None)
@@ -260,7 +254,14 @@ class Machine(RuleBasedStateMachine):
                 if not checkpoint:
                     program.watcher = None
             if checkpoint:
-                assert all(name < name_of(checkpoint) for name in program.seen)
+                # Only a watcher of every checkpoint goes back, for a second writer's save.
+                now = name_of(checkpoint)
+                assert now not in program.seen
+                if not (program.every and self.may_lag):
+                    rivals = [
+                        n for n in program.seen if n.writer == now.writer or not program.every
+                    ]
+                    assert all(name < now for name in rivals)
                 program.seen.append(name_of(checkpoint))
             if program.faulted or self.may_lag:  # Its lease may be missing, or unseen.
                 program.due = None
@@ -464,6 +465,22 @@ def test_a_watcher_that_starts_at_any_instant_of_a_save_keeps_what_it_yields():
             writer = machine.programs[0]
             machine.save(0, ALL, resume=False)
             machine.save(0, operations, resume=False)
+            if not writer.busy:
+                break
+            machine.watch(2, ALL, every=True)
+            assert machine.programs[2].held
+            writer.proceed()
+
+
+def test_so_does_one_that_starts_at_any_instant_of_a_close():
+    for operations in itertools.count(1):
+        with two_hosts(last=1) as machine:
+            writer = machine.programs[0]
+            machine.save(0, ALL, resume=False)
+            machine.watch(3, ALL, every=False)
+            machine.save(0, ALL, resume=False)
+            machine.watch(3, ALL, every=False)  # It leaves the first checkpoint for `close`.
+            machine.close(0, operations)
             if not writer.busy:
                 break
             machine.watch(2, ALL, every=True)

@@ -80,6 +80,30 @@ def test_a_checkpoint_is_spared_until_the_next_is_asked_for(disk):
     assert (steps_in(disk.folder), litter(disk.folder)) == ([6], [])
 
 
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_save_that_a_second_writer_overtook_is_yielded_when_it_ends(disk, restarts):
+    def watch():
+        return surefoot.watch(disk.folder, every=True, name="a", timeout=0)
+
+    def overtake(operation, path):
+        if operation == "open_new" and path.endswith(".index"):
+            disk.before = lambda operation, path: None
+            train(disk.folder, [20, 21], keep=None)
+            assert [next(watcher).step, next(watcher).step] == [20, 21]
+            if restarts:
+                assert not list(watcher)
+
+    watcher = watch()
+    with surefoot.Run(disk.folder, keep=1, background=False) as run:
+        disk.before = overtake
+        run.save(1, state_at(1))
+        if restarts:
+            watcher = watch()
+        run.save(30, state_at(30))
+    assert [checkpoint.step for checkpoint in watcher] == [1, 30]
+    assert not list(watch())
+
+
 def test_a_plain_load_is_spared_too(disk):
     with surefoot.Run(disk.folder, keep=1, background=False) as run:
         first = run.save(1, state_at(1)).result()

@@ -7,13 +7,14 @@ counted nor deleted.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from surefoot.catalog import leases, names, retention, sidecars
+from surefoot.catalog import leases, names, retention
 from surefoot.catalog.entries import Entry, History, Scan
 from surefoot.catalog.retention import Keep
 from surefoot.errors import PathError
@@ -21,11 +22,13 @@ from surefoot.formats import native
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.bundle import PENDING
 from surefoot.formats.tensorflow import TENSORFLOW, state
-from surefoot.storage import Store, local
+from surefoot.storage import Store, local, write_bytes
 from surefoot.storage.explaining import explain
 from surefoot.storage.processes import ABANDONED_SECONDS
 
 CHECKPOINT, UNFINISHED, LEFTOVER = "checkpoint", "unfinished save", "leftover"
+
+UPLOAD_SECONDS = 600.0  # after which a mount that acknowledges early is taken to have uploaded
 
 _TENSORFLOW_LEFTOVER = re.compile(r"checkpoint\.tmp[0-9a-f]{32}|.+\.tempstate\d+")
 
@@ -50,6 +53,12 @@ class Collector(NamedTuple):
     only_own: bool = False  # That Run has seen another one saving to the folder.
     committed: str | None = None  # the prefix of its last save, the only one it knows to be good
     tensorflow: bool = False  # What TensorFlow's savers left behind may go too.
+    uploads_late: bool = False  # The newest checkpoints may not have reached the server yet.
+    at_opening: Collection[str] = ()  # the prefixes that were there when that Run opened
+
+
+def uploads_late(store: Store) -> bool:
+    return isinstance(store, local.LocalStore) and store.habits.acknowledges_early
 
 
 def plan(scan: Scan, rules: Mapping[History, Sequence[Keep]], by: Collector) -> Plan:
@@ -71,6 +80,8 @@ def plan(scan: Scan, rules: Mapping[History, Sequence[Keep]], by: Collector) -> 
         if not by.committed and any(entry.condition == "unknown" for entry in later):
             # That one may be this history's newest, which decides what is ahead.
             reasons = {entry: ["a later one is unreadable"] for entry in entries}
+        for entry in _uploaded(entries, by):
+            reasons.setdefault(entry, ["until later ones are uploaded"])
         for entry in entries:
             why = reasons.get(entry, []) + ["in use"] * leases.cover(
                 scan.leases, entry.name, by.now
@@ -83,6 +94,18 @@ def plan(scan: Scan, rules: Mapping[History, Sequence[Keep]], by: Collector) -> 
                 removals.append(Removal(entry.prefix, CHECKPOINT, entry.size, files))
     removals += _unfinished_saves(scan, by, {by.committed, *(each.name for each in removals)})
     return Plan([*removals, *_leftovers(scan, by)], kept)
+
+
+def _uploaded(entries: Sequence[Entry], by: Collector) -> Sequence[Entry]:
+    """The newest that the server should have by now, and the next, which is to take its place."""
+    if not by.uploads_late:
+        return ()
+    arrived = [
+        position
+        for position, entry in enumerate(entries)
+        if entry.prefix in by.at_opening or by.now - entry.modified >= UPLOAD_SECONDS
+    ]
+    return entries[arrived[-1] : arrived[-1] + 2] if arrived else entries[:1]
 
 
 def plan_room(
@@ -108,7 +131,10 @@ def plan_room(
     spared = {*spared, *(entry.prefix for entry in retention.reasons_to_keep(entries, [least]))}
     afterwards = dataclasses.replace(scan, entries=[*scan.entries, coming])
     early = []
-    for each in plan(afterwards, {history: [rule]}, by._replace(committed=coming.prefix)).removals:
+    last_resort = {entry.prefix for entry in _uploaded(entries, by)}
+    by = by._replace(committed=coming.prefix, uploads_late=False)
+    prunable = plan(afterwards, {history: [rule]}, by).removals
+    for each in sorted(prunable, key=lambda each: each.name in last_resort):
         if each.kind == CHECKPOINT and each.name not in spared and lacking > 0:
             early.append(each)
             lacking -= each.bytes
@@ -208,6 +234,18 @@ def spent_messages(found: Mapping[str, names.Message], turn: int, by: Collector)
     ]
 
 
+@contextlib.contextmanager
+def announced(store: Store, removals: Iterable[Removal]) -> Iterator[None]:
+    """For deleting outside a save, whose pending mark would tell a starting watcher to wait."""
+    with contextlib.ExitStack() as stack:
+        if any(each.kind == CHECKPOINT for each in removals):
+            mark = names.private(names.PRUNING + names.new_id())
+            with contextlib.suppress(OSError):
+                write_bytes(store, mark, b"", flush=False)
+                stack.callback(apply, store, [leftover(mark)])
+        yield
+
+
 class Outcome(NamedTuple):
     removed: list[Removal]
     leased: list[Removal]  # checkpoints that a reader has asked for since the plan was made
@@ -225,12 +263,11 @@ def apply(store: Store, removals: Iterable[Removal], now: float = -math.inf) -> 
         if outcome.errors and file.startswith(names.private(names.WRITER)):
             continue  # The proof of a writer's death is needed until all its garbage has gone.
         try:
-            if each.kind == CHECKPOINT:
-                # One listing can miss a lease that is being renewed, or has just been taken.
-                found = leases.among(store, sidecars.list_all(store))
-                if leases.cover(found, native.parse(each.name), now):
-                    outcome.leased.append(each)
-                    continue
+            # One listing can miss a lease that is being renewed, or has just been taken.
+            name = native.parse(each.name)
+            if each.kind == CHECKPOINT and leases.cover(leases.current(store), name, now):
+                outcome.leased.append(each)
+                continue
             for file in each.files:
                 # An index must be gone for good before its data goes.
                 store.delete(file, flush=each.kind != LEFTOVER and file == each.files[0])

@@ -13,11 +13,12 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from surefoot import _threads
-from surefoot.catalog import names, sidecars
+from surefoot.catalog import board, names, sidecars
 from surefoot.catalog.names import Claim
 from surefoot.formats import native
 from surefoot.formats.base import Reference
 from surefoot.storage import FileInfo, Store, find, retry
+from surefoot.storage.local import LocalStore
 
 LIFE_SECONDS = 60.0
 _RENEWALS_PER_LIFE = 4
@@ -55,6 +56,8 @@ class Lease:
     def release(self) -> None:
         if os.getpid() == self._pid:  # A forked child ends without speaking for its parent.
             with self._lock:
+                if self._files:
+                    board.post(self._store, None, self._files, lasting=False)
                 self._claim, self.held = None, False
                 self._delete(keep=0)
                 if self._makes_folder:  # A reader leaves no trace.
@@ -82,6 +85,7 @@ class Lease:
             self.held = False
         else:
             self.held = True
+            board.post(self._store, file, self._files, lasting=claim.extent == "from")
             self._files.append(file)
             self._delete(keep=1)  # The old file goes only now, so that there is always a lease.
 
@@ -127,6 +131,19 @@ def among(store: Store, files: Mapping[str, FileInfo]) -> dict[str, LeaseInfo]:
         for file, entry in files.items()
         if (claim := names.parse_lease(file))
     }
+
+
+def current(store: Store) -> dict[str, LeaseInfo]:
+    """The leases as they are now, whatever a mount has cached. Raises `OSError` if unknown."""
+    if isinstance(store, LocalStore) and store.habits.lists_after_writing:
+        with contextlib.suppress(OSError):  # A full disk is just when pruning is wanted.
+            store.now(names.PRIVATE)
+    found = among(store, sidecars.list_all(store))
+    if isinstance(store, LocalStore) and store.habits.keeps_listings:
+        for file, renewed in board.posted(store).items():
+            if claim := names.parse_lease(file):
+                found.setdefault(file, LeaseInfo(claim, renewed, None))
+    return found
 
 
 def cover(leases: Mapping[str, LeaseInfo], name: native.Name | None, now: float) -> bool:

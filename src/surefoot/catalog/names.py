@@ -11,6 +11,9 @@ from surefoot.formats.native import Name
 
 PRIVATE = ".surefoot"
 PROBE = ".surefoot-probe."  # beside the checkpoints, before a random ending
+STAMP = ".surefoot-stamp."  # beside the checkpoints, before an id
+BOARD = "readers"
+PRUNING = PROBE + "pruning."  # before an id; it is cleared away as a probe is
 WRITER = "writer."  # before a writer's id
 DAMAGED = "damaged."  # before a prefix
 CALLS = "calls"  # a folder, for what a leader tells its workers

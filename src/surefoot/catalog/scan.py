@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from surefoot._logging import log
 from surefoot._text import quoted
-from surefoot.catalog import leases, names, others, sidecars
+from surefoot.catalog import leases, names, others, sidecars, stamps
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.codec.manifest import Manifest
 from surefoot.errors import DamagedError, NotFoundError, PathError, SurefootError
@@ -96,15 +96,18 @@ class Catalog:
         others.require_known(entries := self.others(scan))
         return others.series(entries, self.store)
 
-    def catch_up(self, folder: str = "") -> None:
+    def catch_up(self, folder: str = "", *, resuming: bool = False) -> None:
         """Waits for a listing that lags, before a decision that needs all that is there."""
         with reading.explained(self.store, folder):
             try:
                 is_current = self.store.catch_up(folder)
+                stamps.require_current(self.store)
             except OSError as error:
                 if retry.is_passing(error):
                     raise
                 return  # It takes a write, and the folder is absent, full or read-only.
+        if resuming:
+            stamps.leave(self.store)
         if not is_current:
             where = quoted(self.store.locate(folder))
             log.warning("New files do not appear in the listing of %s. Going by it anyway.", where)

@@ -1,4 +1,4 @@
-"""The small files in `.surefoot`. Each is checksummed JSON, written once under a new name."""
+"""The small files in `.surefoot`. Each is checksummed JSON, and all but one are written once."""
 
 from __future__ import annotations
 
@@ -19,15 +19,22 @@ from surefoot.formats.tensorflow.v1 import stem
 from surefoot.storage import FileInfo, Store, processes, read_bytes, write_bytes
 
 MAX_SIZE = 256 << 10
+_CHECK_SIZE = 9  # a newline and the checksum
 
 
 def write(
     store: Store, file: str, value: Any, *, flush: bool = True, limit: int = MAX_SIZE
 ) -> None:
-    text = dump_json(value)
-    if len(text) + 9 > limit:
-        raise ValueError(f"That is {len(text)} bytes as JSON, and the limit is {limit >> 10} KiB.")
-    write_bytes(store, names.private(file), text + b"\n%08x" % crc32c(text), flush=flush)
+    if len(data := encode(value)) > limit:
+        size = len(data) - _CHECK_SIZE
+        raise ValueError(f"That is {size} bytes as JSON, and the limit is {limit >> 10} KiB.")
+    write_bytes(store, names.private(file), data, flush=flush)
+
+
+def encode(value: Any, size: int = 0) -> bytes:
+    """The JSON, filled with spaces so that with its checksum it has at least `size` bytes."""
+    text = dump_json(value).ljust(size - _CHECK_SIZE)
+    return text + b"\n%08x" % crc32c(text)
 
 
 def read(store: Store, file: str, size: int = MAX_SIZE) -> Any:

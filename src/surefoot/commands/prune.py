@@ -49,7 +49,8 @@ class Pruning:
         self._catalog.catch_up(names.PRIVATE)  # A reader may just have taken a lease.
         removals, kept = self._plan(progress)
         agreed = [removal for removal in removals if removal.name in planned]
-        outcome = collect.apply(self._catalog.store, agreed, self._now())
+        with collect.announced(self._catalog.store, agreed):
+            outcome = collect.apply(self._catalog.store, agreed, self._now())
         self.kept |= {name: why for name, why in kept.items() if name in planned}
         self.kept |= {removal.name: ["in use"] for removal in outcome.leased}
         return outcome.removed, list(map(str, outcome.errors))
@@ -67,6 +68,7 @@ class Pruning:
         else:
             self.notes[f"{others.NEVER_CHANGED}, and only those are here."] = None
         by = collect.Collector(self._now(), tensorflow=self._tensorflow)
+        by = by._replace(uploads_late=collect.uploads_late(self._catalog.store))
         rules, exempt = self._rules(scan)
         while not self._verify_kept(scan, plan := collect.plan(scan, rules, by), progress):
             pass  # Damage changes what the rules keep.

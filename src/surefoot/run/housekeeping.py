@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from surefoot._logging import log
 from surefoot._text import cause, quoted
-from surefoot.catalog import collect, names, retention, sidecars
+from surefoot.catalog import board, collect, names, retention, sidecars, stamps
 from surefoot.catalog.commit import Saved
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.retention import Keep
@@ -32,6 +32,7 @@ class Housekeeper:
         self._keep = keep
         self._pid = os.getpid()
         self._inherited = scan.highest_commit  # Later commits by others show a second writer.
+        self._at_opening = {entry.prefix for entry in (catalog.last_scan or scan).checkpoints}
         self._last: Saved | None = None
         self._named: str | None = None  # the prefix that this writer last put in the state file
         self._warned: set[str] = set()  # of each trouble that lasts, once
@@ -50,6 +51,7 @@ class Housekeeper:
         """Frees the room that killed writers left, lest a full disk keep every save from ending."""
         with contextlib.suppress(OSError):
             sidecars.sign(self._store, names.WRITER + self._writer)
+        board.put_up(self._store)
         with self._best_effort("look through", ""):
             self._collect(None)
 
@@ -97,15 +99,23 @@ class Housekeeper:
     def _collect(self, saved: Saved | None) -> None:
         scan = self._catalog.scan(indexes=bool(saved and self._keep))
         self._notice_other_writers(scan)
-        is_idle = self._keep is None and self._named
+        if saved:
+            stamps.renew(self._store, scan.listing.entries)
+        is_idle = self._keep is None and self._named and not stamps.are_needed(self._store)
         self._skips_left = len(scan.entries) // _CHECKPOINTS_PER_SKIP if is_idle else 0
         now = saved.time if saved else -math.inf
         by = collect.Collector(now, self._writer, self.is_shared, saved and saved.reference.prefix)
+        by = by._replace(
+            uploads_late=collect.uploads_late(self._store), at_opening=self._at_opening
+        )
         history = (native.NATIVE.name, saved.about.history if saved else "")
         rules = {history: [self._keep]} if saved and self._keep else {}
         if rules:
             self._warn_about(scan, scan.histories().get(history, []))
-        self._apply(collect.plan(scan, rules, by).removals, now)
+        removals = collect.plan(scan, rules, by).removals
+        is_saving = any(e.pending and e.prefix == by.committed for e in scan.entries)
+        with collect.announced(self._store, () if is_saving else removals):
+            self._apply(removals, now)
 
     def _apply(self, removals: list[collect.Removal], now: float) -> None:
         for error in collect.apply(self._store, removals, now).errors:

@@ -48,6 +48,7 @@ class Room:
             scan = self._catalog.scan()
             own = scan.sidecars.get(names.WRITER + self._writer)
             by = collect.Collector(own.modified if own else -math.inf, self._writer, shared)
+            by = by._replace(uploads_late=collect.uploads_late(self._store))
             reference = name.at(self._store)
             coming = Entry(reference, name, about, {reference.index_file: size}, by.now)
             coming.condition, coming.metrics = "whole", about.metrics
@@ -64,7 +65,8 @@ class Room:
                     entry.failed_before = True
                 spared = {resumed, found[0].prefix}
                 removals = collect.plan_room(scan, self._keep, coming, by, lacking, spared)
-            return bool(collect.apply(self._store, removals, by.now).removed)
+            with collect.announced(self._store, removals):
+                return bool(collect.apply(self._store, removals, by.now).removed)
         return False
 
     def warn_if_short(self, about: Manifest, size: int) -> None:

@@ -77,7 +77,7 @@ class Saver:
             return Checkpoint(reference), use(reference)
 
         if given is None:
-            self._catalog.catch_up()
+            self._catalog.catch_up(resuming=True)
             newest = self._catalog.newest(open_and_use, resuming=True)
             found, scan = newest and newest[1], self._catalog.last_scan or self._scan()
             self._commit = max(self._commit, scan.highest_commit)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Generator
+from collections.abc import Collection, Generator
 from typing import Any
 
 from surefoot._logging import log
@@ -83,14 +83,17 @@ class _Watcher:
         self._slowness = _BUCKET_SLOWNESS if store.is_remote else 1
         self._cursor = _Cursor(store, name)
         self._lease = Lease(store)
+        self._overtaken: dict[str, Lease] = {}  # for the saves that a later one has passed
         self._said: set[str] = set()
         self._may_have_missed = True  # Until a checkpoint has been yielded under a lease.
 
     def run(self, timeout: float | None) -> Generator[Checkpoint | None, None, None]:
         with contextlib.ExitStack() as stack:
             stack.callback(lambda: self._lease.release())
+            stack.callback(self._cover_overtaken, ())
             if self._every:
                 self._cover_what_is_to_come()
+                self._cover_overtaken(self._cursor.owed)
                 self._wait_for_pruning()
             yield None
             while checkpoint := self._wait_for_next(timeout):
@@ -102,14 +105,40 @@ class _Watcher:
         self._lease.cover(Claim("from", done.commit, done.writer) if done else Claim("from", 1))
         self._may_have_missed |= not self._lease.held
 
+    def _cover_overtaken(self, prefixes: Collection[str]) -> None:
+        for prefix in prefixes:
+            lease = self._overtaken.setdefault(prefix, Lease(self._store))
+            lease.cover(Claim("at", _commit_of(prefix)))
+        for prefix in self._overtaken.keys() - prefixes:
+            self._overtaken.pop(prefix).release()
+
+    def _note_overtaken(self, reached: str | None) -> None:
+        """With two writers, a save can end after one with a higher number has been yielded."""
+        if reached and (scan := self._catalog.last_scan):
+            self._cursor.owed = {
+                entry.prefix
+                for entry in scan.entries
+                if entry.name
+                and (entry.pending or entry.has_index)
+                and _position(entry.prefix) <= _position(reached)
+                and self._cursor.awaits(entry.prefix)
+                and (entry.prefix != reached or not self._cursor.is_before(reached))
+            }
+        self._cover_overtaken(self._cursor.owed)
+
     def _wait_for_pruning(self) -> None:
         """A writer that looked for leases just before ours was taken may still be deleting.
 
-        Its save stays marked as pending until it is done, or for good if it was killed.
+        Its save stays marked as pending until it is done, or for good if it was killed. Whoever
+        prunes outside a save has a mark of its own.
         """
         first, pause = None, _FIRST_PAUSE * self._slowness
         for _ in retry.attempts(_PRUNING_SECONDS * self._slowness, first=pause, longest=pause):
             busy = {entry.prefix for entry in self._scan().checkpoints if entry.pending}
+            with contextlib.suppress(PathError):  # A reader need not be able to list it.
+                busy.update(
+                    f for f in sidecars.list_all(self._store) if f.startswith(names.PRUNING)
+                )
             if not (first := busy if first is None else first & busy):
                 return
 
@@ -142,7 +171,7 @@ class _Watcher:
                 f"{quoted(self._store.locate())} has nothing as new as "
                 f"{quoted(self._cursor.prefix)}, so it was cleared. Watching from its start."
             )
-            self._cursor.prefix = None
+            self._cursor.start_over()
             if self._every:
                 self._cover_what_is_to_come()
         if not scan.checkpoints:
@@ -150,7 +179,8 @@ class _Watcher:
         prefixes = [entry.prefix for entry in scan.by_age]
         if not self._every and self._cursor.prefix in prefixes:
             return scan.by_age[prefixes.index(self._cursor.prefix) + 1 :]
-        unseen = [entry for entry in scan.by_age if self._cursor.is_before(entry.prefix)]
+        is_due = self._cursor.awaits if self._every else self._cursor.is_before
+        unseen = [entry for entry in scan.by_age if is_due(entry.prefix)]
         if not self._every:
             return unseen
         # A listing that lacks the newest may lack those before it too.
@@ -192,7 +222,11 @@ class _Watcher:
                         "saves before it were pruned while no lease held them, or never finished."
                     )
                 self._may_have_missed = not self._lease.held
+                self._note_overtaken(max(entry.prefix, self._cursor.prefix or "", key=_position))
                 return checkpoint
+            if not entry.pending:
+                self._cursor.pass_over(entry.prefix)
+        self._note_overtaken(self._cursor.prefix)
         return None
 
     def _newest(self) -> Checkpoint | None:
@@ -253,6 +287,9 @@ class _Cursor:
         self._files: list[str] = []
         self._warned = False
         self.prefix: str | None = None
+        self.owed: set[str] = (
+            set()
+        )  # saves before that one, which had not ended when it was yielded
         if self._start:
             with reading.explained(store, names.PRIVATE):
                 self._files = [f for f in store.list(names.PRIVATE) if f.startswith(self._start)]
@@ -260,17 +297,41 @@ class _Cursor:
             self.prefix = max(
                 (p for p in stored if isinstance(p, str)), key=_position, default=None
             )
+            lists = [each for each in stored if isinstance(each, list)]
+            self.owed = {
+                p for each in lists for p in each if isinstance(p, str) and native.parse(p)
+            }
+        self._began = self.prefix
+        self._done: set[str] = set()  # since then
+
+    def start_over(self) -> None:
+        self.prefix = self._began = None
+
+    def awaits(self, prefix: str) -> bool:
+        """Whether a watcher of every checkpoint has yet to yield that one."""
+        if self.is_before(prefix) or prefix in self.owed:
+            return True
+        is_since = self._began is None or _position(self._began) < _position(prefix)
+        return is_since and prefix not in self._done and bool(native.parse(prefix))
+
+    def pass_over(self, prefix: str) -> None:
+        self._done.add(prefix)
+        self.owed.discard(prefix)
 
     def is_before(self, prefix: str) -> bool:
         return self.prefix is None or _position(self.prefix) < _position(prefix)
 
     def advance(self, prefix: str) -> None:
-        self.prefix = prefix
+        if prefix not in self.owed or self.is_before(prefix):
+            self.prefix = prefix
+        self.pass_over(prefix)
         if not self._start:
             return
-        file = self._start + names.new_id()
+        values = [*[sorted(self.owed)] * bool(self.owed), self.prefix]
+        files = {self._start + names.new_id(): value for value in values}
         try:
-            sidecars.write(self._store, file, prefix)
+            for file, value in files.items():
+                sidecars.write(self._store, file, value)
         except OSError as error:
             if not self._warned:
                 log.warning(
@@ -282,7 +343,7 @@ class _Cursor:
             self._warned = True
             return
         # A crash here leaves several files, and the furthest wins.
-        self._files = [*(old for old in self._files if not self._deleted(old)), file]
+        self._files = [*(old for old in self._files if not self._deleted(old)), *files]
 
     def _deleted(self, file: str) -> bool:
         with contextlib.suppress(OSError):

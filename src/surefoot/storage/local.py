@@ -18,7 +18,7 @@ from typing import NamedTuple, TypeVar
 from surefoot._text import cause, quoted
 from surefoot.storage import paths, privacy, progress, retry
 from surefoot.storage.descriptors import UNSUPPORTED, NewFile
-from surefoot.storage.mounts import KnownMounts, MountGuard
+from surefoot.storage.mounts import Habits, KnownMounts, MountGuard
 from surefoot.storage.protocol import Buffer, FileInfo, Sink, read_bytes, write_bytes
 from surefoot.storage.system import System
 
@@ -132,6 +132,10 @@ class LocalStore:
 
     def __reduce__(self) -> tuple[object, ...]:
         return LocalStore, (self._root, self._system)  # Another host has other mounts.
+
+    @property
+    def habits(self) -> Habits:
+        return self._guard.habits if isinstance(self._guard, MountGuard) else Habits()
 
     def locate(self, name: str = "") -> str:
         return self.join(self._root, name) if self._root else name
@@ -282,6 +286,11 @@ class LocalStore:
                 marker in self.names(folder) or not self.find(self.join(folder, marker))
                 for _ in retry.attempts(LONGEST_LAG_SECONDS)
             )
+
+    def ask_server(self, name: str, aside: str) -> None:
+        """Renames a file away and back, which no cache can answer, and which renews its size."""
+        self.rename(name, aside)
+        self.rename(aside, name)
 
     def all_names(self, folder: str = "") -> list[str]:
         """Like `names`, once the listing has caught up."""

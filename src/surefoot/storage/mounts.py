@@ -10,11 +10,30 @@ import contextlib
 import errno
 import os
 from collections.abc import Callable
+from typing import NamedTuple
 
 from surefoot._text import quoted
 from surefoot.storage import progress
 from surefoot.storage.protocol import failure
 from surefoot.storage.system import Mount, System
+
+
+class Habits(NamedTuple):
+    """What a kind of mount is known to do with its default options."""
+
+    lists_after_writing: bool = False  # It caches a folder's listing until a file is made there.
+    keeps_listings: bool = False  # It caches them for minutes, whatever is done in the folder.
+    acknowledges_early: bool = (
+        False  # It may upload after a flush has returned, yet delete at once.
+    )
+
+
+_HABITS = {
+    "fuse.sshfs": Habits(lists_after_writing=True),
+    "fuse.rclone": Habits(keeps_listings=True, acknowledges_early=True),
+    "fuse.drive": Habits(acknowledges_early=True),  # Colab's
+    "fuse.google-drive-ocamlfuse": Habits(acknowledges_early=True),
+}
 
 
 class NeverMountedError(OSError):
@@ -34,6 +53,10 @@ class MountGuard:
         self._writing = writing
         self._path = ""  # with its links resolved, which is done once
         self._mount = mount
+
+    @property
+    def habits(self) -> Habits:
+        return _HABITS.get(self._mount.kind if self._mount else "", Habits())
 
     def require(self) -> bool:
         """Raises a passing `OSError` unless the path is still on its storage, remounted or not.

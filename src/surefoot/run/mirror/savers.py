@@ -66,7 +66,7 @@ class MirroredSaver(Saver):
     def _resume_newest(self, use: Callable[[Reference], Any]) -> Resumed | None:
         def look() -> Scan:
             with self._background.paused():
-                self._mirror.catalog.catch_up()
+                self._mirror.catalog.catch_up(resuming=True)
                 return self._mirror.scan(thorough=False)
 
         def use_there(reference: Reference) -> Resumed:
@@ -81,7 +81,7 @@ class MirroredSaver(Saver):
             return use_there(entry.reference)
 
         there = self._from_mirror(look)
-        self._catalog.catch_up()
+        self._catalog.catch_up(resuming=True)
         here = self._scan()
         self._mirror.inherit(here, there)
         newest, damaged = Catalog.newest_among(resuming.candidates(here, there), use_either)
