@@ -22,6 +22,7 @@ from surefoot.run.workers import collectives
 from surefoot.state import Captured, capture
 from surefoot.state.workers import Worker
 from surefoot.storage import Store, outages, processes, progress, retry
+from surefoot.storage.local import LocalStore
 
 T = TypeVar("T")
 
@@ -37,6 +38,7 @@ IN_STEP = (
 
 # The subjects of messages. A call and its receipts have the number of the attempt instead.
 HELLO, HEARTBEAT, VERDICT, WITHDRAWN, LEFT = "hello", "heartbeat", "verdict", "withdrawn", "left"
+_LOOK = "look"
 
 
 class Found(NamedTuple):
@@ -114,11 +116,22 @@ class Team:
         return []
 
     def _list(self, folder: str) -> list[Found]:
+        self._refresh(folder)
         return [
             Found(message, f"{folder}/{file}", entry.size)
             for file, entry in self.store.list(names.private(folder)).items()
             if (message := names.parse_message(file))
         ]
+
+    def _refresh(self, folder: str) -> None:
+        """sshfs would show each message 20 s late, unless this host makes a file beside it."""
+        if isinstance(self.store, LocalStore) and self.store.habits.lists_after_writing:
+            # It is named as a message, so that the leader collects one that a kill leaves.
+            message = Message(self.writer, self.turn, self.group.rank, _LOOK)
+            file = f"{folder}/{names.message_file(message)}"
+            with contextlib.suppress(OSError):
+                sidecars.write(self.store, file, True, flush=False)
+            self.discard([file])
 
     def _list_through_outages(self) -> list[Found]:
         """Like `messages`, but it raises for an outage that outlasts the patience."""

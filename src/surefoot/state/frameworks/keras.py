@@ -120,7 +120,9 @@ class _Layer(_Variables):
         return {key: part for key, part in self.state().items() if isinstance(part, keras.Variable)}
 
     def buffers(self) -> list[Any]:
-        return [variable for variable in self._variables.values() if not variable.trainable]
+        parts = self.state().values()
+        seeds = [part.state for part in parts if isinstance(part, keras.random.SeedGenerator)]
+        return seeds + [each for each in self._variables.values() if not each.trainable]
 
     def excused(self, keys: Collection[Any]) -> Collection[Any]:
         """The first release did not save what a layer had been adapted to."""
