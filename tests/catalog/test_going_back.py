@@ -1,6 +1,5 @@
 """Neither going back to an earlier step nor turning to NaN costs the good checkpoints."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 from support.commands import command  # noqa: F401
@@ -33,8 +32,10 @@ def test_an_old_checkpoint_copied_back_does_not_cost_the_newer_ones(tmp_path, co
     train(tmp_path / "run", [5000, 10_000], keep=2)
     train(tmp_path / "second", [101, 102, 103], keep=1)
     command("cp", tmp_path / "second", tmp_path / "run")
-    train(tmp_path / "run", [104], keep=2)
-    assert steps_in(tmp_path / "run") == [5000, 10_000, 103, 104]
+    assert steps_in(tmp_path / "run") == [103, 5000, 10_000]
+    assert "-10000" in (tmp_path / "run" / "checkpoint").read_text()
+    train(tmp_path / "run", [10_001], keep=2)
+    assert steps_in(tmp_path / "run") == [10_000, 10_001]
 
 
 def test_resume_says_so_when_it_passes_over_a_later_step(tmp_path, caplog):
@@ -60,17 +61,3 @@ def test_a_run_that_turns_to_nan_keeps_its_last_finite_checkpoint(tmp_path, capl
     assert steps_in(tmp_path) == [3, 7, 8]
     rows = command("ls", tmp_path, "--json").json["checkpoints"]
     assert [row["kept"] for row in rows] == [["before NaN"], ["last"], ["latest"]]
-
-
-@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "c8", ml_dtypes.bfloat16])
-@pytest.mark.parametrize(("count", "size"), [(1, 1), (2000, 16), (3, 1 << 20)])
-def test_nan_in_most_of_one_tensor_is_noticed_until_the_run_recovers(tmp_path, dtype, count, size):
-    state = {f"t{n}": np.zeros(size, dtype) for n in range(count)} | {"i": np.full(3, -1)}
-    with surefoot.Run(tmp_path, keep=1, background=False) as run:
-        run.save(1, state)
-        state[f"t{count // 2}"][size // 8 :] = np.nan
-        run.save(2, state)
-        assert steps_in(tmp_path) == [1, 2]
-        state[f"t{count // 2}"][:] = np.inf
-        run.save(3, state)
-    assert steps_in(tmp_path) == [3]

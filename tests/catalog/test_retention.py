@@ -142,7 +142,7 @@ def test_a_writer_on_another_host_shows_by_saving(disk, mount, caplog):
         train(disk.folder, [50], keep=None)
         run.save(2, state_at(2))
     assert "Another Run" in caplog.text
-    assert steps_in(disk.folder) == [50, 2]
+    assert steps_in(disk.folder) == [2, 50]
 
 
 def test_a_run_that_a_notebook_dropped_is_no_rival(tmp_path, caplog):
@@ -177,7 +177,7 @@ def test_a_folder_that_keeps_everything_is_seldom_listed_yet_a_second_writer_is_
         train(disk.folder, [900, 901], keep=None)
         run.save(201, state_at(201))
     assert "Another Run" in caplog.text
-    assert steps_in(disk.folder) == [*range(1, 201), 900, 901, 201]
+    assert steps_in(disk.folder) == [*range(1, 202), 900, 901]
     assert litter(disk.folder) == []
 
 

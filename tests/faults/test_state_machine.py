@@ -63,6 +63,7 @@ class Program(Process):
         super().__init__()
         self.run = self.watcher = self.held = self.saved = None
         self.step = 0
+        self.seen_by_run = set()  # values
         self.runs = []  # Kept, since collecting one would touch the disk out of turn.
         self.due = None  # what a watcher of every checkpoint has yet to yield
 
@@ -78,6 +79,10 @@ class Machine(RuleBasedStateMachine):
         self.everyone = [Program() for _ in range(4)]
         self.programs = list(self.everyone)
         self.acknowledged = []
+        self.openings = 0
+        self.steps = {}  # by value
+        self.began = {}  # by value, how many runs had opened when that save began
+        self.superseded = set()  # the values of saves that an acknowledged one came after
         self.values = itertools.count(1)
         self.created = set()
         self.torn = set()
@@ -162,8 +167,21 @@ class Machine(RuleBasedStateMachine):
         """What a process must find. Where listings lag, that rests on the state file's hint."""
         return None if self.may_lag else max(map(name_of, self.acknowledged), default=None)
 
+    def check_of_newest(self):
+        """For a process that is about to look: a check of the value and the step that it finds."""
+        earlier = [] if self.may_lag else list(self.acknowledged)
+        superseded = set() if self.may_lag else set(self.superseded)
+
+        def check(value, step):
+            assert value not in superseded
+            # No run has opened since these began, so none can have gone back from them.
+            assert all(step >= c.step for c in earlier if self.began[value_of(c)] == self.openings)
+
+        return check
+
     def open(self, program, resume):
-        floor = self.newest_acknowledged()
+        floor, check = self.newest_acknowledged(), self.check_of_newest()
+        seen = set(map(value_of, self.acknowledged))
         run = surefoot.Run(
             self.folder, keep=self.keep, background=False, max_failures=ALL, patience=0
         )
@@ -171,12 +189,15 @@ class Machine(RuleBasedStateMachine):
         if resume:
             state, program.step = run.resume(state_at(0))
             assert_state_at(state, value_of(run.resumed) if run.resumed else 0)
-            assert floor is None or name_of(run.resumed) >= floor
-        program.run, program.saved = run, floor
+            assert floor is None or run.resumed
+            check(state["seen"], program.step)
+        self.openings += 1
+        program.run, program.saved, program.seen_by_run = run, floor, seen
 
     def save_next(self, program):
         floor, value = self.newest_acknowledged(), next(self.values)
         program.step += 1
+        self.began[value], self.steps[value] = self.openings, program.step
         metrics = {"value": value, "score": score_of(value)}
         checkpoint = program.run.save(program.step, state_at(value), metrics=metrics).result()
         if not self.keep:  # It may have skipped the scan that shows what a second writer has saved.
@@ -184,6 +205,8 @@ class Machine(RuleBasedStateMachine):
         assert floor is None or name_of(checkpoint) > floor
         program.saved = name_of(checkpoint)
         self.acknowledged.append(checkpoint)
+        self.superseded |= program.seen_by_run
+        program.seen_by_run = {value}
         self.changed = True
         return checkpoint
 
@@ -229,12 +252,11 @@ class Machine(RuleBasedStateMachine):
     @rule(reader=READERS, operations=OPERATIONS)
     def load(self, reader, operations):
         def work(_):
-            floor = self.newest_acknowledged()
+            floor, check = self.newest_acknowledged(), self.check_of_newest()
             with contextlib.suppress(*([] if floor else [surefoot.NotFoundError])):
                 state = surefoot.load(self.folder)
                 assert_state_at(state, state["seen"])
-                older = [value_of(c) for c in self.acknowledged if floor and name_of(c) < floor]
-                assert state["seen"] not in older
+                check(state["seen"], self.steps[state["seen"]])
 
         self.call(reader, operations, work)
 
@@ -254,14 +276,11 @@ class Machine(RuleBasedStateMachine):
                 if not checkpoint:
                     program.watcher = None
             if checkpoint:
-                # Only a watcher of every checkpoint goes back, for a second writer's save.
+                # A watcher goes back only for a second writer's save.
                 now = name_of(checkpoint)
                 assert now not in program.seen
                 if not (program.every and self.may_lag):
-                    rivals = [
-                        n for n in program.seen if n.writer == now.writer or not program.every
-                    ]
-                    assert all(name < now for name in rivals)
+                    assert all(name < now for name in program.seen if name.writer == now.writer)
                 program.seen.append(name_of(checkpoint))
             if program.faulted or self.may_lag:  # Its lease may be missing, or unseen.
                 program.due = None
@@ -354,7 +373,8 @@ class Machine(RuleBasedStateMachine):
                 [each for each in group if each._about.history == history]
                 for group in (self.acknowledged, listed)
             )
-            assert kept and name_of(kept[-1]) >= max(map(name_of, saved))
+            last = max(map(name_of, saved))
+            assert any(name_of(each) >= last or each.step > last.step for each in kept)
             if not self.keep:
                 assert set(saved) <= set(kept)
                 continue

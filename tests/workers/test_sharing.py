@@ -337,7 +337,7 @@ def test_nan_on_one_worker_spares_the_checkpoint_before_it(tmp_path, caplog):
 
     on_threads(2, work)
     assert [each.step for each in surefoot.checkpoints(tmp_path)] == [1, 3]
-    assert "Step 2 has NaN in 'w'" in caplog.text
+    assert "Step 2 has inf or NaN in 'w'" in caplog.text
 
 
 def test_every_worker_renames_casts_and_takes_what_fits(tmp_path):

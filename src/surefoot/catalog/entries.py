@@ -96,7 +96,7 @@ class Scan:
 
     @functools.cached_property
     def by_age(self) -> list[Entry]:
-        """The same, in the order in which they were saved."""
+        """The same, but TensorFlow's are in the order in which they were saved."""
         found: list[Entry] = []
         for format, group in itertools.groupby(self.checkpoints, lambda e: e.reference.format):
             entries = {entry.reference: entry for entry in group}

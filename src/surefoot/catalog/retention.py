@@ -116,7 +116,7 @@ def waiting(history: Sequence[Entry], rule: Keep) -> list[Entry]:
 
 
 def before_nan(history: Sequence[Entry]) -> dict[str, Entry]:
-    """For each tensor that has NaN in the newest checkpoint, the last one in which it had none."""
+    """For each tensor with inf or NaN in the newest checkpoint, the last in which it had none."""
     found: dict[str, Entry] = {}
     spoilt = set(history[-1].about.nan)
     for each in history if spoilt else ():

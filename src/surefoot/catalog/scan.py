@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from surefoot._logging import log
 from surefoot._text import quoted
-from surefoot.catalog import leases, names, others, sidecars, stamps
+from surefoot.catalog import leases, names, order, others, sidecars, stamps
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.codec.manifest import Manifest
 from surefoot.errors import DamagedError, NotFoundError, PathError, SurefootError
@@ -70,6 +70,7 @@ class Catalog:
                 if indexes or (activity and entry.pending):
                     self._examine(scan, entry)
                 scan.entries.append(entry)
+        self._put_in_order(scan.entries)
         scan.lost = self._lost(scan)
         for entry in scan.entries:
             if entry.prefix == scan.lost:
@@ -122,6 +123,20 @@ class Catalog:
         entry = self._entry(scan, reference._replace(store=self.store))
         self._examine(scan, entry)
         return entry
+
+    def _put_in_order(self, entries: list[Entry]) -> None:
+        """A save that has no index supersedes nothing, and stays where its name has put it."""
+        places = [n for n, entry in enumerate(entries) if entry.name and entry.has_index]
+        ordered = order.oldest_first([entries[place] for place in places], self._describe)
+        for place, entry in zip(places, ordered):
+            entries[place] = entry
+
+    def _describe(self, entry: Entry) -> Manifest:
+        key = entry.prefix, entry.sizes[entry.reference.index_file]
+        about = self._manifests.get(key) or order.describe(entry)
+        if not entry.pending:  # The rest of that index may be torn, which `_examine` must find.
+            self._manifests[key] = about
+        return about
 
     def _look_up_newest(self, scan: Scan) -> None:
         """Adds to the listing the commits that are known by name, which it may not show yet."""
@@ -217,7 +232,8 @@ class Catalog:
         """The last commit, if the state file or the files that are left show that it is gone."""
         named, found = scan.state.latest, scan.checkpoints
         if named is not None and not any(scan.state.names(entry.prefix) for entry in found):
-            newest, name = found[-1].name if found else None, native.parse(named)
+            newest = max((entry.name for entry in found if entry.name), default=None)
+            name = native.parse(named)
             if name and (not newest or name > newest):
                 return named
             references = [entry.reference for entry in scan.entries]
@@ -321,6 +337,8 @@ class Catalog:
     ) -> tuple[Entry, T] | None:
         def use_unless_pruned(entry: Entry) -> T:
             try:
+                if entry.error:  # Its place in the order is not known.
+                    raise entry.error
                 return use(entry.reference)
             except NotFoundError as error:
                 # It may be a tensor that was not found, or the index may be a broken link.
@@ -406,11 +424,10 @@ def _warn_of_fallback(reason: str, used: Entry) -> None:
 
 def _passed_over(scan: Scan, used: Entry | None) -> Iterator[str]:
     """Warnings about what looks later than the checkpoint that was used, and was never tried."""
-    if used and used.name:  # It may be from a mirror.
-        position = sum(not entry.name or entry.name <= used.name for entry in scan.entries)
-    else:
-        position = scan.entries.index(used) if used else 0
+    position = scan.entries.index(used) if used and not used.name else 0
     for entry in scan.entries[position:]:
+        if used and used.name and entry.name and entry.name <= used.name:
+            continue
         if entry.name and not entry.has_index and entry.prefix != scan.lost:
             where = quoted(entry.path)
             yield f"The save {where} has no index: it never finished, or the index was lost."

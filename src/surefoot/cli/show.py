@@ -83,13 +83,15 @@ def _print_checkpoint(contents: "Contents", *, is_whole: bool) -> None:
         output.say(note, "note")
     if contents.nan:
         output.say()
-        say_nan([short.get(name, name) for name in contents.nan])
+        names = [short.get(name, name) for name in contents.nan]
+        is_counted = any(tensor.statistics for tensor in contents.tensors.values())
+        say_nan(names, what="NaN" if is_counted else "Inf or NaN")
 
 
-def say_nan(names: list[str], where: str = "") -> None:
+def say_nan(names: list[str], where: str = "", what: str = "NaN") -> None:
     if names:
         listed = some(sorted(names, key=natural), 10)
-        output.say(f"NaN in {counted(len(names), 'tensor')}{where}: {listed}.", "warning")
+        output.say(f"{what} in {counted(len(names), 'tensor')}{where}: {listed}.", "warning")
 
 
 def _as_tree(cells: dict[str, list[str]], *, is_whole: bool) -> list[list[str]]:

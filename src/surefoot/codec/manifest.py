@@ -23,6 +23,13 @@ class Shard(NamedTuple):
     header_crc: int  # masked
 
 
+class Superseded(NamedTuple):
+    """The checkpoints that one supersedes, apart from its own writer's."""
+
+    through: int  # every commit up to this number
+    writers: dict[str, int]  # and each of these writers' commits up to its number
+
+
 class Manifest(NamedTuple):
     history: str
     step: int
@@ -30,7 +37,8 @@ class Manifest(NamedTuple):
     metrics: dict[str, float]
     shards: tuple[Shard, ...]
     keep: Any = None  # the writer's retention rule as JSON, for `retention.from_json`
-    nan: tuple[str, ...] = ()  # the tensors in whose samples the writer found NaN
+    nan: tuple[str, ...] = ()  # the tensors in which the writer found inf or NaN
+    supersedes: Superseded | None = None  # None stands for all that have a lower name.
 
 
 def blocks(manifest: Manifest, tree: Any) -> dict[bytes, bytes]:
@@ -39,6 +47,7 @@ def blocks(manifest: Manifest, tree: Any) -> dict[bytes, bytes]:
         **manifest._asdict(),
         "metrics": encode_metrics(manifest.metrics),
         "shards": [shard._asdict() for shard in manifest.shards],
+        "supersedes": manifest.supersedes and manifest.supersedes._asdict(),
     }
     return {_TREE: dump_json(tree), _MANIFEST: dump_json(fields)}
 
@@ -56,8 +65,12 @@ def read(table: Table) -> Manifest | None:
         history, step, time = str(fields["history"]), _count(fields["step"]), float(fields["time"])
         metrics = decode_metrics(fields["metrics"])
         nan = tuple(map(str, fields.get("nan", ())))
-        return Manifest(history, step, time, metrics, shards, fields.get("keep"), nan)
-    except (KeyError, TypeError, ValueError, OverflowError):
+        supersedes = None
+        if (seen := fields.get("supersedes")) is not None:
+            writers = {writer: _count(commit) for writer, commit in seen["writers"].items()}
+            supersedes = Superseded(_count(seen["through"]), writers)
+        return Manifest(history, step, time, metrics, shards, fields.get("keep"), nan, supersedes)
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
         raise MalformedError("its manifest is malformed") from None
 
 

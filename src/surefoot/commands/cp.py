@@ -228,8 +228,10 @@ class _Job:
                 self._progress.verify(unverified[prefix])
 
         if ours := {*unverified, *filter(native.parse, arrived)}:
-            in_order = sorted(ours, key=lambda prefix: native.parse(prefix) or ())
-            newest, _ = Catalog.newest_among(in_order, verify)
+            # What has just arrived may not be listed yet.
+            listed = [entry.prefix for entry in entries if entry.prefix in ours]
+            in_order = dict.fromkeys([*listed, *filter(native.parse, arrived)])
+            newest, _ = Catalog.newest_among([*in_order], verify)
             if not newest:
                 return
             wanted = [newest[0]]

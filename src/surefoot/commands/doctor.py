@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from surefoot._text import byte_size, cause, counted, quoted, remedy, some
-from surefoot.catalog import collect, locating, names
+from surefoot.catalog import collect, divergence, locating, names
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.scan import Catalog
 from surefoot.commands import aside, finding, resuming, unmerged
@@ -272,6 +272,8 @@ def _checkpoints(scan: Scan, result: Diagnosis, progress: Progress) -> Iterator[
     errors = [entry.error or damaged.get(entry) for entry in reversed(entries)]
     for error in filter(None, [*errors, *scan.losses()]):
         yield _finding("problem", "damage", error)
+    if latest and (diverged := divergence.of(scan, latest.prefix)):
+        yield Finding("warning", "diverged", diverged.reason, diverged.remedy)
     yield from _state_file(scan, latest)
     if latest:
         yield from _room(latest.size, result, "Free some space; `surefoot prune` can help.")

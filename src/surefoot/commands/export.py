@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import zipfile
 from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
@@ -9,14 +10,15 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from surefoot._text import counted, natural, printable, quoted, some
-from surefoot.catalog import collect, copy, leases
+from surefoot.catalog import collect, copy, divergence, leases
 from surefoot.catalog.entries import Entry
+from surefoot.catalog.scan import Catalog
 from surefoot.codec import bundle, dtypes
 from surefoot.codec.tensors import Stored
 from surefoot.commands.contents import WEIGHTS, TypeName, plain_values, tensor_keys
 from surefoot.commands.finding import use_entry
 from surefoot.commands.progress import Progress
-from surefoot.errors import NotFoundError, SaveError
+from surefoot.errors import NotFoundError, PathError, SaveError
 from surefoot.formats.base import Listing, Reader
 from surefoot.state import graphs
 from surefoot.storage import Sink, Store, open_store, privacy
@@ -32,7 +34,7 @@ class Export(NamedTuple):
     tensors: int
     converted: dict[str, str]  # the new type by name
     skipped: list[str]
-    notes: list[str]  # what else another library's checkpoint holds
+    notes: list[str]  # what else another library's checkpoint holds, or that this one has diverged
 
 
 def export(source: str, output: str, subtree: str | None, progress: Progress) -> Export:
@@ -85,6 +87,10 @@ def _export(
     }
     skipped = [name for key, name in keys.items() if key not in types]
     notes = list(_notes(reader, keys, subtree)) if entry.reference.format.is_foreign else []
+    if entry.about.nan:
+        with contextlib.suppress(PathError):  # The file is written, and a note cannot undo that.
+            if diverged := divergence.of(Catalog(entry.reference.store).scan(), entry.prefix):
+                notes.append(diverged.note)
     return Export(entry.path, store.locate(file), len(types), converted, skipped, notes)
 
 

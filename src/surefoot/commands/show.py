@@ -46,7 +46,7 @@ class Contents(NamedTuple):
     values: dict[str, Any]  # the plain values of the tree, by path
     problems: list[str]
     format: str | None  # what wrote it, if that is another library
-    nan: list[str]  # the tensors that are known to hold NaN
+    nan: list[str]  # the tensors that are known to hold NaN, or without statistics inf or NaN
     notes: list[str]
 
 

@@ -19,8 +19,6 @@ from surefoot.codec.dtypes import Array
 from surefoot.codec.tensors import SMALL
 
 STRIDE = 512 << 10  # So much is checksummed and then written while it is in the processor's cache.
-_SAMPLE_BYTES = 128 << 10  # looked at for NaN, shared evenly by the tensors
-_WIDEST = 16  # bytes in an element
 
 Described = tuple[str, str, tuple[int, ...], int]  # a tensor's name, type, shape and size
 
@@ -54,20 +52,6 @@ class Layout:
             last.spans.append(slice(start, start + size))
             self._places.append((self.size, size))
             self.size += size
-        stretches = max(1, len(ordered) + self.size // STRIDE)
-        self.sample_size = max(1, _SAMPLE_BYTES // stretches // _WIDEST) * _WIDEST
-        self._samples: dict[int, tuple[Array, Array]] = {}
-
-    def samples(self, number: int) -> tuple[Array, Array]:
-        """The elements at the start of each of a group's tensors, and the tensor of each."""
-        if number not in self._samples:
-            group = self.groups[number]
-            width = dtypes.BY_NAME[group.dtype].width
-            starts, stops = np.array([(span.start, span.stop) for span in group.spans]).T // width
-            places = starts[:, None] + np.arange(min(self.sample_size, SMALL) // width)
-            inside = places < stops[:, None]
-            self._samples[number] = places[inside], np.nonzero(inside)[0]
-        return self._samples[number]
 
     def pieces(self, shard: int, checksums: Sequence[int]) -> list[Piece]:
         make = tuple.__new__  # This is twice as fast as calling `Piece`.

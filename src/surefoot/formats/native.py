@@ -11,7 +11,7 @@ import numpy as np
 
 from surefoot.codec import dtypes, strings
 from surefoot.codec.crc import crc32c, mask
-from surefoot.codec.dtypes import Array
+from surefoot.codec.finite import is_finite
 from surefoot.codec.manifest import Shard
 from surefoot.codec.tensors import Dense, Source
 from surefoot.formats import bundle
@@ -21,7 +21,6 @@ from surefoot.storage import Store
 from surefoot.storage.protocol import Sink
 
 _PREFIX = re.compile(r"ckpt\.(\d{4}|[1-9]\d{4,18})\.([0-9a-z]{6})-(0|[1-9]\d{0,18})", re.ASCII)
-_FLOATS = {name for name in dtypes.BY_NAME if "float" in name or "complex" in name}
 
 
 class Name(NamedTuple):
@@ -77,11 +76,11 @@ class WrittenShard(NamedTuple):
     shard: Shard
     layout: Layout
     checksums: list[int]  # masked, in the file's order
-    nan: set[str]  # the tensors in whose samples there is NaN
+    nan: set[str]  # the tensors that hold inf or NaN
 
 
 def write_shard(store: Store, file: str, tensors: Mapping[str, Source]) -> WrittenShard:
-    """Writes and flushes a data file, checksumming on the way."""
+    """Writes and flushes a data file, checksumming and looking for inf and NaN on the way."""
     encoded: dict[str, tuple[bytes, int]] = {}
 
     def size_of(name: str, source: Source) -> int:
@@ -106,7 +105,7 @@ def write_shard(store: Store, file: str, tensors: Mapping[str, Source]) -> Writt
     nan: set[str] = set()
     with store.create(file, layout.size) as sink:
         sink.write(layout.header)
-        for number, (dtype, names, spans, is_packed) in enumerate(layout.groups):
+        for dtype, names, spans, is_packed in layout.groups:
             if names[0] in encoded:
                 data, checksum = encoded.pop(names[0])
                 sink.write(data)
@@ -116,16 +115,15 @@ def write_shard(store: Store, file: str, tensors: Mapping[str, Source]) -> Writt
                 _require_size(names[0], len(view), spans[-1].stop)
                 sums = np.array(list(map(crc32c, map(view.__getitem__, spans))), np.uint64)
                 checksums += mask(sums).tolist()  # type: ignore[arg-type, attr-defined]
-                if dtype in _FLOATS:
-                    places, owners = layout.samples(number)
-                    nan.update(names[n] for n in set(owners[_is_nan(view, dtype, places)].tolist()))
+                if not is_finite(view, dtype):
+                    nan.update(
+                        n for n, span in zip(names, spans) if not is_finite(view[span], dtype)
+                    )
                 sink.write(view)
             else:
-                crc, samples = _write_large(
-                    sink, names[0], tensors[names[0]], spans[0].stop, layout
-                )
+                crc, finite = _write_large(sink, names[0], tensors[names[0]], spans[0].stop)
                 checksums.append(mask(crc))
-                if dtype in _FLOATS and _is_nan(samples, dtype, slice(None)).any():
+                if not finite:
                     nan.add(names[0])
     shard = Shard(layout.size, len(layout.header), layout.header_crc)
     return WrittenShard(shard, layout, checksums, nan)
@@ -137,29 +135,21 @@ def _bytes_of(source: Source) -> Any:
     return b"".join([chunk.tobytes() for chunk in source.chunks()])
 
 
-def _write_large(
-    sink: Sink, name: str, source: Source, size: int, layout: Layout
-) -> tuple[int, bytearray]:
-    """Returns the checksum, and a sample of each stretch. A diverged run has NaN all over."""
-    crc, written, samples = 0, 0, bytearray()
+def _write_large(sink: Sink, name: str, source: Source, size: int) -> tuple[int, bool]:
+    """Returns the checksum, and whether every element is finite."""
+    crc, written, finite = 0, 0, True
     for chunk in source.chunks():
         view = chunk.data
         written += len(view)
         for start in range(0, len(view), STRIDE):
             stretch = view[start : start + STRIDE]
             crc = crc32c(stretch, crc)
-            samples += stretch[: layout.sample_size]
+            finite = finite and is_finite(stretch, source.dtype)
             sink.write(stretch)
     _require_size(name, written, size)
-    return crc, samples
+    return crc, finite
 
 
 def _require_size(name: str, found: int, size: int) -> None:
     if found != size:
         raise ValueError(f"Tensor {name!r} or a neighbour changed size while it was being saved")
-
-
-def _is_nan(data: memoryview | bytearray, dtype: str, places: Array | slice) -> Array:
-    with np.errstate(invalid="ignore"):
-        found: Array = np.isnan(np.frombuffer(data, dtypes.numpy_dtype(dtype))[places])
-    return found

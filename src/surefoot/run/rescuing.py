@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from surefoot import _rescue_root
 from surefoot._logging import log
 from surefoot._text import cause, quoted
-from surefoot.catalog import collect, commit, names, sidecars
+from surefoot.catalog import collect, commit, names, order, sidecars
 from surefoot.catalog.copy import copy_checked
 from surefoot.catalog.entries import Entry
 from surefoot.catalog.scan import Catalog
@@ -182,8 +182,7 @@ def _move_in(rescued: Entry, store: Store, mirror: PathArgument | None) -> str |
         if usable and usable[-1].error:
             raise usable[-1].error
         entries += usable[-1:]
-    # A mirror may lag behind the run's own folder, so of the two the later commit counts.
-    newest = max(reversed(entries), key=lambda e: e.name.commit if e.name else 0, default=None)
+    newest = order.oldest_first(entries)[-1] if entries else None
     if newest and _mark(newest.about) not in own:
         return f"it does not continue the newest checkpoint there, of step {newest.about.step}"
     # A first save continues no checkpoint, so only the loss of the folder shows a fresh start.

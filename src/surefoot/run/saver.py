@@ -10,7 +10,7 @@ from typing import Any
 
 from surefoot._logging import log
 from surefoot._text import cause, quoted, remedy, some
-from surefoot.catalog import commit, locating, names, retention
+from surefoot.catalog import commit, divergence, locating, names, order
 from surefoot.catalog.entries import Scan
 from surefoot.catalog.retention import Keep
 from surefoot.catalog.scan import Catalog
@@ -52,8 +52,11 @@ class Saver:
         self._catalog = Catalog(self._store, self._writer, scan)
         self._history: str | None = None
         self._commit = scan.highest_commit
+        self._seen = order.Seen()
+        self._seen.add(scan.checkpoints)
         self._committed: Name | None = None
         self._previous: Checkpoint | None = None  # the one last saved or resumed from
+        self._masks: set[str] | None = None  # None until the first save since resuming
         self._digest: int | None = None  # of the tensors last saved
         self._has_begun = self._has_saved = self._is_stale = False
         self.housekeeper = Housekeeper(self._catalog, scan, self._writer, keep)
@@ -88,6 +91,7 @@ class Saver:
             scan, found = self._scan(), (given, use(given._reference))
         else:
             scan, found = self._scan(), locating.use_path(given, open_and_use)
+        self._seen.add(scan.checkpoints)
         if found:
             self._continue_from(found[0], scan)
         return found
@@ -114,12 +118,14 @@ class Saver:
     def _continue_from(self, checkpoint: Checkpoint, scan: Scan) -> None:
         """A checkpoint from elsewhere starts a history: many runs may start from that one."""
         reference, self._previous = checkpoint._reference, checkpoint
+        self._masks = None
         if reference.store.locate() == self._store.locate():
             with contextlib.suppress(OSError):
                 self._catalog.mark_sound(reference.prefix)
         entry = next((e for e in scan.entries if e.prefix == reference.prefix), None)
         if entry and entry.name:
             self._history = checkpoint._about.history or None
+            self._seen.add_known(entry.name, checkpoint._about)
         elif entry and scan.is_here(entry) and not scan.highest_commit:
             self._history = self._history or _new_history()  # It is one of TensorFlow's.
         has_later = any(e.name and e.about.step > checkpoint.step for e in scan.checkpoints)
@@ -140,12 +146,8 @@ class Saver:
                 furthest.about.step,
                 furthest.path,
             )
-        history = [e for e in sound if e.about.history == self._history]
-        history = [e for e in history if e.about.step <= resumed.step]
-        if history and (spared := retention.before_nan(history)):
-            before = max(spared.values(), key=history.index)
-            tensors = [name for name in spared if spared[name] is before]
-            _warn_of_nan(resumed.step, tensors, before.about.step, before.path)
+        if diverged := divergence.of(scan, resumed._reference.prefix):
+            log.warning("%s %s", diverged.reason, diverged.remedy)
 
     def save(
         self, captured: Captured, about: Manifest, overtaken: Callable[[], bool]
@@ -202,10 +204,12 @@ class Saver:
         name = Name(self._commit, self._writer, about.step)
         if overtaken():  # A save that begins after this line gets a higher number.
             raise OvertakenError
-        self._history = self._history or _new_history()
-        about, target = about._replace(history=self._history), name.at(self._store, self._workers)
+        about, target = self._with_lineage(about), name.at(self._store, self._workers)
         saved = commit.save(
-            self._catalog, target, about, lambda: self._write(name, captured, about)
+            self._catalog,
+            target,
+            about,
+            lambda: self._without_masks(self._write(name, captured, about)),
         )
         progress.proceed()  # A thread that wakes from a hang leaves the rest to later saves.
         self._acknowledge(name)
@@ -215,8 +219,23 @@ class Saver:
         self._previous = Checkpoint(target, saved.about)
         return self._previous
 
+    def _with_lineage(self, about: Manifest) -> Manifest:
+        self._history = self._history or _new_history()
+        return about._replace(history=self._history, supersedes=self._seen.superseded())
+
     def _write(self, name: Name, captured: Captured, about: Manifest) -> commit.Written:
         return commit.write_alone(name.at(self._store), captured.tensors, captured.tree)
+
+    def _without_masks(self, written: commit.Written) -> commit.Written:
+        """Leaves unrecorded what already held inf or NaN, unrecorded, in the one resumed from.
+
+        Earlier releases did not look for inf, so their masks would seem to have just diverged.
+        """
+        if self._masks is None and (previous := self._previous):
+            new = set(written.nan).difference(previous._about.nan)
+            self._masks = divergence.not_finite_in(previous._reference, new) if new else None
+        self._masks = (self._masks or set()).intersection(written.nan)
+        return written._replace(nan=set(written.nan) - self._masks)
 
     def _acknowledge(self, name: Name) -> None:
         self._committed = name
@@ -244,7 +263,8 @@ class Saver:
         digest = saved.digest
         is_same = digest is not None and digest == self._digest
         if previous and (new := sorted(set(saved.about.nan).difference(previous._about.nan))):
-            _warn_of_nan(step, new, previous.step, previous.path)
+            diverged = divergence.Divergence(step, new, previous.step, previous.path)
+            log.warning("%s %s", diverged.reason, diverged.remedy)
         elif previous and is_same and previous.step != step and not self._is_stale:
             self._is_stale = True
             log.warning(
@@ -280,17 +300,6 @@ def _withdraw(housekeeper: Housekeeper, where: str) -> None:
     """This may run as the interpreter exits, which a hang must not hold up."""
     with contextlib.nullcontext() if progress.relay.get() else outages.Waiter(where, 0).watching():
         housekeeper.withdraw()
-
-
-def _warn_of_nan(step: int, tensors: list[str], clean_step: int, clean_path: str) -> None:
-    log.warning(
-        "Step %d has NaN in %s, which had none at step %d. That checkpoint is spared; to go "
-        "back to it, call run.resume(state, %r).",
-        step,
-        some(tensors),
-        clean_step,
-        clean_path,
-    )
 
 
 def _new_history() -> str:

@@ -236,7 +236,7 @@ class _Watcher:
             return None
         if is_ours := unseen[-1].name is not None:
             # Only a later commit can prune what is newest now, and that one will see the lease.
-            self._lease.cover(Claim("from", _commit_of(unseen[0].prefix)))
+            self._lease.cover(Claim("from", min(_commit_of(entry.prefix) for entry in unseen)))
             unseen = self._unseen()
         for entry in reversed(unseen):
             if checkpoint := self._open(entry):

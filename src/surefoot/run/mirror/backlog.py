@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from surefoot.catalog import retention
+from surefoot.catalog import order, retention
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.retention import Keep
 from surefoot.formats.native import Name
@@ -36,7 +36,10 @@ def plan(here: Scan | None, there: Scan, head: Head, keep: Keep | None) -> Backl
     One that is damaged in the mirror is left alone there, like any other, so it is not copied.
     """
     ours = _history(here, head) if here else {}
-    history = [entry for _, entry in sorted((_history(there, head) | ours).items())]
+    history = order.oldest_first((_history(there, head) | ours).values())
+    # Like pruning, it leaves what a second writer has saved further on to that writer.
+    while any(entry.name == head.name for entry in history[:-1]):
+        history.pop()
     taken = {e.name for e in there.entries if e.condition != "unfinished"}
     if keep and history:
         reasons = retention.reasons_to_keep(history, [keep])

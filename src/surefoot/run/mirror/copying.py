@@ -125,13 +125,15 @@ class Copying:
         return True
 
     def _warn_of_later(self, head: Head, there: Scan) -> None:
-        later = [e for e in there.checkpoints if e.name and e.name > head.name and e.is_sound]
+        sound = [entry for entry in there.checkpoints if entry.name and entry.is_sound]
+        names = [entry.name for entry in sound]
+        later = sound[names.index(head.name) + 1 :] if head.name in names else []
         later = [e for e in later if e.name and e.name.writer != self._writer]
         if later and head.name.writer == self._writer and not self._has_warned_of_later:
             self._has_warned_of_later = True
             log.warning(
                 "The mirror holds step %d, %s, which this run did not go on from. It is what "
-                "`resume` takes until this run has saved again.",
+                "`resume` takes until this run has passed it.",
                 later[-1].about.step,
                 quoted(later[-1].path),
             )

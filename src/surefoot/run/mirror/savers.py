@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from surefoot._logging import log
 from surefoot._text import cause, quoted, remedy
-from surefoot.catalog import names
+from surefoot.catalog import order
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.retention import Keep
 from surefoot.catalog.scan import Catalog
@@ -17,7 +18,6 @@ from surefoot.errors import NotFoundError, PathError, SurefootError
 from surefoot.formats import native
 from surefoot.formats.base import Reference
 from surefoot.run.checkpoint import Checkpoint
-from surefoot.run.mirror import resuming
 from surefoot.run.mirror.background import Background
 from surefoot.run.mirror.backlog import Head
 from surefoot.run.mirror.copying import Copying
@@ -54,6 +54,12 @@ class MirroredSaver(Saver):
             if not is_outage(error):
                 raise
             log.warning("%s Opening without it, for now.", self._unreachable(error))
+        if mirror.last_scan:
+            self._seen.add(mirror.last_scan.checkpoints, self._describe_there)
+
+    def _describe_there(self, entry: Entry) -> Manifest:
+        """A mirror that hangs must not hold up a save."""
+        return Waiter(self._mirror.path, 0).run(functools.partial(order.describe, entry))
 
     def _resume(
         self, given: Checkpoint | PathArgument | None, use: Callable[[Reference], Any]
@@ -75,7 +81,13 @@ class MirroredSaver(Saver):
 
             return self._from_mirror(read, abandonable=False)
 
+        def describe(entry: Entry) -> Manifest:
+            read = functools.partial(order.describe, entry)
+            return read() if here.is_here(entry) else self._from_mirror(read)
+
         def use_either(entry: Entry) -> Resumed:
+            if entry.error:  # Its place in the order is not known.
+                raise entry.error
             if here.is_here(entry):
                 return Checkpoint(entry.reference), use(entry.reference)
             return use_there(entry.reference)
@@ -84,7 +96,11 @@ class MirroredSaver(Saver):
         self._catalog.catch_up(resuming=True)
         here = self._scan()
         self._mirror.inherit(here, there)
-        newest, damaged = Catalog.newest_among(resuming.candidates(here, there), use_either)
+        # Of two with one name, the run's own folder's is tried first, as the faster to read.
+        both = [entry for entry in [*there.checkpoints, *here.checkpoints] if entry.name]
+        self._seen.add(there.checkpoints, self._describe_there)
+        self._seen.add(here.checkpoints)
+        newest, damaged = Catalog.newest_among(order.oldest_first(both, describe), use_either)
         if not newest:
             # Each place knows whether that means damage, a torn first save, or nothing saved.
             if found := super()._resume(None, use):
@@ -182,8 +198,7 @@ class MirroredSaver(Saver):
                 name = native.Name(self._commit, self._writer, about.step)
                 if overtaken():
                     raise OvertakenError
-                self._history = self._history or names.new_id() + names.new_id()
-                about = about._replace(history=self._history)
+                about = self._with_lineage(about)
                 saved = self._mirror.save(name, captured, about, self._size(captured, about))
         except OSError as error:
             both = f"{why} The mirror {quoted(self._mirror.path)} failed too: {cause(error)}"
