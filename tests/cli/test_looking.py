@@ -185,7 +185,7 @@ def test_show_gives_the_tree_and_counts_what_is_not_finite(tmp_path, command):
         "statistics": {"min": 1, "max": 3, "mean": 2, "std": 1, "nan": 2, "inf": 1},
     }
     *lines, _, last = command("show", tmp_path).out.splitlines()[4:]
-    assert last == "warning  NaN in 1 tensor: 'model/w'."
+    assert last == "warning  Inf or NaN in 1 tensor: 'model/w'."
     assert [line[:9].rstrip() for line in lines] == [
         *("model/", "  layers/", "    9", "    10", "  w", "", "name  val", "lr    0.5")
     ]

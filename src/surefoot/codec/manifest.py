@@ -42,12 +42,13 @@ class Manifest(NamedTuple):
 
 
 def blocks(manifest: Manifest, tree: Any) -> dict[bytes, bytes]:
+    seen = manifest.supersedes
     fields = {
         "format": FORMAT_VERSION,
         **manifest._asdict(),
         "metrics": encode_metrics(manifest.metrics),
         "shards": [shard._asdict() for shard in manifest.shards],
-        "supersedes": manifest.supersedes and manifest.supersedes._asdict(),
+        "supersedes": seen and {name: value for name, value in seen._asdict().items() if value},
     }
     return {_TREE: dump_json(tree), _MANIFEST: dump_json(fields)}
 
@@ -67,8 +68,8 @@ def read(table: Table) -> Manifest | None:
         nan = tuple(map(str, fields.get("nan", ())))
         supersedes = None
         if (seen := fields.get("supersedes")) is not None:
-            writers = {writer: _count(commit) for writer, commit in seen["writers"].items()}
-            supersedes = Superseded(_count(seen["through"]), writers)
+            writers = {writer: _count(last) for writer, last in seen.get("writers", {}).items()}
+            supersedes = Superseded(_count(seen.get("through", 0)), writers)
         return Manifest(history, step, time, metrics, shards, fields.get("keep"), nan, supersedes)
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
         raise MalformedError("its manifest is malformed") from None
