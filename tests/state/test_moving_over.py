@@ -145,14 +145,18 @@ def test_a_new_head_is_left_and_so_is_the_whole_optimizer(saved, change, caplog)
     assert "'optimizer': none of it was loaded" in caplog.text
 
 
-def test_moments_are_not_given_to_parameters_that_changed_places(saved):
+def test_moments_are_not_given_to_parameters_that_changed_places(saved, request):
     def state(order, steps):
         return training(nn.Sequential(OrderedDict((k, nn.Linear(3, 3)) for k in order)), steps)
 
     old, new = state("ab", 1), state("ba", 0)
     surefoot.load(saved(old), new, strict=False)
     assert_same(old["model"].a, new["model"].a)
-    assert not new["optimizer"].state
+    if request.node.callspec.params["saved"] == "surefoot":  # Only its files have the names.
+        was, now = (each["optimizer"].state[each["model"].a.weight] for each in (old, new))
+        assert torch.equal(was["exp_avg"], now["exp_avg"])
+    else:
+        assert not new["optimizer"].state
 
 
 def test_an_entry_that_was_gained_does_not_cost_the_optimizer(saved):

@@ -270,16 +270,61 @@ def test_a_cached_property_does_not_outlast_a_load():
 
 
 def test_what_a_containers_subclass_adds_is_named(caplog):
-    class Ring(list):
-        pass
-
     @dataclasses.dataclass
     class Output(dict):
         loss: float = 0.5
 
     (output := Output()).update(loss=0.5, logits=1)
-    checkpoint_of([with_attributes(Ring(), {"_position": 7}), output])
-    assert [each.split("'")[3] for each in warnings_in(caplog)] == ["_position", "logits"]
+    checkpoint_of([with_attributes(Ring(), {"_position": 7, "log": print}), output])
+    assert [each.split("'")[3] for each in warnings_in(caplog)] == ["log", "logits"]
+
+
+class Ring(list):
+    pass
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Ring,
+        lambda items: type("Recent", (collections.deque,), {})(items, 5),
+        lambda items: type("Slotted", (list,), {"__slots__": ("position", "sums", "best")})(items),
+        lambda items: Labelled(enumerate(items)),
+        lambda items: collections.OrderedDict(enumerate(items)),
+        lambda items: type("Groups", (collections.defaultdict,), {})(list, enumerate(items)),
+    ],
+)
+def test_the_attributes_of_a_subclass_of_list_or_dict_come_back(make, caplog):
+    saved, target = make([[5], [6]]), make([])
+    saved.position, saved.sums, saved.best = 2, np.arange(3), saved[1]
+    target.position = 0
+    checkpoint = checkpoint_of({"replay": saved})
+    checkpoint.load({"replay": target})
+    made = checkpoint.load({"replay": None})["replay"]
+    assert type(made).__name__ == type(saved).__name__
+    for back in target, made, checkpoint.load()["replay"]:
+        assert (back, back.position, back.sums.tolist()) == (saved, 2, [0, 1, 2])
+        assert back.best is back[1]
+    assert not warnings_in(caplog)
+
+
+def test_attributes_that_are_a_dicts_own_items_are_stored_once():
+    class Config(dict):
+        def __init__(self, **items):
+            super().__init__(items)
+            self.__dict__ = self
+
+    checkpoint = checkpoint_of({"config": Config(rate=0.5, weights=np.ones(2))})
+    assert list(checkpoint.tensors) == ["config/weights"]
+    assert checkpoint.load({"config": Config(rate=1, weights=np.zeros(2))})["config"].rate == 0.5
+
+
+def test_an_attribute_of_a_list_may_be_an_object(caplog):
+    saved, target = (with_attributes(Ring([n]), {"rng": np.random.default_rng(n)}) for n in (1, 2))
+    checkpoint = checkpoint_of([saved])
+    assert checkpoint.load([target])[0].rng.random() == saved.rng.random()
+    assert checkpoint.load([[]]) == [[1]]
+    assert "'0/rng' is not loaded" in caplog.text
 
 
 def test_a_checkpoint_without_such_attributes_still_loads():
@@ -385,7 +430,7 @@ STATES = st.recursive(
 def spelt(value):
     """Equal only for values that are equal in type too, all the way down."""
     if isinstance(value, dict):
-        parts = [*map(spelt, value.items()), getattr(value, "__dict__", None)]
+        parts = [*map(spelt, value.items()), *map(spelt, getattr(value, "__dict__", {}).items())]
     elif isinstance(value, (list, tuple, collections.deque, frozenset)):
         parts = list(map(spelt, value))
     elif isinstance(value, (Episode, argparse.Namespace)):

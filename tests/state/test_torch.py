@@ -121,6 +121,87 @@ def test_an_optimizer_is_checked_against_its_parameters():
     assert list(round_trip({"a": state}, {"a": {"model": model}})["a"]) == ["model"]
 
 
+def trained_layers(names="abc", order="abc", kind=optim.Adam, named=False, **options):
+    """Layers of one shape, so that only their names tell their moments apart."""
+    model = nn.ModuleDict({name: nn.Linear(2, 2, bias=False) for name in names})
+    groups = [
+        {"params": [(name, model[name].weight) if named else model[name].weight for name in group]}
+        for group in order.split()
+    ]
+    return {"optimizer": kind(groups, **options), "model": model}
+
+
+def stepped(state):
+    for name, layer in state["model"].items():
+        layer.weight.grad = torch.full((2, 2), float(ord(name)))
+    state["optimizer"].step(lambda: 1.0)
+    return state
+
+
+def moments(state):
+    own = state["optimizer"].state
+    return {name: own[layer.weight]["exp_avg"].tolist() for name, layer in state["model"].items()}
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("names", ["abc", "bca"])
+@pytest.mark.parametrize("is_used", [False, True])
+def test_moments_follow_the_names_of_their_parameters(names, strict, is_used):
+    saved, target = stepped(stepped(trained_layers())), trained_layers(names, "bca")
+    target = stepped(target) if is_used else target
+    renamed = {"optimizer": target["optimizer"], "net": target["model"]}
+    checkpoint_of(saved).load(renamed, strict=strict, rename={"model": "net"})
+    assert moments(target) == moments(saved)
+
+
+def test_moments_follow_parameters_that_are_in_no_module():
+    def bare(state):
+        return {**state, "model": dict(state["model"].named_parameters())}
+
+    saved, target = stepped(trained_layers()), trained_layers(order="cab")
+    round_trip(bare(saved), bare(target))
+    assert moments(target) == moments(saved)
+
+
+def test_moments_go_by_position_where_the_target_has_only_a_view_of_the_model():
+    saved, target = stepped(trained_layers()), trained_layers()
+    round_trip(saved, {**target, "model": target["model"].state_dict()})
+    assert moments(target) == moments(saved)
+
+
+def test_moments_follow_the_names_that_an_optimizer_was_given():
+    saved, target = stepped(trained_layers(named=True)), trained_layers(order="cab", named=True)
+    round_trip(saved["optimizer"].state_dict(), target["optimizer"])
+    assert moments(target) == moments(saved)
+    assert target["optimizer"].param_groups[0]["param_names"] == list("cab")
+
+
+@pytest.mark.parametrize(
+    ("saved", "target", "kind", "words"),
+    [
+        ("ab", "ac", optim.Adam, "group 0 was saved for other parameters"),
+        ("a b", "b a", optim.Adam, "group 0 was saved for other parameters"),
+        ("abc", "cab", optim.LBFGS, "another order"),
+    ],
+)
+def test_moments_that_cannot_follow_are_refused(saved, target, kind, words):
+    stored = save(trained_layers(order=saved, kind=kind))
+    assert words in mismatch(stored, trained_layers(order=target, kind=kind))
+
+
+@pytest.mark.parametrize("kinds", [(optim.Adam, optim.AdamW), (optim.AdamW, optim.Adam)])
+def test_a_bare_state_of_a_related_optimizer_is_refused(kinds):
+    saved, target = (trained_layers(kind=kind)["optimizer"] for kind in kinds)
+    assert "decayed weights in another way" in mismatch(save(saved.state_dict()), target)
+
+
+def test_a_state_that_does_not_say_how_it_decayed_leaves_that_to_the_target():
+    saved = trained_layers(kind=optim.AdamW)["optimizer"].state_dict()
+    del saved["param_groups"][0]["decoupled_weight_decay"]
+    target = round_trip(saved, trained_layers(decoupled_weight_decay=True)["optimizer"])
+    assert target.param_groups[0]["decoupled_weight_decay"]
+
+
 def test_moments_keep_their_precision():
     weight = nn.Parameter(torch.ones(1).bfloat16())
     saved = optim.SGD([weight], momentum=0.9)

@@ -256,6 +256,20 @@ def test_generators_go_on_with_the_same_draws(make):
     assert [draw(other) for _ in range(3)] == expected
 
 
+@pytest.mark.parametrize("seed", [None, 0, np.arange(3)])
+def test_a_generator_spawns_the_children_that_it_would_have(seed):
+    def child(generator):  # `Generator.spawn` does this, from NumPy 1.25 on.
+        return np.random.default_rng(generator.bit_generator._seed_seq.spawn(1)[0])
+
+    generator = child(np.random.default_rng(seed))
+    child(generator)
+    back = restore(save([generator]), [np.random.default_rng()])[0]
+    assert child(back).random() == child(generator).random()
+
+    restore(save([generator.bit_generator.state]), [back])  # This has no seed sequence.
+    assert child(back).random() == child(generator).random()
+
+
 def test_get_state_tuples():
     python, numpy = random.Random(1), np.random.RandomState(1)
     stored = checkpoint_of([python.getstate(), numpy.get_state()])

@@ -89,6 +89,7 @@ class Stateful:
     per_worker = False  # Whether every worker saves its own, as if it were in a `PerWorker`.
     transparent = False  # Whether it is stored as its state alone, with no node of its own.
     fills_gaps = False  # Whether `load` takes a state that lacks entries, and keeps its own there.
+    follows = False  # Whether the names of the variables that it trains are stored, for `follow`.
     casts = False  # This is set before matching, if another float type will do.
 
     def __init__(self, value: Any) -> None:
@@ -122,6 +123,9 @@ class Stateful:
     def buffers(self) -> Iterable[Any]:
         """The arrays in a model's `state` that are not trained, such as batch statistics."""
         return ()
+
+    def follow(self, variables: list[Any]) -> None:
+        """Gives the target's variable for each that it trained when saved, or None if unknown."""
 
     def excused(self, keys: Collection[Any]) -> Collection[Any]:
         """The keys that a checkpoint with `keys` may lack, such as those of tied weights."""

@@ -106,6 +106,7 @@ class _Walk:
         # Keys are kept and places are not, since the garbage collector skips plain tuples.
         self._keys: dict[str, tuple[Any, ...]] = {}
         self._objects: list[tuple[Stateful, dict[str, Any]]] = []
+        self._holders: list[tuple[dict[Any, Any], list[Any]]] = []  # of tensors, with their nodes
         self._tracked: list[tuple[Any, Place, dict[str, Any]]] = []
         self._value_count = 0
         self._unchecked: list[tuple[Any, Place]] = []  # states whose size is yet to be checked
@@ -158,6 +159,11 @@ class _Walk:
             parameters = adapter.parameters(lambda variable: names.get(id(variable), ""))
             if parameters is not None:
                 node["parameters"] = parameters
+        if optimizers := [(adapter, node) for adapter, node in self._objects if adapter.follows]:
+            names = self._names_of_variables()
+            for adapter, node in optimizers:
+                if any(trained := [names.get(id(each), "") for each in adapter.trained()]):
+                    node["trained"] = trained
         if sources and (taken := sources.keys() & self._leaves.keys()):
             refusal = Refusal("has the name of one of TensorFlow's tensors.", "Rename it.")
             raise Place(self._keys.get(min(taken), (min(taken),))).unsupported(refusal)
@@ -180,6 +186,19 @@ class _Walk:
             self._replicated | {name for name in ids if ids[name] in equal},
             self._buffers | {name for name in ids if ids[name] in buffers},
         )
+
+    def _names_of_variables(self) -> dict[int, str]:
+        """By `id`, a tensor's name for each variable that is in a model or stands by itself."""
+        pairs = [pair for entries, items in self._holders for pair in zip(entries.values(), items)]
+        for adapter, node in self._objects:
+            if variables := adapter.variables():
+                saved = zip(node["state"].get("keys", ()), node["state"].get("items", ()))
+                pairs += [(variables.get(key), item) for key, item in saved if type(key) is str]
+        return {
+            id(variable): item["name"]
+            for variable, item in pairs
+            if type(item) is dict and item.get("kind") == "tensor"
+        }
 
     def _checked_sharding(self, source: Source) -> Source:
         if self._several or not isinstance(source, Sharded):
@@ -236,15 +255,21 @@ class _Walk:
         while self._value_count > _CHECKED_FROM and self._unchecked:
             containers.check_size(*self._unchecked.pop())
         items = self._items(entries, place)
+        self._has_records |= kind == "dataclass" or (
+            self._is_trial and kind in containers.SUBCLASSED and bool(records.extras(value))
+        )
+        more: dict[str, Any] = {}
         if type(value) not in (dict, list, tuple):
+            if kind in containers.SUBCLASSED and not self._is_trial:
+                more = self._attributes(value, entries, place)
             for name in containers.unsaved_attributes(value, kind):
                 self._omit(f"the attribute {quoted(name)} of {type(value).__name__}", place)
             if kind == "tuple":
                 self._omit(f"the class of a {type(value).__name__}", place)
-        if kind == "list":
+        if kind == "list" and not more:
             return items
         stored_kind = "dict" if kind == "pytree" else kind
-        node = {"kind": stored_kind, "items": items, **containers.details(value, kind)}
+        node = {"kind": stored_kind, "items": items, **containers.details(value, kind), **more}
         if kind not in containers.SEQUENCES:
             kinds = set(map(type, entries))
             is_text = kinds == {str} and "".join(entries).isascii()
@@ -252,7 +277,6 @@ class _Walk:
             if not _COMMON.issuperset(kinds):
                 for loss in filter(None, map(scalars.loss_in, entries)):
                     self._omit(loss, place)
-        self._has_records |= kind == "dataclass"
         if kind == "dataclass" and not self._is_trial:
             self._add_extras(value, entries, node, place)
         if kind == "OrderedDict" and hasattr(value, "_metadata"):
@@ -265,6 +289,7 @@ class _Walk:
     def _items(self, entries: dict[Any, Any], place: Place) -> list[Any]:
         """Small arrays take a shortcut, which gives just what `visit` would."""
         items, leaves, start = [], self._leaves, None
+        count = len(leaves)
         shortcut_for = (frameworks.shortcuts if self.takes_shortcuts else {}).get
         for key, item in entries.items():
             if shortcut := shortcut_for(type(item)):
@@ -277,7 +302,15 @@ class _Walk:
                     items.append({"kind": "tensor", "name": name, **shortcut.annotations})
                     continue
             items.append(self.visit(item, place.child(key)))
+        if len(leaves) > count:
+            self._holders.append((entries, items))
         return items
+
+    def _attributes(self, value: Any, entries: dict[Any, Any], place: Place) -> dict[str, Any]:
+        node: dict[str, Any] = {"kind": "dict", "keys": [], "items": []}
+        self._add_extras(value, entries, node, place)
+        node.pop("fields", None)
+        return {"attributes": {**node, "class": containers.class_of(value)}} if node["keys"] else {}
 
     def _add_extras(
         self, record: Any, fields: dict[str, Any], node: dict[str, Any], place: Place

@@ -20,14 +20,13 @@ from surefoot.state.places import MAX_DEPTH, Place, Refusal
 SEQUENCES = ("list", "tuple", "deque")
 MAPPINGS = ("dict", "OrderedDict", "Counter", "defaultdict", "Namespace", "SimpleNamespace")
 RECORDS = ("namedtuple", "dataclass")
+# The attributes that a subclass adds to one of these are saved with it.
+SUBCLASSED = ("list", "deque", "dict", "OrderedDict", "Counter", "defaultdict")
 
 NAMESPACES = {"Namespace": argparse.Namespace, "SimpleNamespace": types.SimpleNamespace}
 
 # Each value takes two bytes or more of an index block, which holds 2 GiB at most.
 _MAX_VALUES = 1 << 30
-
-# Python, PyTorch and TensorFlow each put attributes of their own on containers.
-_BOOKKEEPING = ("__", "_metadata", "_self_")
 
 # A file may name one of these as a defaultdict's factory, and nothing else.
 _FACTORIES = {cls.__name__: cls for cls in (bool, int, float, str, list, tuple, set, dict)}
@@ -68,14 +67,13 @@ def entries(value: Any, kind: str) -> dict[Any, Any]:
 
 
 def unsaved_attributes(value: Any, kind: str) -> list[str]:
-    """What a subclass adds to a built-in container, or a registered dataclass to its fields."""
+    """What a subclass adds to a tuple, or a registered dataclass to its fields."""
     if kind == "pytree":
         return list(records.extras(value)) if dataclasses.is_dataclass(value) else []
-    keys = value if isinstance(value, dict) else ()  # Some dicts repeat their keys as attributes.
+    keys = value if isinstance(value, dict) else ()
     if kind == "dataclass":
         return [str(key) for key in keys if key not in value.__dataclass_fields__]
-    names = () if kind in NAMESPACES else getattr(value, "__dict__", ())
-    return [name for name in names if name not in keys and not name.startswith(_BOOKKEEPING)]
+    return list(records.extras(value)) if isinstance(value, tuple) else []
 
 
 def check_size(state: Any, place: Place) -> None:
@@ -126,14 +124,16 @@ def _flatten(pytree: Any) -> tuple[dict[Any, Any], Any]:
 def details(value: Any, kind: str) -> dict[str, Any]:
     """What `maker` needs beyond the entries."""
     if kind in RECORDS or (kind == "pytree" and dataclasses.is_dataclass(value)):
-        cls = type(value)
-        where = [scalars.encode(str(cls.__module__)), scalars.encode(cls.__qualname__)]
-        return {"name": scalars.encode(cls.__name__), "class": where}
+        return {"name": scalars.encode(type(value).__name__), "class": class_of(value)}
     if kind == "deque":
         return {"maxlen": value.maxlen}
     if kind == "defaultdict" and value.default_factory in _FACTORIES.values():
         return {"default": value.default_factory.__name__}
     return {}
+
+
+def class_of(value: Any) -> list[Any]:
+    return [scalars.encode(str(type(value).__module__)), scalars.encode(type(value).__qualname__)]
 
 
 def maker(node: dict[str, Any], keys: list[Any]) -> Callable[[dict[Any, Any]], Any]:

@@ -165,7 +165,8 @@ class Own:
             return node
         if node["kind"] == "tensor":
             return self._flag(node) if node["name"] in tensors else node
-        node = {k: self._flagged(v, tensors) if k in _CHILDREN else v for k, v in node.items()}
+        below = (*_CHILDREN, "attributes")
+        node = {k: self._flagged(v, tensors) if k in below else v for k, v in node.items()}
         # An object takes its state in one piece.
         state = node.get("state")
         return self._flag(node) if isinstance(state, dict) and "unmarked" in state else node

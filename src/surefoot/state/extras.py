@@ -1,4 +1,4 @@
-"""Judges what can be loaded of a dataclass's attributes that are not fields."""
+"""Judges what can be loaded of the attributes that are no fields or items of their holder."""
 
 from __future__ import annotations
 
@@ -56,4 +56,5 @@ def buildable_part(node: Any, note: Callable[[str], None]) -> Any:
         if key in node.extras and not is_buildable(entries[key]):
             del entries[key]
             note(key)
-    return dataclasses.replace(node, entries=entries)
+    attributes = buildable_part(node.attributes, note)
+    return dataclasses.replace(node, entries=entries, attributes=attributes)

@@ -48,6 +48,7 @@ class LenientPlan(Plan):
         self._lacks_arrays = False  # Whether the target has arrays or objects that were left.
         self._changed_models = False  # Whether any of those is below the top level.
         self._unloaded: set[int] = set()  # the variables for which saved moments would be wrong
+        self._moved: set[int] = set()  # those for which they would be, if they went by position
         self._optimizers_left: list[str] = []
         super().__init__(root, target, stored, *rest)
         tally = self._tally
@@ -133,16 +134,18 @@ class LenientPlan(Plan):
             self._tally.random += self.needed[count:]
         state = node.state if isinstance(node, Object) else node
         if isinstance(state, Branch) and state.kind == "OrderedDict":
-            # PyTorch's optimizers go by position, which the order of a module's keys gives.
+            # With no names, PyTorch's optimizers go by position, which these keys' order gives.
             own = adapter.variables()
             saved = [key for key in state.entries if key in own]
             pairs = zip_exactly(saved, (key for key in own if key in state.entries))
-            self._unloaded.update(id(own[key]) for key, other in pairs if key != other)
+            self._moved.update(id(own[key]) for key, other in pairs if key != other)
         return step
 
     def _wrong_moments(self, node: Any, optimizer: Stateful) -> str | None:
         trained = optimizer.trained()
-        if any(id(variable) in self._unloaded for variable in trained):
+        named = self._variables_named(node.trained if isinstance(node, Object) else ())
+        wrong = self._unloaded | (self._moved - set(map(id, named)))
+        if any(id(variable) in wrong for variable in trained):
             return "it trains a variable that was not loaded, or was saved in another order"
         names = (node.parameters if isinstance(node, Object) else None) or ()
         for name, variable in zip(names, trained):

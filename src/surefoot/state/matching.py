@@ -67,6 +67,7 @@ class Plan:
         self._scope = ""  # The scope is set while the match is inside one worker's own entry.
         self._arrays: dict[Any, Array] = {}
         self._variables: dict[str, Any] = {}
+        self._models: list[tuple[Stateful, Any, str]] = []  # each with its node and its scope
         self._leaves: list[tuple[Leaf, Place]] = []
         self._waiting: list[Callable[[], None]] = []
         self._tracked: list[tuple[str, tuple[int, Any, Place]]] = []  # Each has its scope.
@@ -289,6 +290,10 @@ class Plan:
         wanted = adapter.type or type(adapter.value).__name__
         if saved.type and adapter.type and saved.type != adapter.type:
             return self._differ(place, saved, f"a {wanted}")
+        if adapter.follows:
+            adapter.follow(self._variables_named(saved.trained))
+        else:
+            self._models.append((adapter, saved.state, self._scope))
         try:
             peek = functools.partial(nodes.build, saved.state, lambda tensor: tensor.info)
             for difference in adapter.differences(peek, saved.parameters):
@@ -319,6 +324,15 @@ class Plan:
                 ) from error
 
         return load
+
+    def _variables_named(self, names: tuple[str, ...]) -> list[Any]:
+        """The target's variables that these saved tensors go to, with None for any other."""
+        found = dict(self._variables)
+        for model, node, scope in self._models if names else ():
+            for key, variable in model.variables().items() if isinstance(node, Branch) else ():
+                if isinstance(tensor := node.entries.get(key), Tensor):
+                    found[tensor.name.removeprefix(scope)] = variable
+        return [found.get(name) for name in names]
 
     def _container(
         self,
@@ -381,6 +395,11 @@ class Plan:
         steps.update({key: step for key, step in more.items() if step})
         if whole and owner and owner.fills_gaps:
             steps = {key: step for key, step in steps.items() if step}
+        is_subclass = kind in containers.SUBCLASSED and type(target) not in (dict, list)
+        attributes = node.attributes or Branch("dict", {})
+        added: dict[str, Step | None] = {}
+        if is_subclass or node.attributes:
+            added = self._extras(attributes, target, dict(enumerate(wanted.values())), place, owner)
         has_metadata = node.metadata is not None and kind == "OrderedDict"
         metadata = self._new(node.metadata, place) if has_metadata else None
 
@@ -395,6 +414,11 @@ class Plan:
             if containers.may_copy(target, kind):
                 self._flush()
             value = containers.refill(target, kind, items, in_place=owner is None)
+            own = {name: step() for name, step in added.items() if step}
+            own |= {name: items[key] for name, key in attributes.aliases.items() if key in items}
+            for name, item in own.items():
+                if records.can_hold(value, name):
+                    records.set_attribute(value, name, item)
             if metadata:
                 value._metadata = metadata()
             return value
@@ -415,7 +439,9 @@ class Plan:
                 continue
             live, inner = own.get(key), place.child(key)
             is_a_field = not scalars.is_scalar(live) and any(live is f for f in fields.values())
-            if not is_a_field and extras.is_alike(child, live):  # So it stays on its device.
+            if not records.can_hold(target, key):
+                self.warnings.append(f"{inner} is not loaded, since the target cannot hold it.")
+            elif not is_a_field and extras.is_alike(child, live):  # So it stays on its device.
                 steps[key] = self._entry(child, live, inner, owner)
             elif not extras.is_buildable(child):
                 self.warnings.append(f"{inner} is not loaded, since the target has no such object.")

@@ -52,6 +52,7 @@ class Branch:
     make: Callable[[dict[Any, Any]], Any] = dict
     metadata: Any = None
     stand_in: str | None = None  # the class of a pickled object, which was never imported
+    attributes: Branch | None = None  # those of a subclass of a list or a dict
 
     @property
     def extras(self) -> tuple[str, ...]:
@@ -70,6 +71,7 @@ class Object:
     state: Any
     parameters: list[str] | None = None
     number: int | None = None  # Its node in TensorFlow's object graph.
+    trained: tuple[str, ...] = ()  # The tensor of each of an optimizer's parameters, or "".
 
 
 @dataclass
@@ -110,7 +112,7 @@ def malformed(stored: Stored, error: Exception) -> DamagedError:
 
 def descendants(node: Any) -> Iterator[Tensor | Object]:
     if isinstance(node, Branch):
-        for child in (*node.entries.values(), node.metadata):
+        for child in (*node.entries.values(), node.metadata, node.attributes):
             if type(child) is Tensor:
                 yield child
             elif isinstance(child, (Branch, Object, WorkerItem)):
@@ -141,6 +143,8 @@ def build(
         return node
     make = getattr(node.make, "own", node.make) if own else node.make
     value = make({key: build(child, tensor, revive, own) for key, child in node.entries.items()})
+    if node.attributes:
+        value = build(node.attributes, tensor, revive, own)(value)
     if node.metadata is not None:
         value._metadata = build(node.metadata, tensor, revive, own)
     return value
@@ -173,7 +177,7 @@ def unmarked_within(node: Any) -> WorkerItem | None:
         return None if node.marked else node
     if isinstance(node, Object):
         return unmarked_within(node.state)
-    children = node.entries.values() if isinstance(node, Branch) else ()
+    children = (*node.entries.values(), node.attributes) if isinstance(node, Branch) else ()
     return next(filter(None, map(unmarked_within, children)), None)
 
 
@@ -184,7 +188,8 @@ def accepted(node: Any) -> Any:
     if isinstance(node, Object):
         return dataclasses.replace(node, state=accepted(node.state))
     if isinstance(node, Branch):
-        return dataclasses.replace(node, entries={k: accepted(v) for k, v in node.entries.items()})
+        entries = {key: accepted(child) for key, child in node.entries.items()}
+        return dataclasses.replace(node, entries=entries, attributes=accepted(node.attributes))
     return node
 
 
@@ -241,6 +246,7 @@ def _parse(node: Any, stored: Stored, depth: int, rank: int | None, scope: str) 
             _parse(node["state"], stored, depth + 1, rank, scope),
             None if parameters is None else [_expect(p, str) for p in _expect(parameters, list)],
             _number(node),
+            tuple(_expect(name, str) for name in _expect(node.get("trained", []), list)),
         )
     if kind not in containers.SEQUENCES + containers.MAPPINGS + containers.RECORDS:
         raise SurefootError(
@@ -259,7 +265,14 @@ def _parse(node: Any, stored: Stored, depth: int, rank: int | None, scope: str) 
         raise ValueError("a key comes twice")
     metadata = node.get("metadata") if kind == "OrderedDict" else None
     metadata = _parse(metadata, stored, depth + 1, rank, scope)
-    return Branch(kind, entries, containers.maker(node, keys), metadata)
+    branch = Branch(kind, entries, containers.maker(node, keys), metadata)
+    if kind in containers.SUBCLASSED and (more := node.get("attributes")):
+        named = {"kind": "dict", "keys": more["keys"], "items": more["items"]}
+        branch.attributes = own = _parse(named, stored, depth, rank, scope)
+        names = tuple(own.entries)
+        aliases = {names[name]: keys[item] for name, item in more.get("aliases", ())}
+        own.make = records.Subclass(tuple(map(scalars.decode, more["class"])), names, aliases)
+    return branch
 
 
 def _workers(node: dict[str, Any], stored: Stored, depth: int, rank: int | None) -> Any:

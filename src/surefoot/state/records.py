@@ -1,4 +1,4 @@
-"""Makes named tuples and dataclasses again, where the target has none to fill."""
+"""Makes records and subclasses of containers again, where the target has none to fill."""
 
 import collections
 import contextlib
@@ -9,6 +9,9 @@ from typing import Any
 from surefoot.state import classes
 
 STALE = object()  # in place of a cached property's value, which is to be worked out again
+
+# Python, PyTorch and TensorFlow each put attributes of their own on containers.
+_BOOKKEEPING = ("__", "_metadata", "_self_")
 
 
 class Maker:
@@ -65,6 +68,57 @@ class Maker:
         return made
 
 
+class Subclass:
+    """Given its attributes, it gives a function from a list or a dict to one that has them too."""
+
+    def __init__(self, where: Any, names: tuple[str, ...], aliases: dict[str, Any]) -> None:
+        (self._module, self._name), self.extras, self.aliases = where, names, aliases
+        if not all(type(each) is str for each in (*where, *names)):
+            raise TypeError("a class or an attribute has a name that is not text")
+
+    def __call__(self, attributes: dict[str, Any]) -> Any:
+        return functools.partial(self._look_alike, attributes)
+
+    def own(self, attributes: dict[str, Any]) -> Any:
+        def make(value: Any) -> Any:
+            with contextlib.suppress(AttributeError, TypeError):  # As for a record.
+                base = type(value)
+                if cls := classes.find(self._module, self._name, lambda c: base in c.__mro__):
+                    return self._make(cls, attributes, value)
+            return self._look_alike(attributes, value)
+
+        return make
+
+    def _look_alike(self, attributes: dict[str, Any], value: Any) -> Any:
+        cls = _stand_in_subclass(self._name.rpartition(".")[2], value.__class__)
+        return self._make(cls, attributes, value)
+
+    def _make(self, cls: Any, attributes: dict[str, Any], value: Any) -> Any:
+        """Only the methods of the built-in class are called."""
+        base: Any = type(value)
+        made = base.__new__(cls)
+        if base is collections.defaultdict:
+            base.__init__(made, value.default_factory)
+        if isinstance(value, dict):
+            for key, item in value.items():
+                base.__setitem__(made, key, item)
+        else:
+            base.__init__(made, value, *[value.maxlen] if base is collections.deque else ())
+        shared = {name: value[key] for name, key in self.aliases.items() if _has(value, key)}
+        for name, item in (attributes | shared).items():
+            set_attribute(made, name, item)
+        return made
+
+
+def _has(container: Any, key: Any) -> bool:
+    return key in (container if isinstance(container, dict) else range(len(container)))
+
+
+@functools.lru_cache(256)
+def _stand_in_subclass(name: str, base: type) -> type:
+    return type(name if name.isidentifier() else "Subclass", (base,), {classes.STAND_IN: True})
+
+
 def with_aliases(items: dict[Any, Any], aliases: dict[str, str]) -> dict[Any, Any]:
     shared = {name: items[field] for name, field in aliases.items() if field in items}
     return items | shared if shared else items
@@ -80,18 +134,30 @@ def set_attribute(record: Any, name: str, value: Any) -> None:
     if type(slot).__name__ == "member_descriptor":
         slot.__set__(record, value)  # type: ignore[union-attr]
     elif value is STALE:
-        del object.__getattribute__(record, "__dict__")[name]
+        object.__getattribute__(record, "__dict__").pop(name, None)
     else:
         object.__getattribute__(record, "__dict__")[name] = value
 
 
-def extras(record: Any) -> dict[str, Any]:
-    """A dataclass's attributes that are not fields."""
+def can_hold(record: Any, name: str) -> bool:
     cls: Any = type(record)
-    found = dict(getattr(record, "__dict__", ()))
+    return bool(cls.__dictoffset__) or name in _slots(cls)
+
+
+def extras(record: Any) -> dict[str, Any]:
+    """A dataclass's attributes that are not fields, or a container's that are not its items."""
+    cls: Any = type(record)
+    found = dict(record.__dict__) if cls.__dictoffset__ else {}
     for name in _slots(cls):
         with contextlib.suppress(AttributeError):
             found[name] = getattr(record, name)
+    if not dataclasses.is_dataclass(record):
+        items = record if isinstance(record, dict) else {}  # Some repeat their keys as attributes.
+        return {
+            name: value
+            for name, value in found.items()
+            if dict.get(items, name, STALE) is not value and not name.startswith(_BOOKKEEPING)
+        }
     fields = _field_names(cls)
     return {k: v for k, v in found.items() if k not in fields and not k.startswith("__")}
 
@@ -103,7 +169,8 @@ def _field_names(cls: Any) -> frozenset[str]:
 
 @functools.lru_cache(256)
 def _slots(cls: Any) -> list[str]:
-    members = (item for base in cls.__mro__ for item in vars(base).items())
+    bases = (base for base in cls.__mro__ if base is not collections.defaultdict)
+    members = (item for base in bases for item in vars(base).items())
     return [name for name, member in members if type(member).__name__ == "member_descriptor"]
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,9 @@ from surefoot.state.sources import ArraySource, StringSource
 # The types that have been met, and whose bytes are stored just as they lie in memory.
 _NAMES: dict[np.dtype[Any], str] = {}
 _GENERATORS = (np.random.Generator, np.random.BitGenerator)
+# `spawn` makes its children from the seed sequence, which NumPy keeps apart from the state.
+_SEEDS = "seed_seq"
+_MAX_POOL_SIZE = 1 << 16
 
 
 def adapt(value: Any) -> Leaf | Stateful | None:
@@ -89,25 +92,53 @@ class ArrayLeaf(Leaf):
         return array
 
 
-class _Generator(Stateful):
-    type = "numpy.Generator"
+class _Random(Stateful):
     per_worker = True
     grows = False
-
-    def state(self) -> Any:
-        return getattr(self.value, "bit_generator", self.value).state
 
     def differences(self, peek: Callable[[], Any], parameters: list[str] | None) -> Iterator[str]:
         saved, own = _algorithm(peek()), _algorithm(self.state())
         if saved != own:
             yield f"saved a {saved} generator, but the target is a {own}"
 
+
+class _Generator(_Random):
+    type = "numpy.Generator"
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self._bits = getattr(value, "bit_generator", value)
+        seeds = getattr(self._bits, "_seed_seq", None)
+        self._seeds: Any = seeds if isinstance(seeds, np.random.SeedSequence) else None
+
+    def state(self) -> Any:
+        if not self._seeds:
+            return self._bits.state
+        entropy = np.asarray(self._seeds.entropy, object).tolist()
+        return {**self._bits.state, _SEEDS: {**self._seeds.state, "entropy": entropy}}
+
+    def differences(self, peek: Callable[[], Any], parameters: list[str] | None) -> Iterator[str]:
+        yield from super().differences(peek, parameters)
+        if isinstance(saved := peek(), dict) and (seeds := saved.get(_SEEDS)):
+            if seeds["pool_size"] > _MAX_POOL_SIZE:
+                raise ValueError("its pool is too large")
+            np.random.SeedSequence(**seeds)  # A malformed one raises before anything is loaded.
+
+    def excused(self, keys: Collection[Any]) -> Collection[Any]:
+        return [_SEEDS]
+
+    def template(self, parameters: list[str] | None, find: Callable[[str], Any]) -> Any:
+        return {**self._bits.state, _SEEDS: None}
+
     def load(self, state: Any) -> Any:
-        getattr(self.value, "bit_generator", self.value).state = state
+        seeds = state.pop(_SEEDS)
+        self._bits.state = state
+        if seeds and self._seeds:
+            self._seeds.__init__(**seeds)  # Its attributes cannot be set.
         return self.value
 
 
-class _RandomState(_Generator):
+class _RandomState(_Random):
     type = "numpy.RandomState"
 
     def state(self) -> Any:

@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from surefoot._zipping import zip_exactly
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.state.adapters import Leaf, Stateful, describe, library_class
+from surefoot.state.frameworks import torch_quantized
 from surefoot.state.frameworks.torch_tensors import (
     DTYPES,
     NAMES,
@@ -43,6 +44,7 @@ _MOMENTS = (
 _HOOKS = ("_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 # Each kind of optimizer has some of these settings, in every release of PyTorch.
 _SETTINGS = ("betas", "momentum", "dampening", "alpha", "rho", "lambd", "etas", "lr_decay")
+_DECOUPLED = "decoupled_weight_decay"
 
 
 def adapt(value: Any) -> Leaf | Stateful | None:
@@ -72,6 +74,8 @@ def _adapt_tensor(tensor: Any) -> Leaf | Stateful:
             raise Refusal("is a lazy parameter with no values yet.", "Run one batch through first.")
         if _is_sharded(tensor):
             return _sharded(tensor)
+        if torch_quantized.is_composite(tensor):
+            return torch_quantized.Composite(tensor)
         if cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise Refusal(f"is a {cls.__name__}.", "Convert it to a plain, whole tensor.")
     if tensor.is_quantized:
@@ -234,6 +238,8 @@ class _Module(Stateful):
                 state[key] = _Staged(item) if key.startswith(theirs) else _Live(item)
             elif is_lazy(item):
                 state[key] = None
+            if ".quant_state.bitsandbytes__" in key:  # This is text, whose length varies.
+                state[key] = None
         return state
 
     def load(self, state: Any) -> Any:
@@ -246,9 +252,9 @@ class _Module(Stateful):
         saved = getattr(state, "_metadata", {})
         metadata = getattr(self._own, "_metadata", {})
         own._metadata = {key: saved.get(self._name(key), item) for key, item in metadata.items()}
-        self._module.load_state_dict(
-            own, **({"strict": False} if len(own) < len(self._own) else {})
-        )
+        options = {"strict": False} if len(own) < len(self._own) else {}
+        with torch_quantized.loading_scales(self._module, own, self._own):
+            self._module.load_state_dict(own, **options)
         return self.value
 
 
@@ -261,6 +267,8 @@ def _uncompiled(key: str) -> str:
 class _Optimizer(Stateful):
     """A fresh one has no moments to match against, so it is its parameters that are checked."""
 
+    waits = follows = True
+
     def __init__(self, value: Any) -> None:
         super().__init__(value)
         self.type = f"torch.optimizer.{library_class(value, 'torch.optim')}"
@@ -268,9 +276,27 @@ class _Optimizer(Stateful):
         self._moments: dict[Any, dict[str, Leaf]] = {}
         self._replaced: list[tuple[Any, str]] = []
         self._keeps_precision = True
+        self._followed: list[Any] = []
+        self._order = list(range(len(self._parameters)))  # each parameter's position when saved
         # Under FSDP 1, moments are one worker's part of a tensor, with nothing to say which part.
         marks = ("_is_flat_param", "_fsdp_flattened")
         self.per_worker = any(getattr(p, mark, False) for p in self._parameters for mark in marks)
+
+    def state(self) -> Any:
+        moments = getattr(self.value, "state", {}).values()
+        for moment in (each for own in moments if isinstance(own, dict) for each in own.values()):
+            if torch_quantized.is_composite(moment):  # A fresh optimizer has none to fill.
+                reason = f"keeps its moments in a {type(moment).__name__}, which could not resume."
+                raise Refusal(reason, "Use an optimizer with plain tensors, or leave it out.")
+        return super().state()
+
+    def follow(self, variables: list[Any]) -> None:
+        """What a `state_dict()` holds is only a view of a parameter, and so tells nothing."""
+        own = set(map(id, self._parameters))
+        self._followed = [
+            each if id(each) in own or isinstance(each, torch.nn.Parameter) else None
+            for each in variables
+        ]
 
     def parameters(self, name_of: Callable[[Any], str]) -> list[str]:
         return [_signature(parameter) for parameter in self._parameters]
@@ -289,6 +315,18 @@ class _Optimizer(Stateful):
             if lacking := sorted(own_settings - group.keys()):
                 yield f"saved another kind of optimizer, which has no {lacking[0]}"
                 return
+        for group, live in zip_exactly(state["param_groups"], self.value.param_groups):
+            decoupled = live.get(_DECOUPLED, isinstance(self.value, torch.optim.AdamW))
+            if parameters is None and group.get(_DECOUPLED, decoupled) != decoupled:
+                yield (
+                    f"saved an optimizer with {_DECOUPLED}={not decoupled}, so it decayed weights "
+                    "in another way than the target, as Adam and AdamW do"
+                )
+                return
+        if problem := self._find_order(state):
+            yield problem
+            return
+        parameters = parameters and [parameters[position] for position in self._order]
         is_stock = type(self.value).load_state_dict is torch.optim.Optimizer.load_state_dict
         is_stock &= not getattr(self.value, "_optimizer_load_state_dict_pre_hooks", None)
         for i, (key, parameter) in enumerate(self._keyed(state)):
@@ -312,6 +350,30 @@ class _Optimizer(Stateful):
                     shape = _moment_shape(name, tuple(parameter.shape))
                     if isinstance(info, TensorInfo) and shape not in (None, info.shape):
                         yield f"saved {name} {describe(*info)}, but parameter {i} is {own}"
+
+    def _find_order(self, state: Any) -> str | None:
+        """Says what is wrong, if the saved moments cannot be given to their own parameters."""
+        self._order = []
+        for number, group in enumerate(state["param_groups"]):
+            start, live = len(self._order), self.value.param_groups[number]
+            own: list[Any] = list(map(id, live["params"]))
+            followed = self._followed[start : start + len(own)] or [None] * len(own)
+            saved = [None if each is None else id(each) for each in followed]
+            names, own_names = group.get("param_names", ()), live.get("param_names", ())
+            if not any(saved) and names and sorted(names) == sorted(own_names):
+                saved, own = names, own_names
+            if (order := _positions(saved, own)) is None:
+                return f"its group {number} was saved for other parameters than the target's has"
+            self._order += [start + position for position in order]
+        is_by_parameter = state.keys() == {"state", "param_groups"}
+        if self._is_reordered() and (
+            isinstance(self.value, torch.optim.LBFGS) or not is_by_parameter
+        ):
+            return "it was saved with its parameters in another order, on which its state depends"
+        return None
+
+    def _is_reordered(self) -> bool:
+        return self._order != sorted(self._order)
 
     def _find_live_moments(self, key: Any, parameter: Any, saved: Any) -> None:
         """Those that exist, or belong on a device, need no second copy in the host's memory."""
@@ -342,7 +404,7 @@ class _Optimizer(Stateful):
         return {**moments, "param_groups": tensors}
 
     def load(self, state: Any) -> Any:
-        self.value.load_state_dict(state)
+        self.value.load_state_dict(self._as_own(state))
         # PyTorch casts each moment to its parameter's type, which would round a more precise one.
         for key, parameter in self._keyed(state) if self._keeps_precision else ():
             for name, saved in state["state"].get(key, {}).items():
@@ -352,9 +414,38 @@ class _Optimizer(Stateful):
                     self.value.state[parameter][name] = saved.to(loaded.device)
         return self.value
 
+    def _as_own(self, state: Any) -> Any:
+        """The state as it would be if it had been saved with the target's order of parameters."""
+        pairs = list(zip_exactly(state["param_groups"], self.value.param_groups))
+        for group, live in pairs:
+            if _DECOUPLED in live:  # Older releases of PyTorch do not record it.
+                group.setdefault(_DECOUPLED, live[_DECOUPLED])
+        if not self._is_reordered():
+            return state
+        for group, _ in pairs:
+            group.pop("param_names", None)  # The target keeps its own.
+        keys = _keys(state)
+        new = {keys[position]: key for key, position in zip_exactly(keys, self._order)}
+        return {**state, "state": {new.get(k, k): item for k, item in state["state"].items()}}
+
     def _keyed(self, state: Any) -> Iterator[tuple[Any, Any]]:
-        keys = [key for group in state["param_groups"] for key in group["params"]]
-        return zip_exactly(keys, self._parameters)
+        """Each parameter, after the key that its moments were saved under."""
+        keys = _keys(state)
+        return zip_exactly([keys[position] for position in self._order], self._parameters)
+
+
+def _keys(state: Any) -> list[Any]:
+    return [key for group in state["param_groups"] for key in group["params"]]
+
+
+def _positions(saved: list[Any], own: list[Any]) -> list[int] | None:
+    """Where each of `own` is in `saved`. Those that are None there stand for the rest, in order."""
+    if all(was in (None, now) for was, now in zip_exactly(saved, own)):
+        return list(range(len(own)))
+    known = {each: position for position, each in enumerate(saved) if each is not None}
+    unknown = (position for position, each in enumerate(saved) if each is None)
+    order = [known[each] if each in known else next(unknown, -1) for each in own]
+    return order if sorted(order) == list(range(len(own))) else None
 
 
 def _moment_shape(name: str, shape: tuple[int, ...]) -> tuple[int, ...] | None:
