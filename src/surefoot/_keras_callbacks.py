@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Iterable
 from typing import Any
 
-from surefoot._logging import log
-from surefoot._text import quoted
 from surefoot.state.frameworks.keras_adapted import stock_classes
 
 _REMEMBERED = {
@@ -23,15 +22,33 @@ def kind_of(callback: Any) -> str | None:
     return next((name for name in stock_classes(callback) if name in _REMEMBERED), None)
 
 
-def warn_of_logs(callbacks: Iterable[Any]) -> None:
-    """By the time that a resume is known of, the file has been emptied. So every fit warns."""
+def spare_logs(callbacks: Iterable[Any]) -> list[Any]:
+    """A `CSVLogger` would empty its file before a resume is known of. Gives those changed."""
+    loggers = [each for each in callbacks if "CSVLogger" in stock_classes(each) and not each.append]
+    for logger in loggers:
+        logger.append = True
+    return loggers
+
+
+def empty_logs(loggers: Iterable[Any]) -> None:
+    """Undoes `spare_logs`, for a fit that starts afresh."""
+    for logger in loggers:
+        logger.append, logger.append_header = False, True
+        if (file := getattr(logger, "csv_file", None)) and not getattr(file, "closed", False):
+            file.close()
+            logger.on_train_begin()
+
+
+def keep_rate_once(callbacks: Iterable[Any]) -> None:
+    """The rate that is saved in mid-epoch has been through that epoch's schedule already."""
+
+    def keep(callback: Any, schedule: Any, epoch: int, rate: float) -> float:
+        callback.schedule = schedule
+        return rate
+
     for callback in callbacks:
-        if "CSVLogger" in stock_classes(callback) and not callback.append:
-            log.warning(
-                "CSVLogger empties %s whenever fit begins, so a resume loses the earlier epochs' "
-                "rows. Give it append=True.",
-                quoted(callback.filename),
-            )
+        if "LearningRateScheduler" in stock_classes(callback):
+            callback.schedule = functools.partial(keep, callback, callback.schedule)
 
 
 class Memories:

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from surefoot import _keras_callbacks
+from surefoot import _keras_batches, _keras_callbacks
 from surefoot._logging import log
 from surefoot._numbers import whole_number
 from surefoot._text import quoted
@@ -37,13 +37,15 @@ __all__ = ["CheckpointCallback"]
 # The callbacks whose `fit` has begun and not ended, each with its thread. Keras does not tell a
 # callback that `fit` raised, so the next `fit` on that thread closes the `Run` that was left open.
 _begun: weakref.WeakKeyDictionary[CheckpointCallback, int] = weakref.WeakKeyDictionary()
+# For each model, the folders in which it has finished a `fit`, each with how it was compiled then.
+_fitted: weakref.WeakKeyDictionary[Any, dict[str, weakref.ref[Any]]] = weakref.WeakKeyDictionary()
 
 
 class CheckpointCallback:
     """Resumes `fit` from a folder, saves as it goes, and saves and stops it on preemption.
 
     Put it last among the callbacks, so that it saves what the others changed. An epoch that was
-    interrupted starts again from its first batch.
+    interrupted goes on after the batches that were done.
 
     Args:
         path: The folder, which belongs to one call of `fit`.
@@ -87,6 +89,7 @@ class CheckpointCallback:
         self._score = metric if metric and metric.startswith("val_") else None
         self._every_epoch = bool(metric) or not (every_steps or every_seconds)
         self._run: Run | None = None
+        self._loggers: list[Any] = []
         self._preempted = self._finished = False
 
     @property
@@ -99,6 +102,9 @@ class CheckpointCallback:
 
     def set_params(self, params: Mapping[str, Any]) -> None:
         self._params = params
+        # The caller is Keras's list of callbacks, none of which has begun yet.
+        listing = sys._getframe(1).f_locals.get("self")
+        self._loggers += _keras_callbacks.spare_logs(getattr(listing, "callbacks", ()))
 
     def on_train_begin(self, logs: Any = None) -> None:
         listing = _listing_of(self)
@@ -114,11 +120,12 @@ class CheckpointCallback:
             _begun[self] = threading.get_ident()
             callback = weakref.ref(self)  # A handler must not keep the model in memory.
             run._signals.is_heeded = lambda: _is_fitting(callback())
-            _keras_callbacks.warn_of_logs(listing.callbacks)
         others = listing.callbacks if listing else ()
         self._progress = _Progress(self._model, others, self._params.get("epochs"))
         self._state = {"model": self._model, "fit": self._progress}
         try:
+            self._folder = run._store.locate()
+            self._refuse_a_new_phase()
             self._build_as_saved()
             _, self._step = run.resume(self._state)
             self._progress.require_same_vocabularies(str(self._path))
@@ -130,7 +137,15 @@ class CheckpointCallback:
         self._preempted = self._metric_checked = False
         run._signals.listen()
         self._steps: Any = self._params.get("steps") or math.inf
-        if run.resumed:
+        self._data: _keras_batches.Batches | None = None
+        self._shuffler = _keras_batches.shuffler_of(_fit_locals(self))
+        loggers, self._loggers = self._loggers, []
+        if not run.resumed:
+            _keras_callbacks.empty_logs(loggers)
+        else:
+            self._plan_to_skip(others)
+            if self._shuffler and self._progress.passes is not None:
+                self._shuffler._epoch = self._progress.epochs + self._progress.passes
             log.info("Resuming at epoch %d from %s.", self._progress.epochs + 1, run.resumed)
             has_stopped = self._progress.others.has_stopped()
             self._start_at(self._params.get("epochs") if has_stopped else self._progress.epochs)
@@ -162,7 +177,11 @@ class CheckpointCallback:
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._start_at(None)
-        self._progress.epochs, self._batches = epoch, 0
+        data, self._data, self._batches = self._data, None, 0
+        if data and epoch == self._progress.epochs:
+            self._batches = data.skip(_fit_locals(self), self._progress.set_generators)
+        self._progress.epochs, self._progress.batches = epoch, self._batches
+        self._note_passes()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         batches = min(batch + 1, self._steps)  # One call may stand for several batches.
@@ -170,6 +189,7 @@ class CheckpointCallback:
         self._batches, self._logs = batches, logs
         is_last = batches == self._steps
         self._progress.epochs += is_last
+        self._progress.batches = 0 if is_last else batches
         # Validation may take longer than a preempted job has left. Any other save can wait for it.
         if self._stop_if_asked() or (self._is_due() and not is_last):
             self._save()
@@ -180,7 +200,9 @@ class CheckpointCallback:
             return
         if self._preempted and self._steps == math.inf:
             return
-        self._progress.epochs = epoch + 1
+        self._progress.epochs, self._progress.batches = epoch + 1, 0
+        if not self._model.stop_training:  # Otherwise Keras has not counted this pass.
+            self._note_passes()
         self._check_metric(logs or {})
         self._stop_if_asked()
         # Afterwards Keras may swap other weights in, such as averaged ones or the best epoch's.
@@ -192,6 +214,8 @@ class CheckpointCallback:
     def on_train_end(self, logs: Any = None) -> None:
         self._start_at(None)
         self._finished = not self._preempted
+        if self._finished and (compilation := _compilation(self._model)) is not None:
+            _fitted.setdefault(self._model, {})[self._folder] = weakref.ref(compilation)
         try:
             if self._saved_step != self._step:
                 self._save()
@@ -224,13 +248,45 @@ class CheckpointCallback:
 
     def _build_as_saved(self) -> None:
         """Keras 3 on TensorFlow builds a model only at its first batch, too late to load it."""
-        if not self._model.built and hasattr(self._model, "_initial_epoch"):
-            mirror, patience = self._options["mirror"], self._options["patience"]
-            waiter, into = outages.Waiter(str(self._path), patience), {"fit": self._progress}
-            with contextlib.suppress(NotFoundError):
-                with waiter.watching():
-                    outages.wait_out(lambda: peek(self._path, mirror, into, patience))
-                self._model.build_from_config(json.loads(self._progress.saved_build))
+        is_unbuilt = not self._model.built and hasattr(self._model, "_initial_epoch")
+        if is_unbuilt and self._peek({"fit": self._progress}):
+            self._model.build_from_config(json.loads(self._progress.saved_build))
+
+    def _refuse_a_new_phase(self) -> None:
+        """Resuming would undo the new `compile`, and count the first fit's epochs as done."""
+        earlier = _fitted.get(self._model, {}).get(self._folder)
+        if earlier and earlier() is not _compilation(self._model) and self._peek({"fit": None}):
+            raise MismatchError(
+                f"Cannot go on from {quoted(self._path)}: this model has finished a fit there, and "
+                "has been compiled again since. Nothing was loaded.",
+                path=str(self._path),
+                remedy="Give this fit another folder, in a CheckpointCallback of its own.",
+            )
+
+    def _peek(self, into: Any) -> bool:
+        """Loads a part of what would be resumed, and says whether there is anything."""
+        mirror, patience = self._options["mirror"], self._options["patience"]
+        with contextlib.suppress(NotFoundError):
+            with outages.Waiter(str(self._path), patience).watching():
+                outages.wait_out(lambda: peek(self._path, mirror, into, patience))
+            return True
+        return False
+
+    def _note_passes(self) -> None:
+        if self._shuffler:
+            self._progress.passes = int(self._shuffler._epoch) - self._progress.epochs
+
+    def _plan_to_skip(self, others: Iterable[Any]) -> None:
+        progress = self._progress
+        data = _keras_batches.Batches.of(_fit_locals(self), progress.batches)
+        if not data or progress.epochs >= (self._params.get("epochs") or math.inf):
+            return
+        if data.are_all(self._steps):
+            progress.epochs, progress.batches = progress.epochs + 1, 0
+            progress.set_generators()
+        elif not progress.others.has_stopped():
+            self._data = data
+            _keras_callbacks.keep_rate_once(others)
 
     def _start_at(self, epoch: int | None) -> None:
         """By the means that each Keras gives its own `BackupAndRestore`."""
@@ -279,6 +335,7 @@ class CheckpointCallback:
 
     def _close(self) -> None:
         _begun.pop(self, None)
+        self._shuffler = None  # It holds the training data.
         run, self._run = self._run, None
         if run:
             run.close()
@@ -286,12 +343,23 @@ class CheckpointCallback:
 
 def _listing_of(callback: CheckpointCallback | None) -> Any:
     """The `CallbackList` that has the callback, of a `fit` that this thread is inside."""
+    return _fit_locals(callback).get("callbacks")
+
+
+def _fit_locals(callback: CheckpointCallback | None) -> Mapping[str, Any]:
+    """The variables of that `fit`. Keras hands a callback neither the others nor the data."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name == "fit":
             listing = frame.f_locals.get("callbacks")
             if any(each is callback for each in getattr(listing, "callbacks", ())):
-                return listing
-    return None
+                return frame.f_locals
+    return {}
+
+
+def _compilation(model: Any) -> Any:
+    """An object that each `compile` makes anew, in Keras 3 and in Keras 2."""
+    is_keras_3 = hasattr(model, "_initial_epoch")
+    return getattr(model, "_compile_config" if is_keras_3 else "compiled_loss", None)
 
 
 def _is_fitting(callback: CheckpointCallback | None) -> bool:
@@ -306,6 +374,8 @@ class _Progress:
 
     def __init__(self, model: Any, callbacks: Iterable[Any], planned: int | None) -> None:
         self.epochs = 0  # that are complete
+        self.batches = 0  # that are done of the next one
+        self.passes: int | None = None  # by which the count that seeds a shuffle exceeds `epochs`
         self._planned, self._saved_planned = planned, None
         self.others = _keras_callbacks.Memories(callbacks)
         self._saved_vocabularies: list[str | None] = []
@@ -324,6 +394,8 @@ class _Progress:
         build = json.dumps(self._model.get_build_config() if is_keras_3 else None, default=list)
         return {
             "epochs": self.epochs,
+            "batches": self.batches,
+            "passes": self.passes,
             "planned": self._planned,
             "build": build,
             "generators": PerWorker(generators),
@@ -351,10 +423,16 @@ class _Progress:
             )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.epochs, generators = state["epochs"], state["generators"].value
+        self.epochs, self.batches = state["epochs"], state.get("batches", 0)
+        self._saved_generators = state["generators"].value
         self.saved_build, self._saved_vocabularies = state["build"], state.get("vocabularies", [])
-        self._saved_planned = state.get("planned")
+        self._saved_planned, self.passes = state.get("planned"), state.get("passes")
         self.others.load(state.get("callbacks", {}))
+        self.set_generators()
+
+    def set_generators(self) -> None:
+        """Puts them as they were saved. Reading the batches that are skipped may draw from them."""
+        generators = self._saved_generators
         random.setstate(generators["python"])
         np.random.set_state(generators["numpy"])
         for device, generator in self._torch_generators().items():

@@ -26,7 +26,7 @@ def network(keras, seed, compiled=True, **options):
     return model
 
 
-def fit(keras, model, folder, stop_at=None, data=None, **options):
+def fit(keras, model, folder, stop_at=None, data=None, others=(), **options):
     """Three epochs of three batches. `stop_at` is an epoch, and a batch or "end"."""
     seen = []
 
@@ -46,10 +46,33 @@ def fit(keras, model, folder, stop_at=None, data=None, **options):
             reach(epoch, "end")
 
     callback = surefoot.keras.CheckpointCallback(folder, **options)
-    data = data or {"x": X, "y": Y, "batch_size": 4}
-    model.fit(**data, epochs=3, shuffle=False, verbose=0, callbacks=[Preempter(), callback])
+    data = {"shuffle": False, **(data or {"x": X, "y": Y, "batch_size": 4})}
+    callbacks = [Preempter(), *others, callback]
+    model.fit(**data, epochs=3, verbose=0, callbacks=callbacks)
     assert callback.preempted == (stop_at is not None)
     return [point for point in seen if point[1] != "end"]
+
+
+def check_resuming_in_mid_epoch(keras, folder, stop_at, group=1, known_length=True):
+    """`group` batches are executed together."""
+
+    def fitted(name, stop_at=None):
+        keras.utils.set_random_seed(0)
+        dropout = [keras.layers.Dropout(0.3)] if hasattr(keras, "ops") else []
+        model = keras.Sequential([keras.Input((3,)), *dropout, keras.layers.Dense(1)])
+        options = {"steps_per_execution": group, "run_eagerly": group == 1, "jit_compile": False}
+        model.compile(keras.optimizers.SGD(0.1), "mse", **options)
+        data = {"x": X, "y": Y, "batch_size": 4, "shuffle": hasattr(keras, "ops")}
+        if not known_length:
+            dataset = sys.modules["tensorflow"].data.Dataset.from_tensor_slices((X, Y))
+            data = {"x": dataset.batch(4).filter(lambda *_: True)}
+        halving = keras.callbacks.LearningRateScheduler(lambda epoch, rate: float(rate) / 2)
+        fit(keras, model, folder / name, stop_at, data, [halving])
+        return int(model.optimizer.iterations.numpy()), [w.tolist() for w in model.get_weights()]
+
+    fitted("broken", stop_at)
+    assert fitted("broken") == fitted("whole")
+    assert numbers(folder / "broken")[0] == 9
 
 
 def numbers(folder):

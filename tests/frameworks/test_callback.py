@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import itertools
 import math
+import shutil
 import signal
 import subprocess
 import sys
@@ -85,13 +86,25 @@ def test_every_few_seconds(keras, model, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("known_length", [True, False])
-def test_an_interrupted_epoch_starts_again(keras, model, tmp_path, known_length):
+def test_an_interrupted_epoch_goes_on_after_the_batches_that_were_done(
+    keras, model, tmp_path, known_length
+):
     dataset = tf.data.Dataset.from_tensor_slices((X, Y)).batch(4)
     data = {"x": dataset if known_length else dataset.filter(lambda *_: True)}
     assert fit(keras, model, tmp_path, (1, 1), data=data)[-1] == (1, 1)
     assert saved(tmp_path) == [(3, 1), (5, 1)]
-    assert fit(keras, model, tmp_path, data=data)[0] == (1, 0)
-    assert saved(tmp_path)[2:] == [(8, 2), (11, 3)]
+    assert fit(keras, model, tmp_path, data=data)[0] == (1, 2)
+    assert saved(tmp_path)[2:] == [(6, 2), (9, 3)]
+
+
+@pytest.mark.parametrize(
+    ("stop_at", "known_length", "group"),
+    [((1, 0), True, 1), ((0, 1), True, 2), ((1, 1), False, 1), ((1, 2), False, 1)],
+)
+def test_a_fit_resumed_in_mid_epoch_equals_an_unbroken_one(
+    keras, tmp_path, stop_at, known_length, group
+):
+    fitting.check_resuming_in_mid_epoch(keras, tmp_path, stop_at, group, known_length)
 
 
 def test_a_signal_in_the_last_batch_completes_the_epoch(keras, model, tmp_path):
@@ -168,6 +181,20 @@ def test_a_second_fit_in_one_folder_is_warned_of(keras, model, tmp_path, caplog)
     assert fit(keras, model, tmp_path) == []
     first, second = warnings_in(caplog)
     assert "ended after 2 epoch" in first and "ended after 3 epoch" in second
+
+
+def test_a_model_that_was_compiled_again_needs_another_folder(keras, model, tmp_path):
+    fit(keras, model, tmp_path / "first", (0, "end"))
+    model.compile("sgd", "mse", run_eagerly=True)  # That fit did not finish, and so goes on.
+    assert len(fit(keras, model, tmp_path / "first")) == 6
+
+    model.compile(keras.optimizers.SGD(0.5), "mse", run_eagerly=True)
+    with pytest.raises(surefoot.MismatchError, match=r"compiled again.*another folder"):
+        fit(keras, model, tmp_path / "second" / ".." / "first")
+    assert model.optimizer.learning_rate.numpy() == 0.5
+    assert len(fit(keras, model, tmp_path / "second")) == 9
+    shutil.rmtree(tmp_path / "first")
+    assert len(fit(keras, model, tmp_path / "first")) == 9
 
 
 def test_a_rate_that_a_callback_set_is_resumed_and_batches_may_be_grouped(keras, tmp_path):
@@ -322,11 +349,13 @@ def test_a_callback_of_the_users_is_not_taken_for_one_of_keras(keras, tmp_path):
     assert fit_beside(keras, tmp_path, [own()], epochs=1)[0] == [0]
 
 
-@pytest.mark.parametrize("append", [False, True])
-def test_a_log_that_a_resume_would_empty_is_warned_of(keras, tmp_path, caplog, append):
-    logger = keras.callbacks.CSVLogger(str(tmp_path / "log.csv"), append=append)
-    fit_beside(keras, tmp_path / "run", [logger], epochs=1)
-    assert any("append=True" in each for each in warnings_in(caplog)) != append
+@pytest.mark.parametrize("is_first", [False, True])
+def test_a_log_is_emptied_by_a_new_fit_and_not_by_a_resume(keras, tmp_path, is_first):
+    (log := tmp_path / "log.csv").write_text("of,another,fit\n")
+    for epochs in 1, 2:
+        logger = keras.callbacks.CSVLogger(str(log))
+        fit_beside(keras, tmp_path / "run", [logger], epochs=epochs, is_first=is_first)
+    assert [row.partition(",")[0] for row in log.read_text().split()] == ["epoch", "0", "1"]
 
 
 @pytest.mark.current

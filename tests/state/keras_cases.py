@@ -243,6 +243,12 @@ def test_a_wrapped_module_keeps_its_buffers():
     assert round_trip(saved, target).module.running_mean.tolist() == [3, 3]
 
 
+@pytest.mark.skipif(keras.backend.backend() == "tensorflow", reason="test_callback.py has these")
+@pytest.mark.parametrize("group", [1, 2])
+def test_a_fit_resumed_in_mid_epoch_equals_an_unbroken_one(tmp_path, group):
+    fitting.check_resuming_in_mid_epoch(keras, tmp_path, (1, 1), group)
+
+
 def test_a_fit_for_a_new_process_to_resume():
     fitting.stop_early(keras, Path(os.environ["FIT_FOLDER"]))
     assert fitting.numbers(Path(os.environ["FIT_FOLDER"], "stopped"))[0] == 3
