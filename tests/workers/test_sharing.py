@@ -340,6 +340,16 @@ def test_nan_on_one_worker_spares_the_checkpoint_before_it(tmp_path, caplog):
     assert "Step 2 has inf or NaN in 'w'" in caplog.text
 
 
+def test_a_tensor_that_always_held_nan_spares_nothing_once_it_differs(tmp_path):
+    def work(rank):
+        with surefoot.Run(tmp_path, distributed=True, keep=1) as run:
+            for step in (1, 2, 3):
+                run.save(step, {"best": np.array([np.nan, step + rank * (step > 1)])})
+
+    on_threads(2, work)
+    assert [each.step for each in surefoot.checkpoints(tmp_path)] == [3]
+
+
 def test_every_worker_renames_casts_and_takes_what_fits(tmp_path):
     def make(rank):
         return {"old": Cut(WHOLE, rank, 2, 0), "head": np.ones(2), "seen": PerWorker(rank + 1)}

@@ -46,10 +46,13 @@ def write_share(team: Team, name: Name, captured: Captured, first: Any = None) -
     shard, layout, checksums, nan = native.write_shard(team.store, file, tensors)
     pieces = layout.pieces(rank, checksums)
     places = captured.share.slices
+    # A copy that comes and goes must not look like a tensor that has just diverged.
+    wholes = {differences.copy_name(key, rank): key for key in unlike}
+    wholes.update((key, whole) for key, (whole, _) in places.items())
     return {
         "shard": shard,
         "pieces": [(*piece[1:6], *places.get(piece.name, (piece.name, None))) for piece in pieces],
-        "nan": [places.get(name, (name, None))[0] for name in nan],
+        "nan": [wholes.get(name, name) for name in nan],
         "entries": captured.share.entries,
         "digest": captured.share.digest,
         "unlike": unlike,
