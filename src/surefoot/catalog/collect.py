@@ -242,8 +242,14 @@ def announced(store: Store, removals: Iterable[Removal]) -> Iterator[None]:
             mark = names.private(names.PRUNING + names.new_id())
             with contextlib.suppress(OSError):
                 write_bytes(store, mark, b"", flush=False)
-                stack.callback(apply, store, [leftover(mark)])
+                stack.callback(_withdraw, store, mark)
         yield
+
+
+def _withdraw(store: Store, mark: str) -> None:
+    apply(store, [leftover(mark)])
+    with contextlib.suppress(OSError):  # It goes only if the mark was all that it held.
+        store.remove_folder(names.PRIVATE)
 
 
 class Outcome(NamedTuple):
