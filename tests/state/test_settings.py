@@ -450,3 +450,34 @@ def test_a_mixed_state_comes_back_equal_or_is_refused_or_names_what_it_leaves_ou
         return
     back = restore(save(captured), {"state": None})["state"]
     assert (spelt(back) == spelt(state)) != bool(captured.omissions)
+
+
+class Span(tuple):
+    def __new__(cls, start, end):
+        return super().__new__(cls, (start, end))
+
+
+class Weighted(collections.namedtuple("Weighted", "start end")):
+    pass
+
+
+@pytest.mark.parametrize("cls", [Span, Weighted])
+def test_the_attributes_of_a_subclass_of_tuple_come_back(cls, caplog):
+    saved, target = cls(1, [2]), cls(0, [0])
+    saved.weight, saved.sums, saved.last = 0.5, np.arange(3), saved[1]
+    target.weight, target.log = 0.0, print
+    checkpoint = checkpoint_of({"span": saved})
+    filled, made = (checkpoint.load({"span": each})["span"] for each in (target, None))
+    assert type(filled) is type(made) is cls
+    assert filled.log is print
+    for back in filled, made, checkpoint.load()["span"]:
+        assert (back, back.weight, back.sums.tolist()) == (saved, 0.5, [0, 1, 2])
+        assert back.last is back[1]
+    assert not warnings_in(caplog)
+
+
+def test_a_built_in_structures_fields_are_no_attributes(caplog):
+    when = dt.datetime(2020, 1, 2).timetuple()
+    assert checkpoint_of({"when": when}).load({"when": when})["when"] == tuple(when)
+    assert "attribute" not in caplog.text
+    assert "the class of a struct_time" in caplog.text

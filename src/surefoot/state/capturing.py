@@ -264,7 +264,7 @@ class _Walk:
                 more = self._attributes(value, entries, place)
             for name in containers.unsaved_attributes(value, kind):
                 self._omit(f"the attribute {quoted(name)} of {type(value).__name__}", place)
-            if kind == "tuple":
+            if kind == "tuple" and not more:
                 self._omit(f"the class of a {type(value).__name__}", place)
         if kind == "list" and not more:
             return items

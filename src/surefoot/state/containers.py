@@ -21,7 +21,7 @@ SEQUENCES = ("list", "tuple", "deque")
 MAPPINGS = ("dict", "OrderedDict", "Counter", "defaultdict", "Namespace", "SimpleNamespace")
 RECORDS = ("namedtuple", "dataclass")
 # The attributes that a subclass adds to one of these are saved with it.
-SUBCLASSED = ("list", "deque", "dict", "OrderedDict", "Counter", "defaultdict")
+SUBCLASSED = (*SEQUENCES, "namedtuple", "dict", "OrderedDict", "Counter", "defaultdict")
 
 NAMESPACES = {"Namespace": argparse.Namespace, "SimpleNamespace": types.SimpleNamespace}
 
@@ -67,13 +67,13 @@ def entries(value: Any, kind: str) -> dict[Any, Any]:
 
 
 def unsaved_attributes(value: Any, kind: str) -> list[str]:
-    """What a subclass adds to a tuple, or a registered dataclass to its fields."""
+    """What a registered dataclass, or one that is also a dict, adds to its fields."""
     if kind == "pytree":
         return list(records.extras(value)) if dataclasses.is_dataclass(value) else []
     keys = value if isinstance(value, dict) else ()
     if kind == "dataclass":
         return [str(key) for key in keys if key not in value.__dataclass_fields__]
-    return list(records.extras(value)) if isinstance(value, tuple) else []
+    return []
 
 
 def check_size(state: Any, place: Place) -> None:

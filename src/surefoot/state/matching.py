@@ -395,7 +395,7 @@ class Plan:
         steps.update({key: step for key, step in more.items() if step})
         if whole and owner and owner.fills_gaps:
             steps = {key: step for key, step in steps.items() if step}
-        is_subclass = kind in containers.SUBCLASSED and type(target) not in (dict, list)
+        is_subclass = kind in containers.SUBCLASSED and type(target) not in (dict, list, tuple)
         attributes = node.attributes or Branch("dict", {})
         added: dict[str, Step | None] = {}
         if is_subclass or node.attributes:
@@ -414,6 +414,8 @@ class Plan:
             if containers.may_copy(target, kind):
                 self._flush()
             value = containers.refill(target, kind, items, in_place=owner is None)
+            if node.attributes and isinstance(target, tuple):
+                value = records.tuple_like(target, value)
             own = {name: step() for name, step in added.items() if step}
             own |= {name: items[key] for name, key in attributes.aliases.items() if key in items}
             for name, item in own.items():

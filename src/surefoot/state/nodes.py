@@ -52,7 +52,7 @@ class Branch:
     make: Callable[[dict[Any, Any]], Any] = dict
     metadata: Any = None
     stand_in: str | None = None  # the class of a pickled object, which was never imported
-    attributes: Branch | None = None  # those of a subclass of a list or a dict
+    attributes: Branch | None = None  # those of a subclass of a built-in container
 
     @property
     def extras(self) -> tuple[str, ...]:

@@ -69,7 +69,7 @@ class Maker:
 
 
 class Subclass:
-    """Given its attributes, it gives a function from a list or a dict to one that has them too."""
+    """Given its attributes, it gives a function from a container to one that has them too."""
 
     def __init__(self, where: Any, names: tuple[str, ...], aliases: dict[str, Any]) -> None:
         (self._module, self._name), self.extras, self.aliases = where, names, aliases
@@ -96,22 +96,30 @@ class Subclass:
     def _make(self, cls: Any, attributes: dict[str, Any], value: Any) -> Any:
         """Only the methods of the built-in class are called."""
         base: Any = type(value)
-        made = base.__new__(cls)
+        made = tuple.__new__(cls, value) if isinstance(value, tuple) else base.__new__(cls)
         if base is collections.defaultdict:
             base.__init__(made, value.default_factory)
         if isinstance(value, dict):
             for key, item in value.items():
                 base.__setitem__(made, key, item)
-        else:
+        elif not isinstance(value, tuple):
             base.__init__(made, value, *[value.maxlen] if base is collections.deque else ())
-        shared = {name: value[key] for name, key in self.aliases.items() if _has(value, key)}
+        keys = getattr(base, "_fields", range(len(value)))
+        items = value if isinstance(value, dict) else dict(zip(keys, value))
+        shared = {name: items[key] for name, key in self.aliases.items() if key in items}
         for name, item in (attributes | shared).items():
             set_attribute(made, name, item)
         return made
 
 
-def _has(container: Any, key: Any) -> bool:
-    return key in (container if isinstance(container, dict) else range(len(container)))
+def tuple_like(target: Any, items: Any) -> Any:
+    """The tuple `items` with the class and the attributes of `target`, if that can have any."""
+    if not type(target).__dictoffset__:
+        return items
+    with contextlib.suppress(TypeError):  # A class that is written in C may refuse.
+        items = tuple.__new__(type(target), items)
+        vars(items).update(vars(target))
+    return items
 
 
 @functools.lru_cache(256)
@@ -148,7 +156,8 @@ def extras(record: Any) -> dict[str, Any]:
     """A dataclass's attributes that are not fields, or a container's that are not its items."""
     cls: Any = type(record)
     found = dict(record.__dict__) if cls.__dictoffset__ else {}
-    for name in _slots(cls):
+    # A tuple has no slots. What looks like them, as in `time.struct_time`, are its items.
+    for name in () if isinstance(record, tuple) else _slots(cls):
         with contextlib.suppress(AttributeError):
             found[name] = getattr(record, name)
     if not dataclasses.is_dataclass(record):
