@@ -481,3 +481,17 @@ def test_a_built_in_structures_fields_are_no_attributes(caplog):
     assert checkpoint_of({"when": when}).load({"when": when})["when"] == tuple(when)
     assert "attribute" not in caplog.text
     assert "the class of a struct_time" in caplog.text
+
+
+def test_attributes_that_repeat_a_dicts_items_follow_them():
+    class Config(dict):
+        def __init__(self, **items):
+            super().__init__(items)
+            vars(self).update(items)
+
+    saved, target = Config(rate=0.5, epoch=7), Config(rate=1.0, epoch=0)
+    saved.epoch = 8
+    for each in saved, target:
+        each[3] = vars(each)[3] = None  # No attribute can have such a name.
+    checkpoint_of({"config": saved}).load({"config": target})
+    assert (target, target.rate, target.epoch) == (saved, 0.5, 8)

@@ -413,10 +413,14 @@ class Plan:
                 items = records.with_aliases(items, node.aliases)
             if containers.may_copy(target, kind):
                 self._flush()
+            repeated = records.repeated_items(target) if is_subclass else []
             value = containers.refill(target, kind, items, in_place=owner is None)
             if node.attributes and isinstance(target, tuple):
                 value = records.tuple_like(target, value)
-            own = {name: step() for name, step in added.items() if step}
+            own = {
+                name: dict.get(value, name) for name in repeated if dict.__contains__(value, name)
+            }
+            own |= {name: step() for name, step in added.items() if step}
             own |= {name: items[key] for name, key in attributes.aliases.items() if key in items}
             for name, item in own.items():
                 if records.can_hold(value, name):

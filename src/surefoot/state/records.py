@@ -171,6 +171,14 @@ def extras(record: Any) -> dict[str, Any]:
     return {k: v for k, v in found.items() if k not in fields and not k.startswith("__")}
 
 
+def repeated_items(container: Any) -> list[str]:
+    """The keys whose items a dict also has as attributes, which are not saved a second time."""
+    if not (isinstance(container, dict) and type(container).__dictoffset__):
+        return []
+    own = (item for item in vars(container).items() if type(item[0]) is str)
+    return [name for name, value in own if dict.get(container, name, STALE) is value]
+
+
 @functools.lru_cache(256)
 def _field_names(cls: Any) -> frozenset[str]:
     return frozenset(field.name for field in dataclasses.fields(cls))
