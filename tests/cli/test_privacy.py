@@ -48,6 +48,15 @@ def test_a_copy_is_as_private_as_its_source(tmp_path, command, usual_umask, way,
     assert holder.stat().st_mode & 0o777 == mode
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no modes")
+def test_files_that_only_their_folder_kept_private_stay_private(tmp_path, command, usual_umask):
+    with surefoot.Run(source := tmp_path / "run") as run:
+        run.save(7, {"w": np.ones(4)})
+    source.chmod(0o750)
+    command("cp", source, tmp_path / "copy")
+    assert {file.stat().st_mode & 0o777 for file in tmp_path.glob("copy/ckpt*")} == {0o640}
+
+
 @pytest.mark.parametrize("url", URLS, ids=range(len(URLS)))
 def test_a_url_that_is_refused_is_not_repeated_with_its_secret(command, monkeypatch, caplog, url):
     monkeypatch.setitem(sys.modules, "surefoot.storage.bucket", None)  # No client can be made.

@@ -22,7 +22,9 @@ def no_more_open_than(source: Store, names: Iterable[str]) -> Iterator[None]:
     """Files that a store makes within the block give others only what all of these files do."""
     allowed = mode.get()
     for name in () if source.is_remote or sys.platform == "win32" else names:
-        allowed &= _mode_of(source.locate(name))
+        path = source.locate(name)
+        # Those who may not enter the file's folder have no access, whatever its own mode says.
+        allowed &= _mode_of(path) & (_mode_of(os.path.dirname(path)) & 0o111) * 7
     token = mode.set(allowed | _OWNERS)
     try:
         yield
