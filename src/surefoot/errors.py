@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from surefoot._text import redacted
-
 
 class SurefootError(Exception):
     """The base of Surefoot's own errors. The message is the reason, followed by the remedy.
@@ -23,8 +21,11 @@ class SurefootError(Exception):
         holders: tuple[str, ...] = (),
     ) -> None:
         self.reason = str(args[-1]) if args else ""
-        self.path = redacted(path) if isinstance(path, str) else path
-        self.remedy, self.holders = remedy, holders
+        if isinstance(path, str) and ("@" in path or "=" in path):
+            from surefoot._text import redacted  # At the top it would slow every protected start.
+
+            path = redacted(path)
+        self.path, self.remedy, self.holders = path, remedy, holders
         super().__init__(*([f"{self.reason} {remedy}"] if remedy else args))
 
 
