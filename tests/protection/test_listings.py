@@ -1,6 +1,7 @@
 """A protected script never trips over what is aside or unfinished."""
 
 import os
+import sys
 
 import pytest
 from support.scripts import protected, said
@@ -105,3 +106,29 @@ def test_a_sealed_file_that_the_script_replaces_in_any_way_is_no_damage(tmp_path
         print(*sets.sealed_names(sets.require("out")))
     """
     assert said(protected(code, tmp_path)) == "d.bin"
+
+
+@pytest.mark.parametrize("names", ["os.listdir('out')", "[e.name for e in os.scandir('out')]"])
+def test_a_listing_finishes_a_save_that_was_killed_between_its_renames(tmp_path, names):
+    """A script that found the folder empty would start over."""
+    saver = """
+        import os, pathlib, sys
+        from surefoot.protection import sets
+
+        def save(text):
+            def write(to):
+                os.makedirs(to, exist_ok=True)
+                for name in "ab":
+                    pathlib.Path(to, name).write_text(text)
+
+            sets.save_staged("out", None, write, files=["?"], needs=["a"])
+
+        save("old")
+        is_arrival = lambda event, args: event == "os.rename" and args[1][-2:] in ("/a", "\\\\a")
+        sys.addaudithook(lambda event, args: is_arrival(event, args) and os._exit(9))
+        save("new")
+    """
+    assert protected(saver, tmp_path).returncode == 9
+    assert not (tmp_path / "out/a").exists()
+    reader = f"import os; print(*sorted({names}), open('out/b').read())"
+    assert said(protected(reader, tmp_path)) == ".surefoot-seal a b new"

@@ -83,7 +83,8 @@ def _start(start: Callable[..., None], accelerator: Any, *args: Any, **kwargs: A
     with contextlib.suppress(OSError, SurefootError), outage.never_waiting():
         numbered = _numbered(parent) if (parent := _numbered_in(accelerator)) else []
         for folder in [*_folders_in(project), *numbered]:
-            is_empty = folder in numbered and not os.listdir(folder)
+            # Listing a folder also finishes a save there that is committed.
+            is_empty = not os.listdir(folder) and folder in numbered
             if is_empty or sets.is_only_begun(folder):
                 real = os.path.realpath(folder)
                 listing.unfinished.setdefault(os.path.basename(real), set()).add(real)

@@ -22,7 +22,7 @@ unfinished: dict[str, set[str]] = {}
 # Each is told of a folder that the script is about to list.
 watchers: list[Callable[[Any], None]] = []
 
-_SEAL, _UNSEALED = ".surefoot-seal", ".surefoot-unsealed"
+_SEAL, _UNSEALED, _JOURNAL = ".surefoot-seal", ".surefoot-unsealed", ".surefoot-ready"
 
 _this_thread = _thread._local()
 
@@ -57,6 +57,23 @@ def _is_still_unfinished(folder: str) -> bool:
         return False
 
 
+def _has_finished_a_save(folder: Any, name: Any) -> bool:
+    """A kill between a committed save's renames would make its folder look empty to the script."""
+    if isinstance(folder, int) or getattr(_this_thread, "sees_all", False):
+        return False
+    path = os.fsdecode(folder or ".")
+    if not os.access(os.path.join(path, os.fsdecode(name), _JOURNAL), os.F_OK):
+        return False
+    try:
+        from surefoot.protection import destinations
+        from surefoot.protection.stage import recovery
+
+        recovery.recover(destinations.absolute(path), again=True)
+    except (OSError, ImportError):  # The load that follows reports a fault of the storage.
+        return False
+    return True
+
+
 def _announce(folder: Any) -> None:
     for watcher in watchers:
         watcher(folder)
@@ -65,26 +82,39 @@ def _announce(folder: Any) -> None:
 class _ListDir(Replacement):
     def __call__(self, path: Any = None) -> list[Any]:
         _announce(path)
-        return [name for name in self.__wrapped__(path) if not _is_hidden(path, name)]
+        names = self.__wrapped__(path)
+        if not (hidden := {name for name in names if _is_hidden(path, name)}):
+            return list(names)
+        if any(_has_finished_a_save(path, name) for name in hidden):
+            names = self.__wrapped__(path)
+        return [name for name in names if not _is_hidden(path, name)]
 
 
 class _ScanDir(Replacement):
     def __call__(self, path: Any = None) -> _Entries:
         _announce(path)
-        return _Entries(path, self.__wrapped__(path))
+        return _Entries(path, self.__wrapped__)
 
 
 class _Entries:
-    def __init__(self, folder: Any, entries: Any) -> None:
-        self._folder, self._entries = folder, entries
+    def __init__(self, folder: Any, scan: Callable[[Any], Any]) -> None:
+        self._folder, self._scan, self._entries = folder, scan, scan(folder)
+        self._met: set[Any] = set()
 
     def __iter__(self) -> _Entries:
         return self
 
     def __next__(self) -> Any:
         for entry in self._entries:
+            if entry.name in self._met:
+                continue
+            self._met.add(entry.name)
             if not _is_hidden(self._folder, entry.name):
                 return entry
+            if _has_finished_a_save(self._folder, entry.name):
+                self._entries.close()
+                self._entries = self._scan(self._folder)
+                return next(self)
         raise StopIteration
 
     def __enter__(self) -> _Entries:
