@@ -1,7 +1,6 @@
 """A protected script never trips over what is aside or unfinished."""
 
 import os
-import sys
 
 import pytest
 from support.scripts import protected, said
