@@ -427,3 +427,32 @@ def test_a_file_that_is_saved_again_in_a_subfolder_leaves_the_seal_above(tmp_pat
     forget_checks()
     sets.require_file(path)
     assert [*sets.sealed_names(str(tmp_path))] == ["b.bin"]
+
+
+def hiding_from_listings(monkeypatch, is_hidden):
+    """As on a mount whose listing of one folder lags."""
+    scan = local.SYSTEM.scan
+
+    def lagging(folder):
+        found = scan(folder).items()
+        return {name: info for name, info in found if not is_hidden(os.path.join(folder, name))}
+
+    monkeypatch.setattr(local.SYSTEM, "scan", lagging)
+
+
+def test_a_new_file_that_is_not_listed_yet_is_not_replaced_by_the_earlier_one(
+    tmp_path, monkeypatch
+):
+    save(tmp_path, OLD)
+    with sets.writing(tmp_path, "test"):
+        write(tmp_path, NEW)
+        hiding_from_listings(monkeypatch, lambda path: path == str(tmp_path / "sub/c.json"))
+    assert held(tmp_path) == OLD | NEW
+
+
+def test_an_earlier_file_that_is_not_listed_yet_is_not_deleted(tmp_path, monkeypatch):
+    save(tmp_path, OLD)
+    cut_off(tmp_path, lambda: write(tmp_path, NEW))
+    hiding_from_listings(monkeypatch, lambda path: "previous" in path and path.endswith("a.bin"))
+    sets.accept(str(tmp_path))
+    assert OLD["a.bin"] in [path.read_bytes() for path in tmp_path.rglob("a.bin")]

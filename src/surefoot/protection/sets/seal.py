@@ -66,6 +66,8 @@ class Save:
         folder.catch_up()
         found = patterns.matching(folder, self._wanted)
         moved = {*marker.before} - self.unmoved
+        # A listing may lag, and an earlier file must not be put back over a new one.
+        found |= {name: info for name in moved - found.keys() if (info := folder.find(name))}
         written = [n for n, info in found.items() if n in moved or info != self._stamps.get(n)]
         sealed = {name: claimed[name] for name in written if name in claimed}
         sealed |= flush_and_checksum(folder, [name for name in written if name not in claimed])
@@ -226,7 +228,10 @@ def _set_previous_aside(folder: LocalStore) -> None:
             for name in patterns.matching(folder.child(previous), ["**"]):
                 source = folder.locate(f"{previous}/{name}")
                 disposal.set_aside(folder.locate(name), disposal.EARLIER, source=source)
-            disposal.delete_own(folder.locate(previous))
+            # Only empty folders go, since the listing may have missed a file.
+            for name, is_folder in [*folder.walk(previous), ("", True)]:
+                if is_folder:
+                    disposal.delete_if_empty(folder.child(previous).locate(name))
 
 
 def _unseal(folder: LocalStore) -> None:
