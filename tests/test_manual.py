@@ -14,7 +14,7 @@ from support.forking import having_imported
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
-    page.name: page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    page.name: page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
 }
 # What would wait for ever or for an answer, or lies outside the test's folder.
 STAND_INS = {
