@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 from surefoot._logging import log
+from surefoot.run.loader_workers import sparing_loader_workers
 from surefoot.storage import outages
 
 
@@ -27,6 +28,9 @@ class StopSignals:
         self._warned = self._is_overhearing = False
         self._overhearing = contextlib.ExitStack()
         self._held_back: BaseException | None = None
+        # A loop starts its loader's workers before it first reads the flag.
+        self._sparing = contextlib.ExitStack()
+        self._sparing.enter_context(sparing_loader_workers(is_listening=False))
 
     def is_ending(self) -> bool:
         """Whether the process has no time left to wait for its storage. Asked in an outage."""
@@ -43,6 +47,7 @@ class StopSignals:
             return
         if _is_main():
             self._active = True
+            self._sparing.enter_context(sparing_loader_workers())
             for number in outages.PREEMPTIONS:
                 # None stands for a handler that was not set from Python, which cannot be called.
                 self._earlier[number] = signal.getsignal(number) or signal.SIG_DFL
@@ -57,6 +62,7 @@ class StopSignals:
     def restore(self) -> BaseException | None:
         """Puts the earlier handlers back, and returns what one of them raised meanwhile."""
         self._active = False
+        self._sparing.close()
         if _is_main():
             for number, earlier in self._earlier.items():
                 if signal.getsignal(number) == self._handle:  # Else someone chains to this one.
