@@ -11,7 +11,14 @@ from surefoot._text import quoted
 from surefoot._zipping import zip_exactly
 
 # Each option of `surefoot run`, with the number of values that follow it.
-_OWN_OPTIONS = {"--warn-only": 0, "--patience": 1, "--mirror": 2, "-h": 0, "--help": 0}
+_OWN_OPTIONS = {
+    "--resume": 0,
+    "--warn-only": 0,
+    "--patience": 1,
+    "--mirror": 2,
+    "-h": 0,
+    "--help": 0,
+}
 
 
 class Command(TyperCommand):
@@ -31,6 +38,12 @@ class Command(TyperCommand):
 
 def run(
     command: Annotated[list[str], typer.Argument(metavar="(SCRIPT | -m MODULE) [ARGS]...")],
+    resume: Annotated[
+        bool,
+        typer.Option(
+            "--resume", help="Have Trainer or Lightning go on from its newest checkpoint."
+        ),
+    ] = False,
     warn_only: Annotated[
         bool, typer.Option("--warn-only", help="Warn of a doubtful flag or path; do not stop.")
     ] = False,
@@ -70,6 +83,8 @@ def run(
             launcher.set_patience(patience)
         except ValueError as error:
             raise typer.BadParameter(str(error)) from None
+    if resume:
+        launcher.set_resume(True)
     if mirror:
         from surefoot.protection.mirror import supervising
 

@@ -22,7 +22,10 @@ _is_protected = False
 
 
 def protect(
-    *, patience: float | None = None, mirror: Mapping[Any, PathArgument] | None = None
+    *,
+    patience: float | None = None,
+    mirror: Mapping[Any, PathArgument] | None = None,
+    resume: bool | None = None,
 ) -> None:
     """Does what `surefoot run` does, for this process and the Python processes that it starts.
 
@@ -34,6 +37,8 @@ def protect(
         mirror: For each local folder, a second folder or a bucket. What the local one lacks is
             brought back before this returns, and what the script saves is then copied there.
             Naming the same pair again waits until the mirror has caught up.
+        resume: Whether a Trainer, or a Lightning `fit`, that is given no checkpoint goes on from
+            the newest that verifies in its own folder. Only the first for each folder does.
 
     Raises:
         PathError: A mirror cannot be reached, or both it and its local folder have changed.
@@ -45,9 +50,11 @@ def protect(
 
     if patience is not None:
         launcher.set_patience(patience)
+    if resume is not None:
+        launcher.set_resume(resume)
     if not _is_protected:
         _is_protected = True
-        atexit.register(_finish)
+        atexit.register(finish)
         hooks.install()
     launcher.protect_children(warn_only=launcher.warn_only())
     if mirror is not None:
@@ -61,7 +68,7 @@ def protect(
         rescue.take_back_all()
 
 
-def _finish() -> None:
+def finish() -> None:
     """This is registered early, so that it runs after the script's own handlers, which may save."""
     if module := sys.modules.get("surefoot.protection.session"):
         module.session.finish()

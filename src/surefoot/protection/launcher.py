@@ -9,12 +9,22 @@ import sys
 
 VARIABLE = "SUREFOOT_PROTECT"  # boot/sitecustomize.py reads it
 _PATIENCE = "SUREFOOT_PATIENCE"
+_RESUME = "SUREFOOT_RESUME"
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 MIRRORS = "SUREFOOT_MIRRORS"  # tells the script's children what is being mirrored already
 
 
 def warn_only() -> bool:
     return os.environ.get(VARIABLE) == "warn"
+
+
+def resumes() -> bool:
+    return bool(os.environ.get(_RESUME))
+
+
+def set_resume(resume: bool) -> None:
+    """Sets it for this process and for those that it starts."""
+    os.environ[_RESUME] = "1" if resume else ""
 
 
 def patience() -> float:
@@ -62,6 +72,17 @@ def run_python(arguments: list[str], *, warn_only: bool) -> int:
         _end_with_this_process(child.pid)
         status = child.wait()
         return status - (1 << 32) if status >= 1 << 31 else status  # `exit` takes it signed.
+
+
+def die_of(number: int) -> int:
+    """Ends by that signal. A container's first process cannot, and gets a shell's code for it."""
+    import contextlib
+    import signal
+
+    with contextlib.suppress(OSError, ValueError):
+        signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)
+    return 128 + number
 
 
 if sys.platform == "win32":

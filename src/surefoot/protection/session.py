@@ -42,6 +42,10 @@ class Session:
         self.verified_files: dict[tuple[str, str], FileInfo] = {}
         self.sealed: dict[str, dict[str, FileInfo]] = {}
 
+        # The folders that a trainer has been started on, and whether a search has begun its trials.
+        self.trained_into: set[str] = set()
+        self.is_searching = False
+
         self.is_preempted = False
         # Each checkpoint that the script has saved or loaded, the latest last, with what
         # tells whether its files have changed since. That is None where it could not be seen.

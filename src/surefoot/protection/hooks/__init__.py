@@ -10,13 +10,16 @@ LIBRARIES = {
     "flags": ("absl",),
     "keras": ("keras", "tf_keras"),
     "lightning": ("lightning", "lightning_fabric", "pytorch_lightning"),
+    "optuna": ("optuna",),
     "safetensors": ("safetensors",),
     "tensorflow": ("tensorflow", "tensorflow_estimator"),
     "tensorflow_hub": ("tensorflow_hub",),
     "torch": ("torch",),
     "torch_distributed": ("torch",),
+    "torchrun": ("torch",),
     "xgboost": ("xgboost",),
     "transformers": ("huggingface_hub", "peft", "transformers"),
+    "transformers_preemption": ("transformers",),
 }
 
 

@@ -74,11 +74,8 @@ if sys.platform != "win32":
         return False
 
     def _die_of(number: int) -> int:
-        """Ends as the script did. A container's first process cannot, and gives a shell's code."""
+        """Ends as the script did."""
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # It would replace the script's own core.
-        with contextlib.suppress(OSError):
-            signal.signal(number, signal.SIG_DFL)
-        os.kill(os.getpid(), number)
-        return 128 + number
+        return launcher.die_of(number)

@@ -1,4 +1,4 @@
-"""Lightning and Fabric, under both of their package names."""
+"""How Lightning and Fabric save, link, delete and load their checkpoints."""
 
 from __future__ import annotations
 
@@ -24,33 +24,33 @@ if TYPE_CHECKING:
 _WANTS_LAST = "_surefoot_wants_last"  # an attribute of a Trainer
 
 
-def _fabric(module: str) -> tuple[str, str]:
+def in_fabric(module: str) -> tuple[str, str]:
     return f"lightning.fabric.{module}", f"lightning_fabric.{module}"
 
 
-def _trainer(module: str) -> tuple[str, str]:
+def in_trainer(module: str) -> tuple[str, str]:
     return f"lightning.pytorch.{module}", f"pytorch_lightning.{module}"
 
 
-@patching.on_import(*_fabric("utilities.cloud_io"), protects="Lightning's checkpoints")
+@patching.on_import(*in_fabric("utilities.cloud_io"), protects="Lightning's checkpoints")
 def _cloud_io(module: ModuleType) -> None:
     patching.intercept(module, "_atomic_save", _save, "checkpoint", "filepath")
     patching.intercept(module, "_load", _load, "path_or_url")
 
 
-@patching.on_import(*_fabric("plugins.io.torch_io"), protects="Lightning's use of held files")
+@patching.on_import(*in_fabric("plugins.io.torch_io"), protects="Lightning's use of held files")
 def _torch_io(module: ModuleType) -> None:
     patching.map_argument(module.TorchCheckpointIO, "load_checkpoint", "path", _readable)
     patching.intercept(module.TorchCheckpointIO, "save_checkpoint", _save_with_folder, "path")
     patching.intercept(module.TorchCheckpointIO, "remove_checkpoint", _remove, "path")
 
 
-@patching.on_import(*_trainer("plugins.io.async_plugin"), protects="AsyncCheckpointIO's pruning")
+@patching.on_import(*in_trainer("plugins.io.async_plugin"), protects="AsyncCheckpointIO's pruning")
 def _async_plugin(module: ModuleType) -> None:
     patching.replace(module.AsyncCheckpointIO, "remove_checkpoint", _remove_after_saves)
 
 
-@patching.on_import(*_trainer("callbacks.model_checkpoint"), protects="ModelCheckpoint")
+@patching.on_import(*in_trainer("callbacks.model_checkpoint"), protects="ModelCheckpoint")
 def _model_checkpoint(module: ModuleType) -> None:
     callback = module.ModelCheckpoint
     patching.intercept(callback, "_find_last_checkpoints", _note_search, "trainer")
@@ -61,21 +61,25 @@ def _model_checkpoint(module: ModuleType) -> None:
 
 
 @patching.on_import(
-    *_trainer("trainer.connectors.checkpoint_connector"), protects='ckpt_path="last"'
+    *in_trainer("trainer.connectors.checkpoint_connector"), protects='ckpt_path="last"'
 )
 def _connector(module: ModuleType) -> None:
     patching.intercept(module._CheckpointConnector, "resume_start", _resume, "checkpoint_path")
     patching.intercept(module._CheckpointConnector, "_select_ckpt_path", _forget_search)
 
 
-def _local(path: object) -> str | None:
+def model_checkpoints(trainer: Any) -> list[Any]:
+    return [each for each in trainer.checkpoint_callbacks if hasattr(each, "save_last")]
+
+
+def local_path(path: object) -> str | None:
     """Where fsspec would go, which expands `~`. None for a URL or a chain of them."""
     text = destinations.local_text(path)
     return destinations.absolute(os.path.expanduser(text)) if text and "::" not in text else None
 
 
 def _save_with_folder(call: patching.Call) -> Any:
-    if not (path := _local(call["path"])):
+    if not (path := local_path(call["path"])):
         return call()
 
     def attempt() -> Any:
@@ -89,7 +93,7 @@ def _save_with_folder(call: patching.Call) -> Any:
 
 def _save(call: patching.Call) -> Any:
     """Lightning's own way leads through the temporary folder, and swallows a refusal."""
-    if not (path := _local(call["filepath"])):
+    if not (path := local_path(call["filepath"])):
         return call()
     # Through a buffer, as in Lightning: PyTorch would record a file's name, and hide its errors.
     sys.modules["torch"].save(call["checkpoint"], buffer := io.BytesIO())
@@ -110,7 +114,7 @@ def _save(call: patching.Call) -> Any:
 
 
 def _remove(call: patching.Call) -> Any:
-    disk, path = session.disk, _local(call["path"])
+    disk, path = session.disk, local_path(call["path"])
     if not path or disk.is_link(path) or disk.is_folder(path):
         return call()
     with session.backlog.lock:
@@ -147,7 +151,11 @@ def _link(checkpoint: str, link: str) -> None:
 
 
 def _link_on_rank_0(call: patching.Call) -> Any:
-    trainer, checkpoint, link = call["trainer"], _local(call["filepath"]), _local(call["linkpath"])
+    trainer, checkpoint, link = (
+        call["trainer"],
+        local_path(call["filepath"]),
+        local_path(call["linkpath"]),
+    )
     if not (trainer.is_global_zero and checkpoint and link) or checkpoint == link:
         return call()
     if session.disk.is_real_folder(link):
@@ -158,8 +166,8 @@ def _link_on_rank_0(call: patching.Call) -> Any:
 
 def _relink_first(call: patching.Call) -> Any:
     """ModelCheckpoint deletes what `last.ckpt` leads to, and only then moves the link on."""
-    callback, doomed = call["self"], _local(call["filepath"])
-    link, newest = _local(callback.last_model_path), _local(callback._last_checkpoint_saved)
+    callback, doomed = call["self"], local_path(call["filepath"])
+    link, newest = local_path(callback.last_model_path), local_path(callback._last_checkpoint_saved)
     if not (call["trainer"].is_global_zero and doomed and link and newest) or link == doomed:
         return call()
     if session.disk.is_link(link) and os.path.realpath(link) == os.path.realpath(doomed):
@@ -168,7 +176,7 @@ def _relink_first(call: patching.Call) -> Any:
 
 
 def _readable(path: Any) -> Any:
-    whole = _local(path)
+    whole = local_path(path)
     return found if whole and (found := recovery.readable(whole)) != whole else path
 
 
@@ -179,10 +187,10 @@ def _load(call: patching.Call) -> Any:
         return call(path_or_url=given)
     except DamagedError as damage:
         good = None
-        if path := _local(given):
+        if path := local_path(given):
             with contextlib.suppress(OSError):  # The damage is what the script needs to hear of.
-                beside = _checkpoints_in([os.path.dirname(path)], os.path.splitext(path)[1])
-                good, _ = _newest_good(beside)
+                beside = checkpoints_in([os.path.dirname(path)], os.path.splitext(path)[1])
+                good, _ = newest_good(beside)
         if not good:
             raise
         remedy = f"The newest good checkpoint beside it is {quoted(good)}."
@@ -205,7 +213,7 @@ def _verify(path: str) -> None:
                 raise
 
 
-def _checkpoints_in(folders: Iterable[str], suffix: str) -> list[Entry]:
+def checkpoints_in(folders: Iterable[str], suffix: str) -> list[Entry]:
     """Lightning's, and what may have been. They are in its order, which is by time."""
     from surefoot.catalog.scan import Catalog
 
@@ -218,7 +226,7 @@ def _checkpoints_in(folders: Iterable[str], suffix: str) -> list[Entry]:
     return sorted(found, key=lambda entry: (entry.modified, entry.about.step))
 
 
-def _newest_good(entries: list[Entry]) -> tuple[str | None, list[DamagedError]]:
+def newest_good(entries: list[Entry]) -> tuple[str | None, list[DamagedError]]:
     from surefoot.catalog.scan import Catalog
 
     found, damaged = Catalog.newest_among([entry.path for entry in entries], _verify)
@@ -227,7 +235,7 @@ def _newest_good(entries: list[Entry]) -> tuple[str | None, list[DamagedError]]:
 
 def _note_search(call: patching.Call) -> Any:
     setattr(call["trainer"], _WANTS_LAST, True)
-    if not (folder := _local(call["self"].dirpath)):
+    if not (folder := local_path(call["self"].dirpath)):
         return call()
 
     def search() -> Any:
@@ -262,11 +270,11 @@ def _resume(call: patching.Call) -> Any:
 
 def _instead_of(picked: Any, trainer: Any) -> str | None:
     """The checkpoint to resume from, unless it is the one that Lightning has picked."""
-    last = _local(picked)
+    last = local_path(picked)
     if picked and not last:
         return None
-    callbacks = [each for each in trainer.checkpoint_callbacks if hasattr(each, "save_last")]
-    folders = {_local(each.dirpath) for each in callbacks} | {last and os.path.dirname(last)}
+    callbacks = model_checkpoints(trainer)
+    folders = {local_path(each.dirpath) for each in callbacks} | {last and os.path.dirname(last)}
     local = sorted(filter(None, folders))
     problems = [problem for folder in local for problem in _broken_links(folder, callbacks[0])]
     try:
@@ -276,10 +284,10 @@ def _instead_of(picked: Any, trainer: Any) -> str | None:
         problems.append(damage.reason)
     if not problems:
         return None
-    entries = _checkpoints_in(local, callbacks[0].FILE_EXTENSION)
+    entries = checkpoints_in(local, callbacks[0].FILE_EXTENSION)
     if trainer.state.fn == "fit":
         entries = [e for e in entries if not e.summary or "trainer.fit" in e.summary.resume]
-    good, damaged = _newest_good(entries)
+    good, damaged = newest_good(entries)
     reasons = " ".join(dict.fromkeys([*problems, *(damage.reason for damage in damaged)]))
     if not (last or entries):
         return None  # Only a link is left, and Lightning has said that it starts over.

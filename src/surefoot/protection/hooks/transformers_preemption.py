@@ -1,0 +1,131 @@
+"""Trainer saves when the job is given notice, and goes on from there under `--resume`."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from surefoot._text import quoted
+from surefoot.protection import notice, patching, resume, sets
+from surefoot.protection.hooks import transformers
+from surefoot.protection.patching import Call
+
+
+class _Training:
+    """One call to `train` that saves checkpoints."""
+
+    def __init__(self, trainer: Any, trial: Any, given: notice.Notice) -> None:
+        self.trainer, self.trial, self.notice = trainer, trial, given
+        self.step = -1  # the last that has ended
+        self.is_saved = self.is_ending_step = self.has_saved_in_evaluation = False
+
+    def save(self) -> None:
+        trainer = self.trainer
+        trainer._save_checkpoint(trainer.model_wrapped, self.trial)
+        handler = trainer.callback_handler
+        trainer.control = handler.on_save(trainer.args, trainer.state, trainer.control)
+
+
+_training: contextvars.ContextVar[_Training | None] = contextvars.ContextVar("train", default=None)
+
+
+@patching.on_import("transformers.trainer", protects="Trainer's save on notice, and --resume")
+def _trainer(module: ModuleType) -> None:
+    patching.intercept(module.Trainer, "_maybe_log_save_evaluate", _end_step)
+    patching.intercept(module.CallbackHandler, "on_prediction_step", _end_evaluation_step)
+    patching.intercept(module.CallbackHandler, "on_save", _note_save)
+    patching.intercept(module.Trainer, "train", _train, "resume_from_checkpoint", "trial")
+
+
+def _train(call: Call) -> Any:
+    trainer = call["self"]
+    arguments, workers = trainer.args, transformers._workers(trainer)
+    found = None
+    is_due = call["trial"] is None and resume.is_due(arguments.output_dir)
+    if is_due and not call["resume_from_checkpoint"]:
+        saved = transformers._checkpoints(arguments.output_dir)
+        found = sets.newest(saved, last=transformers._STATE, workers=workers)
+        if workers.leads:
+            resume.announce(found, arguments.output_dir)
+    can_agree = arguments.world_size == 1 or workers is not sets.ALONE
+    with contextlib.ExitStack() as stack:
+        training = None
+        if arguments.save_strategy != "no" and can_agree:
+            device = None if workers is sets.ALONE else arguments.device
+            given = stack.enter_context(notice.listening(device))
+            training = _Training(trainer, call["trial"], given)
+        stack.callback(_training.reset, _training.set(training))
+        if not found:
+            return call()
+        with _no_step_past_the_last(trainer, found):
+            return call(resume_from_checkpoint=found)
+
+
+@contextlib.contextmanager
+def _no_step_past_the_last(trainer: Any, checkpoint: str) -> Iterator[None]:
+    """Trainer looks at `max_steps` only after a step, so it would add one to a finished run."""
+    state = Path(sets.readable(checkpoint), transformers._STATE)
+    done = json.loads(state.read_bytes())["global_step"]
+
+    def plan(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        epochs, *others, steps = type(trainer).set_initial_training_values(trainer, *args, **kwargs)
+        return (0 if done >= steps else epochs, *others, steps)
+
+    trainer.set_initial_training_values = plan
+    try:
+        yield
+    finally:
+        del trainer.set_initial_training_values
+
+
+def _end_step(call: Call) -> Any:
+    """Trainer calls this after each step, and once more after an epoch's last."""
+    trainer, training = call["self"], _training.get()
+    if not training or training.trainer is not trainer:
+        return call()
+    state, control = trainer.state, trainer.control
+    is_called_again = False
+    if training.step != state.global_step:
+        training.step, training.is_saved = state.global_step, False
+        is_stopping = control.should_epoch_stop or control.should_training_stop
+        is_called_again = is_stopping or state.epoch % 1 == 0
+    training.is_ending_step = True
+    try:
+        result = call()
+    finally:
+        training.is_ending_step = False
+    # A resumed run would skip what happens at the end of this epoch.
+    if not is_called_again and training.notice.is_given():
+        if not training.is_saved:
+            training.save()
+        if trainer.args.should_save:
+            folder = trainer._get_output_dir(trial=training.trial)
+            where = os.path.join(folder, f"checkpoint-{state.global_step}")
+            training.notice.announce(state.global_step, quoted(where))
+        training.notice.end()
+    return result
+
+
+def _end_evaluation_step(call: Call) -> Any:
+    """An evaluation may outlast the notice, so the step is saved now, and again with its result."""
+    result, training = call(), _training.get()
+    if training and training.is_ending_step and call["self"] is training.trainer.callback_handler:
+        if not training.has_saved_in_evaluation and training.notice.is_given():
+            training.has_saved_in_evaluation = True
+            is_due = training.trainer.control.should_save
+            training.save()
+            training.trainer.control.should_save = is_due
+        training.is_saved = False
+    return result
+
+
+def _note_save(call: Call) -> Any:
+    if (training := _training.get()) and call["self"] is training.trainer.callback_handler:
+        training.is_saved = True
+    return call()
