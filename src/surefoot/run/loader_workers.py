@@ -95,7 +95,7 @@ if sys.platform != "win32":
     @functools.cache
     def _hook() -> None:
         """The hooks stay, and pass every call on unchanged while no block is open."""
-        from multiprocessing import forkserver, process
+        from multiprocessing import forkserver, process, resource_tracker
 
         def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
             if original := getattr(owner, name, None):
@@ -103,6 +103,7 @@ if sys.platform != "win32":
 
         wrap(process.BaseProcess, "start", _start)
         wrap(forkserver, "connect_to_new_process", _connect)
+        wrap(resource_tracker._resource_tracker, "_send", _track)
         wrap(sys.modules[_TORCH_HANDLERS], "_error_if_any_worker_fails", _check_workers)
 
     def _start(start: Callable[[Any], None], process: Any) -> None:
@@ -117,15 +118,29 @@ if sys.platform != "win32":
         is_tied = sys.platform == "linux" and threading.current_thread() is threading.main_thread()
         flag = parent.flag()
         # A spawned worker takes seconds to reach its handler. Until then the signals must wait.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, PREEMPTIONS)
-        try:
-            process._target = functools.partial(_work, loop, flag, set(mask), is_tied)
-            _starting.is_worker = True
-            start(process)
+        with _blocking(PREEMPTIONS) as mask:
+            process._target = functools.partial(_work, loop, flag, mask, is_tied)
+            try:
+                _starting.is_worker = True
+                start(process)
+            finally:
+                _starting.is_worker = False
             process._popen.terminate = functools.partial(_end, weakref.proxy(process._popen))
+
+    @contextlib.contextmanager
+    def _blocking(numbers: list[int]) -> Iterator[set[int]]:
+        """A process that starts in the block inherits this. Yields what was blocked before."""
+        mask = set(signal.pthread_sigmask(signal.SIG_BLOCK, []))
+        try:
+            signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+            yield mask
         finally:
-            _starting.is_worker = False
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _track(send: Callable[..., None], *args: Any) -> None:
+        """This may start the process that tracks the workers' locks, which ignores only SIGTERM."""
+        with _blocking([signal.SIGUSR1] if _parent(os.getpid()).blocks else []):
+            send(*args)
 
     def _connect(connect: Callable[[Any], Any], descriptors: Any) -> Any:
         if getattr(_starting, "is_worker", False):
