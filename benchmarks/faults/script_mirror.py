@@ -139,16 +139,16 @@ def lose_ranks(scratch, mirror, count, draws):
         elif instants:
             yield "the same instant" if received == instants[0] else "a later instant"
         instants = [*_instants(received, folder / "journal")]
-        _delete(folder)
+        delete(folder)
 
 
-def _delete(folder):
+def delete(folder):
     while folder.exists():  # A killed process may be ending one last call.
         shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextlib.contextmanager
-def _local_s3(scratch):
+def local_s3(scratch):
     sys.path.insert(0, str(ROOT / "tests"))  # Its modules import each other as `support`.
     from support import bucket_servers
 
@@ -167,7 +167,7 @@ def ranks(scratch, arguments):
     is_sound = True
     for place in arguments.to:
         folder = contextlib.nullcontext(str(scratch / "mirror"))
-        with _local_s3(scratch) if place == "s3" else folder as mirror:
+        with local_s3(scratch) if place == "s3" else folder as mirror:
             draws = random.Random(arguments.seed)
             found = collections.Counter(lose_ranks(scratch, mirror, arguments.machines, draws))
         outcomes = ", ".join(f"{n} {outcome}" for outcome, n in found.most_common())
@@ -207,7 +207,7 @@ def trainer(scratch, arguments):
             if job.returncode != (-signal.SIGKILL if kills_left else 0):
                 sys.exit(f"A run ended by itself, with the status {job.returncode}.")
             if kills_left:
-                _delete(out)
+                delete(out)
     folders = (out, scratch / "mirror", scratch / "unbroken")
     is_same = len({(folder / "model.safetensors").read_bytes() for folder in folders}) == 1
     verdict = "the weights of an unbroken run" if is_same else "OTHER WEIGHTS"
