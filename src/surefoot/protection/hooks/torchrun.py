@@ -1,4 +1,4 @@
-"""torchrun passes SIGUSR1 on to its ranks, as it does SIGTERM, instead of dying of it."""
+"""torchrun passes SIGUSR1 on to its ranks, as it does SIGTERM, before it dies of it."""
 
 import signal
 import sys
@@ -6,7 +6,7 @@ import threading
 from types import ModuleType
 from typing import Any
 
-from surefoot.protection import patching
+from surefoot.protection import launcher, patching
 
 
 @patching.on_import("torch.distributed.elastic.multiprocessing.api", protects="SIGUSR1 to torchrun")
@@ -24,3 +24,19 @@ def _api(module: ModuleType) -> None:
         return call()
 
     patching.intercept(module.PContext, "start", start)
+
+
+@patching.on_import("torch.distributed.launcher.api", protects="SIGUSR1 to torchrun")
+def _launcher(module: ModuleType) -> None:
+    signalled = module.SignalException
+
+    def launch(call: patching.Call) -> Any:
+        """A batch script tells the warning of a time limit from a failure by the exit status."""
+        try:
+            return call()
+        except signalled as error:
+            if sys.platform == "win32" or error.sigval != signal.SIGUSR1:
+                raise
+            sys.exit(launcher.die_of(error.sigval))
+
+    patching.intercept(module, "launch_agent", launch)
