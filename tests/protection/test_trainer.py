@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import socket
 import textwrap
 from pathlib import Path
 
@@ -233,12 +232,7 @@ def test_the_commands_and_load_go_by_the_seal(out, command):  # noqa: F811
 
 def test_two_ranks_take_the_same_checkpoint(launch, tmp_path):
     def on_both(code):
-        with socket.socket() as free:
-            free.bind(("127.0.0.1", 0))
-            job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-        job |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
-        ranks = [{**job, "RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
-        return launch([script(tmp_path, code)] * 2, ranks)
+        return launch([script(tmp_path, code)] * 2, forking.two_ranks())
 
     with pytest.raises(AssertionError, match=KILLED):
         on_both("train(die_at=6)")

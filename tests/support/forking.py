@@ -9,6 +9,7 @@ import json
 import os
 import runpy
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -46,6 +47,15 @@ def having_imported(*modules, **environment):
             yield launch
         finally:
             server.terminate()
+
+
+def two_ranks():
+    """The environments that torchrun would give them."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    job |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
+    return [{**job, "RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
 
 
 def _serve(replies):

@@ -5,16 +5,15 @@ from __future__ import annotations
 import os
 
 from surefoot._text import quoted
-from surefoot.protection import launcher
 from surefoot.protection.session import session
 
 
-def is_due(folder: str) -> bool:
+def is_first_call(folder: str) -> bool:
     """Ask once for each call that trains into `folder`.
 
     A later call would find what the first has just saved, and a trial what another trial has.
     """
-    if not launcher.resumes() or session.is_searching:
+    if session.is_searching:
         return False
     place = os.path.realpath(folder)
     is_first = place not in session.trained_into

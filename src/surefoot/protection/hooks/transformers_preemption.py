@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from surefoot._text import quoted
-from surefoot.protection import notice, patching, resume, sets
+from surefoot.protection import launcher, notice, patching, resume, sets
 from surefoot.protection.hooks import transformers
 from surefoot.protection.patching import Call
 
@@ -47,8 +47,8 @@ def _train(call: Call) -> Any:
     trainer = call["self"]
     arguments, workers = trainer.args, transformers._workers(trainer)
     found = None
-    is_due = call["trial"] is None and resume.is_due(arguments.output_dir)
-    if is_due and not call["resume_from_checkpoint"]:
+    is_first = call["trial"] is None and resume.is_first_call(arguments.output_dir)
+    if launcher.resumes() and is_first and not call["resume_from_checkpoint"]:
         saved = transformers._checkpoints(arguments.output_dir)
         found = sets.newest(saved, last=transformers._STATE, workers=workers)
         if workers.leads:

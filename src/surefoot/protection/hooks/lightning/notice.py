@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from surefoot._text import quoted
 from surefoot.protection import notice, patching, sets
@@ -76,15 +76,19 @@ def _fit_of(loop: Any) -> _Fit | None:
 def _end_batch(call: Call) -> Any:
     result, loop = call(), call["self"]
     # A checkpoint holds no gradients, and a resumed run would skip the end of its epoch.
-    if (fit := _fit_of(loop)) and not (loop._should_accumulate() or loop._is_training_done):
-        _stop_if_told(fit)
+    is_between_steps = not (loop._should_accumulate() or loop._is_training_done)
+    if (fit := _fit_of(loop)) and is_between_steps and fit.notice.is_given():
+        _stop(fit, _save(fit.trainer))
     return result
 
 
 def _end_epoch(call: Call) -> Any:
-    result = call()
-    if fit := _fit_of(call["self"]):
-        _stop_if_told(fit)
+    result, loop = call(), call["self"]
+    if (fit := _fit_of(loop)) and fit.notice.is_given():
+        if loop.done and (path := _saved_at_this_step(fit.trainer)):
+            _stop(fit, path)
+        loop.epoch_loop.reset()  # Under `max_steps`, a resumed run would end this epoch again.
+        _stop(fit, _save(fit.trainer))
     return result
 
 
@@ -103,11 +107,14 @@ def _end_validation_batch(call: Call) -> Any:
     return result
 
 
-def _stop_if_told(fit: _Fit) -> None:
+def _saved_at_this_step(trainer: Any) -> str | None:
+    whole = [each for each in model_checkpoints(trainer) if not each.save_weights_only]
+    saved = [each for each in whole if each._last_global_step_saved == trainer.global_step]
+    return saved[0]._last_checkpoint_saved if saved else None
+
+
+def _stop(fit: _Fit, path: str) -> NoReturn:
     trainer = fit.trainer
-    if not fit.notice.is_given():
-        return
-    path = _save(trainer)
     trainer.strategy.checkpoint_io.teardown()  # An asynchronous one finishes its saves here.
     trainer.strategy.barrier()
     if trainer.is_global_zero:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from types import ModuleType
@@ -53,7 +54,7 @@ def _note_numbering(call: Call) -> Any:
 def _fit(call: Call) -> Any:
     trainer = call["self"]
     is_tuning = any(getattr(each, "_early_exit", False) for each in trainer.callbacks)
-    if not launcher.resumes() or is_tuning or trainer.fast_dev_run:
+    if is_tuning or trainer.fast_dev_run:
         return call()
     is_managed = trainer._checkpoint_connector._user_managed and trainer.ckpt_path
     is_given = bool(call["ckpt_path"] or is_managed or trainer.global_step)
@@ -61,7 +62,7 @@ def _fit(call: Call) -> Any:
         folders = [each.dirpath for each in checkpoints.model_checkpoints(trainer)]
         logs = getattr(trainer.logger, "root_dir", None) or trainer.default_root_dir
         spawned = os.path.join(next(filter(None, folders), logs), "spawned")
-        is_given |= not resume.is_due(spawned)
+        is_given |= not resume.is_first_call(spawned)
     setattr(trainer, _IS_GIVEN, is_given)
     try:
         return call()
@@ -74,6 +75,10 @@ def _resume(call: Call) -> Any:
     trainer = call["self"].trainer
     is_given = vars(trainer).pop(_IS_GIVEN, None)
     if is_given is None or not (callbacks := checkpoints.model_checkpoints(trainer)):
+        return call()
+    if not launcher.resumes():
+        if trainer.is_global_zero and not (is_given or call["checkpoint_path"]):
+            _warn_of_starting_over(trainer, callbacks)
         return call()
     choice: tuple[str, list[str]] | SurefootError | None = None
     if trainer.is_global_zero:
@@ -97,12 +102,8 @@ def _choose(
 ) -> tuple[str, list[str]] | None:
     """The checkpoint, and each callback's folder in its run. `picked` is Lightning's for SLURM."""
     folders = [os.fspath(each.dirpath) for each in callbacks]
-    logger, own, root = trainer.logger, "", ""
-    if logger and logger.version is not None and getattr(logger, _IS_NUMBERED, False):
-        root, own = os.path.split(local_path(logger.log_dir) or "")
-    if not (root and any(_in_version(each, root, own, "") != each for each in folders)):
-        root = ""
-    if not resume.is_due(root or folders[0]) or is_given:
+    root, own = _numbered_folder(trainer.logger, folders)
+    if not resume.is_first_call(root or folders[0]) or is_given:
         return None
     if remote := next((each for each in folders if not local_path(each)), None):
         remedy = "Save to a local folder with --mirror, or give `fit` its ckpt_path."
@@ -122,6 +123,31 @@ def _choose(
         raise DamagedError(reason, path=damaged[0].path, remedy=remedy)
     resume.announce(None, root or folders[0])
     return None
+
+
+def _warn_of_starting_over(trainer: Any, callbacks: list[Any]) -> None:
+    if not (folder := local_path(callbacks[0].dirpath)):
+        return
+    root, own = _numbered_folder(trainer.logger, [folder])
+    if not resume.is_first_call(root or folder):
+        return
+    with contextlib.suppress(OSError, SurefootError):  # A warning is not worth an error.
+        earlier = [name for name in _versions(root) if name != own]
+        folder = _in_version(folder, root, own, earlier[0]) if earlier else folder
+        if any(name.endswith(callbacks[0].FILE_EXTENSION) for name in session.disk.list(folder)):
+            session.report.warn(
+                f"This fit starts from step 0, although {quoted(folder)} has checkpoints. "
+                "To go on from the newest, use `surefoot run --resume`."
+            )
+
+
+def _numbered_folder(logger: Any, folders: list[str]) -> tuple[str, str]:
+    """The parent and the name of the `version_N` that holds any of `folders`, or else nothing."""
+    if logger and logger.version is not None and getattr(logger, _IS_NUMBERED, False):
+        root, own = os.path.split(local_path(logger.log_dir) or "")
+        if root and any(_in_version(each, root, own, "") != each for each in folders):
+            return root, own
+    return "", ""
 
 
 def _in_version(folder: str, root: str, own: str, other: str) -> str:
