@@ -24,7 +24,8 @@ def go(notice_at=None, number=signal.SIGTERM, event="on_pre_optimizer_step", **o
             os.kill(os.getpid(), number)
     def begin(self, args, state, control, **_):
         steps.append(state.global_step + 1)
-    made.add_callback(type("Events", (hf.TrainerCallback,), {"on_step_begin": begin, event: give_notice}))
+    events = {"on_step_begin": begin, event: give_notice}
+    made.add_callback(type("Events", (hf.TrainerCallback,), events))
     made.train()
     print("steps", steps, "weights", weights(made.model))
 """
@@ -138,7 +139,8 @@ def test_only_a_later_sigterm_ends_a_process_that_is_stuck_in_native_code(run, t
         class Stuck(hf.TrainerCallback):
             def on_step_end(self, *_, **__):
                 send = f"kill {os.getpid()}"
-                subprocess.Popen(f"{send}; sleep 1; {send}; sleep 5.5; touch alive; {send}", shell=True)
+                plan = f"{send}; sleep 1; {send}; sleep 5.5; touch alive; {send}"
+                subprocess.Popen(plan, shell=True)
                 lock = ctypes.create_string_buffer(64)
                 for _ in range(2):
                     ctypes.CDLL(None).pthread_mutex_lock(lock)

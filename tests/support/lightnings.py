@@ -17,7 +17,7 @@ sys.modules["tensorboard.compat.notf"] = types.ModuleType("notf")  # Or it impor
 
 
 class Model(lightning.LightningModule):
-    """Its process gets `number` in the batch that is `notice_at`, counting from 1 over all epochs."""
+    """Its process gets `number` in batch `notice_at`, counted from 1 over all epochs."""
 
     def __init__(self, notice_at=None, number=signal.SIGTERM, notice_in_validation=False):
         super().__init__()

@@ -15,6 +15,7 @@ from surefoot.protection.hooks.lightning import checkpoints
 from surefoot.protection.hooks.lightning.checkpoints import in_fabric, in_trainer, local_path
 from surefoot.protection.patching import Call
 from surefoot.protection.session import session
+from surefoot.storage.protocol import FileInfo
 
 _PROTECTS = "--resume for Lightning"
 _VERSION = re.compile(r"version_([0-9]+)")
@@ -182,20 +183,24 @@ def _newest(
         unreadable = [entry for entry in resumable if not entry.summary]
         found, faults = checkpoints.newest_good([e for e in resumable if e.summary] + unreadable)
         damaged.extend(faults)
-        return found or sets.newest(_sharded(places, suffix))
+        named = _named_like_checkpoints(places, suffix)
+        for path in sorted(named.keys() - {entry.path for entry in entries}):
+            if not named[path].is_folder:
+                damaged.append(DamagedError(f"{quoted(path)} is of no known format.", path=path))
+        # FSDP's and DeepSpeed's checkpoints are folders. Lightning's own order is by time.
+        sharded = [path for path in named if named[path].is_folder]
+        return found or sets.newest(sorted(sharded, key=lambda path: named[path].modified))
 
     return calls.load(places[0], search)
 
 
-def _sharded(folders: list[str], suffix: str) -> list[str]:
-    """FSDP's and DeepSpeed's checkpoints are folders. They are in Lightning's order, by time."""
-    times = {
-        os.path.join(folder, name): info.modified
+def _named_like_checkpoints(folders: list[str], suffix: str) -> dict[str, FileInfo]:
+    return {
+        os.path.join(folder, name): info
         for folder in folders
         for name, info in session.disk.list(folder).items()
-        if info.is_folder and name.endswith(suffix)
+        if name.endswith(suffix)
     }
-    return sorted(times, key=times.__getitem__)
 
 
 def _prune(call: Call) -> Any:
