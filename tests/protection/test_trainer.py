@@ -8,7 +8,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from support import forking, protected
+from support import forking, mounts, protected
 from support.commands import command  # noqa: F401
 from support.runs import flip
 
@@ -18,6 +18,7 @@ from surefoot.protection import sets
 EXAMPLE = Path(__file__).parents[2] / "examples/trainer.py"
 PROGRAM = Path(forking.__file__).with_name("trainers.py")
 KILLED = "Status -9"
+SPARED = ".surefoot-aside/spared"
 
 
 @pytest.fixture(scope="module")
@@ -230,10 +231,15 @@ def test_the_commands_and_load_go_by_the_seal(out, command):  # noqa: F811
     assert surefoot.load(out)["trainer_state"]["global_step"] == 6
 
 
-def test_two_ranks_take_the_same_checkpoint(launch, tmp_path):
+@pytest.fixture
+def on_both(launch, tmp_path):
     def on_both(code):
         return launch([script(tmp_path, code)] * 2, forking.two_ranks())
 
+    return on_both
+
+
+def test_two_ranks_take_the_same_checkpoint(on_both, tmp_path):
     with pytest.raises(AssertionError, match=KILLED):
         on_both("train(die_at=6)")
     assert "rng_state_1.pth" in (tmp_path / "out/checkpoint-4/.surefoot-seal").read_text()
@@ -400,3 +406,93 @@ def test_the_example_goes_on_after_a_kill(run, tmp_path):
     again = protected.run(EXAMPLE, "out", 30, cwd=tmp_path)
     assert "Resuming from out/checkpoint-10" in again.stdout, again.stderr
     assert expected in again.stdout
+
+
+def spared(folder):
+    return checkpoints(folder / SPARED)
+
+
+@pytest.mark.parametrize("options", ["", "lora=True, save_total_limit=1"])
+def test_the_last_finite_checkpoint_outlives_pruning_until_a_later_one_is_finite(
+    run, tmp_path, options
+):
+    said = run(f"train(nan_at=3, {options})")
+    assert (spared(out := tmp_path / "out"), checkpoints(out)[-1]) == ([2], 8)
+    assert re.search("inf or NaN.*set aside at .*spared.checkpoint-2", said)
+    run(f"""
+        mended = train(resume="out/{SPARED}/checkpoint-2", {options})
+        assert mended == train("unbroken", {options})
+    """)
+    assert not (out / ".surefoot-aside").exists()
+
+
+def test_a_run_that_starts_over_spares_the_furthest_checkpoint_until_it_gets_as_far(
+    run, out, unbroken
+):
+    furthest = (out / "checkpoint-8/model.safetensors").read_bytes()
+    for folder in out.iterdir():  # Trainer prunes by age, if the folders are a second apart.
+        os.utime(folder, (0, 0))
+    said = run("train(stop_at=6)")
+    assert re.search("starts over.*checkpoint-8.*surefoot run --resume", said)
+    assert (checkpoints(out), spared(out)) == ([4, 6], [8])
+    assert (out / SPARED / "checkpoint-8/model.safetensors").read_bytes() == furthest
+    said = run(f"surefoot.protect(resume=True); assert train() == {unbroken}")
+    assert "starts over" not in said
+    assert re.search("goes on from step 6.*spared.checkpoint-8.*move it into 'out'", said)
+    assert checkpoints(out) == [6, 8] and not (out / ".surefoot-aside").exists()
+
+
+def test_a_run_that_diverges_does_not_save_over_the_furthest_checkpoint(run, out):
+    furthest = (out / "checkpoint-8/model.safetensors").read_bytes()
+    run("train(nan_at=1, save_total_limit=None)")
+    assert (out / SPARED / "checkpoint-8/model.safetensors").read_bytes() == furthest
+
+
+def test_the_mirror_keeps_what_is_spared_for_as_long_as_the_folder_does(run, out, tmp_path):
+    def on_an_empty_machine(code):
+        run(f"surefoot.protect(mirror={{'out': 'lasting'}}); {code}; assert mirror.finish()")
+        shutil.rmtree(out)
+
+    on_an_empty_machine("pass")
+    on_an_empty_machine("train(stop_at=4, save_total_limit=1)")
+    assert (checkpoints(lasting := tmp_path / "lasting"), spared(lasting)) == ([4], [8])
+    on_an_empty_machine(f"surefoot.load('out/{SPARED}/checkpoint-8'); train(resume=True)")
+    assert checkpoints(lasting) == [6, 8] and not (lasting / ".surefoot-aside").exists()
+
+
+@pytest.fixture
+def room_for_two(finished, tmp_path):
+    size = sum(path.stat().st_size for path in (finished[0] / "out").rglob("*"))
+    with mounts.mounted(tmp_path / "out", options=f"size={size * 5 // 4}") as disk:
+        yield disk
+
+
+def test_a_disk_with_room_for_just_the_checkpoints_that_are_kept_is_enough(
+    run, room_for_two, unbroken
+):
+    with pytest.raises(AssertionError, match=KILLED):
+        run("train(die_at=6)")
+    run(f"assert train(resume=True) == {unbroken}")
+    assert checkpoints(room_for_two) == [6, 8]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "nan_at=3",
+        "eval_strategy='steps', eval_steps=2, metric_for_best_model='loss', greater_is_better=True",
+    ],
+    ids=["finite", "best"],
+)
+def test_a_full_disk_costs_neither_the_newest_checkpoint_nor_one_that_must_be_kept(
+    run, room_for_two, options
+):
+    with pytest.raises(AssertionError, match=r"SaveError.*full"):
+        run(f"os.environ['SUREFOOT_RESCUE'] = 'rescue'; train({options})")
+    assert len(sets.whole([room_for_two / f"checkpoint-{step}" for step in (2, 4)])) == 2
+
+
+def test_two_ranks_make_room_and_spare_the_last_finite_checkpoint(on_both, room_for_two, tmp_path):
+    on_both("train(); train('diverged', nan_at=3, save_on_each_node=True)")
+    assert checkpoints(room_for_two) == [6, 8]
+    assert (checkpoints(folder := tmp_path / "diverged"), spared(folder)) == ([6, 8], [2])

@@ -14,6 +14,7 @@ import transformers as hf
 from transformers import GPT2LMHeadModel, Trainer
 
 import surefoot.catalog.scan
+from surefoot.protection import mirror  # noqa: F401
 from surefoot.protection.hooks import listing
 
 
@@ -25,7 +26,7 @@ def model(seed=0, lora=False):
     return peft.get_peft_model(made, peft.LoraConfig(**options)) if lora else made
 
 
-def trainer(folder="out", lora=False, die_at=None, **options):
+def trainer(folder="out", lora=False, die_at=None, nan_at=None, stop_at=None, **options):
     """With `die_at`, it is killed between that step's weights and its optimizer."""
     made = model(lora=lora)
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(64, (64, 8))]
@@ -38,6 +39,14 @@ def trainer(folder="out", lora=False, die_at=None, **options):
     optimizer.register_state_dict_pre_hook(
         lambda _: die() if result.state.global_step == die_at else None
     )
+
+    class Events(hf.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop |= state.global_step == stop_at
+            if state.global_step == nan_at:
+                next(p for p in made.parameters() if p.requires_grad).data.fill_(torch.nan)
+
+    result.add_callback(Events)
     return result
 
 

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from surefoot._text import quoted, some
-from surefoot.catalog import retention
+from surefoot.catalog import locating, retention
 from surefoot.catalog.entries import Scan
-from surefoot.codec import dtypes
-from surefoot.errors import SurefootError
-from surefoot.formats.base import Reference
+from surefoot.codec.finite import is_finite
+from surefoot.errors import PathError, SurefootError
+from surefoot.formats.base import Reader, Reference
+from surefoot.storage import Store
+
+_SHARD = re.compile(r"-[0-9]{5}-of-[0-9]{5}")
 
 
 class Divergence(NamedTuple):
@@ -53,13 +57,40 @@ def of(scan: Scan, prefix: str) -> Divergence | None:
     return None
 
 
+def finiteness(folder: Store, files: Iterable[str]) -> dict[str, bool]:
+    """Whether each tensor in these files is finite. Raises `PathError` if the storage cannot tell.
+
+    A file that is damaged, or that only its own library can load, says nothing.
+    """
+    found: dict[str, bool] = {}
+    for file in files:
+        try:
+            reference = locating.resolve(folder.locate(file))
+            if isinstance(reference, Reference) and not file.endswith(".json"):
+                # Two models may name their tensors alike, and the next save may cut other shards.
+                reader, model = reference.open(), _SHARD.sub("", file)
+                found |= {f"{model}:{n}": _is_finite(reader, n) for n in reader.tensors}
+        except PathError:
+            raise
+        except SurefootError:
+            continue
+    return found
+
+
+def _is_finite(reader: Reader, name: str) -> bool:
+    dtype = reader.tensors[name].dtype
+    if not dtype.startswith(("float", "bfloat", "complex")):
+        return True
+    blocks = map(np.ascontiguousarray, reader.blocks(name))
+    return all(is_finite(block.view("u1").data, dtype) for block in blocks)
+
+
 def not_finite_in(reference: Reference, tensors: Collection[str]) -> set[str]:
     """Those of `tensors` that hold inf or NaN there, as far as their values can be read."""
     found: set[str] = set()
-    with contextlib.suppress(OSError, SurefootError), np.errstate(invalid="ignore"):
+    with contextlib.suppress(OSError, SurefootError):
         reader = reference.open()
         for name in reader.tensors.keys() & set(tensors):
-            is_numeric = dtypes.BY_NAME[reader.tensors[name].dtype].width
-            if is_numeric and not all(np.isfinite(block).all() for block in reader.blocks(name)):
+            if not _is_finite(reader, name):
                 found.add(name)
     return found

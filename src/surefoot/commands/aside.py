@@ -32,7 +32,7 @@ _DRAFTS = (
 
 class Aside(NamedTuple):
     path: str
-    kind: str  # earlier, unfinished, kept or draft
+    kind: str  # earlier, unfinished, spared, kept or draft
     bytes: int
     original: str  # the path that it was moved from
 

@@ -10,7 +10,7 @@ import functools
 import io
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from surefoot import _exit, _rescue_root
 from surefoot._text import quoted
@@ -18,6 +18,9 @@ from surefoot.errors import SaveError
 from surefoot.protection import destinations, failures, half_saved, outage, rescue, sets
 from surefoot.protection.session import session
 from surefoot.storage import outages, retry
+
+if TYPE_CHECKING:
+    from surefoot.protection.sets.series import Series
 
 T = TypeVar("T")
 
@@ -68,14 +71,26 @@ def save_set(
     updates: Sequence[str] = (),
     in_place: bool = False,
     workers: sets.Workers = sets.ALONE,
+    series: Series | None = None,
 ) -> T:
     """`write` is the library's call, and saves to the folder that it is given.
 
     One process's save is staged, unless it must be written `in_place`. See `sets.writing` and
-    `sets.save_staged` for the other arguments.
+    `sets.save_staged` for the other arguments. A set that is one of a `series` gets its room there.
     """
 
     def work() -> T:
+        if series:
+            workers.leaders(series.prepare)
+        while True:
+            try:
+                return attempt()
+            except SaveError as error:
+                is_curable = workers is sets.ALONE and retry.is_full(error)
+                if not (is_curable and series and series.make_room()):
+                    raise
+
+    def attempt() -> T:
         if workers is sets.ALONE and not in_place:
             return sets.save_staged(folder, saver, write, files=files, needs=needs, updates=updates)
         with sets.writing(folder, saver, files=files, own=own, needs=needs, workers=workers):

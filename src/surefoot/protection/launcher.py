@@ -14,6 +14,17 @@ _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 MIRRORS = "SUREFOOT_MIRRORS"  # tells the script's children what is being mirrored already
 
 
+def is_mirrored(folder: str) -> bool:
+    """Whether that very folder has been given a mirror."""
+    import json  # An empty script does not need it.
+
+    try:
+        mirrored = list(map(os.path.realpath, json.loads(os.environ[MIRRORS])))
+    except (KeyError, ValueError, TypeError):
+        return False
+    return os.path.realpath(folder) in mirrored
+
+
 def warn_only() -> bool:
     return os.environ.get(VARIABLE) == "warn"
 

@@ -11,6 +11,7 @@ from support import mounts, runs
 import surefoot
 
 pytestmark = [pytest.mark.usefixtures("no_pauses"), pytest.mark.filterwarnings("ignore")]
+SPARED = ".surefoot-aside/spared/checkpoints"
 
 
 class Job:
@@ -51,6 +52,10 @@ def numbers(folder):
     return sorted(
         int(name.removeprefix("checkpoint_")) for name in os.listdir(folder / "checkpoints")
     )
+
+
+def spared(folder):
+    return sorted(path.name for path in folder.glob(f"{SPARED}/*"))
 
 
 @pytest.mark.parametrize("limit", [None, 0, 1, 2])
@@ -113,6 +118,76 @@ def test_a_full_disk_spares_the_earlier_save(tmp_path):
         assert Job(disk).load() == 1 and numbers(disk) == [0]
 
 
+@pytest.mark.parametrize("limit", [2, 3])
+def test_a_disk_with_room_for_just_the_folders_that_are_kept_is_enough(tmp_path, limit):
+    with mounts.mounted(tmp_path / "disk", options=f"size={limit * 1_000_000 + 500_000}") as disk:
+        job = Job(disk, limit=limit)
+        job.optimizer.param_groups[0]["ballast"] = torch.zeros(250_000)
+        job.save(1, 2, 3, 4, 5)
+        assert Job(disk).load() == 5 and numbers(disk) == [2, 3, 4][-limit:]
+
+
+def test_room_is_made_for_a_save_that_is_larger_than_the_last(tmp_path):
+    with mounts.mounted(tmp_path / "disk", options="size=4500000") as disk:
+        job = Job(disk, limit=2)
+        job.optimizer.param_groups[0]["ballast"] = torch.zeros(250_000)
+        job.save(1, 2)
+        job.optimizer.param_groups[0]["ballast"] = torch.zeros(750_000)
+        job.save(3)
+        assert Job(disk).load() == 3 and numbers(disk) == [1, 2]
+
+
+@pytest.mark.parametrize("safe_serialization", [True, False])
+def test_the_last_finite_folder_outlives_pruning_until_a_later_one_is_finite(
+    tmp_path, said, safe_serialization
+):
+    job = Job(tmp_path, limit=1)
+    job.model.register_buffer("mask", torch.tensor(-torch.inf))
+    job.accelerator.prepare(torch.nn.Linear(1, 1))  # Its tensors have the same names.
+
+    def save(*values):
+        for value in values:
+            job.model.weight.data[:] = job.optimizer.param_groups[0]["lr"] = value
+            job.accelerator.save_state(safe_serialization=safe_serialization)
+
+    save(1, 2)
+    assert not spared(tmp_path)
+    save(torch.nan, torch.inf, torch.nan)
+    assert (numbers(tmp_path), spared(tmp_path)) == ([4], ["checkpoint_1"])
+    assert said().count("inf or NaN") == 1
+    assert job.load(tmp_path / SPARED / "checkpoint_1") == 2
+    save(3)
+    assert (numbers(tmp_path), spared(tmp_path)) == ([5], [])
+    assert os.listdir(tmp_path) == ["checkpoints"]
+
+
+def test_what_is_spared_stays_on_the_disk_of_the_numbered_folders(tmp_path):
+    with mounts.mounted(tmp_path / "checkpoints") as disk:
+        Job(tmp_path, limit=1).save(1, torch.nan)
+        assert Job(tmp_path).load(disk / ".surefoot-aside/spared/checkpoint_0") == 1
+
+
+def test_the_last_finite_folder_outlives_a_save_under_its_own_number(tmp_path):
+    Job(tmp_path, limit=1).save(1)
+    (job := Job(tmp_path, limit=1)).load()
+    job.save(torch.nan, torch.nan)
+    assert Job(tmp_path).load(tmp_path / SPARED / "checkpoint_0") == 1
+
+
+@pytest.mark.parametrize("resumes", [True, False])
+def test_the_furthest_folder_is_spared_only_from_a_run_that_starts_over(tmp_path, resumes):
+    Job(tmp_path, limit=1).save(1, 2, 3)
+    job = Job(tmp_path, limit=1)
+    if resumes:
+        job.load()
+    job.save(4, 5)
+    assert spared(tmp_path) == ([] if resumes else ["checkpoint_2"])
+    type(job.accelerator).load_state.__wrapped__(job.accelerator)  # as without protection
+    assert job.optimizer.param_groups[0]["lr"] == 5
+    job.save(6)
+    assert (numbers(tmp_path), spared(tmp_path)) == ([2], [])
+
+
 def test_a_damaged_folder_does_not_count_towards_the_limit(tmp_path):
     job = Job(tmp_path, limit=2)
     job.save(1, 2)
@@ -129,6 +204,7 @@ def test_a_new_run_is_refused_a_folder_that_exists_unless_it_would_be_pruned(tmp
         Job(tmp_path, limit=3).save(3)
     Job(tmp_path, limit=1).save(4)
     assert (numbers(tmp_path), Job(tmp_path).load()) == ([0], 4)
+    assert spared(tmp_path) == ["checkpoint_1"]
 
 
 def test_saving_below_a_higher_number_draws_a_warning(tmp_path, said):

@@ -9,6 +9,7 @@ from surefoot.protection.disposal.aside import (
     ASIDE,
     EARLIER,
     KEPT,
+    SPARED,
     UNFINISHED,
     aside_version,
     drop_unfinished,
@@ -35,13 +36,16 @@ from surefoot.protection.disposal.own import (
     delete_record,
     delete_stage,
 )
+from surefoot.protection.disposal.spared import Shelf
 
 __all__ = [
     "ASIDE",
     "EARLIER",
     "KEPT",
+    "SPARED",
     "TOMBSTONE",
     "UNFINISHED",
+    "Shelf",
     "adopt",
     "aside_version",
     "delete",

@@ -2,10 +2,11 @@
 
     .surefoot-aside/earlier/NAME      the last clean version of NAME
     .surefoot-aside/unfinished/NAME   its latest unfinished one
+    .surefoot-aside/spared/NAME       a set that its library would have pruned too soon
     .surefoot-aside/kept-1/NAME       anything else that was in the way; the number counts up
 
-The first two go at NAME's next clean save, so that a crash loop piles nothing up. The others go
-only when the user says so.
+The first two go at NAME's next clean save, so that a crash loop piles nothing up. A spared set goes
+once another has outdone it. The rest go only when the user says so.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from surefoot.storage.local import cannot_rename
 ASIDE = ".surefoot-aside"
 EARLIER: Literal["earlier"] = "earlier"
 UNFINISHED: Literal["unfinished"] = "unfinished"
+SPARED = "spared"
 KEPT: Literal["kept"] = "kept"
 Kind = Literal["earlier", "unfinished", "kept"]
 

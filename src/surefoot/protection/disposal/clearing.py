@@ -10,12 +10,12 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from surefoot.protection.disposal.aside import ASIDE, EARLIER, KEPT, UNFINISHED
+from surefoot.protection.disposal.aside import ASIDE, EARLIER, KEPT, SPARED, UNFINISHED
 from surefoot.storage import FileInfo, Store
 from surefoot.storage.local import LocalStore
 
 # The mirror of the first release named its shelves with eight hexadecimal digits.
-_SHELF = re.compile(rf"({EARLIER}|{UNFINISHED})|{KEPT}-[0-9]+|[0-9a-f]{{8}}")
+_SHELF = re.compile(rf"({EARLIER}|{UNFINISHED}|{SPARED})|{KEPT}-[0-9]+|[0-9a-f]{{8}}")
 _LINK = FileInfo(0, 0.0)
 
 

@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 
 from surefoot._text import quoted
 from surefoot.errors import DamagedError, NotFoundError, SurefootError
-from surefoot.protection import calls, destinations, failures, outage, patching, sets
+from surefoot.protection import calls, destinations, failures, launcher, outage, patching, sets
 from surefoot.protection.hooks import listing
 from surefoot.protection.session import session
+from surefoot.protection.sets.series import Series
 
 _NUMBERED = "checkpoints"
 _NUMBER = re.compile(r"[0-9]+")
-_HAS_RESUMED = "_surefoot_has_resumed"  # an attribute of an Accelerator
+_RESUMED = "_surefoot_resumed"  # an attribute of an Accelerator: the folder that it last loaded
 _COLLECTIVE = ("FSDP", "DEEPSPEED", "MEGATRON_LM")  # With these, every rank has to call.
 
 _MAIN_FILES = (
@@ -122,7 +123,13 @@ def _save(call: patching.Call) -> Any:
     return _save_set(call, folder, files, workers or sets.ALONE)
 
 
-def _save_set(call: patching.Call, folder: str, files: list[str], workers: sets.Workers) -> Any:
+def _save_set(
+    call: patching.Call,
+    folder: str,
+    files: list[str],
+    workers: sets.Workers,
+    series: Series | None = None,
+) -> Any:
     accelerator = call["self"]
     project = accelerator.project_configuration
     number, own = project.iteration, f"random_states_{accelerator.process_index}.pkl"
@@ -141,6 +148,7 @@ def _save_set(call: patching.Call, folder: str, files: list[str], workers: sets.
         own=[own],
         in_place=bool(accelerator._save_model_state_pre_hook),  # A hook may record the path.
         workers=workers,
+        series=series,
     )
     return pathlib.Path(folder)
 
@@ -172,10 +180,29 @@ def _save_numbered(call: patching.Call, accelerator: Any, parent: str) -> Any:
         with _setting(project, "total_limit", None):
             return call()
     project.iteration, folder = number, os.path.join(parent, f"checkpoint_{number}")
+    series = _series(accelerator, folder)
     with _setting(project, "automatic_checkpoint_naming", False):
-        result = _save_set(call, folder, files, workers)
-    workers.leaders(lambda: _prune(parent, folder, project.total_limit))
+        result = _save_set(call, folder, files, workers, series)
+    workers.leaders(lambda: _prune(series, folder, project.total_limit))
     return result
+
+
+def _series(accelerator: Any, saving: str) -> Series:
+    """A script that has resumed may count from 0 again, and is past what it loaded all the same."""
+    loaded = _NUMBER.search(os.path.basename(getattr(accelerator, _RESUMED, "")))
+    reached, now = int(loaded[0]) if loaded else -1, _number(saving)
+
+    def position(name: str) -> int | None:
+        if name[0] == "." or not _NUMBER.search(name):
+            return None
+        return number - reached - 1 if now < (number := _number(name)) <= reached else number
+
+    # Unprotected, Accelerate fails on a name with no number among its folders. But what is spared
+    # must stay on their disk, and in their mirror.
+    parent = os.path.dirname(destinations.absolute(saving))
+    is_apart = os.path.islink(parent) or os.path.ismount(parent) or launcher.is_mirrored(parent)
+    limit = accelerator.project_configuration.total_limit
+    return Series(saving, position, limit=limit, outside=not is_apart)
 
 
 def _plan(accelerator: Any, parent: str) -> _Plan:
@@ -185,7 +212,7 @@ def _plan(accelerator: Any, parent: str) -> _Plan:
         folders = _numbered(parent)
         is_kept = folder in folders and folder not in _surplus(folders, limit)
         if is_kept and not sets.is_broken(folder):
-            if not hasattr(accelerator, _HAS_RESUMED):
+            if not hasattr(accelerator, _RESUMED):
                 return _Plan(None, [])
             number = _number(folders[-1]) + 1
             session.report.warn(f"{quoted(folder)} exists, so saving goes on from number {number}.")
@@ -197,16 +224,18 @@ def _surplus(folders: list[str], limit: int | None) -> list[str]:
     return [] if limit is None else folders[: max(0, len(folders) + 1 - limit)]
 
 
-def _prune(parent: str, saved: str, limit: int | None) -> None:
+def _prune(series: Series, saved: str, limit: int | None) -> None:
     # The save stands, and the next one prunes.
     with contextlib.suppress(OSError), outage.never_waiting():
-        others = [folder for folder in _numbered(parent) if folder != saved]
+        others = [folder for folder in _numbered(os.path.dirname(saved)) if folder != saved]
         if limit is not None:
             # A broken folder pushes out no whole one, and goes when Accelerate would have taken it.
             broken = filter(sets.is_broken, _surplus(others, limit))
-            for folder in {*broken, *_surplus(sets.whole(others), limit)}:
-                sets.prune(folder)
+            for folder in sorted({*broken, *_surplus(sets.whole(others), limit)}, key=_number):
+                if not series.spares(folder):
+                    sets.prune(folder)
                 others.remove(folder)
+        series.tidy()
         if later := sets.whole([folder for folder in others if _number(folder) > _number(saved)]):
             session.report.warn(
                 f"Accelerate is saving under lower numbers than {quoted(later[-1])}, which "
@@ -231,7 +260,7 @@ def _load(call: patching.Call) -> Any:
         is_missing = re.search("it is (missing|empty)|is incomplete", error.reason)
         raise failures.also(error, FileNotFoundError() if is_missing else RuntimeError()) from None
     result = call(input_dir=given)
-    setattr(accelerator, _HAS_RESUMED, True)
+    setattr(accelerator, _RESUMED, os.path.normpath(given or ""))
     return result
 
 

@@ -12,13 +12,14 @@ import re
 import shutil
 from collections.abc import Callable, Sequence
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from surefoot._text import quoted
 from surefoot.errors import DamagedError
 from surefoot.protection import calls, destinations, disposal, patching, sets
 from surefoot.protection.patching import Call
 from surefoot.protection.session import session
+from surefoot.protection.sets.series import Series
 from surefoot.protection.stage import transaction
 from surefoot.storage import patterns
 
@@ -34,8 +35,15 @@ _TRAINER_FILES = (
 )
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 
-# While Trainer saves, this holds what has to wait for the seal.
-_after_seal: contextvars.ContextVar[list[Callable[[], object]]] = contextvars.ContextVar("later")
+
+class _Saving(NamedTuple):
+    """The checkpoint that Trainer is saving."""
+
+    series: Series
+    after_seal: list[Callable[[], object]]
+
+
+_saving: contextvars.ContextVar[_Saving] = contextvars.ContextVar("saving")
 _pretrained: contextvars.ContextVar[sets.OpenSet | None] = contextvars.ContextVar("pretrained")
 # What `get_last_checkpoint` gave on the strength of its sizes alone.
 _unread: set[str] = set()
@@ -122,6 +130,8 @@ def _workers(trainer: Any) -> sets.Workers:
 
 def _train(call: Call) -> Any:
     trainer, wanted = call["self"], call["resume_from_checkpoint"]
+    if not wanted and call["trial"] is None:
+        _warn_of_further_work(trainer, 0)
     if not (wanted is True or destinations.local_text(wanted)):
         return call()
     workers = _workers(trainer)
@@ -130,7 +140,39 @@ def _train(call: Call) -> Any:
     elif any(workers.gather(os.fspath(wanted) in _unread)):
         earlier = [each for each in _beside(wanted) if (_step(each) or 0) <= (_step(wanted) or 0)]
         wanted = sets.newest(earlier, last=_STATE, workers=workers) or wanted
-    return call(resume_from_checkpoint=sets.require(wanted, workers=workers)) if wanted else call()
+    if not wanted:
+        return call()
+    if step := _step(os.path.normpath(os.fsdecode(wanted))):
+        _warn_of_further_work(trainer, step)
+    return call(resume_from_checkpoint=sets.require(wanted, workers=workers))
+
+
+def _series(trainer: Any, folder: str) -> Series:
+    state = trainer.state
+    return Series(
+        folder,
+        _step,
+        limit=max(trainer.args.save_total_limit or 0, 0),
+        best=[_step(state.best_model_checkpoint or ""), getattr(state, "best_global_step", None)],
+        last=_STATE,
+    )
+
+
+def _warn_of_further_work(trainer: Any, step: int) -> None:
+    """Training begins after `step`. What a resume passes over in its place is meant, or damaged."""
+    arguments = trainer.args
+    if not (arguments.should_save and (run := destinations.local_text(arguments.output_dir))):
+        return
+    series = _series(trainer, os.path.join(run, f"checkpoint-{step}"))
+    if not (furthest := series.furthest()) or (step and not series.is_spared(furthest)):
+        return
+    begins = f"goes on from step {step}" if step else "starts over"
+    first = f"move it into {quoted(run)} and " if series.is_spared(furthest) else ""
+    session.report.warn(
+        f"Training {begins}, though an earlier run got as far as {quoted(furthest)}. That "
+        "checkpoint is kept until this run gets as far. To go on from it instead, "
+        f"{first}start the script with `surefoot run --resume`."
+    )
 
 
 def _is_of_the_model(name: str) -> bool:
@@ -166,13 +208,13 @@ def _save_checkpoint(call: Call) -> Any:
     if trainer.args.world_size > 1 and _workers(trainer) is sets.ALONE:
         session.report.warn(f"The ranks have no process group, so {quoted(run)} gets no seals.")
         return call()
-    waiting: list[Callable[[], object]] = []
+    series, waiting = saving = _Saving(_series(trainer, folder), [])
 
     def write(to: str) -> Any:
         waiting.clear()
         return call() if to == folder else _save_elsewhere(call, os.path.dirname(to), run)
 
-    token = _after_seal.set(waiting)
+    token = _saving.set(saving)
     try:
         result = calls.save_set(
             folder,
@@ -183,15 +225,18 @@ def _save_checkpoint(call: Call) -> Any:
             own=[f"rng_state_{trainer.args.process_index}.pth"],
             in_place=True,  # Trainer records the path of its best checkpoint.
             workers=_workers(trainer),
+            series=series,
         )
     finally:
-        _after_seal.reset(token)
+        _saving.reset(token)
     if trainer.args.should_save:
         setattr(trainer.callback_handler, _JUST_SAVED, folder)
     for work in waiting:
         work()
     if trainer.args.should_save and (trainer.args.save_total_limit or 0) > 0:
         _prune_broken(trainer, run)
+    if trainer.args.should_save:
+        series.tidy()
     return result
 
 
@@ -241,7 +286,7 @@ def _sorted(call: Call) -> Any:
     """Trainer prunes from this list after each save, and all but the best when it ends."""
     folders, trainer = call(), call["self"]
     best = trainer.state.best_model_checkpoint if trainer else call["best_model_checkpoint"]
-    if _after_seal.get(None) is None:
+    if _saving.get(None) is None:
         return [] if best and sets.is_broken(best, reads=_is_of_the_model) else folders
     whole = sets.whole([each for each in folders if not sets.open_at(each)], last=_STATE)
     # transformers 4 spares the best only for its place in the list, which is next to the newest.
@@ -250,8 +295,8 @@ def _sorted(call: Call) -> Any:
 
 
 def _once_sealed(call: Call) -> Any:
-    waiting = _after_seal.get(None)
-    return call() if waiting is None else waiting.append(call)
+    saving = _saving.get(None)
+    return saving.after_seal.append(call) if saving else call()
 
 
 def _rmtree(call: Call) -> Any:
@@ -263,8 +308,9 @@ def _rmtree(call: Call) -> Any:
         sets.prune(path, keep_folder=True)
         return call()  # The real `rmtree` has the last word.
 
-    waiting = _after_seal.get(None)
-    return prune() if waiting is None else waiting.append(prune)
+    if not (saving := _saving.get(None)):
+        return prune()
+    return saving.after_seal.append(lambda: saving.series.spares(path) or prune())
 
 
 def _model_files(call: Call) -> list[str]:

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 from surefoot.codec.crc import crc32c
 from surefoot.codec.seal import SEAL
 from surefoot.codec.wire import MalformedError, NewerFormatError
+from surefoot.protection.disposal import ASIDE, SPARED
 from surefoot.storage import staging
 from surefoot.storage.pinning import ChangedError, Stamp
 
 RECORDS = ".surefoot-mirror"  # a folder in the mirror
 BASE = ".surefoot-mirrored"  # a file in the local folder
 INCOMING = ".surefoot-incoming"  # on either side, for copies that do not have their names yet
+SPARED_SETS = f"{ASIDE}/{SPARED}"  # Of all that is aside, only these must outlive the machine.
 LARGEST = 256 << 20
 _FORMAT = 2
 _MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError, RecursionError)
@@ -107,9 +109,10 @@ def checked(parts: Iterable[bytes | memoryview], version: Version) -> Iterator[b
 
 
 def is_safe(name: str) -> bool:
-    """Whether the name stays inside its folder, and is none of Surefoot's own but a seal."""
-    *folders, last = parts = name.split("/")
-    is_private = staging.is_private("/".join(folders) if last == SEAL else name)
+    """Whether the name stays inside its folder, and is the script's, a seal or a spared set's."""
+    parts = name.split("/")
+    own = f"/{name}".replace(f"/{SPARED_SETS}/", "/").removesuffix(f"/{SEAL}")
+    is_private = staging.is_private(own)
     return {"", ".", ".."}.isdisjoint(parts) and "\0" not in name and not is_private
 
 

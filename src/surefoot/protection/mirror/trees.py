@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import posixpath
 import re
@@ -60,7 +61,7 @@ def in_order(names: Iterable[str]) -> list[str]:
 
 class Tree:
     def __init__(self, store: Store) -> None:
-        self.files: dict[str, Stamp] = {}  # with links and seals, and nothing else of Surefoot's
+        self.files: dict[str, Stamp] = {}  # with links, seals and spared sets
         self.open_saves: set[str] = set()  # markers, stages and drafts, alive or not
         self.unfinished: dict[str, list[str]] = {}  # for a folder, the names that are mid-save
         self.deleted: set[str] = set()  # by the script, though a holder keeps them there
@@ -80,6 +81,8 @@ class Tree:
             self._note_saves(folder, private)
         for base, found in listing.items():
             name = posixpath.join(folder, base)
+            if base == ASIDE and found.is_folder:
+                self._look_at_spared(posixpath.join(folder, records.SPARED_SETS))
             if not records.is_safe(name) or name in self.deleted:
                 continue
             if found.is_folder:
@@ -90,6 +93,11 @@ class Tree:
                 self._add_link(name, found)
             elif stat.S_ISREG(found.mode):
                 self.files[name] = found
+
+    def _look_at_spared(self, shelf: str) -> None:
+        with contextlib.suppress(PermissionError):  # Another user has set something aside.
+            if not self._store.is_link(shelf):
+                self._look(shelf)
 
     def _note_saves(self, folder: str, private: list[str]) -> None:
         store, names = self._store.child(folder), []

@@ -72,6 +72,15 @@ def is_only_begun(folder: str) -> bool:
     return bool(marker and is_its_own and not verify.counts(store, marker))
 
 
+def is_abandoned(folder: str) -> bool:
+    """Whether it `is_only_begun`, and no other process is known to be saving there."""
+    from surefoot.formats import seals
+    from surefoot.protection.sets import seal
+
+    marker = is_only_begun(folder) and seals.unfinished_save(session.disk.child(folder))
+    return bool(marker and not seal.has_live_writer(marker))
+
+
 def prune(folder: Any, *, keep_folder: bool = False) -> None:
     """Deletes a folder so that no part of it is ever taken for whole. What will not go, stays."""
     from surefoot.protection.sets import seal
