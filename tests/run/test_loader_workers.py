@@ -130,6 +130,20 @@ def test_a_worker_that_is_still_starting_is_spared(job, method):
     assert job(code) == "12 True\n"
 
 
+def test_a_worker_that_is_in_native_code_until_the_run_has_closed_is_spared(job):
+    code = """
+        wait = "trap '' TERM; touch hanging; until [ -e closed ]; do sleep 0.05; done"
+        with surefoot.Run("run") as run:
+            run.stop_requested
+            batches = iter(loader(0, os.system, wait, num_workers=1))
+            until_hanging()
+            signal_job()
+        open("closed", "w").close()
+        print(len(list(batches)))
+    """
+    assert job(code) == "12\n"
+
+
 def test_batches_that_are_shared_through_files_still_arrive(job):
     """PyTorch starts a program of its own to look after those files."""
     code = """

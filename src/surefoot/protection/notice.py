@@ -78,7 +78,7 @@ def listening(
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)}
     taken = {n: h for n, h in handlers.items() if h == signal.SIG_DFL or n in replacing}
     try:
-        with _handling(taken, notice), sparing_loader_workers():
+        with _handling(taken, notice), sparing_loader_workers(has_heard=lambda: notice.number):
             yield notice
     except BaseException:
         if notice.number and not notice.is_passed_on:

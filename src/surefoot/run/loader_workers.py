@@ -29,10 +29,14 @@ _SET_PARENT_DEATH_SIGNAL = 1
 
 
 @contextlib.contextmanager
-def sparing_loader_workers(*, is_listening: bool = True) -> Iterator[None]:
+def sparing_loader_workers(
+    *, is_listening: bool = True, has_heard: Callable[[], object] = bool
+) -> Iterator[None]:
     """Workers that start in the block outlive SIGTERM and SIGUSR1 while some block is listening.
 
     The death of an earlier worker by those signals then raises only in its loader's `next`.
+    If a signal has come by the end, as `has_heard` tells, the living workers stay spared: one that
+    is in native code handles its signal only later.
     Blocks may end in any order. Does nothing on Windows, or before PyTorch is imported.
     """
     if sys.platform == "win32" or _TORCH_HANDLERS not in sys.modules:
@@ -46,6 +50,8 @@ def sparing_loader_workers(*, is_listening: bool = True) -> Iterator[None]:
         yield
     finally:
         if parent is _parent(os.getpid()):  # A fork must not speak for the process that it left.
+            if has_heard():
+                parent.freeze_flag()
             parent.blocks.remove(is_listening)
             parent.announce()
 
@@ -56,6 +62,7 @@ class _Parent:
     def __init__(self) -> None:
         self.blocks: list[bool] = []  # for each that is open, whether it is listening
         self._flag: Any = None
+        self._frozen: list[Any] = []  # kept, or their memory would be used again
 
     def flag(self) -> Any:
         """Shared memory, which tells a worker whether this process is listening."""
@@ -65,6 +72,11 @@ class _Parent:
             self._flag = multiprocessing.RawValue("b")
             self.announce()
         return self._flag
+
+    def freeze_flag(self) -> None:
+        """Only workers that start from now on hear of a change."""
+        self._frozen.append(self._flag)
+        self._flag = None
 
     def announce(self) -> None:
         if self._flag is not None:

@@ -47,7 +47,7 @@ class StopSignals:
             return
         if _is_main():
             self._active = True
-            self._sparing.enter_context(sparing_loader_workers())
+            self._sparing.enter_context(sparing_loader_workers(has_heard=lambda: self.received))
             for number in outages.PREEMPTIONS:
                 # None stands for a handler that was not set from Python, which cannot be called.
                 self._earlier[number] = signal.getsignal(number) or signal.SIG_DFL
