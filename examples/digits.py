@@ -11,6 +11,7 @@ from rich.progress import Progress
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import surefoot
 
@@ -38,30 +39,37 @@ def train(folder: str, steps: int) -> None:
     optimizer = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9998)
 
-    # All that the next step depends on. The generator picks the batches and drives dropout.
+    loader = DataLoader(TensorDataset(images, labels), BATCH_SIZE, shuffle=True, drop_last=True)
+    data = surefoot.Resumable(loader)
+
+    # All that the next step depends on. The global generators drive dropout.
     state = {
         "model": model,
         "optimizer": optimizer,
         "schedule": schedule,
-        "random": torch.default_generator,
+        "data": data,
+        "rng": surefoot.RandomState(),
     }
 
     with surefoot.Run(folder, keep=3) as run, Progress() as progress:
-        _, done = run.resume(state)
-        print(f"Resumed from step {done}" if run.resumed else "Starting from scratch")
-        bar = progress.add_task("Training", total=steps, completed=done)
+        _, step = run.resume(state)
+        print(f"Resumed from step {step}" if run.resumed else "Starting from scratch")
+        bar = progress.add_task("Training", total=steps, completed=step)
 
-        for step in range(done + 1, steps + 1):
-            batch = torch.randint(len(images), (BATCH_SIZE,))
-            loss = nn.functional.cross_entropy(model(images[batch]), labels[batch])
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            schedule.step()
-            progress.advance(bar)
+        while step < steps:
+            for inputs, targets in data:
+                loss = nn.functional.cross_entropy(model(inputs), targets)
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                schedule.step()
+                progress.advance(bar)
 
-            if step % SAVE_EVERY == 0 or step == steps:
-                run.save(step, state, metrics={"loss": loss.item()})
+                step += 1
+                if step % SAVE_EVERY == 0 or step == steps:
+                    run.save(step, state, metrics={"loss": loss.item()})
+                if step == steps:
+                    break
 
     model.eval()
     accuracy = (model(test_images).argmax(dim=1) == test_labels).float().mean()

@@ -25,6 +25,8 @@ def test_every_example_in_the_source_is_among_them():
 
 @pytest.mark.parametrize("name", SHOWN)
 def test_the_example_runs(name, tmp_path, monkeypatch):
+    if ">>> import torch" in getattr(surefoot, name).__doc__:
+        pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
     runner = doctest.DocTestRunner()
     for test in doctest.DocTestFinder().find(getattr(surefoot, name), globs={"surefoot": surefoot}):

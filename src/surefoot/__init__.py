@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from surefoot.run.destination import Report, check
     from surefoot.run.watching import watch
     from surefoot.run.writer import Run
+    from surefoot.state.loaders.resumable import Resumable
+    from surefoot.state.random_state import RandomState
     from surefoot.state.workers import PerWorker
 
 __all__ = [
@@ -31,8 +33,10 @@ __all__ = [
     "NotFoundError",
     "PathError",
     "PerWorker",
+    "RandomState",
     "RecordWriter",
     "Report",
+    "Resumable",
     "Run",
     "SaveError",
     "SurefootError",
@@ -50,8 +54,10 @@ _HOMES = {
     "Checkpoint": "run.checkpoint",
     "Keep": "catalog.retention",
     "PerWorker": "state.workers",
+    "RandomState": "state.random_state",
     "RecordWriter": "records.writer",
     "Report": "run.destination",
+    "Resumable": "state.loaders.resumable",
     "Run": "run.writer",
     "check": "run.destination",
     "checkpoints": "run.checkpoint",

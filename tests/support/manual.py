@@ -45,6 +45,7 @@ def _names_for(code):
     names = {"surefoot": surefoot, "torch": torch, "safetensors": safetensors, **state}
     names |= {"state": state, "run": surefoot.Run("runs/own"), "done": 0, "steps": 1000}
     names |= {"train_step": lambda *_: 0.5, "evaluate": lambda _: 0.9}
+    names["loader"] = torch.utils.data.DataLoader(torch.ones(60, 2))
     names["pairs"] = [(np.zeros((28, 28), np.float32), label) for label in range(600)]
     if "distributed=True" in code:
         store = torch.distributed.HashStore()

@@ -25,7 +25,7 @@ from surefoot.run.checkpoint import Checkpoint, plain_metrics
 from surefoot.run.mirror import open_saver
 from surefoot.run.saves import Saves, Timings
 from surefoot.run.signals import StopSignals
-from surefoot.state import Options, Rename, one_target
+from surefoot.state import Options, Rename, one_target, stops
 from surefoot.storage import open_store, outages
 from surefoot.storage.paths import PathArgument
 
@@ -119,10 +119,10 @@ class Run:
         if not self._closed:
             self._signals.listen()
         if self._team is None:
-            return self._signals.received
+            return stops.note(self._signals.received)
         if not (self._closed or self._signals.is_agreed):
             self._signals.is_agreed = any(self._team.ask("stop_requested", self._signals.received))
-        return self._signals.is_agreed
+        return stops.note(self._signals.is_agreed)
 
     @property
     def timings(self) -> Timings | None:

@@ -12,7 +12,9 @@ from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.tensors import Dense
 from surefoot.state import containers
 from surefoot.state.adapters import Leaf, Stateful
+from surefoot.state.loaders.resumable import Resumable, ResumableAdapter
 from surefoot.state.places import Refusal
+from surefoot.state.random_state import RandomState, RandomStateAdapter
 from surefoot.state.workers import PerWorker
 
 # Each is a module here with an `adapt(value)`. Keras comes before its backends, since a Keras layer
@@ -39,6 +41,10 @@ def adapt(value: Any) -> Leaf | Stateful | str:
     # If it counted as a container, a saved value could replace it.
     if isinstance(value, PerWorker):
         return Stateful(value)
+    if isinstance(value, Resumable):
+        return ResumableAdapter(value)
+    if isinstance(value, RandomState):
+        return RandomStateAdapter(value)
     for name in _FRAMEWORKS:
         if sys.modules.get(name):
             adapter: Leaf | Stateful | None = _import(name).adapt(value)

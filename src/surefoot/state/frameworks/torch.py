@@ -16,6 +16,7 @@ from surefoot._zipping import zip_exactly
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.state.adapters import Leaf, Stateful, describe, library_class
 from surefoot.state.frameworks import torch_quantized
+from surefoot.state.frameworks.torch_generators import GeneratorAdapter
 from surefoot.state.frameworks.torch_tensors import (
     DTYPES,
     NAMES,
@@ -57,7 +58,12 @@ def adapt(value: Any) -> Leaf | Stateful | None:
         stock = type(value).load_state_dict.__module__.startswith("torch.optim")
         return _Optimizer(value) if stock or "param_groups" in value.state_dict() else None
     if isinstance(value, torch.Generator):
-        return _Generator(value)
+        return GeneratorAdapter(value)
+    if isinstance(value, torch.utils.data.DataLoader) and not hasattr(value, "state_dict"):
+        raise Refusal(
+            "is a DataLoader, which does not know its position.",
+            "Wrap it in surefoot.Resumable, and iterate and save that.",
+        )
     if isinstance(value, (torch.dtype, torch.device, torch.Size)):
         return _Value(value, type(value).__name__)
     if any(cls.__name__ == "GradScaler" for cls in type(value).__mro__):
@@ -486,18 +492,6 @@ class _GradScaler(Stateful):
     def differences(self, peek: Callable[[], Any], parameters: list[str] | None) -> Iterator[str]:
         if self.state() and not peek():
             yield "saved a disabled scaler, but the target is enabled"
-
-
-class _Generator(Stateful):
-    type = "torch.Generator"
-    per_worker = True
-
-    def state(self) -> Any:
-        return self.value.get_state()
-
-    def load(self, state: Any) -> Any:
-        self.value.set_state(state.clone())  # `set_state` ignores a view's offset.
-        return self.value
 
 
 class _Value(Stateful):

@@ -1,0 +1,1 @@
+"""`Resumable`. Every module here but `resumable` imports PyTorch."""
