@@ -48,8 +48,13 @@ def _launch(call: Call) -> Any:
     """Spawned ranks are interrupted if their parent ends, so it waits for them."""
     if not (call["trainer"] and _saves(call["trainer"])):
         return call()
-    with notice.listening(pass_on=call["self"].kill):
-        return call()
+    with notice.listening(pass_on=call["self"].kill) as given:
+        try:
+            return call()
+        except sys.modules["torch"].multiprocessing.ProcessExitedException as ending:
+            if ending.exit_code in (128 + given.number, -given.number):  # It has saved.
+                given.end(together=False)
+            raise
 
 
 def _run_stage(call: Call) -> Any:
