@@ -110,6 +110,28 @@ def test_the_ray_train_example_survives_a_killed_worker(tmp_path):
     last = surefoot.checkpoints(tmp_path / "run")[-1]
     assert last.step == 500 and 100 <= last.metrics["resumed_at"] < 500, output
     assert last.load()["seen"] == [500 * 64] * 2
+    np.testing.assert_equal(dict(last.load()["model"]), unbroken_ray_example(500))
+
+
+def unbroken_ray_example(steps):
+    """Its two workers' arithmetic in one process, which saves starting Ray again."""
+    import torch
+    from torch import nn
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 128), nn.Tanh(), nn.Linear(128, 1))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    generators = [torch.Generator().manual_seed(rank) for rank in range(2)]
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # as in Ray's workers, so that sums are taken in the same order
+    for _ in range(steps):
+        optimizer.zero_grad()
+        for inputs in (torch.randn(64, 8, generator=each) for each in generators):
+            loss = nn.functional.mse_loss(model(inputs), inputs.sin().sum(1, keepdim=True))
+            (loss / 2).backward()
+        optimizer.step()
+    torch.set_num_threads(threads)
+    return {name: tensor.numpy() for name, tensor in model.state_dict().items()}
 
 
 def test_gloo_without_an_interface_names_its_variable(tmp_path):
