@@ -4,7 +4,7 @@ import threading
 
 import pytest
 from support.bucket_servers import BUCKET
-from support.mirrored import COUNTER, PRUNER, Machines
+from support.mirrored import COUNTER, PRUNER, Machine, Machines
 from support.mounts import mounted
 from support.runs import (
     assert_state_at,
@@ -77,3 +77,12 @@ def test_an_unchanged_script_goes_on_from_the_bucket_on_any_machine(bucket, tmp_
     assert [machines.says(name, PRUNER + COUNTER) for name in "aba"] == ["1\n1", "2\n2", "3\n3"]
     names = [name for name in open_store(bucket.url).list() if not name.startswith(".")]
     assert sorted(names) == ["last.pkl", "step-2.pkl", "step-3.pkl", "train.log"]
+
+
+def test_of_what_is_aside_only_a_spared_set_reaches_the_next_machine(bucket, tmp_path):
+    spared, kept = (f".surefoot-aside/{shelf}/step-8/model.pkl" for shelf in ("spared", "kept-1"))
+    Machine(tmp_path / "a", bucket.url).write({"step-2/model.pkl": 2, spared: 8, kept: 8}).end()
+    second = Machine(tmp_path / "b", bucket.url)
+    assert (second.out / spared).exists() and not (second.out / kept).exists()
+    second.write({spared: None, "step-8/model.pkl": 9}).end()
+    assert not open_store(bucket.url).list(".surefoot-aside/spared/step-8")

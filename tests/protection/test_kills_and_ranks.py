@@ -211,6 +211,10 @@ def test_accelerates_ranks_take_the_same_set(run):
         assert sorted(os.listdir("out/checkpoints")) == ["checkpoint_1", "checkpoint_2"]
         flip("out/checkpoints/checkpoint_2/random_states_1.pkl")
         assert job.load() == 2 and torch.initial_seed() == 20 + rank
+        job.model.bias.data[:] = torch.nan
+        for step in (3, 4, 5):
+            job.save(step)
+        assert os.listdir("out/.surefoot-aside/spared/checkpoints") == ["checkpoint_1"]
 
         job = Job(False)
         for step in (4, 5):

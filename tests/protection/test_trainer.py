@@ -472,8 +472,11 @@ def test_a_disk_with_room_for_just_the_checkpoints_that_are_kept_is_enough(
 ):
     with pytest.raises(AssertionError, match=KILLED):
         run("train(die_at=6)")
-    run(f"assert train(resume=True) == {unbroken}")
-    assert checkpoints(room_for_two) == [6, 8]
+    run(f"""
+        surefoot.protect(mirror={{"out": "lasting"}})
+        assert train(resume=True) == {unbroken} and mirror.finish()
+    """)
+    assert checkpoints(room_for_two) == [6, 8] == checkpoints(room_for_two.with_name("lasting"))
 
 
 @pytest.mark.parametrize(
@@ -496,3 +499,15 @@ def test_two_ranks_make_room_and_spare_the_last_finite_checkpoint(on_both, room_
     on_both("train(); train('diverged', nan_at=3, save_on_each_node=True)")
     assert checkpoints(room_for_two) == [6, 8]
     assert (checkpoints(folder := tmp_path / "diverged"), spared(folder)) == ([6, 8], [2])
+
+
+def test_a_callback_that_slims_an_earlier_checkpoint_does_not_make_it_newer(run, tmp_path):
+    said = run("""
+        class Slim(hf.TrainerCallback):
+            def on_save(self, args, state, control, **_):
+                os.utime(f"out/checkpoint-{state.global_step}", (0, state.global_step))
+                Path(f"out/checkpoint-{state.global_step - 2}/optimizer.pt").unlink(missing_ok=True)
+        (made := trainer()).add_callback(Slim)
+        made.train()
+    """)
+    assert checkpoints(tmp_path / "out") == [6, 8] and "damaged" not in said

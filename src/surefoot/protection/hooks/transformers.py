@@ -289,9 +289,19 @@ def _sorted(call: Call) -> Any:
     if _saving.get(None) is None:
         return [] if best and sets.is_broken(best, reads=_is_of_the_model) else folders
     whole = sets.whole([each for each in folders if not sets.open_at(each)], last=_STATE)
+    whole = _own_in_order(whole)
     # transformers 4 spares the best only for its place in the list, which is next to the newest.
     whole.sort(key=lambda each: _step(each) == _step(best or "") is not None)
     return whole + [each for each in folders if sets.open_at(each)]
+
+
+def _own_in_order(folders: list[str]) -> list[str]:
+    """Trainer goes by a folder's time, which a callback renews when it deletes a file there."""
+    saved = [*session.sealed]
+    real = {each: os.path.realpath(each) for each in folders}
+    own = [each for each in folders if real[each] in saved]
+    in_order = iter(sorted(own, key=lambda each: saved.index(real[each])))
+    return [next(in_order) if each in own else each for each in folders]
 
 
 def _once_sealed(call: Call) -> Any:

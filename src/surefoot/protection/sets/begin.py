@@ -192,6 +192,7 @@ def open_at(folder: Any) -> OpenSet | None:
 
 
 def note_sealed(path: str) -> None:
+    session.sealed.pop(path, None)  # They are in the order of their saves.
     with contextlib.suppress(OSError):
         session.sealed[path] = patterns.matching(session.disk.child(path), EVERYTHING)
 
