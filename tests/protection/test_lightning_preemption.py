@@ -102,3 +102,7 @@ def test_without_the_flag_it_starts_over_and_names_the_flag(run):
 def test_the_scripts_own_handler_is_left_alone(run):
     own = "signal.signal(signal.SIGTERM, lambda *_: print('mine') or os._exit(7)); "
     assert "has come" not in run("Model(2), max_epochs=1", before=own, status=7)
+
+
+def test_resume_says_that_a_fit_without_checkpoints_starts_afresh(run):
+    assert "Starting afresh" in run("max_epochs=1, enable_checkpointing=False")

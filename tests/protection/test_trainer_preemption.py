@@ -70,6 +70,7 @@ def saved(folder):
         (4, signal.SIGTERM, "per_device_train_batch_size=16, save_strategy='epoch'", 1),
         (8, signal.SIGTERM, "", 1),
         (3, signal.SIGTERM, "", 2),
+        (5, signal.SIGTERM, "save_only_model=True", 1),
     ],
     ids=[
         "PEFT",
@@ -78,6 +79,7 @@ def saved(folder):
         "an epoch's end",
         "the last step",
         "one rank of two",
+        "save_only_model",
     ],
 )
 def test_no_step_is_lost_or_repeated(run, tmp_path, step, number, options, ranks):
@@ -107,13 +109,13 @@ def test_resume_passes_over_damage_and_applies_to_the_first_call_alone(run, tmp_
     run("go()")
     flip(tmp_path / "out/checkpoint-8/model.safetensors", -100)
     said = run(f"{RESUME}go(); steps.clear(); go()")
-    assert re.findall(r"steps \[(\d)", said) == ["6", "1"]
+    assert re.findall(r"steps \[(\d)", said) == ["6", "1"] and "a second time" in said
 
 
 def test_no_trial_of_a_search_resumes(run):
     run("go()")
     said = run(f"{RESUME}import optuna; optuna.create_study().optimize(lambda _: go() or 0, 1)")
-    assert outcome(said)[0][0] == 1
+    assert outcome(said)[0][0] == 1 and "search has begun" in said
 
 
 def test_a_trainer_that_saves_nothing_ends_at_once(run, tmp_path):
@@ -149,3 +151,26 @@ def test_only_a_later_sigterm_ends_a_process_that_is_stuck_in_native_code(run, t
     """
     run(code, ends_by=signal.SIGTERM)
     assert (tmp_path / "alive").exists()
+
+
+def test_a_subclass_that_ends_its_steps_in_its_own_way_still_hears(run, tmp_path):
+    own = "Trainer = type('Own', (Trainer,), {'_maybe_log_save_evaluate': lambda *a, **k: None}); "
+    run(own + "go(3)", ends_by=signal.SIGTERM)
+    assert saved(tmp_path / "out") == [3]
+
+
+def test_a_best_that_trainer_does_not_record_survives(run, tmp_path):
+    code = """
+        class Trainer(Trainer):  # Under this strategy, transformers 4 records no best step.
+            def _determine_best_metric(self, **_):
+                return self.state.global_step == 2
+        go(3, save_strategy="best", metric_for_best_model="loss", save_total_limit=1,
+            eval_strategy="steps", eval_steps=2)
+    """
+    run(code, ends_by=signal.SIGTERM)
+    assert saved(tmp_path / "out") == [2, 3]
+
+
+def test_resume_says_when_the_optimizer_starts_over(run):
+    run("go(save_only_model=True, stop_at=6)")
+    assert "optimizer" in run(f"{RESUME}go(save_only_model=True)")

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,6 +16,7 @@ from surefoot._text import quoted
 from surefoot.protection import launcher, notice, patching, resume, sets
 from surefoot.protection.hooks import transformers
 from surefoot.protection.patching import Call
+from surefoot.protection.session import session
 
 
 class _Training:
@@ -27,7 +29,13 @@ class _Training:
 
     def save(self) -> None:
         trainer = self.trainer
-        trainer._save_checkpoint(trainer.model_wrapped, self.trial)
+        changes: dict[str, Any] = {"save_only_model": False}
+        if trainer.args.save_strategy == "best" and not trainer.state.best_model_checkpoint:
+            changes["save_total_limit"] = (
+                None  # transformers 4 would not know its best to spare it.
+            )
+        with _overriding(trainer.args, **changes):
+            trainer._save_checkpoint(trainer.model_wrapped, self.trial)
         handler = trainer.callback_handler
         trainer.control = handler.on_save(trainer.args, trainer.state, trainer.control)
 
@@ -37,7 +45,8 @@ _training: contextvars.ContextVar[_Training | None] = contextvars.ContextVar("tr
 
 @patching.on_import("transformers.trainer", protects="Trainer's save on notice, and --resume")
 def _trainer(module: ModuleType) -> None:
-    patching.intercept(module.Trainer, "_maybe_log_save_evaluate", _end_step)
+    if not hasattr(module.Trainer, "_maybe_log_save_evaluate"):
+        raise LookupError("Trainer has no _maybe_log_save_evaluate")
     patching.intercept(module.CallbackHandler, "on_prediction_step", _end_evaluation_step)
     patching.intercept(module.CallbackHandler, "on_save", _note_save)
     patching.intercept(module.Trainer, "train", _train, "resume_from_checkpoint", "trial")
@@ -53,6 +62,8 @@ def _train(call: Call) -> Any:
         found = sets.newest(saved, last=transformers._STATE, workers=workers)
         if workers.leads:
             resume.announce(found, arguments.output_dir)
+            if found and arguments.save_only_model:
+                _warn_of_weights_alone(found)
     can_agree = arguments.world_size == 1 or workers is not sets.ALONE
     with contextlib.ExitStack() as stack:
         training = None
@@ -60,35 +71,51 @@ def _train(call: Call) -> Any:
             device = None if workers is sets.ALONE else arguments.device
             given = stack.enter_context(notice.listening(device))
             training = _Training(trainer, call["trial"], given)
+            # On the object, since a subclass's own method need not call Trainer's.
+            end_step = functools.partial(_end_step, trainer, trainer._maybe_log_save_evaluate)
+            stack.enter_context(_overriding(trainer, _maybe_log_save_evaluate=end_step))
         stack.callback(_training.reset, _training.set(training))
         if not found:
             return call()
-        with _no_step_past_the_last(trainer, found):
+        state = json.loads(Path(sets.readable(found), transformers._STATE).read_bytes())
+        plan = functools.partial(_plan, trainer, state["global_step"])
+        with _overriding(trainer, set_initial_training_values=plan):
             return call(resume_from_checkpoint=found)
 
 
 @contextlib.contextmanager
-def _no_step_past_the_last(trainer: Any, checkpoint: str) -> Iterator[None]:
-    """Trainer looks at `max_steps` only after a step, so it would add one to a finished run."""
-    state = Path(sets.readable(checkpoint), transformers._STATE)
-    done = json.loads(state.read_bytes())["global_step"]
-
-    def plan(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        epochs, *others, steps = type(trainer).set_initial_training_values(trainer, *args, **kwargs)
-        return (0 if done >= steps else epochs, *others, steps)
-
-    trainer.set_initial_training_values = plan
+def _overriding(owner: Any, **attributes: Any) -> Iterator[None]:
+    """The values must survive pickling, since a loader's spawned workers may be sent the owner."""
+    own = vars(owner)
+    earlier = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
     try:
         yield
     finally:
-        del trainer.set_initial_training_values
+        for name in attributes:
+            own.pop(name, None)
+        own.update(earlier)
 
 
-def _end_step(call: Call) -> Any:
+def _warn_of_weights_alone(checkpoint: str) -> None:
+    if not Path(sets.readable(checkpoint), "scheduler.pt").exists():
+        session.report.warn(
+            f"{quoted(checkpoint)} was saved under save_only_model, so the optimizer and the "
+            "learning rate's schedule start over."
+        )
+
+
+def _plan(trainer: Any, done: int, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """Trainer looks at `max_steps` only after a step, so it would add one to a finished run."""
+    epochs, *others, steps = type(trainer).set_initial_training_values(trainer, *args, **kwargs)
+    return (0 if done >= steps else epochs, *others, steps)
+
+
+def _end_step(trainer: Any, end: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Trainer calls this after each step, and once more after an epoch's last."""
-    trainer, training = call["self"], _training.get()
+    training = _training.get()
     if not training or training.trainer is not trainer:
-        return call()
+        return end(*args, **kwargs)
     state, control = trainer.state, trainer.control
     is_called_again = False
     if training.step != state.global_step:
@@ -97,12 +124,12 @@ def _end_step(call: Call) -> Any:
         is_called_again = is_stopping or state.epoch % 1 == 0
     training.is_ending_step = True
     try:
-        result = call()
+        result = end(*args, **kwargs)
     finally:
         training.is_ending_step = False
     # A resumed run would skip what happens at the end of this epoch.
     if not is_called_again and training.notice.is_given():
-        if not training.is_saved:
+        if not training.is_saved or trainer.args.save_only_model:
             training.save()
         if trainer.args.should_save:
             folder = trainer._get_output_dir(trial=training.trial)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -62,8 +63,7 @@ def _fit(call: Call) -> Any:
     if hasattr(trainer.strategy.launcher, "_start_method"):  # Its ranks remember no earlier fit.
         folders = [each.dirpath for each in checkpoints.model_checkpoints(trainer)]
         logs = getattr(trainer.logger, "root_dir", None) or trainer.default_root_dir
-        spawned = os.path.join(next(filter(None, folders), logs), "spawned")
-        is_given |= not resume.is_first_call(spawned)
+        is_given |= not resume.is_first_call(next(filter(None, folders), logs), kind="spawned")
     setattr(trainer, _IS_GIVEN, is_given)
     try:
         return call()
@@ -75,7 +75,15 @@ def _resume(call: Call) -> Any:
     """By now the callbacks know their folders, and the ranks have met, so rank 0 can decide."""
     trainer = call["self"].trainer
     is_given = vars(trainer).pop(_IS_GIVEN, None)
-    if is_given is None or not (callbacks := checkpoints.model_checkpoints(trainer)):
+    if is_given is None:
+        return call()
+    if not (callbacks := checkpoints.model_checkpoints(trainer)):
+        if (
+            launcher.resumes()
+            and trainer.is_global_zero
+            and not (is_given or call["checkpoint_path"])
+        ):
+            session.report.warn("This fit has no ModelCheckpoint to resume from. Starting afresh.")
         return call()
     if not launcher.resumes():
         if trainer.is_global_zero and not (is_given or call["checkpoint_path"]):
@@ -153,8 +161,7 @@ def _numbered_folder(logger: Any, folders: list[str]) -> tuple[str, str]:
 
 def _in_version(folder: str, root: str, own: str, other: str) -> str:
     """What `folder` was called in another version, if it lies in this run's own."""
-    inside = os.path.relpath(os.path.realpath(folder), os.path.realpath(os.path.join(root, own)))
-    if inside.split(os.sep)[0] == os.pardir:
+    if not Path(os.path.realpath(folder)).is_relative_to(os.path.realpath(os.path.join(root, own))):
         return folder
     # A callback keeps its best only if its folder is spelt exactly as it was.
     before, _, after = folder.rpartition(own)
