@@ -1,9 +1,7 @@
-"""The formats that are checked but not loaded: .keras, HDF5, DCP and Orbax."""
+"""The formats that are checked but not loaded: .keras, HDF5 and Orbax."""
 
-import dataclasses
 import json
 import os
-import pickle
 import shutil
 import zipfile
 
@@ -14,9 +12,6 @@ from support import libraries
 from support.libraries import assert_cuts_are_caught, checked, made_by, problem
 
 import surefoot
-from surefoot.formats.base import Listing
-from surefoot.formats.dcp import DCP
-from surefoot.storage import open_store
 
 
 def flip(path, offset):
@@ -41,7 +36,6 @@ def zarr3_orbax_run(folder):
             {"model.keras": True, "model.weights.h5": False, "legacy.h5": False},
             "load_",
         ),
-        (libraries.dcp_run, {"step-2": True, "step-4": True}, "torch.distributed.checkpoint"),
         (libraries.orbax_run, {"2": False, "4": False}, "restore"),
         (plain_orbax_run, {"2": False, "4": False}, "restore"),
         (zarr3_orbax_run, {"2": False, "4": False}, "restore"),
@@ -92,64 +86,9 @@ def test_a_keras_file_with_a_flipped_bit_or_no_weights(tmp_path):
     assert "no member 'model.weights.h5'" in problem(tmp_path)
 
 
-def test_a_flipped_bit_in_a_dcp_tensor_is_caught(tmp_path):
-    folder = made_by(libraries.dcp_run, tmp_path) / "step-2"
-    weight = libraries.trained()[0].weight.detach().numpy().tobytes()
-    [path] = [path for path in folder.glob("*.distcp") if weight in path.read_bytes()]
-    flip(path, path.read_bytes().index(weight) + 9)
-    assert path.name in problem(folder) and "model.weight" in problem(folder)
-
-
-def test_the_limit_on_dcps_metadata_grows_with_the_shards_that_are_there(tmp_path):
-    """900 tensors on 32 ranks are the weights and Adam's moments of a model of 32 layers."""
-    from torch import Size
-    from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
-
-    folder = made_by(libraries.dcp_run, tmp_path / "out") / "step-4"
-    metadata = pickle.loads((folder / ".metadata").read_bytes())
-    index, place = next(pair for pair in metadata.storage_data.items() if pair[0].offset)
-    tensor = metadata.state_dict_metadata[index.fqn]
-    item = (folder / place.relative_path).read_bytes()[place.offset :][: place.length]
-    (large := tmp_path / "large").mkdir()
-    ranks, names = range(32), [f"layers.{number}.weight" for number in range(900)]
-    metadata.storage_data = {}
-    for number, name in enumerate(names):
-        chunks = [ChunkStorageMetadata(Size([rank]), Size([1])) for rank in ranks]
-        metadata.state_dict_metadata[name] = dataclasses.replace(tensor, chunks=chunks)
-        for rank in ranks:
-            metadata.storage_data[MetadataIndex(name, [rank], rank)] = dataclasses.replace(
-                place, relative_path=f"__{rank}_0.distcp", offset=number * len(item)
-            )
-    (large / ".metadata").write_bytes(pickle.dumps(metadata))
-    for rank in ranks:
-        (large / f"__{rank}_0.distcp").write_bytes(item * len(names))
-    reference = DCP.reference(open_store(tmp_path), "large", Listing(open_store(large)))
-    assert reference.open().summary.checksummed
-    for rank in ranks:
-        os.truncate(large / f"__{rank}_0.distcp", 0)
-    with pytest.raises(surefoot.SurefootError, match="over the limit of 250,000 objects"):
-        reference.open()
-
-
-def test_dcps_metadata_calls_nothing_and_names_no_file_elsewhere(tmp_path):
-    class MakesAFolder:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
-
-    path = made_by(libraries.dcp_run, tmp_path) / "step-2/.metadata"
-    metadata = pickle.loads(path.read_bytes())
-    metadata.planner_data = MakesAFolder()
-    path.write_bytes(pickle.dumps(metadata))
-    assert not problem(tmp_path) and not (tmp_path / "ran").exists()
-    next(iter(metadata.storage_data.values())).relative_path = "../step-4/__0_0.distcp"
-    path.write_bytes(pickle.dumps(metadata))
-    assert "no file beside it" in problem(tmp_path)
-
-
 @pytest.mark.parametrize(
     ("maker", "patterns"),
     [
-        (libraries.dcp_run, "step-4/*"),
         (libraries.orbax_run, "4/state/manifest.ocdbt 4/state/_METADATA 4/state/d/* 4/notes/m*"),
         (plain_orbax_run, "4/state/w/*"),
         (zarr3_orbax_run, "4/state/w/c/*"),

@@ -1,5 +1,7 @@
 """The calls by which `torch.save` spells tensors, and the storages that those are views of."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -88,6 +90,13 @@ def convert(raw: Any, size: int, byte_order: str, folder: str = "") -> Any:
     layout = _Layout(byte_order, folder)
     builders = {name: functools.partial(build, layout) for name, build in tensors.items()}
     return Converter(size, {**builders, **_BUILDERS}, _TYPES).convert(raw)
+
+
+def view_like(dtype: str, shape: tuple[int, ...]) -> View | None:
+    """Describes a tensor of a type such as `torch.float32`. None if that type is unknown."""
+    if (name := _TYPES.get(dtype)) is None:
+        return None
+    return View("", name, _stored(name, "<"), shape, origin="torch")
 
 
 @functools.cache

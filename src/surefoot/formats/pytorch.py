@@ -121,6 +121,11 @@ def _open(reference: Reference, sample: Sample) -> ForeignReader:
     zipped = Archive(sample.store, sample.name)
     if other := _other_kind(zipped.members):
         return _Program(reference, zipped, *other)
+    return _Reader(reference, zipped, value_in(zipped), zipped.checksummed)
+
+
+def value_in(zipped: Archive) -> Any:
+    """What `torch.save` was given, with a `View` for each tensor. Call this inside `explained`."""
     if (folder := _folder_in(zipped.members)) is None:
         raise MalformedError("it lacks its 'data.pkl' or its 'version'")
     order = f"{folder}byteorder"
@@ -132,8 +137,7 @@ def _open(reference: Reference, sample: Sample) -> ForeignReader:
     limit = unpickling.MAX_INSTRUCTIONS + INSTRUCTIONS_PER_MEMBER * len(zipped.members)
     raw = unpickling.unpickle(data, 0, limit).value
     byte_order = "<" if order_name == b"little" else ">"
-    value = torch_pickles.convert(raw, len(data), byte_order, f"{folder}data/")
-    return _Reader(reference, zipped, value, zipped.checksummed)
+    return torch_pickles.convert(raw, len(data), byte_order, f"{folder}data/")
 
 
 def _open_older(reference: Reference, size: int) -> ForeignReader:
