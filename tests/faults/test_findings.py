@@ -87,10 +87,10 @@ def test_a_record_that_compresses_as_far_as_any_can_is_read(tmp_path):
     assert list(map(len, surefoot.read_records(tmp_path / "a"))) == [4 << 20]
 
 
-def test_tensors_cannot_multiply_a_file_by_sharing_its_bytes(tmp_path):
+def test_tensors_cannot_multiply_a_file_by_overlapping(tmp_path):
     def share(contents):
         for number in range(100):
-            contents.pieces[str(number)] = contents.pieces["w"]
+            contents.pieces[str(number)] = [contents.pieces["w"][0]._replace(offset=number)]
 
     tree = [{"kind": "tensor", "name": str(number)} for number in range(100)]
     with pytest.raises(surefoot.DamagedError, match="overlap"):

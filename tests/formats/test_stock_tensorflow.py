@@ -58,6 +58,7 @@ def test_tensorflow_reads_ours(tmp_path):
         "strings": np.array([b"ab", b"", b"\0" * 200], object),
     }
     state |= {f"many{'.x' * 60}{n}": np.full(2, n) for n in range(3000)}  # several index blocks
+    state |= {f"tied.{name}": state[name] for name in ("complex64", "complex128")}
     with surefoot.Run(tmp_path) as run:
         saved = run.save(3500, state | {"bf": np.array([1.5], ml_dtypes.bfloat16)}).result()
     assert os.path.normpath(tf.train.latest_checkpoint(str(tmp_path))) == saved.path

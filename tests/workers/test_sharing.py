@@ -88,6 +88,22 @@ def test_replicated_tensors_are_written_once_and_shared_out(tmp_path):
     np.testing.assert_equal(surefoot.load(tmp_path), weights)
 
 
+def test_tied_tensors_are_written_once_whether_replicated_or_compared(tmp_path):
+    def state(rank):
+        replicated, compared, own = (np.full(50_000, n, np.float32) for n in (1, 2, 3 + rank))
+        return {
+            "model": Replicas(dict.fromkeys("abc", replicated)),
+            "compared": [compared] * 3,
+            "own": [own] * 3,
+        }
+
+    save(tmp_path, 2, state)
+    assert sum(map(len, held_by_each(tmp_path))) == 4
+    blank = resume(tmp_path, 2, lambda _: {"own": [np.zeros(50_000, np.float32) for _ in "abc"]})
+    np.testing.assert_equal(blank, [{"own": state(rank)["own"]} for rank in range(2)])
+    np.testing.assert_equal(surefoot.load(tmp_path)["model"], state(0)["model"].value)
+
+
 def test_a_worker_reads_little_more_than_its_part(tmp_path, monkeypatch):
     monkeypatch.setattr(workers, "SLICE_BYTES", 40_000)
     whole = np.random.default_rng(0).random((1200, 250), np.float32)

@@ -43,6 +43,24 @@ class Contents(NamedTuple):
     big_endian: bool = False
 
 
+def ties_in(contents: Contents) -> dict[str, str]:
+    """For each name that stands for the same bytes as an earlier one, that earlier name.
+
+    Strings are never tied, since each name's would be decoded anew.
+    """
+    if len({each[0][:2] for each in contents.pieces.values()}) == len(contents.pieces):
+        return {}
+    firsts: dict[Any, str] = {}
+    ties = {}
+    for name, pieces in contents.pieces.items():
+        if not dtypes.BY_NAME[pieces[0].dtype].width:
+            continue
+        place = contents.tensors[name], *((*piece[:6], piece.extents) for piece in pieces)
+        if (first := firsts.setdefault(place, name)) != name:
+            ties[name] = first
+    return ties
+
+
 def alignment(dtype: str) -> int:
     """Writing tensors in falling order of this keeps each aligned, with no gaps between them."""
     return dtypes.BY_NAME[dtype].width or 1

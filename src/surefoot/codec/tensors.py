@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from surefoot.codec.dtypes import Array, TensorInfo
+from surefoot.codec.dtypes import Array, TensorInfo, byte_count
 from surefoot.codec.slices import Extents, Region
 
 SMALL = 64 << 10  # A smaller tensor costs more in Python than in copying.
@@ -44,6 +44,23 @@ class Dense(NamedTuple):
 
     def chunks(self) -> Iterator[Array]:
         return iter((np.frombuffer(b"".join((self.memory,)), np.uint8),))
+
+
+def untie(tensors: Mapping[str, Source]) -> tuple[Mapping[str, Source], dict[str, str]]:
+    """Tied names have one and the same `Source`, which is stored under the first of them.
+
+    Returns the tensors under their first names, and the first name for each of the others.
+    """
+    if len(set(map(id, tensors.values()))) == len(tensors):
+        return tensors, {}
+    firsts: dict[int, str] = {}
+    named = ((name, firsts.setdefault(id(source), name)) for name, source in tensors.items())
+    ties = {name: first for name, first in named if name != first}
+    return {name: tensors[name] for name in firsts.values()}, ties
+
+
+def stored_bytes(tensors: Mapping[str, Source]) -> int:
+    return sum(byte_count(each.dtype, each.shape) for each in untie(tensors)[0].values())
 
 
 class Stored(Protocol):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import functools
 import re
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
@@ -28,7 +29,8 @@ PENDING = ".pending"  # This mark stands from before a save until the pruning af
 
 _MEMBER = re.compile(r"(.+)(\.index|\.pending|\.meta|\.data-\d{5}-of-\d{5})", re.ASCII)
 _BATCH_BYTES = 256 << 20  # read at once, of which windows may keep only a little
-_MAX_SHARING = 16
+_MAX_SHARING = 16  # A read allocates so many times what is stored,
+_FREE_COPIES = 256 << 20  # or else so much for the copies of tied tensors.
 
 
 def data_file(prefix: str, shard: int, count: int) -> str:
@@ -104,19 +106,44 @@ class BundleReader:
 
     def read(self, names: Iterable[str]) -> dict[str, Array]:
         wanted = reading.known_names(self.path, names, self.tensors)
-        values = self._fetch(
-            self._store, [p for name in wanted for p in self.contents.pieces[name]], keep=True
-        )
+        firsts = self._firsts(wanted)
+        values = self._fetch(self._store, self._pieces_of(firsts), keep=True)
         with reading.explained(self._store, self._index):
-            return {name: self._whole(name, values) for name in wanted}
+            arrays = {name: self._whole(name, values) for name in firsts}
+        return self._under_each_name(wanted, arrays) if self._ties else arrays
+
+    @functools.cached_property
+    def _ties(self) -> dict[str, str]:
+        return bundle.ties_in(self.contents)
+
+    def _firsts(self, names: Iterable[str]) -> list[str]:
+        """One name for each tensor, however many it has."""
+        return list(dict.fromkeys(self._ties.get(n, n) for n in names) if self._ties else names)
+
+    def _pieces_of(self, names: Iterable[str]) -> list[Piece]:
+        return [piece for name in names for piece in self.contents.pieces[name]]
+
+    def _under_each_name(self, names: list[str], arrays: dict[str, Array]) -> dict[str, Array]:
+        """Tied names get copies, unless those would dwarf the file. Then they share, read-only."""
+        found = {name: arrays[self._ties.get(name, name)] for name in names}
+        stored = sum(array.nbytes for array in arrays.values())
+        total = sum(array.nbytes for array in found.values())
+        copies, seen = total <= max(_MAX_SHARING * stored, _FREE_COPIES), set()
+        for name, array in found.items():
+            if id(array) in seen and copies:
+                found[name] = array.copy()
+            elif id(array) in seen:
+                array.flags.writeable = False
+            seen.add(id(array))
+        return found
 
     @property
     def is_slow(self) -> bool:
         return self._store.is_remote or outages.may_hang(self.path)
 
     def check(self, names: Iterable[str]) -> None:
-        wanted = reading.known_names(self.path, names, self.tensors)
-        pieces = [piece for name in wanted for piece in self.contents.pieces[name]]
+        wanted = self._firsts(reading.known_names(self.path, names, self.tensors))
+        pieces = self._pieces_of(wanted)
         self._require_room(self._store, pieces, keep=True)
         shards = ShardReader(self._store, self.data_files, self.contents.big_endian, cached=True)
         shards.read(pieces, keep=False)
@@ -141,7 +168,7 @@ class BundleReader:
         size, ordered = 0, sorted(windows)
         for position, window in enumerate(ordered):
             box = self._box(window)
-            pieces = self.contents.pieces[window[0]]
+            pieces = self._pieces_of(self._firsts([window[0]]))
             batch[window] = [p for p in pieces if slices.overlap(self._region(p), box) is not None]
             size += sum(piece.size for piece in batch[window])
             following = ordered[position + 1][0] if position + 1 < len(ordered) else None
@@ -177,7 +204,7 @@ class BundleReader:
         return slices.region((*extents, *[(0, -1)] * (len(shape) - len(extents))), shape)
 
     def verify(self, copy: Store | None = None) -> None:
-        everything = [piece for pieces in self.contents.pieces.values() for piece in pieces]
+        everything = self._pieces_of(self._firsts(self.tensors))
         self._fetch(copy or self._store, everything, keep=False)
         self._require_cover(self.tensors)
 
@@ -230,7 +257,7 @@ class BundleReader:
                 needed[number], size = shard.size, shard.header_size
                 pieces.append(Piece(number, 0, size, shard.header_crc, "uint8", (size,), name=""))
         needed |= {n: max(end, needed.get(n, 0)) for n, end in _ends(pieces).items()}
-        # Tied weights may share bytes, but each gets memory of its own.
+        # Tied names are read once. Pieces that overlap in any other way each get memory.
         if keep and sum(piece.size for piece in pieces) > _MAX_SHARING * sum(needed.values()):
             raise reading.damage(store, self._index, "its tensors overlap")
         self._require_sizes(store, needed)  # No memory is allocated on the index's word alone.

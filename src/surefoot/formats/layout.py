@@ -33,10 +33,13 @@ class Group(NamedTuple):
 
 
 class Layout:
-    def __init__(self, tensors: Sequence[Described]) -> None:
+    def __init__(self, tensors: Sequence[Described], ties: Sequence[tuple[str, str]]) -> None:
+        """`ties` are the further names of tensors, each with its first. Only the index has them."""
         ordered = sorted(tensors, key=lambda each: (-bundle.alignment(each[1]), each[1]))
         self.header = bundle.safetensors_header(ordered)
         self.header_crc = masked_crc(self.header)
+        numbers = {each[0]: number for number, each in enumerate(ordered)} if ties else {}
+        self._ties = [(name, numbers[first]) for name, first in ties]
         self.groups: list[Group] = []
         self._places: list[tuple[int, int]] = []
         self._ordered, self.size = ordered, len(self.header)
@@ -55,17 +58,19 @@ class Layout:
 
     def pieces(self, shard: int, checksums: Sequence[int]) -> list[Piece]:
         make = tuple.__new__  # This is twice as fast as calling `Piece`.
-        return [
+        pieces = [
             make(Piece, (shard, offset, size, crc, dtype, shape, name, None))
             for (name, dtype, shape, _), (offset, size), crc in zip(
                 self._ordered, self._places, checksums
             )
         ]
+        return pieces + [pieces[number]._replace(name=name) for name, number in self._ties]
 
     def index(self, checksums: Sequence[int]) -> table.Blocks:
         """The entries of the index of a checkpoint that has only this data file."""
         blocks, places = self._index
         data = np.frombuffer(bytearray(blocks.data), np.uint8)
+        checksums = [*checksums, *(checksums[number] for _, number in self._ties)]
         data[places] = np.array(checksums, "<u4").view(np.uint8).reshape(-1, 4)
         return blocks._replace(data=data.tobytes())
 

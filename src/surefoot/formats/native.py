@@ -13,7 +13,7 @@ from surefoot.codec import dtypes, strings
 from surefoot.codec.crc import crc32c, mask
 from surefoot.codec.finite import is_finite
 from surefoot.codec.manifest import Shard
-from surefoot.codec.tensors import Dense, Source
+from surefoot.codec.tensors import Dense, Source, untie
 from surefoot.formats import bundle
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.layout import STRIDE, Layout, layout_of
@@ -82,6 +82,7 @@ class WrittenShard(NamedTuple):
 def write_shard(store: Store, file: str, tensors: Mapping[str, Source]) -> WrittenShard:
     """Writes and flushes a data file, checksumming and looking for inf and NaN on the way."""
     encoded: dict[str, tuple[bytes, int]] = {}
+    tensors, ties = untie(tensors)
 
     def size_of(name: str, source: Source) -> int:
         if dtypes.BY_NAME[source.dtype].width:
@@ -99,7 +100,8 @@ def write_shard(store: Store, file: str, tensors: Mapping[str, Source]) -> Writt
                 each.size if type(each) is Dense else size_of(name, each),
             )
             for name, each in tensors.items()
-        )
+        ),
+        tuple(ties.items()),
     )
     checksums: list[int] = []
     nan: set[str] = set()
@@ -125,6 +127,7 @@ def write_shard(store: Store, file: str, tensors: Mapping[str, Source]) -> Writt
                 checksums.append(mask(crc))
                 if not finite:
                     nan.add(names[0])
+    nan.update(name for name, first in ties.items() if first in nan)
     shard = Shard(layout.size, len(layout.header), layout.header_crc)
     return WrittenShard(shard, layout, checksums, nan)
 

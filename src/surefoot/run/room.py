@@ -11,8 +11,9 @@ from surefoot.catalog import collect, names
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.retention import Keep
 from surefoot.catalog.scan import Catalog
-from surefoot.codec import dtypes, manifest
+from surefoot.codec import manifest
 from surefoot.codec.manifest import Manifest
+from surefoot.codec.tensors import stored_bytes
 from surefoot.errors import SurefootError
 from surefoot.formats import native
 from surefoot.state import Captured
@@ -23,7 +24,7 @@ _ROUNDING = 4 * 4096  # Each of a commit's files takes a whole number of the dis
 
 def size_of(captured: Captured, about: Manifest) -> int:
     """About how many bytes a checkpoint of this state takes."""
-    data = sum(dtypes.byte_count(t.dtype, t.shape) for t in captured.tensors.values())
+    data = stored_bytes(captured.tensors)
     index = sum(2 * len(name) + 128 for name in captured.tensors)
     return data + index + sum(map(len, manifest.blocks(about, captured.tree).values()))
 

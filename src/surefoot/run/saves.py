@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from surefoot import _collector, _exit, _threads
 from surefoot._logging import log
 from surefoot._text import cause, quoted, remedy
-from surefoot.codec import dtypes
 from surefoot.codec.manifest import Manifest
+from surefoot.codec.tensors import stored_bytes
 from surefoot.errors import SaveError
 from surefoot.run.checkpoint import Checkpoint
 from surefoot.run.job import Job
@@ -261,5 +261,5 @@ class Saves:
 
     def _size(self, captured: Captured, checkpoint: Checkpoint) -> int:
         if self._team:
-            return sum(dtypes.byte_count(t.dtype, t.shape) for t in captured.tensors.values())
+            return stored_bytes(captured.tensors)
         return sum(shard.size for shard in checkpoint._about.shards)

@@ -15,7 +15,7 @@ from surefoot.state import containers, frameworks, graphs, records, scalars, wor
 from surefoot.state.adapters import Leaf, Stateful
 from surefoot.state.frameworks.numpy import ArrayLeaf
 from surefoot.state.places import Place, Refusal
-from surefoot.state.sources import Sharded
+from surefoot.state.sources import Sharded, tie
 from surefoot.state.workers import PerWorker, Worker, scope_of
 
 # Safetensors and TensorFlow each give one name a meaning of their own.
@@ -55,10 +55,12 @@ def capture(state: Any, worker: Worker | None = None) -> Captured:
         raise Place((taken,)).unsupported(refusal)
     omissions = tuple({**own.omissions, **walk.omissions}.values())
     if worker:
-        mine, share = workers.divide(tensors, own_tensors, walk.entries, worker, *walk.declared())
-        return Captured(tree, mine, share, omissions)
+        mine, share = workers.divide(
+            tie(tensors), own_tensors, walk.entries, worker, *walk.declared()
+        )
+        return Captured(tree, tie(mine), share, omissions)
     tensors |= {scope_of(0) + name: source for name, source in own_tensors.items()}
-    return Captured(tree, tensors, None, omissions)
+    return Captured(tree, tie(tensors), None, omissions)
 
 
 def can_save(value: Any, place: Place) -> bool:

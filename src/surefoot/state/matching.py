@@ -66,6 +66,7 @@ class Plan:
         self._count = stored.count if isinstance(stored, differences.Own) else 1
         self._scope = ""  # The scope is set while the match is inside one worker's own entry.
         self._arrays: dict[Any, Array] = {}
+        self._revive = nodes.sharing(lambda n, a: frameworks.revive_array(n.origin, n.info, a))
         self._variables: dict[str, Any] = {}
         self._models: list[tuple[Stateful, Any, str]] = []  # each with its node and its scope
         self._leaves: list[tuple[Leaf, Place]] = []
@@ -491,7 +492,7 @@ class Plan:
                 return self._problem(place, f"saved {nodes.describe(part)}, which the target lacks")
         return lambda: nodes.build(
             node,
-            lambda part: frameworks.revive_array(part.origin, part.info, self._arrays[part.name]),
+            lambda part: self._revive(part, self._arrays[part.name]),
             lambda part, state: frameworks.revive_value(part.type, state),
             own=True,
         )

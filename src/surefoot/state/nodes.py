@@ -150,6 +150,20 @@ def build(
     return value
 
 
+def sharing(make: Callable[[Tensor, Array], Any]) -> Callable[[Tensor, Array], Any]:
+    """Tied names that share a read-only array also share the copy that `make` may make."""
+    made: dict[Any, Any] = {}
+
+    def make_once(node: Tensor, array: Array) -> Any:
+        if array.flags.writeable:
+            return make(node, array)
+        if (key := (array.ctypes.data, node.origin, node.info)) not in made:
+            made[key] = array, make(node, array)  # While the array lives, its address is its own.
+        return made[key][1]
+
+    return make_once
+
+
 def describe(node: Any) -> str:
     if isinstance(node, WorkerItem):
         return describe(node.state)

@@ -41,9 +41,8 @@ def prepare(
     if into is None:
         root = saved_tree(stored, options.rename)
         arrays = _read(stored, [n for n in nodes.descendants(root) if isinstance(n, Tensor)])
-        return lambda: nodes.build(
-            root, lambda n: arrays[n.name].tobytes() if n.origin == "bytes" else arrays[n.name]
-        )
+        make = nodes.sharing(lambda n, array: array.tobytes() if n.origin == "bytes" else array)
+        return lambda: nodes.build(root, lambda node: make(node, arrays[node.name]))
 
     stored = differences.as_seen_by(stored, worker) if worker else stored
     fitting = Fitting(stored, into, worker or ALONE)

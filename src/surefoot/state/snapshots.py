@@ -13,7 +13,7 @@ from surefoot import _memory
 from surefoot._threads import for_each
 from surefoot._zipping import zip_exactly
 from surefoot.codec.dtypes import Array, byte_count
-from surefoot.codec.tensors import SMALL, Dense, Source
+from surefoot.codec.tensors import SMALL, Dense, Source, untie
 from surefoot.state.capturing import Captured
 from surefoot.state.sources import BlockSource, Index
 
@@ -74,6 +74,11 @@ class Snapshotter:
 
         Raises `MemoryError` if the copy would not fit.
         """
+        distinct, ties = untie(captured.tensors)
+        if ties:
+            once = self.take(dataclasses.replace(captured, tensors=dict(distinct))).tensors
+            tied = {name: once[ties.get(name, name)] for name in captured.tensors}
+            return dataclasses.replace(captured, tensors=tied)
         small = {name: each for name, each in captured.tensors.items() if type(each) is Dense}
         has_others = len(small) < len(captured.tensors)
         changing = {

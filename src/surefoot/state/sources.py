@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from surefoot.codec.dtypes import BY_NAME, Array
+from surefoot.codec.tensors import SMALL, Dense, Source
 
 # A block is well under a chunk's limit, since an allocator holds on to several freed blocks.
 BLOCK_BYTES = 4 << 20
@@ -47,6 +49,10 @@ class BlockSource(ABC):
     @abstractmethod
     def read(self, index: Index) -> Array:
         """A block's little-endian bytes. The empty index is the whole tensor."""
+
+    def location(self) -> Hashable:
+        """Equal for two living sources of one type and shape only if they read the same memory."""
+        return id(self)
 
     def copy(self, index: Index, out: Array) -> None:
         """Where there is a `stream`, `out` is filled only once that has been synchronized."""
@@ -89,6 +95,31 @@ class ArraySource(BlockSource):
         if not self._viewed and _may_swap(block):
             block = block.astype(block.dtype.newbyteorder("<"), order="C", copy=False)
         return block.ravel().view(np.uint8)
+
+    def location(self) -> Hashable:
+        array = self._array
+        if isinstance(array, np.ndarray) and self.size > SMALL:
+            return array.ctypes.data, array.strides, array.dtype, self.frozen
+        return id(array)
+
+
+def tie(tensors: dict[str, Source]) -> dict[str, Source]:
+    """Gives the names that stand for the same memory one source, so that it is written once."""
+    locations = list(map(_location, tensors.values()))
+    if len(set(locations)) == len(locations):
+        return tensors
+    firsts: dict[Hashable, Source] = {}
+    return {
+        name: firsts.setdefault((location, source.dtype, source.shape), source)
+        for (name, source), location in zip(tensors.items(), locations)
+    }
+
+
+def _location(source: Source) -> Hashable:
+    if type(source) is Dense:  # Asking NumPy for an address takes as long as saving the array.
+        memory = source.memory
+        return id(memory) if type(memory) is np.ndarray else ctypes.addressof(memory)
+    return source.location() if isinstance(source, BlockSource) else id(source)
 
 
 class Part(NamedTuple):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import heapq
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from surefoot.codec.dtypes import Array, TensorInfo, byte_count
 from surefoot.codec.slices import Extents
-from surefoot.codec.tensors import Source, Stored
+from surefoot.codec.tensors import Source, Stored, untie
 from surefoot.state.sources import BlockSource, Index, Sharded
 
 T = TypeVar("T")
@@ -93,7 +93,8 @@ def divide(
     """
     infos = {name: TensorInfo(common[name].dtype, common[name].shape) for name in sorted(common)}
     compared = [n for n in infos if n not in equal and not isinstance(common[n], Sharded)]
-    structure = infos, [path for path, _ in entries], compared
+    _, ties = untie({name: common[name] for name in common if name in equal})
+    structure = infos, [path for path, _ in entries], compared, sorted(ties.items())
     digest = hashlib.sha256(ascii(structure).encode()).hexdigest()
     share = Share(infos, {}, [tree for _, tree in entries], digest[:16], compared, buffers)
     mine = {scope_of(worker.rank) + name: source for name, source in own.items()}
@@ -102,7 +103,7 @@ def divide(
     for number, name in enumerate(infos):
         source = common[name]
         if not isinstance(source, Sharded):
-            if name in equal:
+            if name in equal and name not in ties:
                 replicated[name] = byte_count(*infos[name])
             continue
         for part in source.parts:
@@ -121,6 +122,7 @@ def divide(
     mine.update(
         (n, common[n]) for n, rank in _writers(replicated, worker.size) if rank == worker.rank
     )
+    mine.update((name, mine[first]) for name, first in ties.items() if first in mine)
     return mine, share
 
 
@@ -155,6 +157,9 @@ class _Slice(BlockSource):
 
     def read(self, index: Index) -> Array:
         return self._whole.read(self._index)
+
+    def location(self) -> Hashable:
+        return self._whole.location(), self._whole.shape, repr(self._index)
 
     def copy(self, index: Index, out: Array) -> None:
         self._whole.copy(self._index, out)

@@ -7,7 +7,7 @@ import ctypes
 import functools
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -171,6 +171,14 @@ class TensorSource(BlockSource):
         block = _resolved(block).cpu()
         # After `block.numpy()`, the user's tensor could never be resized again.
         return _bytes_at(block.data_ptr(), block.numel() * self._width, block)
+
+    def location(self) -> Hashable:
+        tensor = self._tensor
+        if type(tensor) not in _PLAIN_CLASSES or _is_lazy_view(tensor) or not _has_storage(tensor):
+            return id(tensor)
+        if _is_in_a_row(tensor):
+            return int(tensor.data_ptr())  # as for a `Dense`
+        return tensor.device, tensor.data_ptr(), tensor.stride(), tensor.dtype
 
 
 def _resolved(block: Any) -> Any:
