@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import math
 import re
 from collections.abc import Iterable, Iterator
@@ -66,10 +67,12 @@ def alignment(dtype: str) -> int:
     return dtypes.BY_NAME[dtype].width or 1
 
 
-def safetensors_header(tensors: Iterable[tuple[str, str, tuple[int, ...], int]]) -> bytes:
+def safetensors_header(
+    tensors: Iterable[tuple[str, str, tuple[int, ...], int]], metadata: dict[str, str] | None = None
+) -> bytes:
     """The start of a data file, given each tensor's name, type, shape and size in file order."""
     # The JSON is built by hand: with thousands of tensors, `json.dumps` is slower than the disk.
-    entries, offset = [], 0
+    entries, offset = [f'"__metadata__":{json.dumps(metadata)}'] if metadata else [], 0
     for name, dtype, shape, size in tensors:
         start, offset = offset, offset + size
         entries.append(

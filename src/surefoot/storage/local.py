@@ -59,6 +59,11 @@ def _shortened(name: str) -> str:
     return name if len(name) <= _NAME_KEPT else f"{name[: _NAME_KEPT - 8]}{digest:08x}"
 
 
+def staged_name(name: str) -> str:
+    """A new, hidden name for what is to become `name`."""
+    return f".{_shortened(name)}.{os.urandom(4).hex()}{STAGED}"
+
+
 def leftover_name() -> str:
     return f".{os.urandom(4).hex()}{DELETED}"
 
@@ -491,7 +496,7 @@ class LocalStore:
     @contextlib.contextmanager
     def replace(self, name: str, size: int | None = None) -> Iterator[Sink]:
         folder, base = posixpath.split(name)
-        staged = posixpath.join(folder, f".{_shortened(base)}.{os.urandom(4).hex()}{STAGED}")
+        staged = posixpath.join(folder, staged_name(base))
         with self.create(staged, size) as sink:
             yield sink
         try:

@@ -1,0 +1,75 @@
+"""What `from_pretrained` needs of the names and the types of a folder's weights."""
+
+from __future__ import annotations
+
+import collections
+import math
+import re
+
+from surefoot._text import quoted, some
+from surefoot.commands.export import names as naming
+from surefoot.commands.export.config import Config
+from surefoot.commands.export.names import Names
+from surefoot.commands.export.values import FLOATS, Values
+from surefoot.errors import SurefootError
+
+_HEAD = "lm_head.weight"
+_LORA = re.compile(
+    r"\.lora_A\.(?:(\w+)\.)?weight$"
+)  # In a live model, the adapter's name is there.
+
+
+def without_attribute(names: Names, config: Config, path: str, notes: list[str]) -> Names:
+    """A LightningModule keeps the model in an attribute, which the model knows nothing of."""
+    if not (attribute := naming.shared_attribute(names)):
+        if config.file:
+            notes.append(
+                "The names are the LightningModule's. If the model is one of its attributes, "
+                "pass --only state_dict/ATTRIBUTE."
+            )
+        return names
+    if not config.file:
+        notes.append(f"To drop the {quoted(attribute)} of every name, pass --rename {attribute}=")
+        return names
+    notes.append(f"Dropped {quoted(attribute)}, the LightningModule's attribute, from every name.")
+    return naming.changed(names, lambda name: naming.unwrapped(name[len(attribute) :]), path)
+
+
+def require_loadable(names: Names, config: Config, path: str) -> None:
+    """A loader starts the weights that it does not find at random, and only warns."""
+    lora = [match for name in names if (match := _LORA.search(name))]
+    if lora and config.file and not config.is_adapter:
+        reason = "has LoRA's weights, which the model of that configuration would not load"
+        remedy = (
+            "Pass --config the folder that has its 'adapter_config.json', or merge the adapter "
+            "with PEFT's `merge_and_unload`."
+        )
+    elif config.is_adapter and (adapters := sorted({match[1] for match in lora if match[1]})):
+        reason = f"has the adapter's name, {some(adapters)}, in its keys, which PEFT would not load"
+        remedy = f"Pass --rename {adapters[0]}.= or save `get_peft_model_state_dict(model)`."
+    else:
+        return
+    raise SurefootError(f"{quoted(path)} {reason}.", path=path, remedy=remedy)
+
+
+def without_tied_head(names: Names, config: Config, values: Values, notes: list[str]) -> Names:
+    """Only the model's class knows every tie, so any other is written under each of its names."""
+    if config.settings.get("tie_word_embeddings") is not True or _HEAD not in names:
+        return names
+    rest = {name: key for name, key in names.items() if name != _HEAD}
+    if any(values.are_equal(names[_HEAD], key) for key in rest.values()):
+        return rest
+    notes.append(
+        f"The configuration ties {quoted(_HEAD)} to the embeddings, but their values differ. "
+        "Set its 'tie_word_embeddings' to false, or some loaders will use only one of them."
+    )
+    return names
+
+
+def main_type(names: Names, values: Values) -> str | None:
+    """The type that most of the floats have."""
+    counts: collections.Counter[str] = collections.Counter()
+    for key in names.values():
+        if values.types[key] in FLOATS:
+            counts[values.types[key]] += math.prod(values.stored[key].shape)
+    return max(counts, key=counts.__getitem__, default=None)
