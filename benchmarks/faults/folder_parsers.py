@@ -64,9 +64,12 @@ class Folder(Parser):
         path, original = self.files[int.from_bytes(data[:1], "little") % len(self.files)]
         path.write_bytes(data[1:])
         try:
-            check_all(self.folder, load=self.loads)
+            self.check()
         finally:
             path.write_bytes(original)
+
+    def check(self):
+        check_all(self.folder, load=self.loads)
 
 
 class TrainerFolder(Folder):
@@ -128,15 +131,6 @@ class Orbax(Folder):
         waived = AnyChecksum()
         with mock.patch.object(ocdbt, "crc", waived), mock.patch.object(zarr, "crc", waived):
             super().read(data)
-
-
-class Dcp(Folder):
-    def fill(self):
-        import torch
-        from torch.distributed import checkpoint
-
-        state = {"w": torch.ones(2), "step": 2}
-        checkpoint.save(state, checkpoint_id=self.folder, no_dist=True)
 
 
 def hdf5_files():

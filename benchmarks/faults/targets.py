@@ -1,6 +1,6 @@
 """Every parser that the fuzzer can feed, by the name that its command takes."""
 
-from . import folder_parsers, parsers, pickle_parsers, safetensors_parsers
+from . import folder_parsers, parsers, pickle_parsers, safetensors_parsers, sharded_parsers
 
 PARSERS = {
     "table": parsers.Table,
@@ -12,7 +12,8 @@ PARSERS = {
     "hdf5": folder_parsers.Hdf5,
     "keras": folder_parsers.Keras,
     "orbax": folder_parsers.Orbax,
-    "dcp": folder_parsers.Dcp,
+    "dcp": sharded_parsers.Dcp,
+    "deepspeed": sharded_parsers.DeepSpeed,
     "torch-zip": pickle_parsers.TorchZip,
     "torch-pickle": pickle_parsers.TorchPickle,
     "torch-older": pickle_parsers.TorchOlder,

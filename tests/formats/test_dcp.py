@@ -14,9 +14,13 @@ import torch.distributed.checkpoint as dcp
 from support import forking, libraries
 from support.libraries import checked, made_by, problem
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.utils._pytree import tree_flatten_with_path
 
 import surefoot
+from surefoot.formats.base import Listing
+from surefoot.formats.dcp import DCP
+from surefoot.storage import open_store
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -160,3 +164,60 @@ def test_cutting_or_losing_any_file_is_caught(tmp_path):
         path.rename(tmp_path / "aside")
         assert "incomplete" in problem(tmp_path), path
         (tmp_path / "aside").rename(path)
+
+
+def test_lightnings_folder_loads_as_its_own_tool_consolidates_it(tmp_path):
+    from lightning.fabric.utilities.load import _load_distributed_checkpoint
+    from lightning.pytorch.utilities.consolidate_checkpoint import _format_checkpoint
+
+    model, optimizer = libraries.trained()
+    moments = get_optimizer_state_dict(model, optimizer)
+    folder = tmp_path / "last.ckpt"
+    dcp.save({"model": model.state_dict(), "optimizer_0": moments}, checkpoint_id=folder)
+    rest = {"global_step": 9, "pytorch-lightning_version": "2.6.0", "best": torch.tensor(0.5)}
+    torch.save(rest, folder / "meta.pt")
+    expected = _format_checkpoint(_load_distributed_checkpoint(folder))
+    assert described(surefoot.load(folder)) == described(expected)
+    entry = checked(tmp_path)["last.ckpt"]
+    assert (entry.summary.kind, entry.about.step) == ("Lightning", 9)
+    libraries.assert_cuts_are_caught(folder)
+
+
+@pytest.mark.parametrize("last", ["trainer_state.json", "random_states_0.pkl"])
+def test_the_shares_in_trainers_and_accelerates_folders_are_joined(tmp_path, last):
+    model, optimizer = libraries.trained()
+    state = {"model": model.state_dict(), "optimizer": get_optimizer_state_dict(model, optimizer)}
+    folder = tmp_path / "checkpoint-3"
+    dcp.save({"model": state["model"]}, checkpoint_id=folder / "pytorch_model_fsdp_0")
+    dcp.save({"optimizer": state["optimizer"]}, checkpoint_id=folder / "optimizer_0")
+    (folder / last).write_text("{}") if last.endswith(".json") else torch.save({}, folder / last)
+    loaded = surefoot.load(tmp_path)
+    assert described(loaded["optimizer"]) == described(state["optimizer"])
+    assert described(loaded["model"]) == described(state["model"])
+
+
+def test_the_metadata_of_1024_ranks_is_within_the_limits(tmp_path):
+    """It takes more instructions than any one pickle may, unless the shards are there."""
+    metadata = cut_in_rows(tmp_path, torch.ones(1, 2), [0])
+    [entry], [place] = metadata.state_dict_metadata.values(), metadata.storage_data.values()
+    item = (tmp_path / place.relative_path).read_bytes()
+    ranks, names = range(1024), [f"layers.{number}.weight" for number in range(30)]
+    metadata.state_dict_metadata, metadata.storage_data = {}, {}
+    for number, name in enumerate(names):
+        chunks = [ChunkStorageMetadata(torch.Size([n, 0]), torch.Size([1, 2])) for n in ranks]
+        size = torch.Size([1024, 2])
+        metadata.state_dict_metadata[name] = dataclasses.replace(entry, size=size, chunks=chunks)
+        for rank in ranks:
+            metadata.storage_data[MetadataIndex(name, [rank, 0], rank)] = dataclasses.replace(
+                place, relative_path=f"__{rank}_0.distcp", offset=number * len(item)
+            )
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(metadata))
+    for rank in ranks:
+        (tmp_path / f"__{rank}_0.distcp").write_bytes(item * len(names))
+    above, name = open_store(tmp_path).parent()
+    reference = DCP.reference(above, name, Listing(open_store(tmp_path)))
+    assert reference.open().read(names[-1:])[names[-1]].tolist() == [[1, 1]] * 1024
+    for rank in ranks:
+        os.truncate(tmp_path / f"__{rank}_0.distcp", 0)
+    with pytest.raises(surefoot.SurefootError, match="over the limit of"):
+        reference.open()

@@ -293,6 +293,13 @@ def test_a_named_adapter_lies_in_a_folder_of_its_own(tmp_path):
     assert_same(surefoot.load(folder)["mine"]["model"], expected)
 
 
+@pytest.mark.parametrize("tensors", [{}, {"lora_A": torch.zeros(0), "lora_B": torch.zeros(2, 0)}])
+def test_an_adapter_with_no_weights_is_incomplete(tmp_path, tensors):
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    safetensors.torch.save_file(tensors, tmp_path / "adapter_model.safetensors")
+    assert "'adapter_model.safetensors' holds no weights" in problem(tmp_path)
+
+
 def test_other_folders_are_not_trainers(tmp_path):
     train(tmp_path / "checkpoint-1", [5])
     for name in ("checkpoint-2/notes.txt", "checkpoint-3/mine.pt", "project/config.json"):

@@ -304,6 +304,15 @@ def test_an_adapter_that_was_being_saved_over_stands_and_its_card_is_kept(run):
     """)
 
 
+def test_saving_an_adapter_with_no_weights_warns_at_once(run):
+    output = run("""
+        model(1, lora=True).save_pretrained("full")
+        model(1, lora=True).save_pretrained("empty", state_dict={})
+    """)
+    [warning] = [line for line in output.splitlines() if "holds no weights" in line]
+    assert os.path.join("empty", "adapter_model.safetensors") in warning
+
+
 def test_copying_a_checkpoint_while_it_is_saved_does_not_empty_the_output_folder(run, tmp_path):
     """sentence-transformers does that before it uploads."""
     code = """

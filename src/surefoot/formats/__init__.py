@@ -2,6 +2,7 @@
 
 from surefoot.formats.base import Format
 from surefoot.formats.dcp import DCP
+from surefoot.formats.deepspeed import ZERO
 from surefoot.formats.files import IMPOSTOR
 from surefoot.formats.hdf5 import HDF5
 from surefoot.formats.huggingface import ACCELERATE, OUTPUT, PRETRAINED, TRAINER
@@ -26,6 +27,7 @@ FORMATS: dict[str, Format] = {
         OUTPUT,
         PRETRAINED,
         DCP,
+        ZERO,
         ORBAX,
         # Other libraries' files.
         TORCH,

@@ -53,7 +53,7 @@ class _Dcp(FolderFormat):
             return None
         return folders.with_last(shards + [_LIGHTNING] * folder.lists_file(_LIGHTNING), METADATA)
 
-    def reader(self, reference: Reference) -> ForeignReader:
+    def reader(self, reference: Reference) -> JoinedReader:
         with _collector.paused():
             return _Reader(reference)
 
@@ -186,7 +186,7 @@ class _Reader(JoinedReader):
         with reading.explained(zipped.store, zipped.file):
             return ViewReader(reference, zipped, {key: pytorch.value_in(zipped)})
 
-    def value(self) -> Any:
+    def value(self) -> dict[Any, Any]:
         if self._unloadable:
             raise RefusedError(self._unloadable, remedy=_REMEDY)
         self._require_tiling()

@@ -72,8 +72,10 @@ def unjoined(reader: ForeignReader, leaf: Any, keys: object = ()) -> Any:
 class JoinedReader(ForeignReader):
     """Its tree is made on first use, since a listing needs only its summary."""
 
+    only: str | None = None  # the entry that stands for the whole tree, if the tree has it
+
     @abstractmethod
-    def value(self) -> Any:
+    def value(self) -> dict[Any, Any]:
         """The tree, with a `Joined` for each tensor."""
 
     @functools.cached_property
@@ -86,7 +88,7 @@ class JoinedReader(ForeignReader):
             nonlocal size
             if type(leaf) is not Joined:
                 return leaf
-            path = "/".join(map(str, keys))
+            path = "/".join(map(str, keys)) or "value"
             if (size := size + len(path)) > MAX_NAMES:
                 limit = byte_size(MAX_NAMES)
                 raise RefusedError(f"its tensors' names are over the limit of {limit}")
@@ -98,7 +100,9 @@ class JoinedReader(ForeignReader):
             return leaf.slot.renamed(name)
 
         with explained(self.reference.store, self.reference.index_file):
-            return trees.Plain(trees.rebuild(self.value(), place)), joined
+            value = self.value()
+            value = value.get(self.only, value) if self.only else value
+            return trees.Plain(trees.rebuild(value, place)), joined
 
     @property
     def tree(self) -> trees.Plain:  # type: ignore[override]

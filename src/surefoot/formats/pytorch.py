@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import gc
+import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from surefoot._text import quoted
 from surefoot.codec import crc, pickles, torch_pickles, unpickling
-from surefoot.codec.dtypes import Array
+from surefoot.codec.dtypes import BY_NAME, Array
 from surefoot.codec.wire import MalformedError, RefusedError
 from surefoot.errors import SurefootError
 from surefoot.formats import archive, spans
@@ -35,6 +37,7 @@ INSTRUCTIONS_PER_MEMBER = 64  # A pickle may be longer by this much for each mem
 _MAGIC = 0x1950A86A20F9469CFC6C
 _OLDER_START = b"\x80\x02\x8a\x0a" + _MAGIC.to_bytes(10, "little")
 _FIRST_READ = 128 << 10
+_LARGE = 1 << 20
 _COUNT = 8  # In the older format, the number of a storage's elements comes before them.
 
 _PICKLE = re.compile(r"(?!__MACOSX/)(.*/)?data\.pkl")
@@ -121,7 +124,7 @@ def _open(reference: Reference, sample: Sample) -> ForeignReader:
     zipped = Archive(sample.store, sample.name)
     if other := _other_kind(zipped.members):
         return _Program(reference, zipped, *other)
-    return _Reader(reference, zipped, value_in(zipped), zipped.checksummed)
+    return TorchReader(reference, zipped, value_in(zipped), zipped.checksummed)
 
 
 def value_in(zipped: Archive) -> Any:
@@ -162,7 +165,7 @@ def _open_older(reference: Reference, size: int) -> ForeignReader:
     if not all(type(key) is str for key in keys.value) or sorted(keys.value) != sorted(storages):
         raise MalformedError("its list of storages does not match its tensors")
     runs = _Storages(store, file, size, keys.end, [storages[key] for key in keys.value])
-    return _Reader(reference, runs, torch_pickles.convert(state.value, state.end, "<"), False)
+    return TorchReader(reference, runs, torch_pickles.convert(state.value, state.end, "<"), False)
 
 
 class _Storages(PlainRuns):
@@ -203,7 +206,7 @@ class _Storages(PlainRuns):
         spans.verify(self._store, self._file, places)
 
 
-class _Reader(ViewReader):
+class TorchReader(ViewReader):
     def __init__(self, reference: Reference, runs: Runs, value: Any, checksummed: bool) -> None:
         super().__init__(reference, runs, value)
         kind, resume = "torch.save", "torch.load({})"
@@ -212,6 +215,26 @@ class _Reader(ViewReader):
             if "optimizer_states" not in value:  # Lightning cannot go on from weights alone.
                 resume = "YourModule.load_from_checkpoint({})"
         self.summary = Summary(kind, checksummed, self.recorded_step(), resume)
+
+    def flat_size(self, name: str) -> int:
+        """Raises `ValueError` unless the tensor's elements are numbers that lie in a row."""
+        view = self._views[name]
+        if view.strides is not None or view.origin != "torch" or view.type not in BY_NAME:
+            raise ValueError
+        return math.prod(view.shape)
+
+    def part(self, name: str, start: int, size: int) -> str:
+        """Makes a tensor of some of those elements, and returns its name."""
+        view, part = self._views[name], f"{name}\0{start}\0{size}"
+        offset = view.offset + start * view.stored.itemsize
+        self._views[part] = dataclasses.replace(view, shape=(size,), offset=offset)
+        self.tensors[part] = self._views[part].info  # type: ignore[index]
+        return part
+
+    def check(self, name: str) -> None:
+        """Checks the storage that parts are to be read from. A large one is checked only once."""
+        if self.stored_size(name) > _LARGE:
+            self.read([self.part(name, 0, 1)])
 
 
 class _Program(CheckedOnly):

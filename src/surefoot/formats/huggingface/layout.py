@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable
 
-from surefoot.formats import dcp
+from surefoot.formats import dcp, deepspeed
 from surefoot.formats.base import Listing
 from surefoot.formats.folders import subfolder, subfolders, under
 from surefoot.formats.shard_index import SHARD_INDEX, index_of
@@ -84,7 +84,7 @@ def distributed_files(folder: Listing) -> list[str]:
     found = [file for file in ("latest", "zero_to_fp32.py") if folder.lists_file(file)]
     for name in folder.entries:
         if _DEEPSPEED_TAG.fullmatch(name) and (inner := subfolder(folder, name)):
-            found += under(name, (file for file in inner.files if file.endswith("_states.pt")))
+            found += under(name, (file for file in inner.files if file.endswith(deepspeed.STATES)))
         elif _FSDP_FOLDER.fullmatch(name) and (inner := subfolder(folder, name)):
             shards = [file for file in inner.files if file.endswith(dcp.SHARD)]
             found += under(name, [*shards, dcp.METADATA])
@@ -94,6 +94,13 @@ def distributed_files(folder: Listing) -> list[str]:
 def is_distributed(name: str) -> bool:
     folder, slash, _ = name.partition("/")
     return bool(slash and (_DEEPSPEED_TAG.fullmatch(folder) or _FSDP_FOLDER.fullmatch(folder)))
+
+
+def joined_key(folder: str) -> str:
+    """The name in a tree of what the ranks' shares in a folder make up."""
+    name = "optimizer" if folder.startswith("optimizer") else "model"
+    number = re.search(r"_[1-9][0-9]*$", folder)
+    return name + (number[0] if number else "")
 
 
 def implied_by(names: Collection[str]) -> list[str]:

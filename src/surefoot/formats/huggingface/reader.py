@@ -13,12 +13,13 @@ from surefoot.codec import documents, trees
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.wire import MalformedError
 from surefoot.errors import SurefootError
-from surefoot.formats import dcp, reading
+from surefoot.formats import dcp, deepspeed, reading
 from surefoot.formats.base import Reference
 from surefoot.formats.files import open_file
-from surefoot.formats.folders import names_in, read_whole
+from surefoot.formats.folders import incomplete, names_in, read_whole, under
 from surefoot.formats.foreign import TORCH_SUFFIXES, ForeignReader, Summary, recorded_step
 from surefoot.formats.huggingface import layout
+from surefoot.formats.joined import JoinedReader
 from surefoot.formats.shard_index import shards_of
 from surefoot.storage import Store, read_bytes
 
@@ -35,28 +36,58 @@ class FolderReader(ForeignReader):
         self._readers: dict[str, ForeignReader] = {}
         self._settings: dict[str, Any] = {}
         self._opened: set[str] = set()
+        self._shares: dict[str, str] = {}  # the key of each reader that joins the ranks' shares
+        self._open_zero()
         for name in sorted(names, key=lambda name: not name.endswith(layout.INDEX)):
             self._open(name)
         readers = self._readers.values()
         step = recorded_step(self._settings.get(layout.TRAINER_STATE))
+        self._weights = self._usable_weights(kind)
         is_loadable = all(self._readers[name].summary.is_loadable for name in self._loaded) and (
-            any(posixpath.basename(name) in layout.WEIGHTS for name in names)
+            bool(self._weights)
+            or any(self._shares.get(name) == "model" for name in self._loaded)
             or not any(map(layout.is_distributed, names))
         )
         checksummed = all(reader.summary.checksummed for reader in readers)
         self.summary = Summary(kind, checksummed, step, resume, is_loadable)
 
+    def _open_zero(self) -> None:
+        store, prefix = self.reference.store, self.reference.prefix
+        has_weights = layout.weights_among(self._names)
+        for tag in sorted({posixpath.dirname(n) for n in self._names if layout.is_distributed(n)}):
+            own = [posixpath.basename(n) for n in self._names if posixpath.dirname(n) == tag]
+            # Beside whole weights, a user may have deleted all the shares to save space.
+            if has_weights and not any(name.endswith(deepspeed.SHARE) for name in own):
+                continue
+            if names := list(under(tag, deepspeed.files_among(own))):
+                files = tuple(under(prefix, names))
+                shares = Reference(deepspeed.ZERO, store, posixpath.join(prefix, tag), files)
+                self._add_shares(names[-1], deepspeed.ZERO.reader(shares))
+                self._opened.update(files)
+
+    def _add_shares(self, name: str, reader: JoinedReader) -> None:
+        self._readers[name], self._shares[name] = reader, layout.joined_key(posixpath.dirname(name))
+        reader.only = self._shares[name].partition("_")[0]
+
+    def _usable_weights(self, kind: str) -> list[str]:
+        """The files of whole weights. An empty adapter is harmless only beside ranks' shares."""
+        weights = [n for w in layout.WEIGHTS for n in self._readers if posixpath.basename(n) == w]
+        empty = [name for name in weights if is_empty_adapter(name, self._readers[name])]
+        if empty and "model" not in self._shares.values():
+            raise incomplete(self.reference, kind, f"{quoted(empty[0])} holds no weights")
+        return [name for name in weights if name not in empty]
+
     def _open(self, name: str) -> None:
         store, file = self.reference.store, posixpath.join(self.reference.prefix, name)
         base = posixpath.basename(name)
         if file in self._opened:
-            return  # It is a shard, and the reader of its index has it.
+            return  # It is a shard or a share, and the reader that joins those has it.
         if name.endswith(_TENSOR_FILES):
             self._readers[name] = open_file(store, file)
             self._opened.update(shards_of(store, file) if name.endswith(layout.INDEX) else ())
         elif base == dcp.METADATA:
             shards = Reference(dcp.DCP, store, posixpath.dirname(file), (file,))
-            self._readers[name] = dcp.DCP.reader(shards)
+            self._add_shares(name, dcp.DCP.reader(shards))
         elif layout.VOCABULARY.fullmatch(base):
             if not (name.endswith(".json") and _ends_like_indented_json(store, file)):
                 self._check_vocabulary(name)
@@ -90,19 +121,30 @@ class FolderReader(ForeignReader):
 
     @property
     def _loaded(self) -> list[str]:
-        """The ranks' shares mean nothing until their own library has joined them."""
-        return [name for name in self._readers if not layout.is_distributed(name)]
+        """The ranks' shares of the model stand in only for whole weights that are not there."""
+        has_model = any(not posixpath.dirname(name) for name in self._weights)
+        return [
+            name
+            for name, reader in self._readers.items()
+            if (
+                reader.summary.is_loadable and not (has_model and self._shares[name] == "model")
+                if name in self._shares
+                else not (layout.is_distributed(name) or is_empty_adapter(name, reader))
+            )
+        ]
 
     @functools.cached_property
     def _keys(self) -> dict[str, str]:
         """Each file's place in the tree, with `/` between its levels."""
         keys: dict[str, str] = {}
-        taken = {posixpath.dirname(name) for name in self._names}
-        weights = [n for w in layout.WEIGHTS for n in self._loaded if posixpath.basename(n) == w]
+        taken = {posixpath.dirname(n) for n in self._names if not layout.is_distributed(n)}
+        weights = self._weights
         for name in dict.fromkeys([*weights, *self._loaded, *self._settings]):
             stem = posixpath.splitext(name.removesuffix(layout.INDEX))[0]
             model = posixpath.join(posixpath.dirname(name), "model")
             choices = [model] * (name in weights) + [stem]
+            if name in self._shares:
+                choices = [self._shares[name], posixpath.dirname(name)]
             keys[name] = next((key for key in choices if key not in taken), name)
             taken.add(keys[name])
         return keys
@@ -170,6 +212,13 @@ class FolderReader(ForeignReader):
                 self._readers[name].verify(copy)
             elif layout.VOCABULARY.fullmatch(posixpath.basename(name)):
                 self._check_vocabulary(name, thoroughly=True)
+
+
+def is_empty_adapter(name: str, reader: ForeignReader) -> bool:
+    """PEFT saves one if a filter matches no name, or under ZeRO stage 3."""
+    if not (posixpath.basename(name).startswith("adapter_model.") and reader.summary.is_loadable):
+        return False
+    return not any(all(info.shape) for info in reader.tensors.values())
 
 
 def _moved(key: str, leaf: Any, keys: object) -> Any:

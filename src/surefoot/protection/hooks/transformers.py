@@ -15,7 +15,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from surefoot._text import quoted
-from surefoot.errors import DamagedError
+from surefoot.errors import DamagedError, SurefootError
 from surefoot.protection import calls, destinations, disposal, patching, sets
 from surefoot.protection.patching import Call
 from surefoot.protection.session import session
@@ -347,7 +347,26 @@ def _save_adapters(call: Call) -> Any:
     names = call["selected_adapters"] or call["self"].peft_config
     starts = ["" if name == "default" else f"{name}/" for name in names]
     files = [glob.escape(start) + file for start in starts for file in _ADAPTER_FILES]
-    return _as_set(call, files, "".join(starts[-1:]) + _ADAPTER_FILES[0], updates=["README.md"])
+    result = _as_set(call, files, "".join(starts[-1:]) + _ADAPTER_FILES[0], updates=["README.md"])
+    weights = _ADAPTER_FILES[2 if call["safe_serialization"] is False else 1]
+    for start in starts:
+        _warn_if_empty(os.fsdecode(call["save_directory"]), start + weights)
+    return result
+
+
+def _warn_if_empty(folder: str, name: str) -> None:
+    # These are slow to import, and a script may never save.
+    from surefoot.formats.files import open_file
+    from surefoot.formats.huggingface.reader import is_empty_adapter
+
+    store = session.disk.child(destinations.absolute(folder))
+    with contextlib.suppress(SurefootError):  # The save may have been rescued, and be elsewhere.
+        if is_empty_adapter(name, open_file(store, name)):
+            session.report.warn(
+                f"The adapter just saved to {quoted(store.locate(name))} holds no weights, so it "
+                "would load as an untrained one. Check the `state_dict` that `save_pretrained` was "
+                "given; under ZeRO stage 3 or FSDP, gather the parameters first."
+            )
 
 
 def _as_set(call: Call, files: list[str], needed: str, updates: Sequence[str] = ()) -> Any:
