@@ -11,7 +11,10 @@ import _thread
 import contextlib
 import contextvars
 import functools
+import io
 import math
+import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -21,6 +24,8 @@ T = TypeVar("T")
 
 _POLL_SECONDS = 0.05  # Waits are short, because on Windows Ctrl-C cannot end a long one.
 _START_SECONDS = 2.0
+_SAMPLE_SECONDS = 0.03  # Some systems count a thread's time in ticks of half as long.
+_MOST_CORES = 16  # More threads would only wait for the GIL.
 _this_thread = threading.local()
 
 
@@ -109,32 +114,67 @@ def in_task() -> bool:
     return hasattr(_this_thread, "is_task")
 
 
-def for_each(work: Callable[[T], object], items: Iterable[T], threads: int = 2) -> None:
+def cores() -> int:
+    """How many threads to compute on: this worker's share of the cores that it may use."""
+    from surefoot import _memory
+
+    usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    share = min(usable, _memory.core_quota()) / _memory.workers_on_host()
+    return max(1, min(round(share), _MOST_CORES))
+
+
+def for_each(
+    work: Callable[[T], object], items: Iterable[T], threads: int = 2, most: int = 0
+) -> None:
     """Calls `work` on every item, from the calling thread and up to `threads - 1` more.
+
+    If the work mostly waits, as for distant storage, threads are added until they would keep as
+    many cores busy, or there are `most`.
 
     The first error stops the handing out of items, and is raised once every thread has ended.
     Ctrl-C may end that wait, and leave each of the other threads to finish one item.
     """
     waiting = list(items)[::-1]
     errors: list[BaseException] = []
+    helpers: list[Task | None] = []
+    tickets = list(range(max(threads, most), threads, -1))  # one for each thread that may be added
 
     def drain() -> None:
+        began, used = time.monotonic(), _busy_seconds() if tickets and len(waiting) > 1 else 0.0
         try:
-            while not errors:
-                try:
-                    item = waiting.pop()
-                except IndexError:
-                    return
-                work(item)
+            while not errors and (item := _pop(waiting)):
+                work(item[0])
+                if tickets and waiting and (spent := time.monotonic() - began) > _SAMPLE_SECONDS:
+                    busy = (_busy_seconds() - used) / spent
+                    if (len(helpers) + 2) * busy < threads / 2 and _pop(tickets):
+                        helpers.append(start_helper(drain, "worker"))
         except BaseException as error:
             errors.append(error)
 
     try:
-        helpers = [start_helper(drain, "worker") for _ in range(min(threads, len(waiting)) - 1)]
+        for _ in range(min(threads, len(waiting)) - 1):
+            helpers.append(start_helper(drain, "worker"))
         drain()
     finally:
         waiting.clear()
-    for helper in filter(None, helpers):
+    for helper in filter(None, helpers):  # One that adds another has listed it before it ends.
         helper.join()
     if errors:
         raise errors[0]
+
+
+def _busy_seconds() -> float:
+    """For how long this thread has run or waited for a core. More threads would not help that."""
+    try:
+        with io.FileIO("/proc/thread-self/schedstat") as file:
+            return time.thread_time() + int(file.read(100).split()[1]) / 1e9
+    except (OSError, ValueError, IndexError):
+        return time.thread_time()
+
+
+def _pop(items: list[T]) -> list[T]:
+    """The last item, or none. Another thread may take it between a look and a `pop`."""
+    try:
+        return [items.pop()]
+    except IndexError:
+        return []

@@ -63,22 +63,32 @@ class Saved(NamedTuple):
 
 
 def write_alone(target: Reference, tensors: Mapping[str, Source], tree: Any) -> Written:
-    shard, layout, checksums, nan = native.write_shard(target.store, target.files[0], tensors)
-    digest = hash((shard, *checksums)) if checksums else None
-    return Written((shard,), layout.index(checksums), tree, nan, digest)
+    written = native.write_shards(target.store, target.files[:-1], tensors)
+    if len(written) == 1:
+        shard, layout, checksums, nan = written[0]
+        digest = hash((shard, *checksums)) if checksums else None
+        return Written((shard,), layout.index(checksums), tree, nan, digest)
+    pieces = [p for n, each in enumerate(written) for p in each.layout.pieces(n, each.checksums)]
+    contents = bundle.Contents(len(written), {}, {piece.name: [piece] for piece in pieces})
+    nan = {name for each in written for name in each.nan}
+    return described(tuple(each.shard for each in written), contents, tree, nan)
 
 
 def described(
     shards: tuple[Shard, ...], contents: bundle.Contents, tree: Any, nan: Collection[str]
 ) -> Written:
-    """For the data files of several workers."""
+    """For several data files."""
     pieces = [piece for each in contents.pieces.values() for piece in each]
     digest = hash(tuple((each.name, each.size, each.crc) for each in pieces)) if pieces else None
     return Written(shards, table.blocks_of(bundle.index_items(contents))[0], tree, nan, digest)
 
 
 def save(
-    catalog: Catalog, target: Reference, about: Manifest, write: Callable[[], Written]
+    catalog: Catalog,
+    target: Reference,
+    about: Manifest,
+    write: Callable[[], Written],
+    workers: int = 1,
 ) -> Saved:
     """Commits a new checkpoint, whose data files `write` makes. After an error, it removes them."""
     written: Written
@@ -100,7 +110,7 @@ def save(
         time = commit(target, write_data, write_index)
     except BaseException:
         undoing = collect.removal(target)
-        if len(target.files) > 2:
+        if workers > 1:
             # A late worker may yet write, and its data alone would look like a lost checkpoint.
             undoing.files.remove(target.prefix + PENDING)
         collect.apply(target.store, [undoing])  # Whatever stays is collected after the next commit.

@@ -36,6 +36,10 @@ class Piece(NamedTuple):
     name: str
     extents: slices.Extents | None = None  # None for a whole tensor
 
+    @property
+    def what(self) -> str:
+        return f"tensor {quoted(self.name)}" if self.name else "its header"
+
 
 class Contents(NamedTuple):
     shard_count: int

@@ -1,7 +1,8 @@
 """What the code that handles files and the code that handles objects ask of each other."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol, Union, runtime_checkable
 
 import numpy as np
 
@@ -27,9 +28,9 @@ class Source(Protocol):
         """Yields the elements in C order, from the start each time that it is called.
 
         Fixed-width elements come as contiguous one-dimensional `uint8` arrays of little-endian
-        bytes. Each is a view of the tensor's own memory or a copy of at most 16 MiB, and is good
-        only until the next is asked for. Strings and variants come as one-dimensional object
-        arrays of `bytes`.
+        bytes. Each is a view of the tensor's own memory or a new copy of at most 16 MiB. Strings
+        and variants come as one-dimensional object arrays of `bytes`. Any thread may ask for the
+        next, unless the source has an `is_thread_safe` that is false.
         """
 
 
@@ -61,6 +62,22 @@ def untie(tensors: Mapping[str, Source]) -> tuple[Mapping[str, Source], dict[str
 
 def stored_bytes(tensors: Mapping[str, Source]) -> int:
     return sum(byte_count(each.dtype, each.shape) for each in untie(tensors)[0].values())
+
+
+class DeviceMemory(Protocol):
+    """A tensor's bytes, which lie in a row on a device."""
+
+    @property
+    def address(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def window(self, start: int, size: int) -> AbstractContextManager[Array]:
+        """Host memory to fill, on any thread. It has reached the device when the block ends."""
+
+
+Memory = Union[Array, DeviceMemory]  # An array is flat, and of `uint8`.
 
 
 class Stored(Protocol):
@@ -104,8 +121,8 @@ class Streamed(Protocol):
     def is_in_one_piece(self, name: str) -> bool:
         """Whether its bytes are stored in a row, just as they lie in memory."""
 
-    def read_into(self, targets: Mapping[str, Array]) -> None:
-        """Fills flat `uint8` arrays with tensors that are in one piece, and then checks them."""
+    def read_into(self, targets: Mapping[str, Memory]) -> None:
+        """Fills each target with a tensor that is in one piece, and then checks it."""
 
     def regions(self, name: str) -> Iterator[tuple[Region, Array]]:
         """A tensor in bounded blocks. None is to be trusted until the last has come."""

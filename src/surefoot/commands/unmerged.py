@@ -15,7 +15,6 @@ from surefoot.errors import DamagedError, NotFoundError
 from surefoot.formats import bundle, reading
 from surefoot.formats.base import Reference
 from surefoot.formats.bundle import BundleReader
-from surefoot.formats.shards import ShardReader
 from surefoot.formats.tensorflow import PART_INDEX, TENSORFLOW, state
 from surefoot.storage import Store, local, staging, write_bytes
 from surefoot.storage.staging import Stage
@@ -107,7 +106,7 @@ def _parts(scan: Scan, folder: str, progress: Progress) -> list[_Part]:
         for file in (file for file in places if sizes[file] >= end):
             progress.begin(file, end)
             try:
-                ShardReader(progress.watching(store), [file], False).read(pieces, keep=False)
+                bundle.read_pieces(progress.watching(store), [file], pieces, keep=False)
             except (DamagedError, NotFoundError):
                 continue
             parts.append(_Part(file, sizes[file], reader.contents))

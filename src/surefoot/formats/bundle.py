@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import errno
+import contextlib
 import functools
+import math
 import re
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from surefoot._text import quoted
-from surefoot.codec import bundle, dtypes, manifest, slices
+from surefoot.codec import bundle, dtypes, manifest, slices, strings
 from surefoot.codec.bundle import Piece
 from surefoot.codec.dtypes import Array
 from surefoot.codec.manifest import Manifest
 from surefoot.codec.table import Table
-from surefoot.codec.tensors import Window
+from surefoot.codec.tensors import Memory, Window
 from surefoot.codec.wire import MalformedError
-from surefoot.formats import blocks, reading
+from surefoot.errors import SurefootError
+from surefoot.formats import blocks, ranges, reading
 from surefoot.formats.base import Format, Listing, Reader, Reference
-from surefoot.formats.shards import ShardReader
 from surefoot.storage import Store, find, outages
 
 INDEX, META, DATA = ".index", ".meta", ".data-"
@@ -145,16 +146,16 @@ class BundleReader:
         wanted = self._firsts(reading.known_names(self.path, names, self.tensors))
         pieces = self._pieces_of(wanted)
         self._require_room(self._store, pieces, keep=True)
-        shards = ShardReader(self._store, self.data_files, self.contents.big_endian, cached=True)
-        shards.read(pieces, keep=False)
+        swapped = self.contents.big_endian
+        read_pieces(self._store, self.data_files, pieces, swapped, keep=False, cached=True)
         self._require_cover(wanted)
 
     def is_in_one_piece(self, name: str) -> bool:
         return self.contents.pieces[name][0].extents is None and not self.contents.big_endian
 
-    def read_into(self, targets: Mapping[str, Array]) -> None:
-        pieces = {self.contents.pieces[name][0]: memory for name, memory in targets.items()}
-        ShardReader(self._store, self.data_files, big_endian=False, cached=True).read_into(pieces)
+    def read_into(self, targets: Mapping[str, Memory]) -> None:
+        pieces = [self.contents.pieces[name][0] for name in targets]
+        ranges.read_into(self._store, self.data_files, pieces, list(targets.values()))
 
     def regions(self, name: str) -> Iterator[tuple[slices.Region, Array]]:
         boxes = blocks.boxes(self.tensors[name].shape)
@@ -224,15 +225,23 @@ class BundleReader:
             yield from blocks.of_array(self.read([name])[name])
             return
         self._require_sizes(self._store, _ends(pieces))
-        shards = ShardReader(self._store, self.data_files, self.contents.big_endian)
+        regions = [self._region(piece) for piece in pieces]
         with reading.explained(self._store, self._index):
-            parts = [blocks.Part(shards, piece, self._region(piece)) for piece in pieces]
-            reading.require_cover(name, [part.region for part in parts], shape)
-        yield from blocks.of_parts(parts, shape)
-        for piece in (part.piece for part in parts if not part.verifies()):
-            shards.read([piece], keep=False)  # This raises if the fault is on the disk.
-            with reading.explained(self._store, self.data_files[piece.shard]):
-                raise OSError(errno.EIO, "It gave different bytes when it was read again")
+            reading.require_cover(name, regions, shape)
+        # What successive blocks take from one slice lies back to back, so each is read in order.
+        cursors = [ranges.Cursor(self._store, self.data_files, piece) for piece in pieces]
+        for box in blocks.boxes(shape):
+            parts = []
+            for piece, region, cursor in zip(pieces, regions, cursors):
+                if (both := slices.overlap(region, box)) is not None:
+                    part = piece._replace(shape=slices.shape_of(both))
+                    raw = cursor.take(dtypes.byte_count(dtype, part.shape))
+                    values = _typed(raw, part, self.contents.big_endian)
+                    parts.append((slices.within(both, box), values))
+            info = dtypes.TensorInfo(dtype, slices.shape_of(box))
+            yield reading.assemble(name, parts, info).reshape(-1)
+        for cursor in cursors:
+            cursor.check()
 
     def _region(self, piece: Piece) -> slices.Region:
         return self._box((piece.name, piece.extents or ()))
@@ -246,7 +255,7 @@ class BundleReader:
 
     def _fetch(self, store: Store, pieces: list[Piece], *, keep: bool) -> dict[Piece, Array]:
         self._require_room(store, pieces, keep=keep)
-        return ShardReader(store, self.data_files, self.contents.big_endian).read(pieces, keep=keep)
+        return read_pieces(store, self.data_files, pieces, self.contents.big_endian, keep=keep)
 
     def _require_room(self, store: Store, pieces: list[Piece], *, keep: bool) -> None:
         """Checks that the files can hold `pieces`, and adds the files' headers to those."""
@@ -271,6 +280,53 @@ class BundleReader:
                 with reading.explained(store, self._index):
                     store.stat(self._index)  # Pruning takes the index first, and that is no damage.
                     raise MalformedError(f"{quoted(file)} is missing")
+
+
+def read_pieces(
+    store: Store,
+    files: Sequence[str],
+    pieces: Sequence[Piece],
+    big_endian: bool = False,
+    *,
+    keep: bool,
+    cached: bool = False,
+) -> dict[Piece, Array]:
+    """Verifies `pieces`, and returns their values if `keep`. Their sizes must fit the files."""
+    values = {}
+    fixed = [piece for piece in pieces if dtypes.BY_NAME[piece.dtype].width]
+    if keep:
+        raws = ranges.read(store, files, fixed)
+        values = {piece: _typed(raw, piece, big_endian) for piece, raw in zip(fixed, raws)}
+    else:
+        ranges.verify(store, files, fixed, cached=cached)
+    for piece in pieces if len(fixed) < len(pieces) else ():
+        if not dtypes.BY_NAME[piece.dtype].width:
+            items = reading.twice(functools.partial(_strings, store, files, piece, big_endian))
+            if keep:
+                values[piece] = items
+    return values
+
+
+def _typed(raw: Array, piece: Piece, big_endian: bool) -> Array:
+    if big_endian:
+        unit = dtypes.BY_NAME[piece.dtype].width // (2 if "complex" in piece.dtype else 1)
+        raw.view(f"u{unit}").byteswap(inplace=True)
+    try:
+        return np.ndarray(piece.shape, dtypes.numpy_dtype(piece.dtype), raw)
+    except ValueError as error:
+        reason = f"NumPy cannot hold {quoted(piece.name)}: {error}. Upgrade NumPy."
+        raise SurefootError(reason) from None
+
+
+def _strings(store: Store, files: Sequence[str], piece: Piece, big_endian: bool) -> Array:
+    """Their checksum is not that of their stored bytes, so they have to be parsed for it."""
+    view = memoryview(bytearray(piece.size))
+    ranges.fill(store, files[piece.shard], piece.offset, view)
+    with contextlib.suppress(MalformedError):
+        items, found = strings.decode(piece.dtype, view, math.prod(piece.shape), big_endian)
+        if found == piece.crc:
+            return np.array(items, object).reshape(piece.shape)
+    raise ranges.mismatch(store, files, [piece])
 
 
 def _ends(pieces: Iterable[Piece]) -> dict[int, int]:

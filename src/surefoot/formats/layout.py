@@ -18,7 +18,7 @@ from surefoot.codec.crc import masked_crc
 from surefoot.codec.dtypes import Array
 from surefoot.codec.tensors import SMALL
 
-STRIDE = 512 << 10  # So much is checksummed and then written while it is in the processor's cache.
+_GROUP = 512 << 10  # So much is joined and checksummed while it is in the processor's cache.
 
 Described = tuple[str, str, tuple[int, ...], int]  # a tensor's name, type, shape and size
 
@@ -47,7 +47,7 @@ class Layout:
             is_small = bool(size <= SMALL and dtypes.BY_NAME[dtype].width)
             last = self.groups[-1] if self.groups else None
             start = last.spans[-1].stop if last else 0
-            joins = is_small and start + size <= STRIDE
+            joins = is_small and start + size <= _GROUP
             if not (joins and last and last.is_packed and last.dtype == dtype):
                 self.groups.append(last := Group(dtype, [], [], is_small))
                 start = 0

@@ -16,6 +16,7 @@ from surefoot.catalog.retention import Keep
 from surefoot.catalog.scan import Catalog
 from surefoot.codec.manifest import Manifest
 from surefoot.errors import PathError, SaveError
+from surefoot.formats import native
 from surefoot.formats.base import Reference
 from surefoot.formats.native import Name
 from surefoot.run import room
@@ -204,12 +205,13 @@ class Saver:
         name = Name(self._commit, self._writer, about.step)
         if overtaken():  # A save that begins after this line gets a higher number.
             raise OvertakenError
-        about, target = self._with_lineage(about), name.at(self._store, self._workers)
+        about, target = self._with_lineage(about), name.at(self._store, self._files(captured))
         saved = commit.save(
             self._catalog,
             target,
             about,
-            lambda: self._without_masks(self._write(name, captured, about)),
+            lambda: self._without_masks(self._write(name, target, captured, about)),
+            self._workers,
         )
         progress.proceed()  # A thread that wakes from a hang leaves the rest to later saves.
         self._acknowledge(name)
@@ -223,8 +225,14 @@ class Saver:
         self._history = self._history or _new_history()
         return about._replace(history=self._history, supersedes=self._seen.superseded())
 
-    def _write(self, name: Name, captured: Captured, about: Manifest) -> commit.Written:
-        return commit.write_alone(name.at(self._store), captured.tensors, captured.tree)
+    def _files(self, captured: Captured) -> int:
+        is_alone = captured.share is None and self._workers == 1
+        return native.file_count(self._store, captured.tensors) if is_alone else self._workers
+
+    def _write(
+        self, name: Name, target: Reference, captured: Captured, about: Manifest
+    ) -> commit.Written:
+        return commit.write_alone(target, captured.tensors, captured.tree)
 
     def _without_masks(self, written: commit.Written) -> commit.Written:
         """Leaves unrecorded what already held inf or NaN, unrecorded, in the one resumed from.

@@ -14,7 +14,7 @@ from surefoot._text import printable
 from surefoot.codec import slices
 from surefoot.codec.dtypes import Array
 from surefoot.codec.slices import Extents, Region
-from surefoot.codec.tensors import Source
+from surefoot.codec.tensors import Memory, Source
 
 
 class Leaf(ABC):
@@ -32,8 +32,8 @@ class Leaf(ABC):
         """Whether `fill` writes into `value`. If so, `memory` and `fill_region` can too."""
         return False
 
-    def memory(self) -> Array | None:
-        """Its own bytes, about to be overwritten, if they lie in a row in the host's memory."""
+    def memory(self) -> Memory | None:
+        """Its own bytes, about to be overwritten, if they lie in a row."""
         return None
 
     def fill_region(self, region: Region, block: Array) -> None:

@@ -15,7 +15,7 @@ from typing import Any, cast
 from surefoot.codec.dtypes import Array
 from surefoot.codec.manifest import dump_json
 from surefoot.codec.slices import Region
-from surefoot.codec.tensors import Source, Stored, Streamed, Window, Windowed
+from surefoot.codec.tensors import Memory, Source, Stored, Streamed, Window, Windowed
 from surefoot.state import nodes
 from surefoot.state.workers import Worker
 
@@ -198,7 +198,7 @@ class Own:
     def is_in_one_piece(self, name: str) -> bool:
         return self._streamed.is_in_one_piece(self._name(name))
 
-    def read_into(self, targets: Mapping[str, Array]) -> None:
+    def read_into(self, targets: Mapping[str, Memory]) -> None:
         self._streamed.read_into({self._name(name): array for name, array in targets.items()})
 
     def regions(self, name: str) -> Iterator[tuple[Region, Array]]:

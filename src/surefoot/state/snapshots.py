@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from surefoot import _memory
-from surefoot._threads import for_each
-from surefoot._zipping import zip_exactly
-from surefoot.codec.dtypes import Array, byte_count
+from surefoot import _memory, _threads
+from surefoot.codec.dtypes import Array
 from surefoot.codec.tensors import SMALL, Dense, Source, untie
 from surefoot.state.capturing import Captured
 from surefoot.state.sources import BlockSource, Index
@@ -28,6 +27,13 @@ class _Copy(NamedTuple):
 
     def chunks(self) -> Iterator[Array]:
         return iter(self.parts)
+
+
+class _Block(NamedTuple):
+    source: BlockSource
+    where: Index
+    size: int
+    parts: list[Array]  # those of its tensor's copy
 
 
 class _Packed(NamedTuple):
@@ -58,15 +64,15 @@ class _Packed(NamedTuple):
 
 
 class Snapshotter:
-    """Copies tensors into one buffer, which is kept since touching new memory is slow."""
+    """Copies tensors into buffers, which are kept since touching new memory is slow."""
 
     def __init__(self) -> None:
         self.release()
 
     def release(self) -> None:
-        """Lets go of the buffer. It is freed once the last snapshot is dropped too."""
+        """Lets go of the buffers. They are freed once the last snapshot is dropped too."""
         self._buffer: Array = np.empty(0, np.uint8)
-        self._pinned = False
+        self._pinned: list[Array] = []  # for what comes from a device with a stream
         self._packed: _Packed | None = None
 
     def take(self, captured: Captured) -> Captured:
@@ -80,58 +86,76 @@ class Snapshotter:
             tied = {name: once[ties.get(name, name)] for name in captured.tensors}
             return dataclasses.replace(captured, tensors=tied)
         small = {name: each for name, each in captured.tensors.items() if type(each) is Dense}
-        has_others = len(small) < len(captured.tensors)
-        changing = {
-            name: source
-            for name, source in (captured.tensors.items() if has_others else ())
-            if name not in small and not (isinstance(source, BlockSource) and source.frozen)
-        }
-        sources = changing.values()
-        sizes = [byte_count(source.dtype, source.shape) for source in sources]
-        offset = _aligned(sum([each.size for each in small.values()]))
-        streams = {s.stream for s in sources if isinstance(s, BlockSource) and s.stream}
-        needed = offset + sum(map(_aligned, sizes))
-        # The buffer is kept only if the copy ends well. After Ctrl-C a thread may yet write to it.
+        copies: dict[str, Source] = dict(captured.tensors)
+        on_host: list[_Block] = []
+        on_device: list[_Block] = []
+        for name, source in captured.tensors.items() if len(small) < len(copies) else ():
+            if isinstance(source, BlockSource):
+                if not source.frozen:
+                    copies[name] = copy = _Copy(source.dtype, source.shape, [])
+                    blocks = on_device if source.stream else on_host
+                    blocks += [_Block(source, *block, copy.parts) for block in source.blocks()]
+            elif name not in small:
+                parts = [chunk.copy() for chunk in source.chunks()]
+                copies[name] = _Copy(source.dtype, source.shape, parts)
+        streams = {block.source.stream for block in on_device if block.source.stream}
+        start = _aligned(sum([each.size for each in small.values()]))
+        needed = start + sum(_aligned(block.size) for block in on_host)
+        sizes = _pinned_sizes([_aligned(block.size) for block in on_device])
+
+        # The buffers are kept only if the copy ends well. After Ctrl-C a thread may yet write.
         buffer, pinned, packed = self._buffer, self._pinned, self._packed
         self.release()
-        if needed > buffer.size or (streams and not pinned):
-            packed = None
-            del buffer  # The old buffer goes first, so that two never exist at once.
-            if not _memory.fits(needed):
-                raise MemoryError
-            buffer = next(iter(streams)).pinned(needed) if streams else np.empty(needed, "u1")
-            pinned = bool(streams)
+        # What is outgrown goes first, so that the old and the new never exist at once.
+        if needed > buffer.size:
+            buffer, packed = np.empty(0, np.uint8), None
+        kept = list(itertools.takewhile(lambda pair: pair[0].size == pair[1], zip(pinned, sizes)))
+        pinned, lacking = [each for each, _ in kept], sizes[len(kept) :]
+        if not _memory.fits((0 if buffer.size else needed) + sum(lacking)):
+            raise MemoryError
+        buffer = buffer if buffer.size else np.empty(needed, np.uint8)
+        pinned += [next(iter(streams)).pinned(size) for size in lacking]
 
-        copies: dict[str, Source] = dict(captured.tensors)
         packed = _Packed.of(small, buffer, packed)
         copies.update(packed.copies)
-        serial: list[tuple[BlockSource, Index, Array]] = []
+        serial = _place(on_device, pinned)
         jobs: list[Callable[[], None]] = [functools.partial(_copy_each, serial, packed, small)]
-        for (name, source), size in zip_exactly(changing.items(), sizes):
-            out = buffer[offset : offset + size]
-            offset += _aligned(size)
-            if not isinstance(source, BlockSource):
-                copies[name] = _Copy(
-                    source.dtype, source.shape, [c.copy() for c in source.chunks()]
-                )
-                continue
-            copies[name] = _Copy(source.dtype, source.shape, [out] if size else [])
-            start = 0
-            for index, length in source.blocks():
-                part = out if length == size else out[start : start + length]
-                start += length
-                # For a small block, threads would only fight for the GIL.
-                if length < SMALL or not source.is_thread_safe or source.stream:
-                    serial.append((source, index, part))
-                else:
-                    jobs.append(functools.partial(source.copy, index, part))
+        for source, index, out in _place(on_host, [buffer[start:]]):
+            # For a small block, threads would only fight for the GIL.
+            if out.size < SMALL or not source.is_thread_safe:
+                serial.append((source, index, out))
+            else:
+                jobs.append(functools.partial(source.copy, index, out))
         try:
-            for_each(lambda job: job(), jobs)
-        finally:  # Even after an error, no device may be left writing to the buffer.
+            _threads.for_each(lambda job: job(), jobs, max(2, _threads.cores()))
+        finally:  # Even after an error, no device may be left writing to a buffer.
             for stream in streams:
                 stream.synchronize()
         self._buffer, self._pinned, self._packed = buffer, pinned, packed
         return dataclasses.replace(captured, tensors=copies)
+
+
+def _pinned_sizes(blocks: list[int]) -> list[int]:
+    """Buffers that hold these blocks in order. PyTorch rounds each up to a power of two."""
+    sizes, left, free = [], sum(blocks), 0
+    for size in blocks:
+        if size > free:
+            free = max(1 << left.bit_length() - 1, 1 << (size - 1).bit_length())
+            sizes.append(free)
+        left, free = left - size, free - size
+    return sizes
+
+
+def _place(blocks: list[_Block], buffers: list[Array]) -> list[tuple[BlockSource, Index, Array]]:
+    """Gives each block the next free bytes, in the first buffer that still has enough."""
+    placed, others, free = [], iter(buffers), np.empty(0, np.uint8)
+    for source, index, size, parts in blocks:
+        if size > free.size:
+            free = next(others)
+        parts.append(free[:size])
+        placed.append((source, index, parts[-1]))
+        free = free[_aligned(size) :]
+    return placed
 
 
 def _aligned(size: int) -> int:

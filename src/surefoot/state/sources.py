@@ -138,6 +138,10 @@ class Sharded(NamedTuple):
     shape: tuple[int, ...]
     parts: list[Part]
 
+    @property
+    def is_thread_safe(self) -> bool:
+        return all(part.source.is_thread_safe for part in self.parts)
+
     def chunks(self) -> Iterator[Array]:
         """Only where this worker has it all."""
         return self.parts[0].source.chunks()

@@ -8,9 +8,11 @@ import functools
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TypeVar
 
+import numpy as np
+
 from surefoot.codec import dtypes
 from surefoot.codec.dtypes import Array
-from surefoot.codec.tensors import Streamed
+from surefoot.codec.tensors import Memory, Streamed
 from surefoot.errors import SurefootError
 from surefoot.state.adapters import Leaf
 from surefoot.state.nodes import Tensor
@@ -86,7 +88,7 @@ class Stream:
                 del arrays
 
     def _fill_large(self, waiting: list[tuple[Tensor, Leaf]]) -> None:
-        direct: dict[str, Array] = {}
+        direct: dict[str, Memory] = {}
         by_blocks, end = [], 0
         located = [(leaf.memory(), node, leaf) for node, leaf in waiting]
         for memory, node, leaf in sorted(located, key=lambda each: _address(each[0])):
@@ -119,5 +121,7 @@ class Stream:
             raise failure from error
 
 
-def _address(memory: Array | None) -> int:
-    return 0 if memory is None else int(memory.ctypes.data)
+def _address(memory: Memory | None) -> int:
+    if isinstance(memory, np.ndarray):
+        return int(memory.ctypes.data)
+    return memory.address if memory else 0

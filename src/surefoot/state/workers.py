@@ -151,6 +151,7 @@ class _Slice(BlockSource):
         self._whole, self._index = whole, index
         self.dtype, self.shape, self.size = whole.dtype, tuple(n for _, n in extents), size
         self.stream, self.frozen, self._limit = whole.stream, whole.frozen, size
+        self.is_thread_safe = whole.is_thread_safe
 
     def blocks(self, limit: int | None = None) -> Iterator[tuple[Index, int]]:
         yield (), self.size

@@ -20,7 +20,7 @@ assert sys.platform == "linux"
 import fcntl  # noqa: E402
 
 WORTHWHILE_SIZE = 16 << 20
-_SMALLEST_BLOCK, _LARGEST_BLOCK = 2 << 20, 8 << 20
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 2 << 20, 4 << 20
 _FLUSHED_EARLY = 64 << 20
 _PROBE = 64 << 10
 _BLOCKS = 6
@@ -28,6 +28,7 @@ _THREADS = 3
 _ALIGNMENT = 4096
 _HUGE_PAGE = 2 << 20
 _MADV_WIPEONFORK = 18
+_TMPFS = 0x01021994
 
 
 def _reserve(descriptor: int, size: int) -> bool:
@@ -65,6 +66,11 @@ def _allocate(descriptor: int, size: int) -> bool:
     if retry.is_full(error := OSError(code, os.strerror(code))) or code == errno.EFBIG:
         raise error
     return False
+
+
+def _is_in_memory(descriptor: int) -> bool:
+    status = (ctypes.c_long * 32)()  # A `struct statfs` starts with the kind of file system.
+    return ctypes.CDLL(None).fstatfs(descriptor, status) == 0 and status[0] == _TMPFS
 
 
 def _set_direct(descriptor: int, direct: bool) -> bool:
@@ -142,7 +148,10 @@ class DirectFile(PlainFile):
 
     def _begin(self) -> None:
         self._begun = True
-        if not (_reserve(self._descriptor, self._size) and _set_direct(self._descriptor, True)):
+        # A file system in memory has no cache to pass by, so the blocks would be a second copy.
+        if not _reserve(self._descriptor, self._size) or _is_in_memory(self._descriptor):
+            return
+        if not _set_direct(self._descriptor, True):
             return
         memory = _memory(self._block_size * _BLOCKS)
         for start in range(0, len(memory), self._block_size):

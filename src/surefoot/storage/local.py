@@ -15,6 +15,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+from surefoot import _threads
 from surefoot._text import cause, quoted
 from surefoot.storage import paths, privacy, progress, retry
 from surefoot.storage.descriptors import UNSUPPORTED, NewFile
@@ -119,7 +120,7 @@ class LocalStore:
     """
 
     is_remote = False
-    read_threads = 2
+    most_reads = 16  # at once, where each mostly waits
 
     def __init__(
         self,
@@ -137,6 +138,10 @@ class LocalStore:
 
     def __reduce__(self) -> tuple[object, ...]:
         return LocalStore, (self._root, self._system)  # Another host has other mounts.
+
+    @property
+    def read_threads(self) -> int:
+        return max(2, _threads.cores())
 
     @property
     def habits(self) -> Habits:

@@ -33,7 +33,10 @@ class Store(Protocol):
     """
 
     is_remote: bool  # Every call is a slow request that is charged for, and no listing lags.
-    read_threads: int  # so many reads at once keep the storage busy
+
+    @property
+    def read_threads(self) -> int:
+        """So many reads are begun at once. If they mostly wait, there may be up to `most_reads`."""
 
     def locate(self, name: str = "") -> str:
         """The path or URL by which a person or another program reaches `name`."""

@@ -16,6 +16,7 @@ from surefoot.catalog.entries import Scan
 from surefoot.catalog.retention import Keep
 from surefoot.codec.manifest import Manifest, encode_metrics
 from surefoot.errors import SaveError
+from surefoot.formats.base import Reference
 from surefoot.formats.native import Name
 from surefoot.run.checkpoint import Checkpoint
 from surefoot.run.saver import HopelessError, Saver
@@ -84,7 +85,9 @@ class Leader(Saver):
         super()._acknowledge(name)
         self._decide({"prefix": name.prefix})  # Now, so that nobody waits for the housekeeping.
 
-    def _write(self, name: Name, captured: Captured, about: Manifest) -> commit.Written:
+    def _write(
+        self, name: Name, target: Reference, captured: Captured, about: Manifest
+    ) -> commit.Written:
         self._attempts += 1
         call: dict[str, Any] = {"prefix": name.prefix, "history": about.history, "time": about.time}
         call.update(metrics=encode_metrics(about.metrics), digests=receipts.digests(captured))

@@ -43,7 +43,7 @@ def write_share(team: Team, name: Name, captured: Captured, first: Any = None) -
         tensors.update((differences.copy_name(key, rank), compared[key]) for key in unlike)
         tree = {} if own["tree"] == first["tree"] else {"tree": captured.tree}
     file = name.at(team.store, size).files[rank]
-    shard, layout, checksums, nan = native.write_shard(team.store, file, tensors)
+    [(shard, layout, checksums, nan)] = native.write_shards(team.store, [file], tensors)
     pieces = layout.pieces(rank, checksums)
     places = captured.share.slices
     # A copy that comes and goes must not look like a tensor that has just diverged.

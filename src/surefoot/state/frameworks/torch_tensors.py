@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import threading
 import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ import torch
 
 from surefoot.codec.dtypes import BY_NAME, Array, TensorInfo
 from surefoot.codec.slices import Region
-from surefoot.codec.tensors import SMALL, Dense
+from surefoot.codec.tensors import SMALL, Dense, Memory
 from surefoot.state.adapters import Leaf
 from surefoot.state.places import Refusal
 from surefoot.state.sources import BlockSource, Index
@@ -31,6 +32,8 @@ _WIDTHS = {
     for dtype, name in NAMES.items()
     if name in BY_NAME and not name.startswith("q")
 }
+_CUDA_BLOCK_BYTES = 16 << 20
+_this_thread = threading.local()
 _PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
 _increment_version = getattr(
     torch.autograd.graph, "increment_version", lambda tensor: tensor.detach().view(-1)[:0].zero_()
@@ -62,10 +65,13 @@ class TensorLeaf(Leaf):
             step or length < 2 for length, step in zip(self.shape, tensor.stride())
         )
 
-    def memory(self) -> Array | None:
-        if not _is_in_a_row(tensor := self.value):
+    def memory(self) -> Memory | None:
+        tensor = self.value
+        if not (_is_in_a_row(tensor) or _is_in_a_row(tensor, on_cuda=True)):
             return None
         _note_change(tensor)
+        if tensor.is_cuda:
+            return CudaMemory(tensor)
         return _bytes_at(tensor.data_ptr(), tensor.numel() * tensor.element_size(), tensor)
 
     def fill_region(self, region: Region, block: Array) -> None:
@@ -103,11 +109,11 @@ def is_ordinary(tensor: Any) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
 
 
-def _is_in_a_row(tensor: Any) -> bool:
+def _is_in_a_row(tensor: Any, on_cuda: bool = False) -> bool:
     """Whether the memory at its address holds just its values, in order."""
     return bool(
         type(tensor) in _PLAIN_CLASSES
-        and tensor.is_cpu
+        and (tensor.is_cuda if on_cuda else tensor.is_cpu)
         and tensor.is_contiguous()
         and not (tensor.is_conj() or tensor.is_neg())
         and _has_storage(tensor)
@@ -211,13 +217,11 @@ class CudaStream(NamedTuple):
     stream: Any
 
     def pinned(self, size: int) -> Array:
-        # Where that much cannot be locked, ordinary memory is slower but just as right.
-        with contextlib.suppress(RuntimeError), self.current():
-            owner = [torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)]
-            buffer = _bytes_at(owner[0].data_ptr(), size, None)
-            weakref.finalize(buffer.base, _give_back, owner, os.getpid()).atexit = False
-            return buffer
-        return np.empty(size, np.uint8)
+        with self.current():
+            owner = [_pinned(size)]
+        buffer = _bytes_at(owner[0].data_ptr(), size, None)
+        weakref.finalize(buffer.base, _give_back, owner, os.getpid()).atexit = False
+        return buffer
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -229,6 +233,36 @@ class CudaStream(NamedTuple):
         self.stream.synchronize()
 
 
+def _pinned(size: int) -> Any:
+    """PyTorch keeps what is freed, so each thread gets the same few buffers again and again."""
+    try:
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+    except RuntimeError:  # Where that much cannot be locked, ordinary memory is only slower.
+        return torch.empty(size, dtype=torch.uint8, device="cpu")
+
+
+def _own_stream(device: Any) -> CudaStream:
+    """The calling thread's, so that its copies do not wait for those of the others."""
+    streams: dict[Any, CudaStream] = vars(_this_thread)
+    if (key := str(device)) not in streams:
+        streams[key] = CudaStream(torch.cuda.Stream(device))
+    return streams[key]
+
+
+class CudaMemory:
+    def __init__(self, tensor: Any) -> None:
+        torch.cuda.synchronize(tensor.device)  # Work on any stream may still be using the tensor.
+        self._bytes = tensor.detach().view(-1).view(torch.uint8)
+        self.address, self.size = tensor.data_ptr(), len(self._bytes)
+
+    @contextlib.contextmanager
+    def window(self, start: int, size: int) -> Iterator[Array]:
+        with _own_stream(self._bytes.device).current(), torch.inference_mode():
+            host = _pinned(size)
+            yield host.numpy()
+            self._bytes[start : start + size].copy_(host)  # This waits for the copy.
+
+
 def _give_back(owner: list[Any], pid: int) -> None:
     """PyTorch keeps pinned memory for its own later use, locked, unless it is told otherwise."""
     owner.clear()
@@ -238,7 +272,7 @@ def _give_back(owner: list[Any], pid: int) -> None:
 
 
 class CudaSource(TensorSource):
-    """Copies on the stream that was current at the save, and so after the work queued on it.
+    """Copies after the work that is queued on the stream that was current at the save.
 
     Each thread has a current stream of its own, and the copying may be done by another.
     """
@@ -248,10 +282,22 @@ class CudaSource(TensorSource):
     def __init__(self, leaf: TensorLeaf) -> None:
         super().__init__(leaf)
         self.stream = CudaStream(torch.cuda.current_stream(leaf.value.device))
+        self.is_thread_safe = True
+        # Other tensors are first put in order on the device, which takes memory there.
+        self._is_direct = self.size > SMALL and _is_in_a_row(leaf.value, on_cuda=True)
+        if self._is_direct:
+            self._limit = _CUDA_BLOCK_BYTES
 
     def read(self, index: Index) -> Array:
-        with self.stream.current():
-            return super().read(index)
+        if not self._is_direct:
+            with self.stream.current():
+                return super().read(index)
+        block = self._tensor[index] if index else self._tensor
+        self.stream.synchronize()
+        with _own_stream(block.device).current():
+            out: Array = _pinned(block.numel() * self._width).numpy()
+            _typed_like(block, out).copy_(block)  # This waits for the copy.
+        return out
 
     def copy(self, index: Index, out: Array) -> None:
         with self.stream.current():
