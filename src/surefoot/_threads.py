@@ -18,7 +18,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -128,39 +128,49 @@ def for_each(
 ) -> None:
     """Calls `work` on every item, from the calling thread and up to `threads - 1` more.
 
-    If the work mostly waits, as for distant storage, threads are added until they would keep as
+    If the work mostly waits, as for distant storage, threads are added until they keep half as
     many cores busy, or there are `most`.
 
     The first error stops the handing out of items, and is raised once every thread has ended.
     Ctrl-C may end that wait, and leave each of the other threads to finish one item.
     """
-    waiting = list(items)[::-1]
-    errors: list[BaseException] = []
-    helpers: list[Task | None] = []
-    tickets = list(range(max(threads, most), threads, -1))  # one for each thread that may be added
-
-    def drain() -> None:
-        began, used = time.monotonic(), _busy_seconds() if tickets and len(waiting) > 1 else 0.0
-        try:
-            while not errors and (item := _pop(waiting)):
-                work(item[0])
-                if tickets and waiting and (spent := time.monotonic() - began) > _SAMPLE_SECONDS:
-                    busy = (_busy_seconds() - used) / spent
-                    if (len(helpers) + 2) * busy < threads / 2 and _pop(tickets):
-                        helpers.append(start_helper(drain, "worker"))
-        except BaseException as error:
-            errors.append(error)
-
+    pool = _Pool(work, list(items)[::-1], threads, most)
     try:
-        for _ in range(min(threads, len(waiting)) - 1):
-            helpers.append(start_helper(drain, "worker"))
-        drain()
+        for _ in range(min(threads, len(pool.waiting)) - 1):
+            pool.add_helper()
+        pool.drain()
     finally:
-        waiting.clear()
-    for helper in filter(None, helpers):  # One that adds another has listed it before it ends.
+        pool.waiting.clear()
+    for helper in filter(None, pool.helpers):  # One that adds another lists it before it ends.
         helper.join()
-    if errors:
-        raise errors[0]
+    if pool.errors:
+        raise pool.errors[0]
+
+
+class _Pool:
+    def __init__(
+        self, work: Callable[[Any], object], items: list[Any], cores: int, most: int
+    ) -> None:
+        self._work, self.waiting, self._cores = work, items, cores
+        self._tickets = list(range(cores, most if len(items) > cores else 0))  # for added threads
+        self.errors: list[BaseException] = []
+        self.helpers: list[Task | None] = []
+
+    def add_helper(self) -> None:
+        self.helpers.append(start_helper(self.drain, "worker"))
+
+    def drain(self) -> None:
+        try:
+            began, used = time.monotonic(), _busy_seconds() if self._tickets else 0.0
+            while not self.errors and (item := _pop(self.waiting)):
+                self._work(item[0])
+                spent = time.monotonic() - began
+                if self._tickets and self.waiting and spent > _SAMPLE_SECONDS:
+                    busy = (_busy_seconds() - used) / spent
+                    if (len(self.helpers) + 2) * busy < self._cores / 2 and _pop(self._tickets):
+                        self.add_helper()
+        except BaseException as error:
+            self.errors.append(error)
 
 
 def _busy_seconds() -> float:
