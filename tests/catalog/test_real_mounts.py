@@ -2,9 +2,10 @@
 
 import time
 
+import numpy as np
 import pytest
 from support.protected import wait_until
-from support.real_mounts import served
+from support.real_mounts import KINDS, served
 from support.runs import assert_state_at, state_at, steps_in, train, warnings_in
 
 import surefoot
@@ -91,3 +92,16 @@ def test_a_lease_is_seen_after_the_file_that_was_listed_has_run_out(tmp_path, mo
         assert steps_in(server.backing / "run") == [1, 2, 3, 4, 5]
         assert not warnings_in(caplog)
         watcher.close()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_200_mb_go_to_each_kind_of_mount_and_come_back(tmp_path, kind):
+    """Default rclone refuses a write that does not begin where the last one ended."""
+    state = {"large": np.arange(45_000_000, dtype="u4"), "small": list(np.eye(2500, 2000, 0, "f4"))}
+    with served(kind, tmp_path) as server:
+        path = server.mount().path / "run"
+        with surefoot.Run(path, patience=0, background=False) as run:
+            run.save(1, state)
+        loaded = surefoot.load(path)
+    assert np.array_equal(loaded["large"], state["large"])
+    assert np.array_equal(loaded["small"], state["small"])
