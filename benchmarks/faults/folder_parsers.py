@@ -1,7 +1,8 @@
-"""What the fuzzer feeds to the readers of folders, and of the formats that are only checked."""
+"""What the fuzzer feeds to the readers of folders, and of HDF5, Keras and Flax files."""
 
 import io
 import json
+import re
 import zipfile
 from unittest import mock
 
@@ -10,7 +11,7 @@ import safetensors.numpy
 
 import surefoot
 from surefoot.catalog.scan import Catalog
-from surefoot.codec import hdf5, ocdbt, zarr
+from surefoot.codec import crc, hdf5
 from surefoot.storage import open_store
 
 from .parsers import SEPARATOR, Parser, refusing
@@ -22,7 +23,7 @@ class AnyChecksum:
     def __call__(self, *arguments):
         return self
 
-    crc32c = to_bytes = __call__
+    to_bytes = __call__
 
     def __eq__(self, other):
         return True
@@ -92,45 +93,83 @@ class TrainerFolder(Folder):
         )
 
 
+def flax_files():
+    import msgpack
+
+    def array(values, code=1):
+        fields = values.shape, values.dtype.name, values.tobytes()
+        return msgpack.ExtType(code, msgpack.packb(fields))
+
+    chunks = {"0": array(np.ones(4, "f2")), "1": array(np.ones(2, "f2"))}
+    chunked = {"__msgpack_chunked_array__": True, "shape": {"0": 2, "1": 3}, "chunks": chunks}
+    odd = [msgpack.ExtType(2, msgpack.packb([1.0, 2.0])), msgpack.ExtType(4, msgpack.packb([1]))]
+    yield msgpack.packb({"params": {"w": array(np.ones((2, 40)))}, "step": array(np.int32(3), 3)})
+    yield msgpack.packb({"large": chunked, "odd": odd, "plain": {1: None, 2: b"x", 3: 0.5}})
+    yield msgpack.packb({"a": "PLACEHOLDER://a", "b": [array(np.ones(2))], "step": 2})
+
+
+class Flax(Parser):
+    def seeds(self):
+        return list(flax_files())
+
+    def read(self, data):
+        (self.folder / "checkpoint_2").write_bytes(data)
+        check_all(self.folder, load=True)
+
+
 class Orbax(Folder):
+    """TensorStore checks the checksums of OCDBT, so they are made to fit."""
+
+    loads = True
+    room = 2 << 30  # for TensorStore's threads, and what arrays of zeros may expand to
+
     def fill(self):
         import tensorstore
 
-        for item, compression in (("plain", None), ("packed", {"id": "zstd"})):
-            sizes = {"max_inline_value_bytes": 4, "max_decoded_node_bytes": 150}
-            spec = {"driver": "ocdbt", "config": {"compression": compression, **sizes}}
-            store = tensorstore.KvStore.open(spec | {"base": f"file://{self.folder}/{item}/"})
-            with tensorstore.Transaction(atomic=True) as transaction:
-                for number in range(24):
-                    store.result().with_transaction(transaction)[f"w/{number}"] = b"x" * number
+        sizes = {"max_inline_value_bytes": 40, "max_decoded_node_bytes": 150}
+        database = {"driver": "ocdbt", "config": {"compression": None, **sizes}}
+        database["base"] = f"file://{self.folder}/packed/"
         zstd = [{"name": "bytes"}, {"name": "zstd"}]
         sharded = {"name": "sharding_indexed", "configuration": {"chunk_shape": [2]}}
-        for name, driver, metadata in (
-            ("a", "zarr", {"compressor": {"id": "zstd"}}),
-            ("b", "zarr", {"compressor": None}),
-            ("c", "zarr3", {"codecs": [sharded]}),
-            ("d", "zarr3", {"codecs": zstd}),
+        for item, name, driver, metadata in (
+            ("packed", "a", "zarr", {"compressor": None, "chunks": [2]}),
+            ("old", "a", "zarr", {"compressor": {"id": "zstd"}}),
+            ("zarr", "a", "zarr3", {"codecs": [sharded]}),
+            ("zarr", "b.0", "zarr3", {"codecs": zstd}),
         ):
-            spec = {"driver": driver, "kvstore": f"file://{self.folder}/zarr/{name}/"}
-            array = tensorstore.open(
-                spec | {"metadata": metadata}, create=True, dtype="int8", shape=[4]
-            )
+            files = f"file://{self.folder}/{item}/{name}/"
+            store = database | {"path": f"{name}/"} if item == "packed" else files
+            spec = {"driver": driver, "kvstore": store, "metadata": metadata}
+            array = tensorstore.open(spec, create=True, dtype="int8", shape=[4])
             array.result()[:] = np.ones(4, "i1")
-        tree = {"tree_metadata": {"w": {"value_metadata": {"value_type": "jax.Array"}}}}
-        handlers = {"plain": "a.PyTreeCheckpointHandler", "notes": "a.JsonCheckpointHandler"}
+
+        def leaf(kind, *keys):
+            named = [{"key": str(key), "key_type": 1 if key == 0 else 2} for key in keys]
+            return {"key_metadata": named, "value_metadata": {"value_type": kind}}
+
+        leaves = {"a": leaf("jax.Array", "a"), "n": leaf("None", "n")}
+        more = {"b": leaf("scalar", "b", 0), "s": leaf("string", "s")}
+        handlers = {"packed": "a.PyTreeCheckpointHandler", "notes": "a.JsonCheckpointHandler"}
         self.write(
             {
                 "_CHECKPOINT_METADATA": {"item_handlers": handlers, "commit_timestamp_nsecs": 1},
-                "plain/_METADATA": tree | {"use_ocdbt": True},
-                "zarr/_METADATA": tree | {"store_array_data_equal_to_fill_value": True},
+                "packed/_METADATA": {"tree_metadata": leaves, "use_ocdbt": True},
+                "zarr/_METADATA": {"tree_metadata": leaves | more},
+                "zarr/_strings.json": {"s": "text"},
+                "old/checkpoint": list(flax_files())[-1],
                 "notes/metadata": [1],
             }
         )
+        surefoot.load(self.folder)
 
     def read(self, data):
-        waived = AnyChecksum()
-        with mock.patch.object(ocdbt, "crc", waived), mock.patch.object(zarr, "crc", waived):
-            super().read(data)
+        data = bytearray(data)
+        for piece in re.finditer(rb"\x0c\xdb(:\*| \xde)", bytes(data)):
+            start = piece.start()
+            end = start + int.from_bytes(data[start + 4 : start + 12], "little")
+            if start + 18 <= end <= len(data):
+                data[end - 4 : end] = crc.crc32c(bytes(data[start : end - 4])).to_bytes(4, "little")
+        super().read(bytes(data))
 
 
 def hdf5_files():
@@ -138,24 +177,31 @@ def hdf5_files():
 
     for version, user_block in (("earliest", 0), ("earliest", 512), ("v108", 0), ("latest", 512)):
         data = io.BytesIO()
-        with h5py.File(data, "w", libver=(version, "latest"), userblock_size=user_block):
-            pass
+        with h5py.File(data, "w", libver=(version, "latest"), userblock_size=user_block) as file:
+            file["layers/0"] = np.ones((2, 3), "f4")
+            if user_block:
+                file.create_dataset("packed", data=np.arange(9), compression="gzip")
         yield data.getvalue()
 
 
 class Hdf5(Parser):
+    room = 1 << 30  # for what a compressed array may expand to
+
     def seeds(self):
         return list(hdf5_files())
 
     def read(self, data):
         (self.folder / "model.h5").write_bytes(data)
-        check_all(self.folder)
         with mock.patch.object(hdf5, "lookup3", AnyChecksum()):
             check_all(self.folder)
+        with refusing():
+            surefoot.load(self.folder / "model.h5")
 
 
 class Keras(Parser):
     """An input is a zip file, or, if it starts with the separator, the weights to put in one."""
+
+    room = Hdf5.room
 
     @staticmethod
     def zipped(weights, method=zipfile.ZIP_STORED):
@@ -179,3 +225,5 @@ class Keras(Parser):
             data = self.zipped(data.removeprefix(SEPARATOR))
         (self.folder / "model.keras").write_bytes(data)
         check_all(self.folder)
+        with refusing():
+            surefoot.load(self.folder / "model.keras")

@@ -71,7 +71,7 @@ def main():
         nonlocal inputs
         inputs += 1
         if inputs % 100 == 1:  # So that a large allocation raises, though the corpus grows.
-            limit = psutil.Process().memory_info().vms + MAX_ALLOCATION
+            limit = psutil.Process().memory_info().vms + getattr(parser, "room", MAX_ALLOCATION)
             resource.setrlimit(resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
         if found := finding(parser, data):
             findings[found] += 1

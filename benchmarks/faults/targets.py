@@ -11,6 +11,7 @@ PARSERS = {
     "trainer-folder": folder_parsers.TrainerFolder,
     "hdf5": folder_parsers.Hdf5,
     "keras": folder_parsers.Keras,
+    "flax": folder_parsers.Flax,
     "orbax": folder_parsers.Orbax,
     "dcp": sharded_parsers.Dcp,
     "deepspeed": sharded_parsers.DeepSpeed,

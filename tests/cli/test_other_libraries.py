@@ -12,10 +12,12 @@ import pytest
 import safetensors.numpy
 import safetensors.torch
 import torch
+from support import libraries
 from support.buckets import no_real_cloud, s3, servers  # noqa: F401
 from support.commands import contents
 from support.runs import flip, steps_in, train
 
+import surefoot
 from surefoot.commands import resuming
 from surefoot.storage import local
 from surefoot.storage.local import LocalStore
@@ -401,3 +403,54 @@ def test_every_command_on_a_bucket(s3, tmp_path, command):  # noqa: F811
     command("export", s3.url, f"{s3.url}/w.safetensors", "--only", "model")
     command("cp", f"{s3.url}/w.safetensors", tmp_path / "back")
     assert safetensors.numpy.load_file(tmp_path / "back/w.safetensors")["w"][0] == 1000
+
+
+def test_an_unknown_format_is_neither_damaged_nor_absent_nor_passed_over(tmp_path, command):
+    (tmp_path / "model.gguf").write_bytes(b"GGUF" + bytes(range(256)))
+    listed = command("ls", tmp_path).out
+    assert "model.gguf" in listed and "no checkpoints" not in listed
+    save(tmp_path / "step-1.pt")
+    whole = (tmp_path / "step-1.pt").read_bytes()
+    for data, status in (
+        (b"\n\x10MindSpore" + bytes(range(256)), "unknown"),
+        (b"?" * 200 + whole[200:], "damaged"),
+        (bytes(512) + whole[512:-50], "damaged"),
+    ):
+        (tmp_path / "step-2.ckpt").write_bytes(data)
+        for path in (tmp_path, tmp_path / "step-2.ckpt"):
+            report = command("verify", path, "--json", status=1).json
+            assert report["results"][-1]["status"] == status
+        if status == "unknown":
+            with pytest.raises(surefoot.SurefootError, match="any kind that Surefoot knows"):
+                surefoot.load(tmp_path)
+        else:
+            assert surefoot.load(tmp_path)
+
+
+def test_ls_shows_the_metrics_that_trainer_and_lightning_recorded(tmp_path, command):
+    def metrics(folder):
+        rows = command("ls", folder, "--json").json["checkpoints"]
+        return {row["name"]: row["metrics"] for row in rows}
+
+    run = libraries.made_by(libraries.trainer_run, tmp_path / "trainer")
+    path = run / "checkpoint-4/trainer_state.json"
+    history = [
+        {"step": 2, "eval_f1": 0.1},
+        {"step": 3, "loss": 2.5, "epoch": 1},
+        {"step": 4, "eval_loss": 3.5, "eval_runtime": 9},
+    ]
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"log_history": history}))
+    assert metrics(run)["checkpoint-4"] == {"loss": 2.5, "eval_loss": 3.5}
+    assert "eval_loss" in command("ls", run).out
+
+    score = torch.tensor(0.25)
+    kept = {
+        "monitor": "val_loss",
+        "current_score": score,
+        "best_k_models": {"/a/step=2.ckpt": score},
+    }
+    for name, step in (("step=2.ckpt", 2), ("last.ckpt", 4)):
+        saved = {"pytorch-lightning_version": "2", "global_step": step, "callbacks": {"M": kept}}
+        torch.save(saved, tmp_path / name)
+    found = metrics(tmp_path)
+    assert found["step=2.ckpt"] == {"val_loss": 0.25} and not found["last.ckpt"]

@@ -142,6 +142,7 @@ def test_a_trainer_two_evaluators_and_a_scanner():
         "npy",
         "trainer-folder",
         "hdf5",
+        "flax",
         "orbax",
     ],
 )

@@ -1,4 +1,4 @@
-"""The formats that are checked but not loaded: .keras, HDF5 and Orbax."""
+"""How `.keras`, HDF5 and Orbax checkpoints are checked."""
 
 import json
 import os
@@ -45,8 +45,7 @@ def test_real_checkpoints_verify_and_cutting_any_file_is_caught(tmp_path, maker,
     folder = made_by(maker, tmp_path / "out")
     assert {name: e.summary.checksummed for name, e in checked(folder).items()} == expected
     for name in expected:
-        with pytest.raises(surefoot.SurefootError, match=f"does not load.*{advice}"):
-            surefoot.load(folder / name)
+        assert advice in checked(folder)[name].summary.resume and surefoot.load(folder / name)
     last = folder / name
     assert_cuts_are_caught(last if last.is_dir() else folder, but="commit_success.txt")
 

@@ -11,6 +11,7 @@ from surefoot._logging import log
 from surefoot._text import quoted
 from surefoot.catalog.leases import LeaseInfo
 from surefoot.codec.manifest import Manifest
+from surefoot.codec.wire import UnknownFormatError
 from surefoot.errors import DamagedError, SurefootError
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.bundle import PENDING
@@ -67,6 +68,8 @@ class Entry:
     @property
     def trouble(self) -> str:
         """The commands' word for one that is not sound."""
+        if isinstance(self.error, UnknownFormatError):
+            return "unknown"
         words = {"unknown": "unreadable", "unfinished": "unfinished"}
         return words.get(self.condition, "damaged")
 

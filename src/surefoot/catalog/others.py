@@ -125,6 +125,7 @@ def _examine(reference: Reference, infos: dict[str, FileInfo]) -> Entry:
     try:
         entry.summary = reference.format.open(reference).summary
         step = foreign.step_of(reference, entry.summary)
+        entry.metrics = dict(entry.summary.metrics)
         entry.condition, entry.is_described = "whole", True
     except NotFoundError:
         raise

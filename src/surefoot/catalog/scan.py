@@ -87,7 +87,8 @@ class Catalog:
         for entry in entries:
             if scan.sidecars and scan.is_here(entry):
                 entry.reports = self._reports.files(entry.prefix)
-                entry.metrics = self._reports.metrics(entry.prefix)
+                recorded = entry.summary.metrics if entry.summary else {}
+                entry.metrics = {**recorded, **self._reports.metrics(entry.prefix)}
         return entries
 
     def other_series(self, scan: Scan) -> list[Entry]:

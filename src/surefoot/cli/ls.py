@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from surefoot._text import byte_size, counted
+from surefoot._text import byte_size, counted, some
 from surefoot.cli import output
 from surefoot.cli.aside import print_aside
 from surefoot.cli.limits import MOST_FILES, All, say_hidden
@@ -40,7 +40,9 @@ def ls(
     if rows and (listing.checkpoints or listing.others):
         output.say()
     output.table(["record file", ">size"], rows)
-    if not (listing.checkpoints or listing.others or rows):
+    if listing.unknown:
+        output.say(f"Of no format that Surefoot knows: {some(listing.unknown, 10)}.", "note")
+    elif not (listing.checkpoints or listing.others or rows):
         below = f" Folders in it: {', '.join(listing.folders)}" if listing.folders else ""
         output.say(f"There are no checkpoints in {listing.path}.{below}")
     print_aside(listing.aside, most)

@@ -48,6 +48,8 @@ class Plain(NamedTuple):
     """
 
     value: Any
+    # "jax" or "keras", whose files name the parts of a live object in ways of their own.
+    dialect: str = ""
 
 
 def too_deep() -> RefusedError:

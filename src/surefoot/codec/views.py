@@ -116,6 +116,15 @@ def of_numpy(
     return View(source, name, dtype, shape, strides, offset)
 
 
+def of_type_name(source: str | bytes, name: str, shape: Any, offset: int = 0) -> View:
+    """Numbers in C order, whose type has a name such as `bfloat16` or a code such as `<f4`."""
+    if name in BY_NAME and BY_NAME[name].width:
+        return View(source, name.removeprefix("q"), numpy_dtype(name), shape, None, offset)
+    if (dtype := plain_dtype(name)).kind not in "biufc":
+        raise RefusedError(f"an array has elements of type {quoted(name)}")
+    return of_numpy(source, dtype.newbyteorder("="), shape, False, offset)
+
+
 def plain_dtype(code: str) -> np.dtype[Any]:
     """The type that a code such as `<f4` stands for. It never holds pointers."""
     try:

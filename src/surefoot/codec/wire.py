@@ -17,6 +17,10 @@ class NewerFormatError(SurefootError):
     """Written by a later release. It is not damage, so nothing falls back past it."""
 
 
+class UnknownFormatError(SurefootError):
+    """Of no format that Surefoot knows. The file may be healthy, so nothing falls back past it."""
+
+
 def varint(value: int) -> bytes:
     out = bytearray()
     while value > 0x7F:

@@ -1,71 +1,73 @@
-"""Zarr arrays, as Orbax writes them without OCDBT: a description, and a file for each chunk."""
+"""Zarr arrays, of version 2 or 3: a description, and chunks that TensorStore decodes in memory."""
+
+from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from surefoot._zipping import zip_exactly
-from surefoot.codec import crc
+from surefoot.codec import documents, extras, views
+from surefoot.codec.dtypes import Array
 from surefoot.codec.wire import MalformedError
 
-DESCRIPTIONS = (".zarray", "zarr.json")
-
-_ZSTD = b"\x28\xb5\x2f\xfd"
-
-Read = Callable[[int, int], bytes]  # takes an offset and a size, and falls short at the end
+DESCRIPTIONS = {".zarray": "zarr", "zarr.json": "zarr3"}  # each with TensorStore's driver
+CHUNK = re.compile(r"c([./][0-9]{1,18})*|[0-9]{1,18}([./][0-9]{1,18})*")
 
 
-class Layout(NamedTuple):
-    chunks: int
-    is_zstd: bool = False
-    size: int = 0  # of a chunk that is not compressed
-    index_size: int = 0  # of the table that ends a chunk in version 3, with its checksum
+class Layout:
+    """Making one needs no library, and allocates nothing on the description's word."""
 
+    def __init__(self, name: str, description: bytes) -> None:
+        self._name, self._description = name, description
+        fields = documents.parse_object(description)
+        try:
+            if name == ".zarray":
+                chunk, code = fields["chunks"], fields["dtype"]
+            else:
+                grid = fields["chunk_grid"]["configuration"]
+                chunk, code = grid["chunk_shape"], fields["data_type"]
+            self.view = views.of_type_name("", code, tuple(fields["shape"]))
+            self._chunk = views.of_type_name("", code, tuple(chunk))
+            pairs = zip_exactly(self.view.shape, self._chunk.shape)
+            self._grid = [-(-whole // part) for whole, part in pairs]
+        except MalformedError:
+            raise
+        except (LookupError, TypeError, ValueError, ZeroDivisionError):
+            raise MalformedError("it does not describe an array") from None
+        self.chunks = math.prod(self._grid)
+        self.padded_size = self.chunks * self._chunk.size
+        # A writer may leave out a chunk that holds only this value.
+        self.has_fill_value = fields.get("fill_value") is not None
 
-def layout(description: dict[str, Any]) -> Layout:
-    try:
-        if "chunk_grid" in description:
-            chunk = description["chunk_grid"]["configuration"]["chunk_shape"]
-            count, codec = _count(description["shape"], chunk), description["codecs"][0]
-            if codec["name"] != "sharding_indexed":
-                return Layout(count, description["codecs"][-1]["name"] == "zstd")
-            inner = _count(chunk, codec["configuration"]["chunk_shape"])
-            return Layout(count, index_size=16 * inner + 4)
-        chunk, compressor = description["chunks"], description["compressor"]
-        count = _count(description["shape"], chunk)
-        if compressor:
-            return Layout(count, compressor["id"] == "zstd")
-        width = re.fullmatch(r"[<>|][biufc]([0-9]{1,2})", description["dtype"])
-        return Layout(count, size=math.prod(chunk) * int(width[1] if width else 1))
-    except (LookupError, TypeError, ValueError, ZeroDivisionError):
-        raise MalformedError("it does not describe an array") from None
+    def position(self, key: str) -> tuple[int, ...] | None:
+        """Which chunk has that key, if any."""
+        numbers = tuple(map(int, re.findall("[0-9]+", key))) if self._grid else ()
+        is_inside = len(numbers) == len(self._grid) and all(map(int.__lt__, numbers, self._grid))
+        return numbers if is_inside and CHUNK.fullmatch(key) else None
 
+    def decode(self, key: str, data: bytes, position: tuple[int, ...]) -> tuple[Any, Array]:
+        """A chunk's region of the array, and its values."""
+        axes = zip_exactly(position, self._chunk.shape, self.view.shape)
+        region = tuple(slice(n * part, min((n + 1) * part, whole)) for n, part, whole in axes)
+        return region, self._read({key: data}, region)
 
-def _count(shape: list[int], chunk: list[int]) -> int:
-    if len(shape) > 64 or not all(type(n) is int and 0 <= n < 1 << 63 for n in [*shape, *chunk]):
-        raise ValueError
-    return math.prod(-(-whole // part) for whole, part in zip_exactly(shape, chunk))
+    def filled(self) -> Array:
+        """The array as it is with no chunk stored."""
+        first = self._read({}, tuple(slice(0, min(1, size)) for size in self.view.shape))
+        return np.array(np.broadcast_to(first, self.view.shape), order="C")
 
-
-def check_chunk(layout: Layout, read: Read, size: int) -> None:
-    if size < max(1, layout.size, layout.index_size) or (layout.is_zstd and not _ends(read, size)):
-        raise MalformedError("it is cut short")
-    if 0 < layout.index_size <= 64 << 20:
-        index = read(size - layout.index_size, layout.index_size)
-        if crc.crc32c(index[:-4]).to_bytes(4, "little") != index[-4:]:
-            raise MalformedError("it is cut short, or the table that ends it fails its checksum")
-
-
-def _ends(read: Read, size: int) -> bool:
-    """Whether the blocks of a Zstandard frame lead to a last one that lies within the file."""
-    if len(head := read(0, 5)) < 5 or head[:4] != _ZSTD:
-        return False
-    flags = head[4]
-    is_one_segment = flags >> 5 & 1
-    position = 6 - is_one_segment + (0, 1, 2, 4)[flags & 3] + (is_one_segment, 2, 4, 8)[flags >> 6]
-    while position + 3 <= size and (block := int.from_bytes(read(position, 3), "little")):
-        position += 3 + (1 if block >> 1 & 3 == 1 else block >> 3)
-        if block & 1:
-            return position + (flags & 4) <= size
-    return False
+    def _read(self, chunks: dict[str, bytes], region: tuple[slice, ...]) -> Array:
+        tensorstore = extras.library("tensorstore")
+        memory = tensorstore.KvStore.open({"driver": "memory"}).result()
+        for key, data in {self._name: self._description, **chunks}.items():
+            memory[key] = data
+        spec = {"driver": DESCRIPTIONS[self._name], "fill_missing_data_reads": not chunks}
+        try:
+            array = tensorstore.open(spec, kvstore=memory, read=True).result()
+            values: Array = array[region].read(order="C").result()
+        except (IndexError, ValueError):
+            raise MalformedError("it is cut short, or does not fit its array") from None
+        return values

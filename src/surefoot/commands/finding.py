@@ -13,6 +13,7 @@ from surefoot.catalog import locating
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.scan import Catalog
 from surefoot.codec import framing
+from surefoot.codec.wire import UnknownFormatError
 from surefoot.errors import DamagedError, NotFoundError, PathError, SurefootError
 from surefoot.formats import bundle, reading
 from surefoot.formats.base import Listing, Reference
@@ -31,7 +32,7 @@ _LOOK = 1 << 20
 def resolve(path: str) -> Store | Reference | RecordFile:
     try:
         return locating.resolve(path)
-    except DamagedError:
+    except (DamagedError, UnknownFormatError):
         store, name = open_store(path).parent()
         for file in record_files(Listing(store), only=name):
             return file

@@ -44,6 +44,7 @@ class Overview(NamedTuple):
     others: list[Row]  # other libraries' that `surefoot.checkpoints` does not give
     mirror: str | None = None  # as the last run that had one recorded it
     aside: Sequence[Aside] = ()
+    unknown: Sequence[str] = ()  # files that may hold weights, where it has no checkpoint
 
 
 def list_path(path: str) -> Overview:
@@ -87,7 +88,8 @@ def _list_folder(store: Store) -> Overview:
     if not searched.is_complete:
         notes.append(f"Only the {MOST_FOLDERS} nearest folders were searched for what is aside.")
     found = Overview(store.locate(), rows, records, folders, notes, problems, strays)
-    found = found._replace(aside=searched.rows)
+    unknown = [] if rows else [f for f in rest if others.may_hold_weights(f) and f not in records]
+    found = found._replace(aside=searched.rows, unknown=unknown)
     return _with_mirror(found, store) if scan.sidecars else found
 
 

@@ -19,7 +19,7 @@ NEVER_CHANGED = "Surefoot never changes or deletes other libraries' checkpoints"
 _MAY_MATTER = (
     *foreign.SUFFIXES,
     *foreign.VAGUE_SUFFIXES,
-    *(".joblib", ".pickle", ".dill", ".msgpack", ".onnx", ".gguf", ".pb", ".tflite", ".distcp"),
+    *(".joblib", ".pickle", ".dill", ".onnx", ".gguf", ".pb", ".tflite", ".distcp"),
     *(".pdparams", ".nemo", ".model", ".zip", ".gz", ".tmp", ".part", ".incomplete"),
 )
 
@@ -62,7 +62,7 @@ class Unchecked:
         locate = scan.listing.store.locate
         for file in files:
             self.files += 1
-            if file.lower().endswith(_MAY_MATTER):
+            if may_hold_weights(file):
                 self.notable.append(locate(file))
         for name, info in sorted(scan.listing.entries.items()):
             if info.is_folder and name[0] == "." and name != names.PRIVATE:
@@ -74,6 +74,10 @@ class Unchecked:
         folders = f"what is in {some(self.folders)}" * bool(self.folders)
         both = "; ".join(filter(None, [files, folders]))
         return both and f"Not checked: {both}."
+
+
+def may_hold_weights(file: str) -> bool:
+    return file.lower().endswith(_MAY_MATTER)
 
 
 def any_below(top: Store) -> bool:

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from surefoot._text import counted, quoted
 from surefoot.catalog.entries import Entry
 from surefoot.catalog.scan import Catalog
+from surefoot.codec.wire import UnknownFormatError
 from surefoot.commands import finding, others
 from surefoot.commands.others import Unchecked
 from surefoot.commands.progress import Progress
 from surefoot.commands.record_files import Tally
 from surefoot.errors import DamagedError, NotFoundError, SurefootError
-from surefoot.formats import bundle
 from surefoot.formats.base import Reference
 from surefoot.formats.tensorflow import state
 from surefoot.records.counts import counts_in, lost_shards
@@ -80,9 +80,7 @@ def _things(path: str, unchecked: Unchecked) -> Iterator[Entry | RecordFile | Ve
         if thing is None:
             raise finding.nothing_at(target, "checkpoint or record file")
     except SurefootError as error:
-        verdict = _failure(path, "path", error)
-        is_unknown = verdict.status == "damaged" and not bundle.split(path)[1]
-        yield verdict._replace(status="unknown") if is_unknown else verdict
+        yield _failure(path, "path", error)
 
 
 def _things_below(store: Store, unchecked: Unchecked) -> Iterator[Entry | RecordFile | Verdict]:
@@ -141,4 +139,5 @@ def _records(file: RecordFile, progress: Progress) -> Verdict:
 def _failure(path: str, kind: str, error: SurefootError) -> Verdict:
     status = "missing" if isinstance(error, NotFoundError) else "unreadable"
     status = "damaged" if isinstance(error, DamagedError) else status
+    status = "unknown" if isinstance(error, UnknownFormatError) else status
     return Verdict(path, kind, status, [str(error)])

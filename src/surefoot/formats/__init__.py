@@ -4,6 +4,7 @@ from surefoot.formats.base import Format
 from surefoot.formats.dcp import DCP
 from surefoot.formats.deepspeed import ZERO
 from surefoot.formats.files import IMPOSTOR
+from surefoot.formats.flax import FLAX
 from surefoot.formats.hdf5 import HDF5
 from surefoot.formats.huggingface import ACCELERATE, OUTPUT, PRETRAINED, TRAINER
 from surefoot.formats.keras_zip import KERAS
@@ -37,6 +38,7 @@ FORMATS: dict[str, Format] = {
         HDF5,
         KERAS,
         SAFETENSORS,
+        FLAX,
         # What is named like a checkpoint, and is none.
         IMPOSTOR,
     )

@@ -56,9 +56,9 @@ def first_name(head: bytes) -> str | None:
     return head[_HEADER.size :][: _HEADER.unpack_from(head)[1]].decode(errors="replace")
 
 
-def check_expansion(size: int, file_size: int) -> None:
-    if size > FREE_EXPANSION + MAX_RATIO * file_size:
-        limit = f"{byte_size(FREE_EXPANSION)} plus {MAX_RATIO} times its size"
+def check_expansion(size: int, file_size: int, ratio: int = MAX_RATIO) -> None:
+    if size > FREE_EXPANSION + ratio * file_size:
+        limit = f"{byte_size(FREE_EXPANSION)} plus {ratio:,} times its size"
         raise RefusedError(f"it would expand past the limit of {limit}")
 
 

@@ -7,8 +7,11 @@ from surefoot.formats.foreign import FileFormat, ForeignReader, Sample, sample_o
 from surefoot.storage import Store, find
 
 
-def open_file(store: Store, name: str) -> ForeignReader:
-    """Raises `DamagedError` if the file is missing, is incomplete, or is no checkpoint."""
+def open_file(store: Store, name: str, *, is_expected: bool = True) -> ForeignReader:
+    """Raises `DamagedError` if the file is missing, is incomplete, or is no checkpoint.
+
+    Unless the caller knows that one is expected there, the last may be `UnknownFormatError`.
+    """
     with reading.explained(store, name):
         info = find(store, name)
     if not info or info.is_folder:
@@ -17,7 +20,7 @@ def open_file(store: Store, name: str) -> ForeignReader:
     for format in formats.FORMATS.values():
         if isinstance(format, FileFormat) and format is not IMPOSTOR and format.claims(sample):
             return format.open(Reference(format, store, name, (name,)))
-    raise impostors.refusal(sample)
+    raise impostors.refusal(sample, is_expected=is_expected)
 
 
 class _Impostor(FileFormat):
@@ -32,7 +35,7 @@ class _Impostor(FileFormat):
         # The file may have been written, or have become readable, since it was claimed.
         with reading.explained(reference.store, reference.index_file):
             reference.store.stat(reference.index_file)
-        return open_file(reference.store, reference.index_file)
+        return open_file(reference.store, reference.index_file, is_expected=False)
 
 
 IMPOSTOR = _Impostor()

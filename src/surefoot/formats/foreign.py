@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import re
+import types
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +21,10 @@ from surefoot.storage import Store, read_bytes
 TORCH_SUFFIXES = (".pt", ".pth", ".pth.tar", ".pt.tar", ".ckpt", ".ptl", ".torchscript")
 # Checkpoints go by these names, but so do many other files.
 VAGUE_SUFFIXES = (".bin", ".pkl", ".tar")
-SUFFIXES = (*TORCH_SUFFIXES, ".safetensors", ".npz", ".npy", ".keras", ".h5", ".hdf5")
+# Each of these belongs to one format alone.
+OWN_SUFFIXES = (".safetensors", ".npz", ".npy", ".keras", ".h5", ".hdf5")
+SUFFIXES = (*TORCH_SUFFIXES, *OWN_SUFFIXES, ".msgpack")
+FLAX_NAME = re.compile(r"checkpoint_[0-9]+")  # Flax's `save_checkpoint` adds no suffix.
 
 _HEAD = 4096
 _STEP_KEYS = ("global_step", "step")
@@ -44,6 +49,7 @@ class Summary(NamedTuple):
     step: int | None = None  # the one recorded inside
     resume: str = ""  # how its library goes on from it, with `{}` for the path as Python spells it
     is_loadable: bool = True  # False for a format that is only checked
+    metrics: Mapping[str, float] = types.MappingProxyType({})  # those that its library recorded
 
 
 class ForeignReader(ABC):
@@ -86,6 +92,32 @@ class CheckedOnly(ForeignReader):
 
     def read(self, names: Iterable[str]) -> dict[str, Array]:
         raise self._refusal()
+
+
+class Deferred(ForeignReader):
+    """A reader that checks a checkpoint at once, and opens its contents when they are wanted."""
+
+    @abstractmethod
+    def open_contents(self) -> ForeignReader: ...
+
+    @functools.cached_property
+    def contents(self) -> ForeignReader:
+        with reading.explained(self.reference.store, self.reference.prefix):
+            return self.open_contents()
+
+    @property
+    def tree(self) -> Plain:  # type: ignore[override]
+        return self.contents.tree
+
+    @property
+    def tensors(self) -> Mapping[str, TensorInfo]:  # type: ignore[override]
+        return self.contents.tensors
+
+    def read(self, names: Iterable[str]) -> dict[str, Array]:
+        return self.contents.read(names)
+
+    def blocks(self, name: str) -> Iterator[Array]:
+        return self.contents.blocks(name)
 
 
 class ForeignFormat(Format):
@@ -157,7 +189,8 @@ class FileFormat(ForeignFormat):
 def candidates(listing: Listing) -> list[str]:
     """The files that are named like checkpoints. It takes no read to tell."""
     suffixes = (*SUFFIXES, *VAGUE_SUFFIXES)
-    return [file for file in listing.files if file[0] != "." and file.lower().endswith(suffixes)]
+    files = (file for file in listing.files if file[0] != ".")
+    return [file for file in files if file.lower().endswith(suffixes) or FLAX_NAME.fullmatch(file)]
 
 
 def _samples(listing: Listing) -> dict[str, Sample]:
@@ -196,3 +229,10 @@ def recorded_step(value: Any) -> int | None:
     """The step at the top of a tree, if it has one."""
     steps = (value.get(key) for key in _STEP_KEYS) if isinstance(value, dict) else ()
     return next((step for step in steps if type(step) is int and 0 <= step < 1 << 63), None)
+
+
+def recorded_metrics(values: Any) -> dict[str, float]:
+    """The numbers at the top of a dict."""
+    items = values.items() if isinstance(values, dict) else ()
+    numbers = {k: v for k, v in items if type(v) is float or (type(v) is int and abs(v) < 1 << 63)}
+    return {str(name): float(value) for name, value in numbers.items()}

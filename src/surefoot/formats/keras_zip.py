@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from surefoot._text import quoted
 from surefoot.codec import hdf5
-from surefoot.codec.wire import MalformedError
+from surefoot.codec.wire import MalformedError, RefusedError
 from surefoot.formats import archive, reading
 from surefoot.formats.base import Reference
-from surefoot.formats.foreign import CheckedOnly, FileFormat, Sample, Summary
+from surefoot.formats.foreign import Deferred, FileFormat, ForeignReader, Sample, Summary
+from surefoot.formats.hdf5 import Contents
 from surefoot.storage import Store, read_bytes
 
 _WEIGHTS = "model.weights.h5"
@@ -22,13 +23,11 @@ class _Keras(FileFormat):
         is_marked = archive.first_name(sample.head) == "metadata.json"
         return sample.ends_with(".keras") or (is_marked and b'"keras_version"' in sample.head)
 
-    def open(self, reference: Reference) -> CheckedOnly:
+    def open(self, reference: Reference) -> ForeignReader:
         return _Reader(reference)
 
 
-class _Reader(CheckedOnly):
-    remedy = "Use `keras.saving.load_model`."
-
+class _Reader(Deferred):
     def __init__(self, reference: Reference) -> None:
         super().__init__(reference)
         store, file = reference.store, reference.index_file
@@ -40,10 +39,26 @@ class _Reader(CheckedOnly):
                 if members.keys().isdisjoint(needed):
                     raise MalformedError(f"it has no member {quoted(needed[0])}")
             if _WEIGHTS in members and not members[_WEIGHTS].is_deflated:
-                [span] = self._archive.spans([_WEIGHTS])
-                hdf5.check(lambda at, n: read_bytes(store, file, span.offset + at, n), span.size)
+                hdf5.check(self._weights(), members[_WEIGHTS].size)
         resume = "keras.saving.load_model({})"
-        self.summary = Summary("Keras", self._archive.checksummed, None, resume, is_loadable=False)
+        self.summary = Summary(
+            "Keras", self._archive.checksummed, None, resume, _WEIGHTS in members
+        )
+
+    def _weights(self) -> hdf5.Read:
+        """Reads within the member, which has to be held in memory if it is compressed."""
+        if not (span := self._archive.span(_WEIGHTS)):
+            whole = self._archive.read([_WEIGHTS])[0]
+            return lambda at, size: whole[at : at + size].tobytes()
+        store, file, start = self.reference.store, self.reference.index_file, span.offset
+        return lambda at, size: read_bytes(store, file, start + at, size)
+
+    def open_contents(self) -> ForeignReader:
+        if not self.summary.is_loadable:
+            remedy = "If you trust it, use `keras.saving.load_model`."
+            raise RefusedError("its weights are pickled in a .npz", remedy=remedy)
+        self.verify()  # One checksum covers all the weights, and h5py reads only parts.
+        return Contents(self.reference, self._weights(), self._archive.sizes[_WEIGHTS])
 
     def verify(self, copy: Store | None = None) -> None:
         self._archive.verify()

@@ -15,7 +15,7 @@ from surefoot.codec import crc, pickles, torch_pickles, unpickling
 from surefoot.codec.dtypes import BY_NAME, Array
 from surefoot.codec.wire import MalformedError, RefusedError
 from surefoot.errors import SurefootError
-from surefoot.formats import archive, spans
+from surefoot.formats import archive, metrics, spans
 from surefoot.formats.archive import Archive
 from surefoot.formats.base import Reference
 from surefoot.formats.foreign import (
@@ -215,6 +215,8 @@ class TorchReader(ViewReader):
             if "optimizer_states" not in value:  # Lightning cannot go on from weights alone.
                 resume = "YourModule.load_from_checkpoint({})"
         self.summary = Summary(kind, checksummed, self.recorded_step(), resume)
+        if kind == "Lightning":
+            self.summary = self.summary._replace(metrics=metrics.of_lightning(self))
 
     def flat_size(self, name: str) -> int:
         """Raises `ValueError` unless the tensor's elements are numbers that lie in a row."""

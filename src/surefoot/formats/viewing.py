@@ -68,6 +68,9 @@ class PlainRuns:
 
 
 class ViewReader(ForeignReader):
+    dialect = ""  # as in `trees.Plain`
+    max_ratio = archive.MAX_RATIO
+
     def __init__(self, reference: Reference, runs: Runs, value: Any) -> None:
         """`value` is a tree with a `View` for each tensor. Call this inside `explained`."""
         super().__init__(reference)
@@ -76,16 +79,26 @@ class ViewReader(ForeignReader):
         self._repeats: collections.Counter[str] = collections.Counter()
         self._checked: set[str] = set()
         self._name_size = 0
-        self.tree = trees.Plain(trees.rebuild(value, self._place))
+        self.tree = trees.Plain(trees.rebuild(value, self._place), self.dialect)
         self.tensors = {name: view.info for name, view in self._views.items()}
         # Tensors that are tied or expanded take more memory than they do of the file.
         sizes = (view.size or 8 * math.prod(view.shape) for view in self._views.values())
-        archive.check_expansion(sum(sizes), runs.size)
+        archive.check_expansion(sum(sizes), runs.size, self.max_ratio)
 
     def recorded_step(self) -> int | None:
         """The step at the top of the tree, which may be a NumPy scalar or a tensor with no axes."""
         top = self.tree.value if isinstance(self.tree.value, dict) else {}
         return recorded_step({key: self._integer(top.get(key)) for key in ("global_step", "step")})
+
+    def number(self, value: Any) -> Any:
+        """A value of the tree, with a tensor that is one number read."""
+        if isinstance(value, trees.Slot):
+            view = self._views[value.name]
+            is_small = isinstance(view.source, bytes) or self._runs.sizes[view.source] <= _SMALL
+            is_real = view.type.startswith(("int", "uint", "float", "bfloat"))
+            if is_small and is_real and not view.shape and not value.dtype:
+                return self.read([value.name])[value.name][()]
+        return value
 
     def stored_size(self, name: str) -> int:
         return self._views[name].size or byte_count(*self.tensors[name])
@@ -172,11 +185,7 @@ class ViewReader(ForeignReader):
         return leaf.slot(name)
 
     def _integer(self, value: Any) -> Any:
-        if isinstance(value, trees.Slot):
-            view = self._views[value.name]
-            is_small = isinstance(view.source, bytes) or self._runs.sizes[view.source] <= _SMALL
-            if is_small and not view.shape and view.type.startswith(("int", "uint", "float")):
-                value = self.read([value.name])[value.name][()]
+        value = self.number(value)
         is_whole = isinstance(value, np.floating) and float(value).is_integer()
         return (
             int(value)

@@ -90,6 +90,7 @@ class Stateful:
     transparent = False  # Whether it is stored as its state alone, with no node of its own.
     fills_gaps = False  # Whether `load` takes a state that lacks entries, and keeps its own there.
     follows = False  # Whether the names of the variables that it trains are stored, for `follow`.
+    is_pytree = False  # Whether JAX's libraries save it as its `state`.
     casts = False  # This is set before matching, if another float type will do.
 
     def __init__(self, value: Any) -> None:

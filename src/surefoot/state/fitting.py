@@ -8,7 +8,7 @@ from typing import Any
 
 from surefoot.codec.dtypes import TensorInfo
 from surefoot.codec.tensors import Stored
-from surefoot.state import containers, frameworks, graphs, nodes, renaming
+from surefoot.state import containers, dialects, frameworks, graphs, nodes, renaming
 from surefoot.state.adapters import Stateful
 from surefoot.state.leniency import LenientPlan
 from surefoot.state.matching import Plan
@@ -51,6 +51,7 @@ class Fitting:
             root = _tree_like(self.target, stored, flat, graph, Place())
             if not options.strict and isinstance(root, Branch) and root.kind in containers.MAPPINGS:
                 _add_the_rest(root, stored, flat, graph)
+        root = dialects.conform(root, self.target, stored, self.adapters)
         kind = Plan if options.strict else LenientPlan
         return kind(root, self.target, stored, graph, self._worker, self.adapters)
 

@@ -13,7 +13,7 @@ from surefoot.codec import documents, trees
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.wire import MalformedError
 from surefoot.errors import SurefootError
-from surefoot.formats import dcp, deepspeed, reading
+from surefoot.formats import dcp, deepspeed, metrics, reading
 from surefoot.formats.base import Reference
 from surefoot.formats.files import open_file
 from surefoot.formats.folders import incomplete, names_in, read_whole, under
@@ -50,6 +50,8 @@ class FolderReader(ForeignReader):
         )
         checksummed = all(reader.summary.checksummed for reader in readers)
         self.summary = Summary(kind, checksummed, step, resume, is_loadable)
+        logged = metrics.of_trainer(self._settings.get(layout.TRAINER_STATE, {}))
+        self.summary = self.summary._replace(metrics=logged)
 
     def _open_zero(self) -> None:
         store, prefix = self.reference.store, self.reference.prefix

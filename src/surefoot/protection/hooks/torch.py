@@ -130,8 +130,8 @@ def _explanation(source: Any) -> DamagedError | None:
         store = session.disk.child(folder)
         if (info := store.stat(name)).is_folder or files.is_special(text):
             return None
-        if impostors.diagnose(sample := foreign.sample_of(store, name, info.size)):
-            return impostors.refusal(sample)
+        if damage := impostors.evident_damage(sample := foreign.sample_of(store, name, info.size)):
+            return damage
         try:
             if sample.head.startswith(_ZIP) or TORCH.claims(sample):
                 TORCH.open(Reference(TORCH, store, name, (name,)))

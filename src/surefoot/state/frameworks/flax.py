@@ -21,6 +21,7 @@ def adapt(value: Any) -> Stateful | None:
 
 class _Object(Stateful):
     grows = False
+    is_pytree = True
 
     def state(self) -> Any:
         return sys.modules["flax.nnx"].state(self.value)

@@ -101,6 +101,7 @@ class _Variables(Stateful):
 class _Layer(_Variables):
     type = "keras.Layer"
     divisible = True
+    unsaved: Collection[Any] | None = None  # what a file of Keras's own may lack, if it is one
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)
@@ -126,6 +127,8 @@ class _Layer(_Variables):
 
     def excused(self, keys: Collection[Any]) -> Collection[Any]:
         """The first release did not save what a layer had been adapted to."""
+        if self.unsaved is not None:
+            return self.unsaved
         return [key for key, part in self.state().items() if type(part) is keras_adapted.Adapted]
 
     def differences(self, peek: Callable[[], Any], parameters: list[str] | None) -> Iterator[str]:
