@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from surefoot.run.writer import Run
     from surefoot.state.loaders.resumable import Resumable
     from surefoot.state.random_state import RandomState
+    from surefoot.state.trainable import Trainable
     from surefoot.state.workers import PerWorker
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "Run",
     "SaveError",
     "SurefootError",
+    "Trainable",
     "check",
     "checkpoints",
     "load",
@@ -59,6 +61,7 @@ _HOMES = {
     "Report": "run.destination",
     "Resumable": "state.loaders.resumable",
     "Run": "run.writer",
+    "Trainable": "state.trainable",
     "check": "run.destination",
     "checkpoints": "run.checkpoint",
     "load": "run.checkpoint",

@@ -159,7 +159,7 @@ def test_a_mismatch_raises_rather_than_falls_back(tmp_path):
 def test_a_newer_format_raises_and_is_never_pruned(tmp_path, monkeypatch):
     (first,) = train(tmp_path, [1])
     with monkeypatch.context() as patch:
-        patch.setattr(manifest, "FORMAT_VERSION", 2)
+        patch.setattr(manifest, "FORMAT_VERSION", 3)
         (newer,) = train(tmp_path, [2])
     with pytest.raises(surefoot.SurefootError, match="Upgrade Surefoot") as raised:
         resumed_step(tmp_path)

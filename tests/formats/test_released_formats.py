@@ -12,6 +12,8 @@ format-1-cursor
 format-1-records
     The two readers of `readers()` were saved in mid-epoch. `order.json` has what each gave before
     the save, and what it went on to give.
+format-2-trainable
+    A later release saved a `Trainable` with a frozen `base`, and a `head` that is tied to `tied`.
 format-1-staged-file, format-1-staged-set, format-1-staged-on-windows
     A script under `surefoot run` saved four ones, then four twos under the same name while the old
     file was held, and ended. They used `torch.save`, `tf.train.Checkpoint.write` and Keras 2.10's
@@ -250,3 +252,12 @@ def test_the_next_protected_load_puts_a_waiting_save_in_place(tmp_path, name):
     # That release's journal cannot prove that the files in place are the ones it was to replace.
     kept = {f".surefoot-aside/earlier/{name}": data for name, data in old.items()}
     assert files_in(folder) == new | kept
+
+
+def test_a_frozen_base_is_known_by_its_digest_and_tied_weights_by_each_name(tmp_path):
+    folder = copy_of("format-2-trainable", tmp_path)
+    target = {name: np.zeros((2, 3), np.float32) for name in ("head", "tied")}
+    with pytest.raises(surefoot.MismatchError, match="base"):
+        surefoot.load(folder, {"model": {"base": np.ones(4, np.float32), **target}})
+    surefoot.load(folder, {"model": {"base": np.arange(4, dtype=np.float32), **target}})
+    np.testing.assert_equal(target, dict.fromkeys(target, np.arange(6).reshape(2, 3)))

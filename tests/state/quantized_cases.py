@@ -56,6 +56,29 @@ def test_a_quantized_model_resumes_to_the_same_outputs(make, is_used):
         assert torch.equal(new(INPUTS), outputs)
 
 
+@pytest.mark.parametrize("make", [four_bits, eight_bits, by_torchao])
+def test_a_quantized_base_is_left_out_and_checked(tmp_path, make):
+    def adapted(seed):
+        base = make(seed).requires_grad_(False)
+        torch.seed()
+        return torch.nn.Sequential(base, torch.nn.Linear(2 if make is four_bits else 64, 1))
+
+    old, new = adapted(1), adapted(1)
+    with surefoot.Run(tmp_path) as run:
+        state, _ = run.resume({"model": surefoot.Trainable(old)})
+        outputs = old(INPUTS)
+        stored = run.save(1, state).result().tensors
+    assert {name for name in stored if "0.weight" in name} <= {"model/0.weight_format"}
+    surefoot.load(tmp_path, {"model": new})
+    assert torch.equal(new(INPUTS), outputs)
+    with pytest.raises(surefoot.MismatchError, match=r"0\.weight"):
+        surefoot.load(tmp_path, {"model": adapted(2)})
+    if make is four_bits:
+        new[0][0].weight.quant_state.absmax += 1
+        with pytest.raises(surefoot.MismatchError, match="absmax"):
+            surefoot.load(tmp_path, {"model": new})
+
+
 def test_weights_in_four_bits_are_not_loaded_without_their_scales():
     checkpoint, target = checkpoint_of(four_bits(1)), four_bits(2, quant_type="fp4")
     with pytest.raises(surefoot.MismatchError, match="bitsandbytes__nf4"):

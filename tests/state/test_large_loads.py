@@ -218,12 +218,53 @@ def test_a_model_and_its_optimizer_get_what_load_state_dict_would_give(steps):
     assert ours["model"][1].weight is ours["model"][0].weight
 
 
-def test_moments_are_replaced_and_not_overwritten_as_by_load_state_dict():
+def tensors_of(optimizer):
+    holders = (*optimizer.state.values(), *optimizer.param_groups)
+    return [item for each in holders for item in each.values() if torch.is_tensor(item)]
+
+
+def small_training(seed, steps):
+    torch.manual_seed(seed)
+    model = torch.nn.Linear(3, 3)
+    groups = [{"params": [parameter]} for parameter in model.parameters()]
+    optimizer = torch.optim.NAdam(groups, lr=torch.tensor(0.01 * seed))
+    for _ in range(steps):
+        model(torch.randn(2, 3)).sum().backward()
+        optimizer.step()
+    return {"model": model, "optimizer": optimizer}
+
+
+@pytest.mark.parametrize("make", [training, small_training])
+def test_an_optimizers_own_tensors_are_filled_as_a_captured_graph_needs(make):
+    saved, live = make(1, 2), make(2, 1)
+    own = tensors_of(live["optimizer"])
+    addresses = [tensor.data_ptr() for tensor in own]
+    checkpoint_of(saved).load(live)
+    assert [tensor.data_ptr() for tensor in tensors_of(live["optimizer"])] == addresses
+    torch.testing.assert_close(own, tensors_of(saved["optimizer"]), rtol=0, atol=0)
+
+
+def test_an_optimizers_tensors_that_share_memory_get_their_own_values():
+    saved, live = small_training(1, 2), small_training(2, 1)
+    saved["optimizer"].param_groups[1]["lr"] = torch.tensor(0.5)
+    weight, bias = live["optimizer"].state.values()
+    weight["exp_avg_sq"], bias["exp_avg"] = weight["exp_avg"], live["model"].bias.detach()
+    checkpoint_of(saved).load(live)
+    torch.testing.assert_close(live["model"].state_dict(), saved["model"].state_dict())
+    torch.testing.assert_close(tensors_of(live["optimizer"]), tensors_of(saved["optimizer"]))
+
+
+@pytest.mark.parametrize("fault", [surefoot.DamagedError, surefoot.MismatchError])
+def test_moments_stay_as_they_were_after_damage_or_a_mismatch(tmp_path, fault):
     live = training(2, 1)
-    kept = live["optimizer"].state_dict()
-    before = copy.deepcopy(kept)
-    checkpoint_of(training(1, 1)).load(live)
-    torch.testing.assert_close(kept["state"], before["state"], rtol=0, atol=0)
+    before = copy.deepcopy(tensors_of(live["optimizer"]))
+    with surefoot.Run(tmp_path) as run:
+        saved = run.save(1, {**training(1, 2), "last": np.zeros(1000, np.uint8)}).result()
+    if fault is surefoot.DamagedError:
+        flip(data_of(saved), -1)
+    with pytest.raises(fault):
+        saved.load({**live, "last": np.zeros(1000 + (fault is surefoot.MismatchError), np.uint8)})
+    torch.testing.assert_close(tensors_of(live["optimizer"]), before, rtol=0, atol=0)
 
 
 MEASURE = """

@@ -81,6 +81,15 @@ def _print_checkpoint(contents: "Contents", *, is_whole: bool) -> None:
     say_hidden(len(contents.values) - len(shown))
     for note in contents.notes:
         output.say(note, "note")
+    if contents.frozen:
+        count = sum(math.prod(shape) for _, shape in contents.frozen.values())
+        output.say()
+        output.say(
+            f"Left out {counted(len(contents.frozen), 'frozen tensor')} of "
+            f"{counted(count, 'element')}, which a model must already have to load this:"
+        )
+        rows = {name: [dtype, output.shape(n)] for name, (dtype, n) in contents.frozen.items()}
+        output.table(["name", "type", "shape"], _as_tree(rows, is_whole=is_whole))
     if contents.nan:
         output.say()
         names = [short.get(name, name) for name in contents.nan]

@@ -11,6 +11,8 @@ from surefoot.codec.table import Table
 from surefoot.codec.wire import MalformedError, NewerFormatError
 
 FORMAT_VERSION = 1
+# A checkpoint that lacks its frozen parameters says so, or an earlier release would export it.
+_WITHOUT_BASE_VERSION = 2
 # Two blocks, so that listing a folder need not parse the trees.
 _MANIFEST, _TREE = b"surefoot.manifest", b"surefoot.tree"
 
@@ -42,15 +44,16 @@ class Manifest(NamedTuple):
 
 
 def blocks(manifest: Manifest, tree: Any) -> dict[bytes, bytes]:
-    seen = manifest.supersedes
+    seen, text = manifest.supersedes, dump_json(tree)
+    lacks_base = b'{"kind":"frozen"' in text  # Inside a string, the quotes would be escaped.
     fields = {
-        "format": FORMAT_VERSION,
+        "format": _WITHOUT_BASE_VERSION if lacks_base else FORMAT_VERSION,
         **manifest._asdict(),
         "metrics": encode_metrics(manifest.metrics),
         "shards": [shard._asdict() for shard in manifest.shards],
         "supersedes": seen and {name: value for name, value in seen._asdict().items() if value},
     }
-    return {_TREE: dump_json(tree), _MANIFEST: dump_json(fields)}
+    return {_TREE: text, _MANIFEST: dump_json(fields)}
 
 
 def read(table: Table) -> Manifest | None:
@@ -60,7 +63,7 @@ def read(table: Table) -> Manifest | None:
         return None
     fields = parse_json(table.block(handle))
     try:
-        if (version := _count(fields["format"])) > FORMAT_VERSION:
+        if (version := _count(fields["format"])) > _WITHOUT_BASE_VERSION:
             raise NewerFormatError(f"it is in Surefoot's format {version}")
         shards = tuple(Shard(*(_count(s[f]) for f in Shard._fields)) for s in fields["shards"])
         history, step, time = str(fields["history"]), _count(fields["step"]), float(fields["time"])

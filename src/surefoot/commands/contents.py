@@ -69,6 +69,13 @@ def plain_values(stored: Stored) -> dict[str, Any]:
     return {} if stored.tree is None else dict(_plain(nodes.parse(stored), Place()))
 
 
+def frozen_in(stored: Stored) -> dict[str, nodes.Frozen]:
+    """What a `Trainable` left out, under the names that those tensors would have had."""
+    if stored.tree is None or isinstance(stored.tree, Plain):
+        return {}
+    return {place.tensor_name: n for place, n in nodes.left_out(nodes.parse(stored), Place())}
+
+
 def _leaves(value: Any, place: Place) -> Iterator[tuple[Place, Any]]:
     if isinstance(value, StandIn):
         yield place, TypeName(f"<{value.type}>")
@@ -93,7 +100,7 @@ def _plain(node: Any, place: Place) -> Iterator[tuple[str, Any]]:
         else:
             for key, child in node.entries.items():
                 yield from _plain(child, place.child(key))
-    elif not isinstance(node, nodes.Tensor):
+    elif not isinstance(node, (nodes.Tensor, nodes.Frozen)):
         yield place.tensor_name, node
 
 

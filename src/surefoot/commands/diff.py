@@ -15,19 +15,21 @@ from surefoot._zipping import zip_exactly
 from surefoot.catalog import leases
 from surefoot.codec import dtypes
 from surefoot.codec.dtypes import Array, TensorInfo
-from surefoot.commands.contents import WEIGHTS, plain_values, tensor_keys
+from surefoot.commands.contents import WEIGHTS, frozen_in, plain_values, tensor_keys
 from surefoot.commands.finding import use_entry
 from surefoot.commands.others import kind_of
 from surefoot.commands.progress import Progress
 from surefoot.commands.show import as_numbers
 from surefoot.formats.base import Reader
+from surefoot.state import digests
+from surefoot.state.nodes import Frozen
 
 _INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80}
 
 
 class Change(NamedTuple):
     name: str
-    change: str  # added, removed, reshaped, retyped or changed
+    change: str  # added, removed, reshaped, retyped, changed or unknown
     before: TensorInfo | None
     after: TensorInfo | None
     elements: int | None = None  # how many differ
@@ -67,11 +69,24 @@ class _Side:
     def __init__(self, reader: Reader, *, as_exported: bool) -> None:
         self._reader = reader
         self.names = tensor_keys(reader) if as_exported else {n: n for n in reader.tensors}
+        self._frozen = frozen_in(reader)
+        self.names |= {name: name for name in self._frozen if name not in self.names}
         self.values = plain_values(reader)
         self.nan: dict[str, int] = {}
 
     def info(self, key: str) -> TensorInfo | None:
+        if frozen := self.frozen(key):
+            return frozen.info
         return self._reader.tensors[self.names[key]] if key in self.names else None
+
+    def frozen(self, key: str) -> Frozen | None:
+        name = self.names.get(key, "")
+        return None if name in self._reader.tensors else self._frozen.get(name)
+
+    def digests(self, key: str) -> tuple[str, ...]:
+        if frozen := self.frozen(key):
+            return frozen.digests
+        return (digests.of_bytes(map(_words, self.blocks(key))),)
 
     def blocks(self, key: str) -> Iterator[Array]:
         return self._reader.blocks(self.names[key])
@@ -79,7 +94,7 @@ class _Side:
     def count_nan(self, key: str) -> int:
         """Reads the tensor, unless comparing it has."""
         info = self.info(key)
-        if info and key not in self.nan and _is_float(info.dtype):
+        if info and key not in self.nan and _is_float(info.dtype) and not self.frozen(key):
             self.nan[key] = sum(map(_count_nan, self.blocks(key)))
         return self.nan.get(key, 0)
 
@@ -124,6 +139,8 @@ def compare(first_path: str, second_path: str, progress: Progress) -> Comparison
     nan = [each for each in counts if each.first or each.second]
     same = len(names) - len(changes)
     notes, formats = [note] if note else [], [kind_of(a), kind_of(b)]
+    if frozen := sum(bool(first.frozen(name) or second.frozen(name)) for name in names):
+        notes.append(f"Compared only the digests of {counted(frozen, 'frozen tensor')}.")
     return Comparison(a.path, b.path, changes, values, same, nan, notes, formats)
 
 
@@ -149,6 +166,8 @@ def _change(name: str, first: _Side, second: _Side) -> Change | None:
     if before.shape != after.shape:
         return Change(name, "reshaped", before, after)
     change = Change(name, "changed" if before == after else "retyped", before, after)
+    if first.frozen(name) or second.frozen(name):
+        return _by_digests(change, first, second)
     # `zip_exactly` also drives the second tensor to its end, where its checksum is checked.
     pairs = zip_exactly(first.blocks(name), second.blocks(name))
     numeric = [bool(dtypes.BY_NAME[info.dtype].width) for info in (before, after)]
@@ -157,6 +176,16 @@ def _change(name: str, first: _Side, second: _Side) -> Change | None:
     elif not any(numeric):
         change = change._replace(elements=sum(int((a != b).sum()) for a, b in pairs))
     return change if change.elements or before != after else None
+
+
+def _by_digests(change: Change, first: _Side, second: _Side) -> Change | None:
+    if change.before != change.after:
+        return change
+    if first.digests(change.name) == second.digests(change.name):
+        return None
+    # The same values have other digests when they are cut into other shards.
+    are_shards = any(each.is_sharded for s in (first, second) if (each := s.frozen(change.name)))
+    return change._replace(change="unknown") if are_shards else change
 
 
 def _measured(

@@ -10,9 +10,9 @@ import numpy as np
 
 from surefoot.catalog import leases
 from surefoot.codec import dtypes
-from surefoot.codec.dtypes import Array
+from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.commands import others
-from surefoot.commands.contents import plain_values
+from surefoot.commands.contents import frozen_in, plain_values
 from surefoot.commands.finding import use_entry
 from surefoot.commands.progress import Progress
 from surefoot.formats.foreign import CheckedOnly
@@ -48,6 +48,7 @@ class Contents(NamedTuple):
     format: str | None  # what wrote it, if that is another library
     nan: list[str]  # the tensors that are known to hold NaN, or without statistics inf or NaN
     notes: list[str]
+    frozen: dict[str, TensorInfo]  # what a `Trainable` left out
 
 
 def show_checkpoint(path: str, progress: Progress, *, statistics: bool) -> Contents:
@@ -77,6 +78,7 @@ def show_checkpoint(path: str, progress: Progress, *, statistics: bool) -> Conte
         others.kind_of(entry),
         counted if statistics else list(entry.about.nan),
         notes,
+        {name: node.info for name, node in frozen_in(reader).items()} if is_loadable else {},
     )
 
 

@@ -25,7 +25,7 @@ from surefoot.run.checkpoint import Checkpoint, plain_metrics
 from surefoot.run.mirror import open_saver
 from surefoot.run.saves import Saves, Timings
 from surefoot.run.signals import StopSignals
-from surefoot.state import Options, Rename, one_target, stops
+from surefoot.state import Options, Rename, note_resume, one_target, stops
 from surefoot.storage import open_store, outages
 from surefoot.storage.paths import PathArgument
 
@@ -180,6 +180,7 @@ class Run:
             with self._waiter(self._store.locate()).watching(), one_target():
                 # Workers cannot each begin again at will, so they wait at each of their reads.
                 found = resume() if self._team else outages.wait_out(resume)
+            note_resume(state)
             self._saved_at = time.monotonic()
             if found is None:
                 return state, 0

@@ -5,6 +5,7 @@ from surefoot.state.options import Options, Rename
 from surefoot.state.restoring import prepare, restore
 from surefoot.state.snapshots import Snapshotter
 from surefoot.state.streaming import one_target
+from surefoot.state.trainable import note_resume
 
 __all__ = [
     "Captured",
@@ -12,6 +13,7 @@ __all__ = [
     "Rename",
     "Snapshotter",
     "capture",
+    "note_resume",
     "one_target",
     "prepare",
     "restore",

@@ -125,6 +125,10 @@ class Stateful:
         """The arrays in a model's `state` that are not trained, such as batch statistics."""
         return ()
 
+    def frozen(self) -> list[list[str]]:
+        """For each parameter that is not trained, the keys in `state` that hold it."""
+        return []
+
     def follow(self, variables: list[Any]) -> None:
         """Gives the target's variable for each that it trained when saved, or None if unknown."""
 
@@ -154,6 +158,13 @@ class Stateful:
         """Returns what goes in the tree."""
         self.value.load_state_dict(state)
         return self.value
+
+
+class Wrapper(ABC):
+    """One of Surefoot's own objects, which a user puts in a state around a framework's."""
+
+    @abstractmethod
+    def _adapter(self) -> Stateful: ...
 
 
 def describe(dtype: str, shape: Iterable[int]) -> str:

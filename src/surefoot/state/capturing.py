@@ -14,8 +14,10 @@ from surefoot.codec.tensors import Dense, Source
 from surefoot.state import containers, frameworks, graphs, records, scalars, workers
 from surefoot.state.adapters import Leaf, Stateful
 from surefoot.state.frameworks.numpy import ArrayLeaf
+from surefoot.state.nodes import Frozen
 from surefoot.state.places import Place, Refusal
 from surefoot.state.sources import Sharded, tie
+from surefoot.state.trainable import Ask, Trainable, without_base
 from surefoot.state.workers import PerWorker, Worker, scope_of
 
 # Safetensors and TensorFlow each give one name a meaning of their own.
@@ -38,15 +40,15 @@ class Captured:
     omissions: tuple[str, ...] = ()  # what the checkpoint will lack, in words
 
 
-def capture(state: Any, worker: Worker | None = None) -> Captured:
+def capture(state: Any, worker: Worker | None = None, ask: Ask | None = None) -> Captured:
     """The tree is a copy. The tensors are not: write or snapshot them before training goes on.
 
     With `worker`, the tensors are only those that it may have to write, and the nodes of kind
-    `workers` have no items yet.
+    `workers` have no items yet. Through `ask`, the workers agree on what a `Trainable` leaves out.
     """
     own = _Walk(None, False)
     own.takes_shortcuts = worker is None
-    walk = _Walk(own, several=worker is not None)
+    walk = _Walk(own, several=worker is not None, ask=ask)
     tree = walk.visit_all(state, Place())
     tree = {"kind": "none", "value": None} if tree is None else tree
     tensors, own_tensors = walk.finish(), own.finish()
@@ -92,8 +94,8 @@ class _Extra:
 class _Walk:
     """`own` walks the entries that are this worker's alone; inside those there is none."""
 
-    def __init__(self, own: _Walk | None, several: bool) -> None:
-        self._own, self._several = own, several
+    def __init__(self, own: _Walk | None, several: bool, ask: Ask | None = None) -> None:
+        self._own, self._several, self._ask = own, several, ask
         self._replicated: set[str] = set()
         self._buffers: set[str] = set()
         self.entries: list[tuple[str, Any]] = []
@@ -126,6 +128,8 @@ class _Walk:
                 return {**self._tensor(leaf, place), "from": "bytes"}
             if scalars.is_scalar(value):
                 return self._plain(value, place)
+            if type(value) is Frozen:
+                return value.as_json()
             if isinstance(value, PerWorker):
                 return self._per_worker(value.value, place.inside(value))
             adapter = frameworks.adapt(value)
@@ -246,7 +250,9 @@ class _Walk:
         for earlier, node in self._objects if adapter.once else ():
             if earlier.value is adapter.value:
                 return node
-        state = self.visit_all(adapter.state(), place)
+        has_base = isinstance(adapter.value, Trainable)
+        own = without_base(adapter, self._ask) if has_base else adapter.state()
+        state = self.visit_all(own, place)
         node = {"kind": "object", "type": adapter.type, "state": state}
         self._objects.append((adapter, node))
         return node

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from surefoot._logging import log
-from surefoot._text import quoted
+from surefoot._text import printable, quoted
 from surefoot._zipping import zip_exactly
 from surefoot.codec.dtypes import Array
 from surefoot.codec.tensors import Stored
@@ -103,6 +103,14 @@ class LenientPlan(Plan):
             super()._unwanted(node, place, is_excused)
         else:
             self._tally.unused.append(f"{place}: {nodes.describe(node)}")
+
+    def _other_base(self, place: Place, text: str) -> None:
+        """A frozen parameter has no moments, so an optimizer that lists it is still loaded."""
+        if self._is_whole:
+            super()._other_base(place, text)
+        else:
+            self._tally.left.append(f"{place}: {printable(text)}")
+            self._lacks_arrays = True
 
     def _is_lenient_here(self) -> bool:
         return not self._is_whole

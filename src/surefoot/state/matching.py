@@ -9,13 +9,14 @@ from typing import Any, cast
 
 import numpy as np
 
-from surefoot._text import cause, printable, quoted
+from surefoot._text import cause, counted, printable, quoted, some
 from surefoot.codec.dtypes import Array
 from surefoot.codec.tensors import Stored, Window
 from surefoot.errors import SurefootError
 from surefoot.state import (
     containers,
     differences,
+    digests,
     elements,
     extras,
     frameworks,
@@ -28,7 +29,7 @@ from surefoot.state import (
 )
 from surefoot.state.adapters import Leaf, ShardedLeaf, Stateful, describe
 from surefoot.state.capturing import can_save
-from surefoot.state.nodes import ABSENT, Branch, Object, Tensor, WorkerItem
+from surefoot.state.nodes import ABSENT, Branch, Frozen, Object, Tensor, WorkerItem
 from surefoot.state.places import Place, Refusal
 from surefoot.state.streaming import Stream
 from surefoot.state.workers import PerWorker, Scoped, Worker
@@ -67,6 +68,7 @@ class Plan:
         self._scope = ""  # The scope is set while the match is inside one worker's own entry.
         self._arrays: dict[Any, Array] = {}
         self._revive = nodes.sharing(lambda n, a: frameworks.revive_array(n.origin, n.info, a))
+        self._state_of = functools.cache(lambda owner: owner.state())
         self._variables: dict[str, Any] = {}
         self._models: list[tuple[Stateful, Any, str]] = []  # each with its node and its scope
         self._leaves: list[tuple[Leaf, Place]] = []
@@ -120,6 +122,8 @@ class Plan:
                 return self._leaf(node, leaf, place, owner)
         if node is ABSENT:
             return self._problem(place, "not in the checkpoint")
+        if type(node) is Frozen:
+            return self._frozen(node, target, place, owner)
         if isinstance(target, PerWorker) or isinstance(node, WorkerItem):
             return self._per_worker(node, target, place, owner)
         if scalars.is_scalar(target):
@@ -139,6 +143,29 @@ class Plan:
         if isinstance(adapter, str):
             return self._container(node, target, adapter, place.inside(target), owner)
         return self._stateful(node, adapter, place.inside(adapter.value))
+
+    def _frozen(self, node: Frozen, target: Any, place: Place, owner: Stateful | None) -> Step:
+        """There is nothing to assign, but the target must already hold what was left out."""
+        if target is None and owner and owner.variables():
+            target = self._state_of(owner).get(place.keys[-1])
+        target = target.value if isinstance(target, Leaf) else target
+        if not (own := digests.of_each({"": target}).get("")):
+            self._other_base(place, "was frozen and left out, and the target has no values for it")
+        elif own.info != node.info:
+            saved, found = describe(*node.info), describe(*own.info)
+            self._other_base(place, f"was a frozen {saved}, but the target is {found}")
+        elif node.is_sharded or own.is_shard:
+            if own.text not in node.digests:
+                text = "was frozen and left out, and the target's has other values or other shards"
+                self._other_base(place, text)
+        else:
+            rank = self._worker.rank if len(node.digests) > 1 else 0
+            if own.text not in node.digests[rank : rank + 1]:
+                self._other_base(place, "was frozen and left out, and the target's values differ")
+        return lambda: target
+
+    def _other_base(self, place: Place, text: str) -> None:
+        self._problem(place, text)
 
     def _stateful(self, node: Any, adapter: Stateful, place: Place) -> Step:
         adapter.casts = False
@@ -481,6 +508,12 @@ class Plan:
         """
         if self._has_unmarked(node):
             return self._unmarked(place)
+        if warning := lacking(node, place, self._path):
+            if not as_stored:
+                return self._problem(
+                    place, "was saved without a frozen base, which the target lacks"
+                )
+            self.warnings.append(warning)
         if not as_stored and (stand_in := nodes.stand_in_within(node)):
             return self._pickled(stand_in, place)
         if not as_stored:
@@ -510,6 +543,16 @@ class Plan:
     def _problem(self, place: Place, text: str) -> Step:
         self.problems.append(f"{place}: {printable(text)}")
         return lambda: None
+
+
+def lacking(node: Any, place: Place, path: str) -> str | None:
+    """The warning for a node that comes back without the frozen parameters that it left out."""
+    if not (names := [place.path for place, _ in nodes.left_out(node, place)]):
+        return None
+    return (
+        f"{quoted(path)} was saved without {counted(len(names), 'frozen tensor')}, which the "
+        f"result lacks too: {some(names)}. To get a whole model, load it into one with that base."
+    )
 
 
 def adapted(target: Any, place: Place) -> Leaf | Stateful | str:

@@ -1,6 +1,7 @@
 """A stored tree, checked once so that the code that uses it can trust it.
 
-A node is a `Tensor`, `Branch`, `Object` or `WorkerItem`. Any other value stands for itself.
+A node is a `Tensor`, `Frozen`, `Branch`, `Object` or `WorkerItem`. Any other value stands for
+itself.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.tensors import Stored
 from surefoot.errors import DamagedError, SurefootError
 from surefoot.state import adapters, classes, containers, elements, records, scalars
-from surefoot.state.places import MAX_DEPTH
+from surefoot.state.places import MAX_DEPTH, Place
 from surefoot.state.workers import scope_of
 
 T = TypeVar("T")
@@ -43,6 +44,20 @@ class Tensor:
         if self.as_bytes:
             return elements.from_bytes(array, self.info.dtype)
         return elements.from_strings(array, self.strings) if self.info.dtype == "string" else array
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """A tensor that a `Trainable` left out."""
+
+    info: TensorInfo
+    digests: tuple[str, ...]  # one, or else each worker's
+    is_sharded: bool
+
+    def as_json(self) -> dict[str, Any]:
+        node = {"kind": "frozen", "dtype": self.info.dtype, "shape": list(self.info.shape)}
+        sharded = {"sharded": True} if self.is_sharded else {}
+        return {**node, "digests": list(self.digests), **sharded}
 
 
 @dataclass
@@ -126,13 +141,28 @@ def descendants(node: Any) -> Iterator[Tensor | Object]:
         yield node
 
 
+def left_out(node: Any, place: Place) -> Iterator[tuple[Place, Frozen]]:
+    if isinstance(node, Frozen):
+        yield place, node
+    elif isinstance(node, (Object, WorkerItem)):
+        yield from left_out(node.state, place)
+    elif isinstance(node, Branch):
+        for key, child in node.entries.items():
+            if isinstance(child, (Frozen, Branch, Object, WorkerItem)):
+                yield from left_out(child, place.child(key))
+        yield from left_out(node.attributes, place)
+
+
 def build(
     node: Any,
     tensor: Callable[[Tensor], Any],
     revive: Callable[[Object, Any], Any] = lambda _, state: state,
     own: bool = False,
 ) -> Any:
-    """Makes a node's value with no target to go by. With `own`, records get the program's class."""
+    """Makes a node's value with no target to go by. With `own`, records get the program's class.
+
+    It has no entries for the tensors that were left out.
+    """
     if isinstance(node, Tensor):
         return tensor(node)
     if isinstance(node, Object):
@@ -142,7 +172,8 @@ def build(
     if not isinstance(node, Branch):
         return node
     make = getattr(node.make, "own", node.make) if own else node.make
-    value = make({key: build(child, tensor, revive, own) for key, child in node.entries.items()})
+    stored = (item for item in node.entries.items() if type(item[1]) is not Frozen)
+    value = make({key: build(child, tensor, revive, own) for key, child in stored})
     if node.attributes:
         value = build(node.attributes, tensor, revive, own)(value)
     if node.metadata is not None:
@@ -169,6 +200,8 @@ def describe(node: Any) -> str:
         return describe(node.state)
     if isinstance(node, Tensor):
         return adapters.describe(*node.info)
+    if isinstance(node, Frozen):
+        return f"the digest of a frozen {adapters.describe(*node.info)}"
     if isinstance(node, Object):
         return f"a {printable(node.type)}" if node.type else "an object's state"
     if isinstance(node, Branch) and node.stand_in:
@@ -253,6 +286,8 @@ def _parse(node: Any, stored: Stored, depth: int, rank: int | None, scope: str) 
         return WorkerItem(state, scope, _expect(node["unmarked"], int), alike=False, marked=False)
     if kind == "workers":
         return _workers(node, stored, depth + 1, rank)
+    if kind == "frozen":
+        return _frozen(node)
     if kind == "object":
         parameters = node.get("parameters")
         return Object(
@@ -277,6 +312,8 @@ def _parse(node: Any, stored: Stored, depth: int, rank: int | None, scope: str) 
     entries = dict(zip_exactly(keys, items))
     if len(entries) < len(keys):
         raise ValueError("a key comes twice")
+    if kind not in containers.MAPPINGS and Frozen in set(map(type, items)):
+        raise ValueError("a frozen parameter is in no module")
     metadata = node.get("metadata") if kind == "OrderedDict" else None
     metadata = _parse(metadata, stored, depth + 1, rank, scope)
     branch = Branch(kind, entries, containers.maker(node, keys), metadata)
@@ -316,6 +353,14 @@ def _tensor(node: dict[str, Any], stored: Stored, scope: str) -> Tensor:
         info = TensorInfo(node["dtype"], info.shape[:-1])
     origin = _expect(node.get("from", ""), str)
     return Tensor(name, info, origin, "dtype" in node, strings, _number(node))
+
+
+def _frozen(node: dict[str, Any]) -> Frozen:
+    shape = tuple(_expect(length, int) for length in _expect(node["shape"], list))
+    digests = tuple(_expect(digest, str) for digest in _expect(node["digests"], list))
+    if not digests:
+        raise ValueError("a frozen parameter has no digest")
+    return Frozen(TensorInfo(_expect(node["dtype"], str), shape), digests, "sharded" in node)
 
 
 def _number(node: dict[str, Any]) -> int | None:

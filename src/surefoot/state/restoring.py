@@ -15,7 +15,7 @@ from surefoot.codec.tensors import Stored, Streamed, Window, Windowed
 from surefoot.errors import MismatchError
 from surefoot.state import differences, nodes, streaming, suggesting
 from surefoot.state.fitting import Fitting, saved_tree
-from surefoot.state.matching import Plan
+from surefoot.state.matching import Plan, lacking
 from surefoot.state.nodes import Tensor
 from surefoot.state.options import EXACT, Options
 from surefoot.state.places import Place
@@ -41,6 +41,8 @@ def prepare(
     if into is None:
         root = saved_tree(stored, options.rename)
         arrays = _read(stored, [n for n in nodes.descendants(root) if isinstance(n, Tensor)])
+        if warning := lacking(root, Place(), stored.path):
+            log.warning("%s", warning)
         make = nodes.sharing(lambda n, array: array.tobytes() if n.origin == "bytes" else array)
         return lambda: nodes.build(root, lambda node: make(node, arrays[node.name]))
 

@@ -134,6 +134,39 @@ torch.testing.assert_close([model.module[-1].running_mean, state["local"]], own,
 file = Path(f"{saved.path}.data-{rank:05}-of-{size:05}")
 assert abs(file.stat().st_size - 4 * (2 * 150 * 150 + 256 * 256)) < 40_000
 
+
+# A frozen base is left out. Its bias has changed in one worker's shard, so all save that.
+def adapted(mesh):
+    torch.manual_seed(0)
+    model = network()
+    model[0].requires_grad_(False)
+    model = fully_shard(model, mesh=mesh) if mesh else nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
+    return model, {"model": surefoot.Trainable(model), "optimizer": optimizer}
+
+
+for name, mesh in (("frozen-fsdp", line), ("frozen-ddp", None)):
+    model, state = adapted(mesh)
+    if saving:
+        with surefoot.Run(folder / name, distributed=True) as run:
+            run.resume(state)
+            train(model, state["optimizer"])
+            if mesh and rank == 1:
+                model[0].bias.to_local().add_(1)
+            stored = run.save(1, state).result().tensors
+        assert "model/0.weight" not in stored
+        assert ("model/0.bias" in stored) == bool(mesh)
+        expected = values(model, state["optimizer"])
+        torch.save(expected, folder / f"{name}.{rank}.pt")
+        model, state = adapted(mesh)
+    with surefoot.Run(folder / name, distributed=True) as run:
+        if mesh and not saving:
+            with pytest.raises(surefoot.MismatchError, match="other shards"):
+                run.resume(state)
+        run.resume(state, strict=saving or not mesh)
+    expected = torch.load(folder / f"{name}.{rank}.pt")
+    torch.testing.assert_close(values(model, state["optimizer"]), expected, rtol=0, atol=0)
+
 beside = _engines._gloo_beside(dist.group.WORLD)._get_backend(torch.device("cpu"))
 assert beside.options._timeout == timedelta(hours=3)
 alone = surefoot.Run(folder / f"alone.{rank}", distributed=False)

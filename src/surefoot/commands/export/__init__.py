@@ -84,6 +84,7 @@ class _Job:
         self._root = (options.only or "").strip("/")
         members: list[Member] = []
         for reader in map(progress.open, reversed(entries)):
+            selection.require_whole(reader, options.only)
             if options.is_folder and options.only is None:
                 self._root, keys = selection.model_in(reader)
             else:

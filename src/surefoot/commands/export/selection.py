@@ -6,9 +6,23 @@ from collections.abc import Collection, Iterator
 
 from surefoot._text import counted, natural, printable, quoted, some
 from surefoot.codec.tensors import Stored
-from surefoot.commands.contents import WEIGHTS, TypeName, plain_values, tensor_keys
+from surefoot.commands.contents import WEIGHTS, TypeName, frozen_in, plain_values, tensor_keys
 from surefoot.errors import NotFoundError, SurefootError
 from surefoot.state import graphs
+
+
+def require_whole(stored: Stored, subtree: str | None) -> None:
+    """Raises if a `Trainable` left out any tensor there."""
+    root = (subtree or "").strip("/")
+    starts = (f"{root}/", f"{root}.") if root else ""
+    if lacking := [name for name in frozen_in(stored) if f"{name}/".startswith(starts)]:
+        raise SurefootError(
+            f"Cannot export {quoted(stored.path)}: it was saved without "
+            f"{counted(len(lacking), 'frozen tensor')}: {some(lacking)}.",
+            path=stored.path,
+            remedy="Load it into the model that has that base, with surefoot.load, and save that "
+            "model whole.",
+        )
 
 
 def model_in(stored: Stored) -> tuple[str, dict[str, str]]:

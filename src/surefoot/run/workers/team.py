@@ -80,7 +80,7 @@ class Team:
             self._seconds_out = time.monotonic() - began
 
     def capture(self, state: Any) -> Captured:
-        return capture(state, self.worker)
+        return capture(state, self.worker, lambda answer: self.ask("save() of a Trainable", answer))
 
     def send(self, subject: str, value: Any, turn: int | None = None) -> str:
         message = Message(

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.tensors import Dense
 from surefoot.state import containers
-from surefoot.state.adapters import Leaf, Stateful
+from surefoot.state.adapters import Leaf, Stateful, Wrapper
 from surefoot.state.loaders.resumable import Resumable, ResumableAdapter
 from surefoot.state.places import Refusal
 from surefoot.state.random_state import RandomState, RandomStateAdapter
@@ -45,6 +45,8 @@ def adapt(value: Any) -> Leaf | Stateful | str:
         return ResumableAdapter(value)
     if isinstance(value, RandomState):
         return RandomStateAdapter(value)
+    if isinstance(value, Wrapper):
+        return value._adapter()
     for name in _FRAMEWORKS:
         if sys.modules.get(name):
             adapter: Leaf | Stateful | None = _import(name).adapt(value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 import sys
@@ -15,7 +16,7 @@ from torch.nn.parameter import is_lazy
 from surefoot._zipping import zip_exactly
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.state.adapters import Leaf, Stateful, describe, library_class
-from surefoot.state.frameworks import torch_quantized
+from surefoot.state.frameworks import torch_moments, torch_peft, torch_quantized
 from surefoot.state.frameworks.torch_generators import GeneratorAdapter
 from surefoot.state.frameworks.torch_tensors import (
     DTYPES,
@@ -45,6 +46,7 @@ _MOMENTS = (
 _HOOKS = ("_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 # Each kind of optimizer has some of these settings, in every release of PyTorch.
 _SETTINGS = ("betas", "momentum", "dampening", "alpha", "rho", "lambd", "etas", "lr_decay")
+_RECOMPUTED = "_checkpoint_wrapped_module."  # This is in parameters' names, but not in a state's.
 _DECOUPLED = "decoupled_weight_decay"
 
 
@@ -164,19 +166,22 @@ class _Module(Stateful):
         super().__init__(value)
         parallel = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
         compiled = getattr(sys.modules.get("torch._dynamo"), "OptimizedModule", ())
+        self._outermost = value
         self._wrappers: list[str] = []
         while isinstance(value, (parallel, compiled)):
             self._wrappers.append("module" if isinstance(value, parallel) else "_orig_mod")
             value = getattr(value, self._wrappers[-1])
         self._module = value
-        self._own = value.state_dict()
+        self._own = self._whole = value.state_dict()
         self._is_stock = False
         self._name: Callable[[str], str] = _uncompiled
         self._variables: dict[Any, Any] = {}
 
     def differences(self, peek: Callable[[], Any], parameters: list[str] | None) -> Iterable[str]:
         """A `state_dict()` that was taken from the same wrappers has their names, and fits too."""
-        self._name, self._variables = _uncompiled, {}
+        self._name, self._variables, self._own = _uncompiled, {}, self._whole
+        if torch_peft.is_peft_model(self._module):
+            self._own = torch_peft.adapter_state(self._module, self._whole, peek()) or self._whole
         if self._wrappers or any("_orig_mod" in key for key in self._own):
             saved = peek().keys()
             self._name = max(
@@ -198,13 +203,32 @@ class _Module(Stateful):
             live = dict(self._module.named_parameters(remove_duplicate=False))
             live.update(self._module.named_buffers(remove_duplicate=False))
             self._variables = {self._name(key): live[key] for key in self._own if key in live}
+            if self._own is not self._whole:
+                by_tensor = {id(self._whole[key]): live[key] for key in self._whole if key in live}
+                found = ((key, by_tensor.get(id(item))) for key, item in self._own.items())
+                self._variables = {self._name(k): each for k, each in found if each is not None}
         return self._variables
+
+    def frozen(self) -> list[list[str]]:
+        """Bitsandbytes keeps a weight's scales under keys that go on from the weight's own."""
+        groups: dict[str, list[str]] = {
+            _uncompiled(name).replace(_RECOMPUTED, ""): []
+            for name, parameter in self._module.named_parameters(remove_duplicate=False)
+            if not parameter.requires_grad
+        }
+        for key in map(_uncompiled, self._own):
+            name = key
+            while name and name not in groups:
+                name = name.rpartition(".")[0]
+            if name:
+                groups[name].append(key)
+        return list(groups.values())
 
     def replicated(self) -> Iterator[Any]:
         """A DDP over only some of the workers does not make all equal."""
         kept = {
             id(parameter)
-            for each in self.value.modules()
+            for each in self._outermost.modules()
             if isinstance(each, torch.nn.parallel.DistributedDataParallel)
             and each.process_group.size() == torch.distributed.get_world_size()
             for name, parameter in each.module.named_parameters()
@@ -235,6 +259,8 @@ class _Module(Stateful):
         # A module with a way of its own may change what it is handed, for all below it too.
         theirs = ("",) if self._name("") in unusual else tuple(f"{name}." for name in unusual)
         self._is_stock = not unusual
+        if self._own is not self._whole:  # PEFT may compute what it saves from what it trains.
+            theirs = ("",)
         state = self.state()
         for key, item in state.items():
             is_extra = key.endswith("_extra_state") and key.rpartition(".")[2] == "_extra_state"
@@ -249,6 +275,10 @@ class _Module(Stateful):
         return state
 
     def load(self, state: Any) -> Any:
+        if self._own is not self._whole:
+            adapter = {key: state.get(self._name(key), item) for key, item in self._own.items()}
+            torch_peft.load_adapter(self._module, adapter)
+            return self.value
         tensors = {id(item) for item in self._own.values() if type(item) is torch.Tensor}
         if self._is_stock and tensors.issuperset(map(id, state.values())):
             return self.value  # Its own tensors have been filled.
@@ -333,8 +363,8 @@ class _Optimizer(Stateful):
             yield problem
             return
         parameters = parameters and [parameters[position] for position in self._order]
-        is_stock = type(self.value).load_state_dict is torch.optim.Optimizer.load_state_dict
-        is_stock &= not getattr(self.value, "_optimizer_load_state_dict_pre_hooks", None)
+        is_stock = self._is_stock()
+        fillable = torch_moments.unshared(self.value) if is_stock else set()
         for i, (key, parameter) in enumerate(self._keyed(state)):
             own = _signature(parameter)
             if _is_sharded(parameter) and key in state["state"]:
@@ -346,7 +376,7 @@ class _Optimizer(Stateful):
             if not own:
                 continue
             if is_stock and type(parameter) in SHORTCUTS:
-                self._find_live_moments(key, parameter, state["state"].get(key, {}))
+                self._find_live_moments(key, parameter, state["state"].get(key, {}), fillable)
             if parameters and parameters[i] not in ("", own):
                 self._keeps_precision = False
                 if not (self.casts and _any_float(parameters[i]) == _any_float(own)):
@@ -381,11 +411,21 @@ class _Optimizer(Stateful):
     def _is_reordered(self) -> bool:
         return self._order != sorted(self._order)
 
-    def _find_live_moments(self, key: Any, parameter: Any, saved: Any) -> None:
+    def _is_stock(self) -> bool:
+        """One that loads in a way of its own may change the tensors, or keep them elsewhere too."""
+        has_hooks = getattr(self.value, "_optimizer_load_state_dict_pre_hooks", None)
+        is_stock = type(self.value).load_state_dict is torch.optim.Optimizer.load_state_dict
+        return is_stock and not has_hooks
+
+    def _find_live_moments(self, key: Any, parameter: Any, saved: Any, fillable: set[int]) -> None:
         """Those that exist, or belong on a device, need no second copy in the host's memory."""
         info, own = (NAMES[parameter.dtype], parameter.shape), self.value.state.get(parameter, {})
         for name in (name for name in _MOMENTS if saved.get(name) == info and parameter.numel()):
-            if not parameter.is_meta and (name in own or not parameter.is_cpu):
+            old = own.get(name)
+            is_alike = id(old) in fillable and (NAMES[old.dtype], old.shape) == info
+            if is_alike and old.device == parameter.device:
+                self._moments.setdefault(key, {})[name] = _Live(old)
+            elif not parameter.is_meta and (name in own or not parameter.is_cpu):
                 self._moments.setdefault(key, {})[name] = _Moment(parameter, saved[name])
                 self._replaced.append((parameter, name))
 
@@ -396,7 +436,7 @@ class _Optimizer(Stateful):
                 yield from kept.values()
 
     def make_room(self) -> None:
-        """A `state_dict()` shares the old moments and their dicts, so neither is changed."""
+        """Drops the moments that cannot be filled. A `state_dict()` shares their dicts."""
         state = self.value.state
         for parameter, name in self._replaced:
             if name in state.get(parameter, ()):
@@ -410,6 +450,12 @@ class _Optimizer(Stateful):
         return {**moments, "param_groups": tensors}
 
     def load(self, state: Any) -> Any:
+        in_place = torch_moments.kept_in_place(self.value)
+        with in_place if self._is_stock() else contextlib.nullcontext():
+            self._load(state)
+        return self.value
+
+    def _load(self, state: Any) -> None:
         self.value.load_state_dict(self._as_own(state))
         # PyTorch casts each moment to its parameter's type, which would round a more precise one.
         for key, parameter in self._keyed(state) if self._keeps_precision else ():
@@ -418,7 +464,6 @@ class _Optimizer(Stateful):
                 both = torch.is_tensor(saved) and torch.is_tensor(loaded)
                 if both and name != "step" and loaded.dtype == parameter.dtype != saved.dtype:
                     self.value.state[parameter][name] = saved.to(loaded.device)
-        return self.value
 
     def _as_own(self, state: Any) -> Any:
         """The state as it would be if it had been saved with the target's order of parameters."""
