@@ -31,6 +31,9 @@ def test_every_command_on_a_bucket(s3, tmp_path, command):  # noqa: F811
     command("export", url, f"{url}/w.npz")
     (tmp_path / "w.npz").write_bytes(read_bytes(store, "w.npz", 0, 1 << 20))
     assert np.load(tmp_path / "w.npz")["w"][0] == 3
+    command("export", url, f"{url}/v1.0", "--max-shard-size=1")
+    assert surefoot.load(f"{url}/v1.0/model.safetensors.index.json")["w"][0] == 3
+    assert "is left alone" in command("export", url, f"{url}/v1.0", status=1).err
 
     write_stock(tmp_path / "temp" / "part-00000-of-00001", {"w": np.array([8.0])})
     for name, data in contents(tmp_path / "temp").items():

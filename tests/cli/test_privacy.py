@@ -30,7 +30,7 @@ def usual_umask():
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no modes")
 @pytest.mark.parametrize("mode", [0o600, 0o640, 0o644], ids=oct)
-@pytest.mark.parametrize("way", ["cp", "export", "mirror"])
+@pytest.mark.parametrize("way", ["cp", "export", "export a folder", "mirror"])
 def test_a_copy_is_as_private_as_its_source(tmp_path, command, usual_umask, way, mode):
     source, copy, weights = tmp_path / "run", tmp_path / "copy", np.full(64, 7, "f4")
     with surefoot.Run(source) as run:
@@ -42,7 +42,7 @@ def test_a_copy_is_as_private_as_its_source(tmp_path, command, usual_umask, way,
         with surefoot.Run(source, mirror=copy) as run:
             run.resume({"w": weights})
     else:
-        command(way, source, copy / "model.safetensors" if way == "export" else copy)
+        command(way.split()[0], source, copy / "model.safetensors" if way == "export" else copy)
     files = [each for each in copy.iterdir() if each.is_file()]
     [holder] = [each for each in files if weights.tobytes() in each.read_bytes()]
     assert holder.stat().st_mode & 0o777 == mode

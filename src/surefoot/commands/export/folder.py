@@ -21,7 +21,8 @@ _WRITER, _FILES = "writer", "files"  # in a stage
 def require_free(target: Store, but: Collection[str] = ()) -> None:
     above, name = target.parent()
     with reading.explained(above, name):
-        is_file = name and (info := find(above, name)) and not info.is_folder
+        # In a bucket a file and a folder may share a name, and the folder above may be forbidden.
+        is_file = not target.is_remote and (info := find(above, name)) and not info.is_folder
     ours = {file.partition("/")[0] for file in but}
     there = [] if is_file else sorted(Listing(target).entries.keys() - ours)
     there = [each for each in there if not local.is_leftover(each, of=name)]

@@ -47,6 +47,9 @@ def require_loadable(names: Names, config: Config, path: str) -> None:
     elif config.is_adapter and (adapters := sorted({match[1] for match in lora if match[1]})):
         reason = f"has the adapter's name, {some(adapters)}, in its keys, which PEFT would not load"
         remedy = f"Pass --rename {adapters[0]}.= or save `get_peft_model_state_dict(model)`."
+    elif config.settings.get("peft_type") == "LORA" and not any("lora_" in n for n in names):
+        reason = "has none of LoRA's weights, but the configuration is an adapter's"
+        remedy = "Pass --config the folder of the whole model."
     else:
         return
     raise SurefootError(f"{quoted(path)} {reason}.", path=path, remedy=remedy)
