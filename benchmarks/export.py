@@ -27,7 +27,7 @@ torch.distributed.init_process_group("gloo", f"file://{folder}/ranks", rank=rank
 width = 128 * round(16 * (gigabytes / 4) ** 0.5)
 config = hf.LlamaConfig(
     hidden_size=width, intermediate_size=width * 11 // 4, num_hidden_layers=17,
-    num_attention_heads=width // 128, vocab_size=width * 125 // 8, architectures=["LlamaForCausalLM"],
+    num_attention_heads=width // 128, vocab_size=width * 125 // 8,
 )
 with torch.device("meta"):
     model = hf.LlamaForCausalLM(config)

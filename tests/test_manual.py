@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -88,6 +89,10 @@ def test_surefoots_commands_run(page, tmp_path, monkeypatch, s3):  # noqa: F811
     if any("runs/gpt" in command for command in commands(page)):
         libraries.made_by(libraries.trainer_run, tmp_path / "runs/gpt")
         os.truncate(max(tmp_path.glob("runs/gpt/*/optimizer.pt")), 9000)
+    if page == "publish-a-model.md":
+        libraries.made_by(libraries.trainer_run, tmp_path / "runs/chat")
+        libraries.tiny_model().config.save_pretrained("base")
+        shutil.copytree("runs/demo", "runs/pretraining")
     Path("package").mkdir()
     for script in ("train.py", "package/train.py"):
         Path(script).write_text(TRAIN)

@@ -1,5 +1,6 @@
 """`export`'s options, and how its folder appears. `test_publishing.py` loads what it writes."""
 
+import errno
 import json
 import os
 import sys
@@ -35,6 +36,7 @@ def weights(folder):
         ({"module": {"module.a.module.w": ONE}}, ["a.module.w"]),
         ({"model": {"state_dict": {"w": ONE}}, "optimizer": [ONE]}, ["w"]),
         ({"model": {"body": {"w": ONE}}}, ["body.w"]),
+        ({"fc.w": {"data": ONE}, "fc.b": ONE}, ["fc.b", "fc.w.data"]),
         ({"gpt": {"w": ONE}, "step": 3}, ["w"]),
         ({"model.w": ONE, "head.w": ONE, "optimizer": [ONE]}, ["head.w", "model.w"]),
     ],
@@ -135,6 +137,21 @@ def test_config_takes_only_a_models_files(tmp_path, command):
 
 
 @pytest.mark.parametrize(
+    ("settings", "is_left_out"),
+    [
+        ({"transformers_version": "4.50.0"}, True),
+        ({"transformers_version": "4.50.0", "tie_word_embeddings": False}, False),
+        ({}, False),
+    ],
+)
+def test_a_head_is_left_out_only_if_the_config_ties_it(tmp_path, command, settings, is_left_out):
+    source = saved(tmp_path, {"embeddings.weight": ONE, "lm_head.weight": ONE})
+    (source / "config.json").write_text(json.dumps({"model_type": "llama", **settings}))
+    command("export", source, tmp_path / "out")
+    assert ("lm_head.weight" not in weights(tmp_path / "out")) == is_left_out
+
+
+@pytest.mark.parametrize(
     ("value", "dtype"), [(65_520, "float16"), (-3.4e38, "bfloat16"), (1e39, "float32")]
 )
 def test_a_cast_that_overflows_is_refused(tmp_path, command, value, dtype):
@@ -209,9 +226,11 @@ def test_an_average_goes_loudly_past_damage(tmp_path, command, caplog, broken, m
 
 def test_an_average_of_other_libraries_files_takes_one_series(tmp_path, command):
     (run := tmp_path / "run").mkdir()
-    for name in ("a-loss=0.5-step=2", "a-loss=0.25-step=10", "b-step=4"):
+    for name in ("seed=1-loss=0.5-step=2", "seed=1-loss=0.25-step=10", "seed=2-loss=0.1-step=4"):
         save_file({"w": ONE * int(name.rpartition("=")[2])}, str(run / f"{name}.safetensors"))
     assert mean_of(command, run, 2) == 6
+    save_file({"w": ONE}, str(run / "seed=1-loss=0.7-step=2.safetensors"))
+    assert "two runs" in mean_of(command, run, 2, status=1)
     assert mean_of(command, stock_run(tmp_path / "stock", [1, 2, 6]), 2) == 4
 
 
@@ -237,6 +256,14 @@ def test_an_empty_folder_is_filled_and_any_other_left_alone(tmp_path, command, m
     for taken in (out, tmp_path / "file"):
         assert "is left alone" in command("export", source, taken, status=1).err
     assert contents(tmp_path) == before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="The mount is FUSE")
+def test_a_mount_that_cannot_rename_gets_the_folder_too(tmp_path, command, drive):
+    drive.set(fail=errno.ENOTSUP, only=["rename"])
+    command("export", saved(tmp_path, {"w": ONE}), drive.path / "out")
+    assert drive.struck() and os.listdir(drive.path) == ["out"]
+    np.testing.assert_equal(weights(drive.path / "out"), {"w": ONE})
 
 
 # It waits in the middle of writing, as it makes the second shard.

@@ -29,7 +29,7 @@ def require_free(target: Store, but: Collection[str] = ()) -> None:
     if is_file or there:
         path, holding = target.locate(), f" with {some(there)} in it" * bool(there)
         reason = f"{quoted(path)} exists{holding}, and is left alone."
-        raise PathError(reason, path=path, remedy="Delete it, or choose another name.")
+        raise PathError(reason, path=path, remedy="Choose another name, or move it away.")
 
 
 def filling(target: Store) -> AbstractContextManager[Create]:

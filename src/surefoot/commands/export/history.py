@@ -14,13 +14,15 @@ from surefoot.catalog.entries import Entry
 from surefoot.catalog.scan import Catalog
 from surefoot.commands.export.values import MemberDamagedError
 from surefoot.commands.finding import resolve, use_entry
-from surefoot.errors import DamagedError, NotFoundError
+from surefoot.errors import DamagedError, NotFoundError, SurefootError
+from surefoot.formats import foreign
 from surefoot.formats.base import Reference
 from surefoot.storage import open_store
 
 T = TypeVar("T")
 
-_NUMBER = re.compile(r"[0-9]+(\.[0-9]+)?(e[-+]?[0-9]+)?|(?<==)-[0-9.]+")
+_SCORE = re.compile(r"-?[0-9]+\.[0-9]+(e[-+]?[0-9]+)?")
+_COUNTER = re.compile(r"(steps?|epochs?|ep|iter(ation)?|batch)[-_= ]?[0-9]+", re.IGNORECASE)
 
 
 def use_last(source: str, count: int, use: Callable[[list[Entry]], T]) -> T:
@@ -38,6 +40,7 @@ def use_last(source: str, count: int, use: Callable[[list[Entry]], T]) -> T:
                 path=head.path,
                 remedy="Lower --average.",
             )
+        _require_one_run(taken, candidates)
         try:
             if not (broken := next((entry for entry in taken if entry.error), None)):
                 return use(taken)
@@ -69,7 +72,7 @@ def _up_to(head: Entry) -> list[Entry]:
 
 
 def _others_up_to(head: Entry, source: str) -> list[Entry]:
-    """Other libraries record no history, so it goes by names that differ only in their numbers."""
+    """Other libraries record no history, so it goes by their names."""
 
     def stepped(catalog: Catalog) -> list[Entry]:
         entries = [e for e in catalog.others(catalog.scan()) if e.path != catalog.store.locate()]
@@ -87,9 +90,29 @@ def _others_up_to(head: Entry, source: str) -> list[Entry]:
     else:
         return [head]
     # A name with no number, such as `last.ckpt`, continues the series before it.
-    patterns = [_NUMBER.sub("#", entry.prefix) for entry in found]
-    series = next((each for each in patterns if "#" in each), None)
-    return found[:1] + [entry for entry, each in zip(found[1:], patterns[1:]) if each == series]
+    series = next((each for each in map(_series, found) if "#" in each), None)
+    return found[:1] + [entry for entry in found[1:] if _series(entry) == series]
+
+
+def _series(entry: Entry) -> str:
+    """A name without its step, epoch and scores. Another number, such as a seed, is the run's."""
+    stem = foreign.stem(entry.prefix)
+    name = _COUNTER.sub("#", _SCORE.sub("#", stem))
+    # A number that ends the name is a step too, but not Lightning's `-v1`, which marks another run.
+    return re.sub(r"(?<![0-9])(?<!-v)[0-9]+([-_]steps)?$", "#", name) + entry.prefix[len(stem) :]
+
+
+def _require_one_run(taken: list[Entry], candidates: list[Entry]) -> None:
+    """No run saves one step under two names of a series."""
+    for entry, other in itertools.product(taken, candidates):
+        is_twin = other.about.step == entry.about.step and _series(other) == _series(entry)
+        if is_twin and other is not entry and entry.reference.format.is_foreign:
+            raise SurefootError(
+                f"{quoted(entry.path)} and {quoted(other.prefix)} have the same step, so the "
+                "folder seems to hold two runs, and an average could mix them.",
+                path=entry.path,
+                remedy="Move one run's checkpoints to a folder of their own.",
+            )
 
 
 def _one_line(entries: Iterable[Entry]) -> Iterator[Entry]:

@@ -13,7 +13,7 @@ from surefoot.commands.export.names import Names
 from surefoot.commands.export.values import FLOATS, Values
 from surefoot.errors import SurefootError
 
-_HEAD = "lm_head.weight"
+_HEAD, _TIE = "lm_head.weight", "tie_word_embeddings"
 _LORA = re.compile(
     r"\.lora_A\.(?:(\w+)\.)?weight$"
 )  # In a live model, the adapter's name is there.
@@ -57,15 +57,18 @@ def require_loadable(names: Names, config: Config, path: str) -> None:
 
 def without_tied_head(names: Names, config: Config, values: Values, notes: list[str]) -> Names:
     """Only the model's class knows every tie, so any other is written under each of its names."""
-    if config.settings.get("tie_word_embeddings") is not True or _HEAD not in names:
+    # transformers 4 leaves the setting out of the file only where it is true.
+    is_implied = str(config.settings.get("transformers_version")).startswith("4.")
+    if config.settings.get(_TIE, is_implied) is not True or _HEAD not in names:
         return names
     rest = {name: key for name, key in names.items() if name != _HEAD}
     if any(values.are_equal(names[_HEAD], key) for key in rest.values()):
         return rest
-    notes.append(
-        f"The configuration ties {quoted(_HEAD)} to the embeddings, but their values differ. "
-        "Set its 'tie_word_embeddings' to false, or some loaders will use only one of them."
-    )
+    if _TIE in config.settings:
+        notes.append(
+            f"The configuration ties {quoted(_HEAD)} to the embeddings, but their values differ. "
+            f"Set its {quoted(_TIE)} to false, or some loaders will use only one of them."
+        )
     return names
 
 

@@ -60,9 +60,9 @@ def _named_model(keys: Collection[str], start: str = "") -> str | None:
 
 def _branches(keys: Collection[str], start: str) -> list[str]:
     paths = (key[len(start) :].partition("/") for key in keys if key.startswith(start))
-    # A module's extra state may be a tree of its own, and is still part of the module.
-    found = {first for first, slash, _ in paths if slash and not first.endswith("_extra_state")}
-    return sorted(found, key=natural)
+    found = {first for first, slash, _ in paths if slash}
+    # An entry of a `state_dict` may be a tree of its own, as a quantized weight or extra state is.
+    return sorted((each for each in found - {"_extra_state"} if "." not in each), key=natural)
 
 
 def other_parts(stored: Stored, keys: dict[str, str], root: str) -> list[str]:
