@@ -12,6 +12,8 @@ import numpy as np
 import psutil
 import pytest
 from fastcrc import crc32
+from support.buckets import no_real_cloud, s3, servers  # noqa: F401
+from support.commands import command  # noqa: F401
 from support.libraries import assert_cuts_are_caught, checked, problem
 from support.runs import python
 
@@ -36,6 +38,7 @@ def resumed(state, path, **options):
 
 JAX = """
 import flax, jax.numpy as jnp, optax, orbax.checkpoint as ocp, os
+from orbax.checkpoint import v1
 from flax import nnx
 from flax.training import train_state
 
@@ -60,6 +63,9 @@ for name in ("ocdbt", "ocdbt3", "files", "files3"):
     assert_same(surefoot.load(path), ocp.Checkpointer(handler).restore(path))
     fresh = {"state": state(0), "key": jax.random.key(0), "by": {3: np.zeros(1)}}
     assert_same(resumed(fresh, path)[0], {key: tree[key] for key in fresh})
+
+v1.save(os.path.abspath("v1"), trained.params)
+assert_same(surefoot.load("v1"), v1.load(os.path.abspath("v1")))
 
 def module(seed):
     rngs = nnx.Rngs(seed)
@@ -169,7 +175,7 @@ def test_no_framework_is_imported_and_a_missing_extra_is_named(tmp_path):
     (tmp_path / "x.msgpack").write_bytes(msgpack.packb({"w": array(np.ones(3))}))
     shutil.copytree(OLDER / "ocdbt", tmp_path / "orbax")
     code = """
-        import sys, pytest, surefoot
+        import os, sys, pytest, surefoot
 
         needs = {"x.h5": "keras.*h5py", "x.msgpack": "jax.*msgpack", "orbax": "jax.*tensorstore"}
         for path, words in needs.items():
@@ -180,6 +186,11 @@ def test_no_framework_is_imported_and_a_missing_extra_is_named(tmp_path):
             del sys.modules[package]
             surefoot.load(path)
         assert not {"jax", "flax", "orbax", "keras", "tensorflow"} & sys.modules.keys()
+        if not os.fork():
+            with pytest.raises(surefoot.SurefootError, match="forked"):
+                surefoot.load("orbax")
+            os._exit(0)
+        assert os.wait()[1] == 0
     """
     run(code, tmp_path)
 
@@ -251,3 +262,13 @@ def test_msgpack_that_holds_no_array_is_not_a_folders_checkpoint(tmp_path, value
     late = {"notes": "x" * 9000, "w": array(np.ones(3))}
     (tmp_path / "state-2.msgpack").write_bytes(msgpack.packb(late))
     assert list(checked(tmp_path)) == ["state-2.msgpack"]
+
+
+def test_each_is_read_in_a_bucket(s3, tmp_path, command):  # noqa: F811
+    folder = shutil.copytree(OLDER / "ocdbt", tmp_path / "run")
+    (folder / "checkpoint_1").write_bytes(msgpack.packb({"w": array(np.ones(3))}))
+    with h5py.File(folder / "2.h5", "w") as file:
+        file["w"] = np.ones(3)
+    command("cp", folder, s3.url)
+    for name in ("7", "checkpoint_1", "2.h5"):
+        assert "0 differences" in command("diff", folder / name, f"{s3.url}/{name}").out

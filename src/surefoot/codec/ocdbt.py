@@ -48,7 +48,7 @@ def children(
 
 
 def _decode(key: str, data: bytes, location: str | None, what: str) -> Any:
-    tensorstore = extras.library("tensorstore")
+    tensorstore = extras.tensorstore()
     memory = tensorstore.KvStore.open({"driver": "memory"}).result()
     memory[key] = data
     try:

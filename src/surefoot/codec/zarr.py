@@ -60,13 +60,16 @@ class Layout:
         return np.array(np.broadcast_to(first, self.view.shape), order="C")
 
     def _read(self, chunks: dict[str, bytes], region: tuple[slice, ...]) -> Array:
-        tensorstore = extras.library("tensorstore")
-        memory = tensorstore.KvStore.open({"driver": "memory"}).result()
+        tensorstore = extras.tensorstore()
+        context, kvstore = tensorstore.Context(), {"driver": "memory"}
+        memory = tensorstore.KvStore.open(kvstore, context=context).result()
         for key, data in {self._name: self._description, **chunks}.items():
             memory[key] = data
         spec = {"driver": DESCRIPTIONS[self._name], "fill_missing_data_reads": not chunks}
         try:
-            array = tensorstore.open(spec, kvstore=memory, read=True).result()
+            array = tensorstore.open(
+                spec | {"kvstore": kvstore}, context=context, read=True
+            ).result()
             values: Array = array[region].read(order="C").result()
         except (IndexError, ValueError):
             raise MalformedError("it is cut short, or does not fit its array") from None

@@ -49,6 +49,7 @@ _EMPTY: dict[str, Any] = {
     "NamedTuple": dict,
 }
 _TREE_HANDLERS = (".PyTreeCheckpointHandler", ".StandardCheckpointHandler", ".PyTreeHandler")
+_V1 = "orbax.checkpoint"  # marks what `orbax.checkpoint.v1` saved
 _METRICS = "metrics/metrics"  # what a CheckpointManager was given with a save
 _LONGEST_KEY = 4096
 _DEEPEST = 12  # A link may lead back up.
@@ -400,7 +401,9 @@ class _Reader(Deferred):
         tree = {name: trees.rebuild(i.tree, i.with_scalars) for name, i in self._items.items()}
         if not (tree := tree | self._documents):
             raise RefusedError("it has no item that is a tree or JSON")
-        is_bare = tree.keys() in ({""}, {"default"})
+        # Orbax gives these items names of its own, and returns them without.
+        unnamed = ["", "default", *(["state", "pytree"] if _V1 in self._folder.names else [])]
+        is_bare = len(tree) == 1 and next(iter(tree)) in unnamed
         return _Contents(self.reference, runs, next(iter(tree.values())) if is_bare else tree)
 
     def verify(self, copy: Store | None = None) -> None:
