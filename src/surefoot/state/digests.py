@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -15,8 +14,6 @@ from surefoot.state import frameworks, scalars
 from surefoot.state.adapters import Leaf, Stateful
 from surefoot.state.places import Refusal
 from surefoot.state.sources import BlockSource, Sharded, tie
-
-_MOST_THREADS = 8  # More only wait for the memory.
 
 
 class Digest(NamedTuple):
@@ -55,7 +52,7 @@ def of_each(tensors: Mapping[str, Any]) -> dict[str, Digest]:
         found[key] = _of_source(distinct[key], infos[key])
 
     are_safe = all(map(_is_thread_safe, distinct.values()))
-    _threads.for_each(add, distinct, min(_MOST_THREADS, os.cpu_count() or 1) if are_safe else 1)
+    _threads.for_each(add, distinct, _threads.cores() if are_safe else 1)
     return found | {key: found[first]._replace(info=infos[key]) for key, first in ties.items()}
 
 
