@@ -13,6 +13,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from support import forking, libraries
 from support.libraries import checked, made_by, problem
+from torch.distributed.checkpoint.filesystem import SerializationFormat
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.utils._pytree import tree_flatten_with_path
@@ -221,3 +222,11 @@ def test_the_metadata_of_1024_ranks_is_within_the_limits(tmp_path):
         os.truncate(tmp_path / f"__{rank}_0.distcp", 0)
     with pytest.raises(surefoot.SurefootError, match="over the limit of"):
         reference.open()
+
+
+def test_shards_in_another_format_are_refused_but_are_not_damaged(tmp_path):
+    writer = dcp.FileSystemWriter(tmp_path, serialization_format=SerializationFormat.SAFETENSORS)
+    dcp.save({"step": 1, "a": torch.ones(9), "b": torch.ones(3)}, storage_writer=writer)
+    assert checked(tmp_path) and not problem(tmp_path)
+    with pytest.raises(surefoot.SurefootError, match=r"not in the format of `torch\.save`"):
+        surefoot.load(tmp_path)

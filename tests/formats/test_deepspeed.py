@@ -99,11 +99,13 @@ def test_files_of_two_steps_are_damage(tmp_path):
     assert "same step" in problem(folder)
 
 
-def test_a_node_that_keeps_only_its_own_shares_is_whole(tmp_path):
-    folder = copied("stage-1", tmp_path) / "global_step2"
+@pytest.mark.parametrize("case", ["stage-1", "stage-3"])
+def test_a_node_that_keeps_only_its_own_shares_is_whole(tmp_path, case):
+    folder = copied(case, tmp_path) / "global_step2"
     local = {"checkpoint": {"use_node_local_storage": True}}
-    edit(folder / "mp_rank_00_model_states.pt", lambda state: state["ds_config"].update(local))
-    (folder / "zero_pp_rank_1_mp_rank_00_optim_states.pt").unlink()
+    for path in list(folder.glob("*zero_pp_rank_0_*")):
+        path.unlink()
+    edit(next(folder.glob("*_model_states.pt")), lambda state: state["ds_config"].update(local))
     assert checked(folder) and not problem(folder)
     with pytest.raises(surefoot.SurefootError, match="each node saved its own"):
         surefoot.load(folder)

@@ -98,7 +98,8 @@ class _Reader(JoinedReader):
         if self._rest and self._rest.summary.kind == "Lightning":
             kind, resume = "Lightning", "trainer.fit(model, ckpt_path={})"
         step = self._recorded_step() if step is None else step
-        self.summary = Summary(kind, checksummed, step, resume, not self._unloadable)
+        metrics = self._rest.summary.metrics if self._rest else {}
+        self.summary = Summary(kind, checksummed, step, resume, not self._unloadable, metrics)
 
     def _read_metadata(self, names: Sequence[str]) -> None:
         limit = _instruction_limit(self._folder)
@@ -128,7 +129,9 @@ class _Reader(JoinedReader):
                 raise folders.incomplete(self.reference, DCP.name, f"it has no {quoted(file)}")
             if info.size < end:
                 raise MalformedError(f"it is cut short, with {info.size:,} of {end:,} bytes")
-            if read_bytes(self._folder, file, 7, 3) == b'\0{"':  # It is in safetensors' format.
+            # A shard's tensors may be one safetensors file, which follows its other items.
+            first = next((item for item in items if item.is_tensor), items[0])
+            if read_bytes(self._folder, file, first.offset + 7, 3) == b'\0{"':
                 self._unzipped.add(file)
             elif any(a.offset + a.size > b.offset for a, b in zip(items, items[1:])):
                 raise MalformedError("its metadata puts two items in the same bytes")
@@ -328,7 +331,7 @@ def _as_lightning_file(state: dict[str, Any]) -> dict[str, Any]:
 class _Window:
     """A store in which a shard seems to hold one item and no more."""
 
-    read_threads = 1  # The items are read side by side.
+    read_threads = most_reads = 1  # The items are read side by side.
 
     def __init__(self, store: Store, item: Item) -> None:
         self._store, self._item = store, item

@@ -51,9 +51,11 @@ class _Zero(FolderFormat):
     name = "deepspeed"
 
     def recognise(self, folder: Listing, name: str) -> list[str] | None:
-        if inner := name.endswith(".ckpt") and folders.subfolder(folder, _LIGHTNINGS_TAG):
+        latest = ["latest"] * folder.lists_file("latest")
+        is_lightnings = latest or name.endswith(".ckpt")
+        if is_lightnings and (inner := folders.subfolder(folder, _LIGHTNINGS_TAG)):
             files = list(folders.under(_LIGHTNINGS_TAG, files_among(inner.files)))
-            return ["latest"] * folder.lists_file("latest") + files if files else None
+            return latest + files if files else None
         return files_among(folder.files)
 
     def reader(self, reference: Reference) -> JoinedReader:
@@ -64,7 +66,9 @@ def files_among(names: Sequence[str]) -> list[str]:
     """The files of one save, if ZeRO made it. The last is the model's, whether or not it exists."""
     if not (ranks := list(filter(None, map(_RANKS_FILE.fullmatch, names)))):
         return []
-    start = "zero_pp_rank_0_" * any(match[4] == "model" for match in ranks)
+    # In stage 3 each rank saves one, and a node with a disk of its own may not have rank 0's.
+    first = min((int(match[2]) for match in ranks if match[4] == "model"), default=None)
+    start = "" if first is None else f"zero_pp_rank_{first}_"
     files = (name for name in names if name.endswith(STATES))
     return folders.with_last(files, f"{start}mp_rank_00_model_states.pt")
 
