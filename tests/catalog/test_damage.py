@@ -210,8 +210,9 @@ def test_a_pickle_is_refused_and_never_run(tmp_path):
         archive.write(tmp_path / "model.ckpt", "model/data.pkl")
     for name in ("model.ckpt", "model.pt"):
         for call in (surefoot.load, surefoot.checkpoints):
-            with pytest.raises(surefoot.DamagedError, match="pickle"):
+            with pytest.raises(surefoot.SurefootError, match="pickle") as refused:
                 call(tmp_path / name)
+            assert not isinstance(refused.value, surefoot.DamagedError)
     shutil.copy(tmp_path / "model.ckpt", tmp_path / "ckpt.0001.abcdef-1.index")
     assert surefoot.checkpoints(tmp_path) == []
     assert not (tmp_path / "marker").exists()
