@@ -212,7 +212,8 @@ def test_a_pickle_is_refused_and_never_run(tmp_path):
         for call in (surefoot.load, surefoot.checkpoints):
             with pytest.raises(surefoot.SurefootError, match="pickle") as refused:
                 call(tmp_path / name)
-            assert not isinstance(refused.value, surefoot.DamagedError)
+            # The zip is PyTorch's with a member missing, and the bare pickle is healthy.
+            assert isinstance(refused.value, surefoot.DamagedError) == (name == "model.pt")
     shutil.copy(tmp_path / "model.ckpt", tmp_path / "ckpt.0001.abcdef-1.index")
     assert surefoot.checkpoints(tmp_path) == []
     assert not (tmp_path / "marker").exists()
