@@ -5,8 +5,8 @@ PYTHONPATH=src python benchmarks/export.py [--gigabytes 0.4 4] [--rounds 3] [--d
 
 Two ranks save a float32 Llama under FSDP2 with `torch.distributed.checkpoint`. The peer is
 `dcp_to_torch_save`, a mapped `torch.load`, `save_pretrained` and a flush of what that wrote. Its
-imports are not timed, while Surefoot's time is the whole command's. It needs free space for four
-times the size, and deletes what it writes.
+imports are not timed, while Surefoot's time is the whole command's, whose start-up is also given
+apart. It needs free space for four times the size, and deletes what it writes.
 """
 
 import argparse
@@ -24,10 +24,9 @@ import os, sys, torch, torch.distributed.checkpoint as dcp, transformers as hf
 from torch.distributed.fsdp import fully_shard
 folder, gigabytes, rank = sys.argv[1], float(sys.argv[2]), int(sys.argv[3])
 torch.distributed.init_process_group("gloo", f"file://{folder}/ranks", rank=rank, world_size=2)
-width = 128 * round(16 * (gigabytes / 4) ** 0.5)
 config = hf.LlamaConfig(
-    hidden_size=width, intermediate_size=width * 11 // 4, num_hidden_layers=17,
-    num_attention_heads=width // 128, vocab_size=width * 125 // 8,
+    hidden_size=1536, intermediate_size=4096, num_attention_heads=12,
+    num_hidden_layers=max(1, round(7.5 * gigabytes)), vocab_size=round(12_000 * gigabytes),
 )
 with torch.device("meta"):
     model = hf.LlamaForCausalLM(config)
@@ -121,6 +120,9 @@ def main():
             if shutil.disk_usage(scratch).free < 4e9 * gigabytes:
                 raise SystemExit("There is too little free space. Pass --folder or --gigabytes.")
             compare(Path(scratch).resolve(), gigabytes, options)
+    imports = "import surefoot.cli.app, surefoot.commands.export"
+    start_up = statistics.median(measure("-c", imports)[0] for _ in range(5))
+    print(f"\nStarting Python and importing Surefoot take {start_up:.2f} s of each export.")
 
 
 if __name__ == "__main__":
