@@ -258,7 +258,8 @@ class _Item:
 
     def _as_run(self, view: View, mark: str) -> View:
         """A run's name is the item's, one character for where it lies, and its name there."""
-        self.sizes[run := f"{self._start}{mark}{view.source!s}"] = view.size
+        run = f"{self._start}{mark}{view.source!s}"
+        self.sizes[run] = view.size
         return dataclasses.replace(view, source=run)
 
     def _array(self, name: str) -> View:
