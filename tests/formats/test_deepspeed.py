@@ -136,6 +136,11 @@ def test_one_tensor_of_large_shares_takes_little_memory(tmp_path):
     finally:
         tracemalloc.stop()
     assert np.array_equal(middle, row.reshape(15, 1001, 1000)[7]) and peak < 4 * middle.nbytes
+    tied = {"shared_params": {f"copy{number}": "w0" for number in range(10_000)}}
+    edit(tmp_path / "mp_rank_00_model_states.pt", lambda state: state.update(tied))
+    with pytest.raises(surefoot.SurefootError, match="expand past the limit"):
+        len(entry.reference.open().tensors)
+    edit(tmp_path / "mp_rank_00_model_states.pt", lambda state: state.pop("shared_params"))
     with path.open("r+b") as file:
         file.seek(1_000_000)
         file.write(b"damage")

@@ -193,15 +193,14 @@ class _Reader(JoinedReader):
         if self._unloadable:
             raise RefusedError(self._unloadable, remedy=_REMEDY)
         self._require_tiling()
-        count = itertools.count()
-
-        def adopt(reader: ForeignReader, leaf: Any, keys: object) -> Any:
-            if next(count) > trees.MAX_VALUES:
-                raise trees.too_many()
-            return unjoined(reader, leaf)
+        count = 0
 
         def tree_of(reader: ForeignReader) -> Any:
-            return trees.rebuild(reader.tree.value, functools.partial(adopt, reader))
+            nonlocal count
+            # Each item is within the limit, but thousands of small ones together need not be.
+            if (count := count + _values_in(reader.tree.value)) > trees.MAX_VALUES:
+                raise trees.too_many()
+            return trees.rebuild(reader.tree.value, functools.partial(unjoined, reader))
 
         def entry(name: str) -> Any:
             if (tensor := self._tensors.get(name)) and (whole := tensor.whole):
@@ -301,6 +300,11 @@ def _info(whole: View, chunk: Chunk) -> TensorInfo:
 
 def _region(chunk: Chunk) -> slices.Region:
     return tuple(slice(start, start + n) for start, n in zip_exactly(chunk.start, chunk.shape))
+
+
+def _values_in(value: Any) -> int:
+    inner = value.values() if isinstance(value, dict) else value
+    return 1 + (sum(map(_values_in, inner)) if isinstance(value, (dict, list, tuple)) else 0)
 
 
 def _restore_optimizer(value: Any) -> None:

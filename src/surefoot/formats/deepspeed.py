@@ -19,10 +19,10 @@ from typing import Any, NamedTuple
 from surefoot._text import quoted
 from surefoot._zipping import zip_exactly
 from surefoot.codec import torch_pickles, trees, unpickling
-from surefoot.codec.dtypes import TensorInfo
+from surefoot.codec.dtypes import TensorInfo, byte_count
 from surefoot.codec.wire import MalformedError, RefusedError
 from surefoot.errors import SurefootError
-from surefoot.formats import folders, reading
+from surefoot.formats import archive, folders, reading
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.files import open_file
 from surefoot.formats.folders import FolderFormat
@@ -228,6 +228,10 @@ class _Reader(JoinedReader):
     def value(self) -> dict[Any, Any]:
         if self._unloadable:
             raise RefusedError(self._unloadable, remedy=_REMEDY)
+        # Any number of names may be tied to one tensor, and a load copies it for each.
+        infos = (each.info for each in self._weights.values() if type(each) is Joined)
+        stored = sum(self._folder.stat(name).size for name in folders.under(self._tag, self._files))
+        archive.check_expansion(sum(byte_count(*info) for info in infos), stored)
         rest = {key: each for key, each in self._state(self._model).items() if key not in _LAYOUT}
         rest = trees.rebuild(rest, functools.partial(unjoined, self._file(self._model)))
         return {
