@@ -9,10 +9,11 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
+import math
 import mmap
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Union
+from typing import Any, NamedTuple, Union, cast
 
 import numpy as np
 
@@ -29,7 +30,7 @@ from surefoot.storage.local import LocalStore
 from surefoot.storage.protocol import Buffer, Sink
 
 _REQUEST = 4 << 20  # one read, by one thread
-_SMALL = 1 << 20  # Smaller ranges share a read, and are copied out of it.
+_SMALL = 1 << 20  # Smaller ranges share a read.
 _GAP = 128 << 10  # Skipping so many bytes costs less than another read.
 # Neighbours share an allocation, which gets huge pages and so far fewer page faults. It is
 # bounded because an array that the caller keeps also keeps its neighbours' memory.
@@ -63,21 +64,23 @@ def stride() -> int:
 
 def read(store: Store, files: Files, ranges: Sequence[Placed]) -> list[Array]:
     """Each range's bytes, checked."""
-    memory = _allocate(ranges)
-    _Reading(store, files, ranges, memory, cached=False).run()
-    return memory
+    reading = _Reading(store, files, ranges, cached=False)
+    reading.run(keep=True)
+    return cast("list[Array]", [reading.targets[number] for number in range(len(ranges))])
 
 
 def read_into(
     store: Store, files: Files, ranges: Sequence[Placed], targets: Sequence[Memory]
 ) -> None:
     """Fills each target from its range, and then checks it. No two targets may overlap."""
-    _Reading(store, files, ranges, targets, cached=True).run()
+    reading = _Reading(store, files, ranges, cached=True)
+    reading.targets.update(enumerate(targets))
+    reading.run()
 
 
 def verify(store: Store, files: Files, ranges: Sequence[Placed], *, cached: bool = False) -> None:
     """Like `read`, but keeps nothing. `cached` is for bytes that will be read again."""
-    _Reading(store, files, ranges, [None] * len(ranges), cached).run()
+    _Reading(store, files, ranges, cached).run()
 
 
 def peek(store: Store, file: str, ranges: Sequence[Range]) -> list[bytes]:
@@ -134,13 +137,13 @@ class Cursor:
 class _Kind(NamedTuple):
     update: Callable[..., int]
     polynomial: int
-    stored: Callable[[int], int]
+    stored: Callable[[Any], Any]  # takes a checksum, or an array of them
 
 
 def _kind_of(placed: Placed) -> _Kind:
     if isinstance(placed, Piece):
         return _Kind(crc.crc32c, crc.CASTAGNOLI, crc.mask)
-    return _Kind(crc.crc32, crc.ZIP, int)
+    return _Kind(crc.crc32, crc.ZIP, lambda checksum: checksum)
 
 
 def _file(files: Files, shard: int) -> str:
@@ -153,41 +156,34 @@ class _Request:
     def __init__(self, shard: int, offset: int, end: int, number: int, is_part: bool) -> None:
         self.shard, self.offset, self.end = shard, offset, end
         self.numbers, self.is_part = [number], is_part
+        self.target: Memory | None = None
+        self.start = 0  # within the target
         self.sums: list[int] = []  # for each of `numbers`
 
 
 class _Reading:
-    def __init__(
-        self,
-        store: Store,
-        files: Files,
-        ranges: Sequence[Placed],
-        targets: Sequence[Memory | None],
-        cached: bool,
-    ) -> None:
-        self._store, self._files, self._ranges, self._targets = store, files, ranges, targets
+    def __init__(self, store: Store, files: Files, ranges: Sequence[Placed], cached: bool) -> None:
+        self._store, self._files, self._ranges = store, files, ranges
         self._is_cached, self._stride = cached, stride()
         self._step = max(_REQUEST, 4 * self._stride) if cached else _REQUEST
-        self._spare: list[Array] = []
         self._kind = _kind_of(ranges[0] if ranges else Range(0, 0))
+        self._spare: list[Array] = []
+        self.targets: dict[int, Memory] = {}  # by the number of a range
 
-    @functools.cached_property
-    def _is_direct(self) -> bool:
-        return not (self._is_cached or _engines.detect())
-
-    def run(self) -> None:
+    def run(self, keep: bool = False) -> None:
+        """With `keep`, it allocates the targets."""
         places = [(each.shard, each.offset) for each in self._ranges]
         numbers = sorted(range(len(places)), key=places.__getitem__)
         # The fault may have been in the read and not on the disk, so it has to show twice.
-        if (failed := self._attempt(numbers)) and (failed := self._attempt(failed)):
+        if (failed := self._attempt(numbers, keep)) and (failed := self._attempt(failed, keep)):
             raise mismatch(self._store, self._files, [self._ranges[n] for n in failed])
 
-    def _attempt(self, numbers: list[int]) -> list[int]:
+    def _attempt(self, numbers: list[int], keep: bool) -> list[int]:
         """Reads these ranges, and returns those that fail their checksums."""
-        requests, store, (_, polynomial, stored) = self._plan(numbers), self._store, self._kind
-        _threads.for_each(
-            self._carry, requests, store.read_threads, getattr(store, "most_reads", 0)
-        )
+        store, (_, polynomial, stored) = self._store, self._kind
+        requests = self._plan(numbers, keep)
+        carry = functools.partial(self._carry, keep)
+        _threads.for_each(carry, requests, store.read_threads, getattr(store, "most_reads", 0))
         sums = dict.fromkeys(numbers, 0)
         for request in requests:
             if request.is_part:
@@ -195,17 +191,17 @@ class _Reading:
                 sums[number] = crc.combine(sums[number], request.sums[0], size, polynomial)
             else:
                 sums.update(zip(request.numbers, request.sums))
-        return [n for n, found in sums.items() if self._ranges[n].crc not in (None, stored(found))]
+        found = stored(np.array(list(sums.values()), np.uint64)).tolist()
+        return [n for n, own in zip(numbers, found) if self._ranges[n].crc not in (own, None)]
 
-    def _plan(self, numbers: list[int]) -> list[_Request]:
+    def _plan(self, numbers: list[int], keep: bool) -> list[_Request]:
         requests: list[_Request] = []
-        step, last = self._step, None
+        last = None
         for number in numbers:
             each = self._ranges[number]
             shard, offset, end = each.shard, each.offset, each.offset + each.size
-            if each.size >= _SMALL:
-                cuts = range(offset, end, step)
-                requests += [_Request(shard, n, min(n + step, end), number, True) for n in cuts]
+            if each.size >= _SMALL or (not keep and number in self.targets):
+                requests.append(_Request(shard, offset, end, number, is_part=True))
                 last = None
             elif (
                 last
@@ -214,101 +210,104 @@ class _Reading:
                 and end - last.offset <= _REQUEST
             ):
                 last.numbers.append(number)
-                last.end = max(last.end, end)
+                last.end = end if end > last.end else last.end
             else:
-                requests.append(last := _Request(shard, offset, end, number, False))
-        return requests
+                requests.append(last := _Request(shard, offset, end, number, is_part=False))
+        if keep:
+            self._allocate([each for each in requests if each.is_part or self._is_solid(each)])
+        return [part for request in requests for part in self._cut(request)]
 
-    def _carry(self, request: _Request) -> None:
-        file, size = _file(self._files, request.shard), request.end - request.offset
-        if request.is_part:
-            whole, target = self._ranges[request.numbers[0]], self._targets[request.numbers[0]]
-            with _window(target, request.offset - whole.offset, size) as memory:
-                update = _no_sum if whole.crc is None else self._kind.update
-                request.sums = [self._read_part(file, request.offset, size, memory, update)]
+    def _is_solid(self, request: _Request) -> bool:
+        """Whether its ranges can stay where they are read: back to back, and each aligned."""
+        end = request.offset
+        for each in map(self._ranges.__getitem__, request.numbers):
+            # An element's width divides its range's size.
+            if each.offset != end or (end % _WIDEST and end % math.gcd(each.size, _WIDEST)):
+                return False
+            end += each.size
+        return True
+
+    def _allocate(self, requests: list[_Request]) -> None:
+        left = sum(each.end - each.offset + _PAGE for each in requests)
+        free = np.empty(0, np.uint8)
+        for request in requests:
+            size, offset = request.end - request.offset, request.offset
+            if size + _PAGE > free.size:
+                free = np.empty(max(size + _PAGE, min(left, _ALLOCATION)), np.uint8)
+            is_aligned = not (request.is_part and offset % _WIDEST)
+            start = self._start_in(free, offset if is_aligned else 0, size)
+            request.target, free = free[start : start + size], free[start + size :]
+            left -= size + _PAGE
+            if request.is_part:
+                self.targets[request.numbers[0]] = request.target
+
+    def _start_in(self, memory: Array, offset: int, size: int) -> int:
+        """A disk fills memory directly only if it lies in a page as the bytes do in their file.
+
+        Bytes that are read twice, or by several workers, are better off with the page cache.
+        """
+        shift = 64 if size >= _SMALL and (self._is_cached or _engines.detect()) else 0
+        return int(offset + shift - memory.ctypes.data) % _PAGE
+
+    def _cut(self, whole: _Request) -> Iterator[_Request]:
+        if not whole.is_part:
+            yield whole
             return
-        with self._scratch(size, request.offset) as shared:
-            fill(self._store, file, request.offset, shared.data)
-            for number in request.numbers:
-                each, target = self._ranges[number], self._targets[number]
-                start = each.offset - request.offset
-                raw = shared[start : start + each.size]
-                request.sums.append(self._kind.update(raw.data))
-                if isinstance(target, np.ndarray):
-                    target[:] = raw
-                elif target is not None:
-                    with target.window(0, each.size) as memory:
-                        memory[:] = raw
+        for offset in range(whole.offset, whole.end, self._step):
+            end = min(offset + self._step, whole.end)
+            part = _Request(whole.shard, offset, end, whole.numbers[0], is_part=True)
+            part.target, part.start = self.targets.get(whole.numbers[0]), offset - whole.offset
+            yield part
 
-    def _read_part(
-        self, file: str, offset: int, size: int, memory: Array | None, update: Callable[..., int]
-    ) -> int:
-        """Returns the checksum. Without `memory`, the bytes are not kept."""
+    def _carry(self, keep: bool, request: _Request) -> None:
+        file, first = _file(self._files, request.shard), request.offset
+        with self._memory_for(request) as memory:
+            if request.is_part:
+                request.sums = [self._read_part(file, request, memory.data)]
+                return
+            fill(self._store, file, first, memory.data)
+            wanted = map(self._ranges.__getitem__, request.numbers)
+            raws = [memory[(start := each.offset - first) : start + each.size] for each in wanted]
+            request.sums = list(map(self._kind.update, raws))
+            if keep:
+                kept = map(np.copy, raws) if request.target is None else raws
+                self.targets.update(zip(request.numbers, kept))
+
+    def _read_part(self, file: str, request: _Request, view: memoryview) -> int:
+        """Returns its checksum."""
         checksum, store, stride = 0, self._store, self._stride
 
-        def strides(view: memoryview) -> Iterator[memoryview]:
+        def strides() -> Iterator[memoryview]:
             nonlocal checksum
-            for done in range(0, size, stride):
-                start = 0 if memory is None else done
-                yield (part := view[start : start + min(stride, size - done)])
-                checksum = update(part, checksum)
+            for done in range(0, len(view), stride):
+                start = 0 if request.target is None else done
+                yield (part := view[start : start + min(stride, len(view) - done)])
+                checksum = self._kind.update(part, checksum)
 
-        with self._scratch(size if memory is None else 0, offset) as scratch:
-            view = (scratch if memory is None else memory).data
-            along = self._is_cached and isinstance(store, LocalStore) and store.read_along
-            if along and along(file, offset, lambda: strides(view)):
-                return checksum
-            fill(store, file, offset, view)
-            return update(view, 0)
+        along = self._is_cached and isinstance(store, LocalStore) and store.read_along
+        if along and along(file, request.offset, strides):
+            return checksum
+        fill(store, file, request.offset, view)
+        return 0 if self._ranges[request.numbers[0]].crc is None else self._kind.update(view)
 
     @contextlib.contextmanager
-    def _scratch(self, size: int, offset: int) -> Iterator[Array]:
-        """Mapped, since the allocator would keep a few such buffers for every thread, for good."""
-        if size < _GAP:
+    def _memory_for(self, request: _Request) -> Iterator[Array]:
+        target, start, size = request.target, request.start, request.end - request.offset
+        if isinstance(target, np.ndarray):
+            yield target[start : start + size]
+        elif target is not None:
+            with target.window(start, size) as memory:
+                yield memory
+        elif size < _GAP:
             yield np.empty(size, np.uint8)
-            return
-        try:
-            memory = self._spare.pop()
-        except IndexError:
-            memory = np.frombuffer(mmap.mmap(-1, self._step + _PAGE), np.uint8)
-        # Memory that is out of step with the file's pages is filled through the cache.
-        start = (offset + (0 if self._is_direct else 64)) % _PAGE
-        yield memory[start : start + size]
-        self._spare.append(memory)
-
-
-def _no_sum(data: memoryview, checksum: int) -> int:
-    return 0
-
-
-def _window(
-    target: Memory | None, start: int, size: int
-) -> contextlib.AbstractContextManager[Array | None]:
-    if target is None or isinstance(target, np.ndarray):
-        return contextlib.nullcontext(None if target is None else target[start : start + size])
-    return target.window(start, size)
-
-
-def _allocate(ranges: Sequence[Placed]) -> list[Array]:
-    """A large range is placed in a page as it is in the file, so that a disk can fill it directly.
-
-    Workers that read much the same are better off with the page cache.
-    """
-    found: list[Array] = []
-    sizes = [each.size for each in ranges]
-    is_direct = max(sizes, default=0) >= _SMALL and not _engines.detect()
-    left = sum([size + (_PAGE if size >= _SMALL else _WIDEST) for size in sizes])
-    block, address, end = np.empty(0, np.uint8), 0, 0
-    for each, size in zip(ranges, sizes):
-        unit = _PAGE if size >= _SMALL else _WIDEST
-        if end + unit + size > block.size:
-            block = np.empty(max(unit + size, min(left, _ALLOCATION)), np.uint8)
-            address, end = block.ctypes.data, 0
-        place = each.offset if is_direct and not each.offset % _WIDEST else 0
-        start = end + (place - address - end) % unit
-        end, left = start + size, left - unit - size
-        found.append(block[start:end])
-    return found
+        else:
+            try:
+                memory = self._spare.pop()
+            except IndexError:  # Mapped, since the allocator would keep some for every thread.
+                memory = np.frombuffer(mmap.mmap(-1, self._step + _PAGE), np.uint8)
+            start = self._start_in(memory, request.offset, size)
+            yield memory[start : start + size]
+            self._spare.append(memory)
 
 
 class Outgoing(NamedTuple):
