@@ -236,7 +236,7 @@ class BundleReader:
                 if (both := slices.overlap(region, box)) is not None:
                     part = piece._replace(shape=slices.shape_of(both))
                     raw = cursor.take(dtypes.byte_count(dtype, part.shape))
-                    values = _typed(raw, part, self.contents.big_endian)
+                    [values] = _typed([raw], [part], self.contents.big_endian)
                     parts.append((slices.within(both, box), values))
             info = dtypes.TensorInfo(dtype, slices.shape_of(box))
             yield reading.assemble(name, parts, info).reshape(-1)
@@ -296,7 +296,7 @@ def read_pieces(
     fixed = [piece for piece in pieces if dtypes.BY_NAME[piece.dtype].width]
     if keep:
         raws = ranges.read(store, files, fixed)
-        values = {piece: _typed(raw, piece, big_endian) for piece, raw in zip(fixed, raws)}
+        values = dict(zip(fixed, _typed(raws, fixed, big_endian)))
     else:
         ranges.verify(store, files, fixed, cached=cached)
     for piece in pieces if len(fixed) < len(pieces) else ():
@@ -307,15 +307,19 @@ def read_pieces(
     return values
 
 
-def _typed(raw: Array, piece: Piece, big_endian: bool) -> Array:
-    if big_endian:
-        unit = dtypes.BY_NAME[piece.dtype].width // (2 if "complex" in piece.dtype else 1)
-        raw.view(f"u{unit}").byteswap(inplace=True)
-    try:
-        return np.ndarray(piece.shape, dtypes.numpy_dtype(piece.dtype), raw)
-    except ValueError as error:
-        reason = f"NumPy cannot hold {quoted(piece.name)}: {error}. Upgrade NumPy."
-        raise SurefootError(reason) from None
+def _typed(raws: list[Array], pieces: list[Piece], big_endian: bool) -> list[Array]:
+    types = {name: dtypes.numpy_dtype(name) for name in {piece.dtype for piece in pieces}}
+    arrays = []
+    for raw, piece in zip(raws, pieces):
+        if big_endian:
+            unit = dtypes.BY_NAME[piece.dtype].width // (2 if "complex" in piece.dtype else 1)
+            raw.view(f"u{unit}").byteswap(inplace=True)
+        try:
+            arrays.append(np.ndarray(piece.shape, types[piece.dtype], raw))
+        except ValueError as error:
+            reason = f"NumPy cannot hold {quoted(piece.name)}: {error}. Upgrade NumPy."
+            raise SurefootError(reason) from None
+    return arrays
 
 
 def _strings(store: Store, files: Sequence[str], piece: Piece, big_endian: bool) -> Array:

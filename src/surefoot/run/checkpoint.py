@@ -184,7 +184,9 @@ def restore(reference: Reference, into: Any, options: Options, worker: Worker | 
         reader = reference.open()
         if sum(math.prod(info.shape) for info in reader.tensors.values()) > _BRIEF_ELEMENTS:
             quiet.close()
-        return state.restore(reader, into, worker, options)
+        result = state.restore(reader, into, worker, options)
+        del reader  # The collector would go through all that it holds.
+        return result
 
 
 def plain_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:

@@ -95,7 +95,8 @@ class Plan:
             self._flush()
             return result
         finally:
-            arrays.clear()  # The steps and the plan form a cycle, which would keep these in memory.
+            arrays.clear()
+            del self._root  # The steps and the plan form a cycle, which only the collector frees.
 
     def _flush(self) -> None:
         if self._stream:
