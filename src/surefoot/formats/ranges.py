@@ -138,12 +138,13 @@ class _Kind(NamedTuple):
     update: Callable[..., int]
     polynomial: int
     stored: Callable[[Any], Any]  # takes a checksum, or an array of them
+    gap: int  # A shared read may skip so many bytes.
 
 
 def _kind_of(placed: Placed) -> _Kind:
     if isinstance(placed, Piece):
-        return _Kind(crc.crc32c, crc.CASTAGNOLI, crc.mask)
-    return _Kind(crc.crc32, crc.ZIP, lambda checksum: checksum)
+        return _Kind(crc.crc32c, crc.CASTAGNOLI, crc.mask, 0)  # Between pieces lie only pieces.
+    return _Kind(crc.crc32, crc.ZIP, lambda checksum: checksum, _GAP)
 
 
 def _file(files: Files, shard: int) -> str:
@@ -180,7 +181,7 @@ class _Reading:
 
     def _attempt(self, numbers: list[int], keep: bool) -> list[int]:
         """Reads these ranges, and returns those that fail their checksums."""
-        store, (_, polynomial, stored) = self._store, self._kind
+        store, (_, polynomial, stored, _) = self._store, self._kind
         requests = self._plan(numbers, keep)
         carry = functools.partial(self._carry, keep)
         _threads.for_each(carry, requests, store.read_threads, getattr(store, "most_reads", 0))
@@ -196,7 +197,7 @@ class _Reading:
 
     def _plan(self, numbers: list[int], keep: bool) -> list[_Request]:
         requests: list[_Request] = []
-        last = None
+        last, gap = None, self._kind.gap
         for number in numbers:
             each = self._ranges[number]
             shard, offset, end = each.shard, each.offset, each.offset + each.size
@@ -206,7 +207,7 @@ class _Reading:
             elif (
                 last
                 and last.shard == shard
-                and offset - last.end <= _GAP
+                and offset - last.end <= gap
                 and end - last.offset <= _REQUEST
             ):
                 last.numbers.append(number)

@@ -149,9 +149,12 @@ class DirectFile(PlainFile):
     def _begin(self) -> None:
         self._begun = True
         # A file system in memory has no cache to pass by, so the blocks would be a second copy.
-        if not _reserve(self._descriptor, self._size) or _is_in_memory(self._descriptor):
+        if _is_in_memory(self._descriptor):
+            # There, reserving adds a tenth to the time, and is only for when room may run out.
+            if (_free_bytes(self._descriptor) or 0) < self._size * _threads.cores():
+                _reserve(self._descriptor, self._size)
             return
-        if not _set_direct(self._descriptor, True):
+        if not (_reserve(self._descriptor, self._size) and _set_direct(self._descriptor, True)):
             return
         memory = _memory(self._block_size * _BLOCKS)
         for start in range(0, len(memory), self._block_size):
