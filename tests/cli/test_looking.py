@@ -12,8 +12,7 @@ from support.runs import data_of, flip, index_of, state_at, train
 import surefoot
 from surefoot.catalog import copy
 from surefoot.cli import output
-from surefoot.codec import manifest
-from surefoot.formats import blocks
+from surefoot.codec import blocks, manifest
 
 pytestmark = pytest.mark.portable
 

@@ -17,8 +17,8 @@ import torch
 import surefoot
 from surefoot._zipping import zip_exactly
 from surefoot.catalog.locating import resolve
+from surefoot.codec import blocks
 from surefoot.codec.trees import StandIn
-from surefoot.formats import blocks
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

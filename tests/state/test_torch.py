@@ -415,6 +415,78 @@ def test_cuda_copies_on_a_simulated_stream(monkeypatch):
     assert pins == []
 
 
+@pytest.fixture
+def simulated_cuda(monkeypatch):
+    """Every tensor claims to be on a GPU. Gives the waits, pinned sizes and copies, in order."""
+    events, current = [], threading.local()
+    real_empty, real_copy = torch.empty, torch.Tensor.copy_
+
+    class Stream:
+        def __init__(self, device=None):
+            self.device, self.thread = device, threading.get_ident()
+
+        def synchronize(self):
+            events.append(("wait", self))
+
+    @contextlib.contextmanager
+    def use(stream):
+        current.stream = stream
+        yield
+        current.stream = None
+
+    def empty(size, pin_memory=False, **options):
+        events.extend([("pin", size)] * pin_memory)
+        return real_empty(size, **options)
+
+    def copy_(target, source, non_blocking=False):
+        is_own = current.stream is not callers and current.stream.thread == threading.get_ident()
+        events.append(("copy", "own" if is_own and not non_blocking else "caller's"))
+        return real_copy(target, source)
+
+    callers = Stream()
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(torch.Tensor, "copy_", copy_)
+    monkeypatch.setattr(torch, "empty", empty)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: callers)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: events.append(("wait", "device")))
+    monkeypatch.setattr(torch.cuda, "Stream", Stream)
+    monkeypatch.setattr(torch.cuda, "stream", use)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch._C, "_host_emptyCache", lambda: None, raising=False)
+    return events
+
+
+def test_each_thread_waits_and_then_copies_on_its_own_simulated_stream(tmp_path, simulated_cuda):
+    def assert_used_well():
+        assert simulated_cuda[0][0] == "wait"
+        assert {how for event, how in simulated_cuda if event == "copy"} == {"own"}
+        assert 0 < max(size for event, size in simulated_cuda if event == "pin") <= 16 << 20
+        simulated_cuda.clear()
+
+    state = {"w": torch.randn(9_000_001), "b": torch.randn(1000, 1001).bfloat16()}
+    target = {"w": nn.Parameter(torch.zeros(9_000_001))}
+    with torch.inference_mode():
+        target["b"] = torch.zeros_like(state["b"])
+    with surefoot.Run(tmp_path, background=False) as run:
+        run.save(1, state)
+    assert_used_well()
+    surefoot.load(tmp_path, target)
+    assert_used_well()
+    assert all(map(torch.equal, state.values(), target.values()))
+
+
+def test_a_simulated_snapshot_pins_what_it_needs_and_pins_it_once(tmp_path, simulated_cuda):
+    state = [torch.randn(size) for size in (1 << 24, 300_000, 7)]
+    with surefoot.Run(tmp_path) as run:
+        for step in (1, 2):
+            run.save(step, state).result()
+    # PyTorch rounds each allocation up to a power of two.
+    pinned = sum(1 << (n - 1).bit_length() for event, n in simulated_cuda if event == "pin")
+    assert 1 <= pinned / sum(tensor.nbytes for tensor in state) < 1.02
+    assert all(map(np.array_equal, surefoot.load(tmp_path), [each.numpy() for each in state]))
+
+
 def test_tensors_on_a_simulated_mps_device_are_copied_by_one_thread(monkeypatch):
     threads, to_host = set(), torch.Tensor.cpu
 

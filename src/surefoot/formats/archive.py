@@ -1,4 +1,4 @@
-"""A zip file on any store. `zipfile` reads its directory, and `spans` reads its members."""
+"""A zip file on any store. `zipfile` reads its directory, and `ranges` reads its members."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from surefoot.codec import crc
 from surefoot.codec.dtypes import Array
 from surefoot.codec.wire import MalformedError, RefusedError
 from surefoot.errors import DamagedError, SurefootError
-from surefoot.formats import spans
+from surefoot.formats import ranges
+from surefoot.formats.ranges import Range
 from surefoot.formats.reading import explained, twice
-from surefoot.formats.spans import Span
 from surefoot.storage import Store
 
 MAGIC = b"PK\x03\x04"
@@ -78,7 +78,7 @@ class Archive:
     def read(self, names: Sequence[str]) -> list[Array]:
         """Each member's bytes, checked."""
         whole = [name for name in names if not self._is_streamed(name)]
-        found = dict(zip_exactly(whole, spans.read(self.store, self.file, self.spans(whole))))
+        found = dict(zip_exactly(whole, ranges.read(self.store, self.file, self.spans(whole))))
         return [
             self._inflate(name, found.pop(name, None))
             if self.members[name].is_deflated
@@ -101,7 +101,7 @@ class Archive:
             for span in self.spans(names)
         ]
         heads = []
-        for name, raw in zip_exactly(names, spans.peek(self.store, self.file, starts)):
+        for name, raw in zip_exactly(names, ranges.peek(self.store, self.file, starts)):
             with self._inflating(name):
                 is_deflated = self.members[name].is_deflated
                 head = zlib.decompressobj(-15).decompress(raw, size) if is_deflated else raw
@@ -110,28 +110,28 @@ class Archive:
 
     def chunks(self, name: str) -> Iterator[Array]:
         """A member in bounded pieces. None is to be trusted until the last has come."""
-        pieces = spans.chunks(self.store, self.file, self.spans([name])[0])
+        pieces = ranges.chunks(self.store, self.file, self.spans([name])[0])
         return self._inflated(name, pieces) if self.members[name].is_deflated else pieces
 
     def verify(self) -> None:
         """Reads every member in bounded memory, and checks it."""
         self._locate(self.members)
         stored = [name for name, member in self.members.items() if not member.is_deflated]
-        spans.verify(self.store, self.file, self.spans(stored))
+        ranges.verify(self.store, self.file, self.spans(stored))
         deflated = [name for name, member in self.members.items() if member.is_deflated]
         for start in range(0, len(deflated), _BATCH):
             batch = deflated[start : start + _BATCH]
             small = [name for name in batch if not self._is_streamed(name)]
-            packed = spans.read(self.store, self.file, self.spans(small))
+            packed = ranges.read(self.store, self.file, self.spans(small))
             found = dict(zip_exactly(small, packed))
             for name in batch:
                 self._inflate(name, found.get(name), keep=False)
 
-    def span(self, name: str) -> Span | None:
+    def span(self, name: str) -> Range | None:
         """None for a member that is deflated."""
         return None if self.members[name].is_deflated else self.spans([name])[0]
 
-    def spans(self, names: Sequence[str]) -> list[Span]:
+    def spans(self, names: Sequence[str]) -> list[Range]:
         """Where each member's bytes lie. Those of a deflated one have no checksum as they are."""
         self._locate(names)
         found = []
@@ -139,7 +139,7 @@ class Archive:
             member = self.members[name]
             checksum = member.crc if member.crc and not member.is_deflated else None
             what = f"member {name!r}"
-            found.append(spans.Span(self._offsets[name], member.packed_size, checksum, what))
+            found.append(ranges.Range(self._offsets[name], member.packed_size, checksum, what))
         return found
 
     def _directory(self) -> dict[str, Member]:
@@ -169,8 +169,8 @@ class Archive:
             if not (names := [name for name in names if name not in self._offsets]):
                 return
             members = [self.members[name] for name in names]
-            places = [Span(each.start, _HEADER.size + len(each.raw_name)) for each in members]
-            headers = spans.peek(self.store, self.file, places)
+            places = [Range(each.start, _HEADER.size + len(each.raw_name)) for each in members]
+            headers = ranges.peek(self.store, self.file, places)
             for name, member, header in zip_exactly(names, members, headers):
                 magic, name_size, extras_size = _HEADER.unpack_from(header)
                 offset = member.start + _HEADER.size + name_size + extras_size
@@ -281,7 +281,7 @@ class _File(io.RawIOBase):
     def _fetch(self, offset: int, size: int) -> bytes:
         data = bytearray(size)
         try:
-            spans.fill(self._archive.store, self._archive.file, offset, memoryview(data))
+            ranges.fill(self._archive.store, self._archive.file, offset, memoryview(data))
         except SurefootError as error:
             raise _Passing(error) from None
         return bytes(data)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from surefoot._text import quoted
-from surefoot.codec import bundle, dtypes, manifest, slices, strings
+from surefoot.codec import blocks, bundle, dtypes, manifest, slices, strings
 from surefoot.codec.bundle import Piece
 from surefoot.codec.dtypes import Array
 from surefoot.codec.manifest import Manifest
@@ -21,7 +21,7 @@ from surefoot.codec.table import Table
 from surefoot.codec.tensors import Memory, Window
 from surefoot.codec.wire import MalformedError
 from surefoot.errors import SurefootError
-from surefoot.formats import blocks, ranges, reading
+from surefoot.formats import ranges, reading
 from surefoot.formats.base import Format, Listing, Reader, Reference
 from surefoot.storage import Store, find, outages
 

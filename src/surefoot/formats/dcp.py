@@ -21,7 +21,7 @@ from surefoot.codec.dcp_metadata import Chunk, Item, Tensor
 from surefoot.codec.dtypes import TensorInfo
 from surefoot.codec.views import View
 from surefoot.codec.wire import MalformedError, RefusedError
-from surefoot.formats import archive, folders, pytorch, reading, spans
+from surefoot.formats import archive, folders, pytorch, ranges, reading
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.files import open_file
 from surefoot.formats.folders import FolderFormat
@@ -285,7 +285,7 @@ class _Reader(JoinedReader):
                 if item in expected:
                     self._open_chunk(zipped, expected[item])
             else:
-                spans.verify(self._folder, item.file, [spans.Span(item.offset, item.size)])
+                ranges.verify(self._folder, item.file, [ranges.Range(item.offset, item.size)])
 
         _threads.for_each(check, self._items, self._store.read_threads)
         if self._rest:

@@ -18,7 +18,7 @@ from surefoot.codec.dtypes import Array
 from surefoot.codec.views import View
 from surefoot.codec.wire import MalformedError, RefusedError, UnknownFormatError
 from surefoot.errors import SurefootError
-from surefoot.formats import foreign, spans
+from surefoot.formats import foreign, ranges
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.foreign import FileFormat, ForeignReader, Sample, Summary
 from surefoot.formats.reading import explained, twice
@@ -90,7 +90,7 @@ class _Parser:
     def __init__(self, store: Store, file: str) -> None:
         self._msgpack = extras.library("msgpack")
         self._store, self._file, self.size = store, file, store.stat(file).size
-        self.places: dict[str, spans.Span] = {}
+        self.places: dict[str, ranges.Range] = {}
         self.joined: dict[str, list[str]] = {}  # Flax cuts an array of over 1 GiB into chunks.
         self._position = self._count = self._window_start = 0
         self._window, self._is_looking = b"", False
@@ -217,7 +217,7 @@ class _Parser:
         view = views.of_type_name(run := str(len(self.places)), name, tuple(shape))
         if self._length() != view.size:
             raise ValueError
-        self.places[run] = spans.Span(self._position, view.size)
+        self.places[run] = ranges.Range(self._position, view.size)
         self._position += view.size
         return view
 

@@ -10,11 +10,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from surefoot._text import quoted
+from surefoot.codec import blocks
 from surefoot.codec.dtypes import Array, TensorInfo, byte_count
 from surefoot.codec.manifest import Manifest
 from surefoot.codec.trees import Plain
 from surefoot.errors import NotFoundError, PathError, SurefootError
-from surefoot.formats import blocks, reading
+from surefoot.formats import reading
 from surefoot.formats.base import Format, Listing, Reference
 from surefoot.storage import Store, read_bytes
 

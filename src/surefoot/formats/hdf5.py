@@ -16,7 +16,7 @@ from surefoot.codec import extras, hdf5, trees, views
 from surefoot.codec.dtypes import Array
 from surefoot.codec.wire import MalformedError, RefusedError
 from surefoot.errors import SurefootError
-from surefoot.formats import archive, reading, spans
+from surefoot.formats import archive, ranges, reading
 from surefoot.formats.base import Reference
 from surefoot.formats.foreign import Deferred, FileFormat, ForeignReader, Sample, Summary
 from surefoot.formats.viewing import ViewReader
@@ -60,7 +60,9 @@ class _Reader(Deferred):
         return Contents(self.reference, self._read, self._size)
 
     def verify(self, copy: Store | None = None) -> None:
-        spans.verify(self.reference.store, self.reference.index_file, [spans.Span(0, self._size)])
+        ranges.verify(
+            self.reference.store, self.reference.index_file, [ranges.Range(0, self._size)]
+        )
 
 
 class Contents(ViewReader):

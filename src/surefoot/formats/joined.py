@@ -15,11 +15,10 @@ import numpy as np
 from surefoot import _threads
 from surefoot._text import byte_size, printable
 from surefoot._zipping import zip_exactly
-from surefoot.codec import slices, trees
+from surefoot.codec import blocks, slices, trees
 from surefoot.codec.dtypes import Array, TensorInfo, numpy_dtype
 from surefoot.codec.slices import Region
 from surefoot.codec.wire import RefusedError
-from surefoot.formats import blocks
 from surefoot.formats.foreign import ForeignReader
 from surefoot.formats.reading import explained, known_names
 from surefoot.formats.viewing import MAX_NAMES

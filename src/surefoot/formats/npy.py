@@ -14,7 +14,7 @@ from surefoot._text import byte_size
 from surefoot._zipping import zip_exactly
 from surefoot.codec import pickles, unpickling, views
 from surefoot.codec.wire import MalformedError, RefusedError
-from surefoot.formats import archive, spans
+from surefoot.formats import archive, ranges
 from surefoot.formats.archive import Archive
 from surefoot.formats.base import Reference
 from surefoot.formats.foreign import VAGUE_SUFFIXES, FileFormat, ForeignReader, Sample, Summary
@@ -44,10 +44,10 @@ class NpyFormat(FileFormat):
 
         def attempt() -> ForeignReader:
             size = store.stat(file).size
-            runs = PlainRuns(store, file, size, {"": spans.Span(0, size)})
+            runs = PlainRuns(store, file, size, {"": ranges.Range(0, size)})
 
             def head(count: int) -> bytes:
-                return spans.read(store, file, [spans.Span(0, min(size, count))])[0].tobytes()
+                return ranges.read(store, file, [ranges.Range(0, min(size, count))])[0].tobytes()
 
             value = _Arrays(runs).value("", head(_USUAL_HEADER), head)
             return _Reader(reference, runs, value, "NumPy .npy", False)

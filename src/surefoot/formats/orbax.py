@@ -24,7 +24,7 @@ from surefoot.codec.dtypes import Array
 from surefoot.codec.views import View
 from surefoot.codec.wire import MalformedError, RefusedError
 from surefoot.errors import SurefootError
-from surefoot.formats import archive, flax, folders, foreign, reading, spans
+from surefoot.formats import archive, flax, folders, foreign, ranges, reading
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.folders import FolderFormat, subfolders, under
 from surefoot.formats.foreign import Deferred, ForeignReader, Summary
@@ -413,7 +413,7 @@ class _Reader(Deferred):
         for name in folder.names:
             if posixpath.basename(name) == _MANIFEST:
                 folder.database(name, every_version=True)
-            spans.verify(folder.store, folder.file(name), [spans.Span(0, folder.size(name))])
+            ranges.verify(folder.store, folder.file(name), [ranges.Range(0, folder.size(name))])
         for item in self._items.values():
             for name in item.layouts:
                 collections.deque(item.decoded(name), 0)

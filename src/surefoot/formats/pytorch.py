@@ -15,7 +15,7 @@ from surefoot.codec import crc, pickles, torch_pickles, unpickling
 from surefoot.codec.dtypes import BY_NAME, Array
 from surefoot.codec.wire import MalformedError, RefusedError
 from surefoot.errors import SurefootError
-from surefoot.formats import archive, metrics, spans
+from surefoot.formats import archive, metrics, ranges
 from surefoot.formats.archive import Archive
 from surefoot.formats.base import Reference
 from surefoot.formats.foreign import (
@@ -157,7 +157,7 @@ def _open_older(reference: Reference, size: int) -> ForeignReader:
                 raise MalformedError(f"it is cut short at {size:,} bytes, in its pickle") from None
             pickles.check_size(len(data) + 1, size)
             wanted = min(size, pickles.MAX_SIZE, max(_FIRST_READ, 8 * len(data)))
-            data = spans.read(store, file, [spans.Span(0, wanted)])[0].tobytes()
+            data = ranges.read(store, file, [ranges.Range(0, wanted)])[0].tobytes()
     _, version, _, state, keys = found
     if version.value != 1001 or type(keys.value) is not list:
         raise MalformedError("its header is malformed")
@@ -176,12 +176,12 @@ class _Storages(PlainRuns):
     ) -> None:
         places = {}
         for storage in storages:
-            places[storage.key] = spans.Span(start + _COUNT, storage.size)
+            places[storage.key] = ranges.Range(start + _COUNT, storage.size)
             start += _COUNT + storage.size
         super().__init__(store, file, size, places)
         self._counts = {storage.key: storage.size // storage.width for storage in storages}
 
-    def span(self, name: str) -> spans.Span:
+    def span(self, name: str) -> ranges.Range:
         self._check_counts([name])
         return super().span(name)
 
@@ -202,8 +202,8 @@ class _Storages(PlainRuns):
         for key in keys:
             expected = crc.crc32(self._counts[key].to_bytes(_COUNT, "little"))
             what = f"the length of storage {quoted(key)}"
-            places.append(spans.Span(self._places[key].offset - _COUNT, _COUNT, expected, what))
-        spans.verify(self._store, self._file, places)
+            places.append(ranges.Range(self._places[key].offset - _COUNT, _COUNT, expected, what))
+        ranges.verify(self._store, self._file, places)
 
 
 class TorchReader(ViewReader):

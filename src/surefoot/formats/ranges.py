@@ -330,7 +330,8 @@ def write(store: Store, files: Sequence[Outgoing], *, threaded: bool = True) -> 
         with _noting(failures), store.create(each.file, each.size) as sink:
             _relay(each.ranges, sink, 2 if is_shared else 1, failures)
 
-    _threads.for_each(write_file, files, len(files) if threaded else 1)
+    with _noting(failures):
+        _threads.for_each(write_file, files, len(files) if threaded else 1)
 
 
 def _relay(

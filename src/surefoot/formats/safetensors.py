@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator
 from surefoot._logging import log
 from surefoot._text import quoted
 from surefoot._zipping import zip_exactly
-from surefoot.codec import dtypes, safetensors
+from surefoot.codec import blocks, dtypes, safetensors
 from surefoot.codec.dtypes import Array
 from surefoot.codec.safetensors import LENGTH_BYTES, MAX_HEADER
 from surefoot.codec.trees import Plain, Slot
 from surefoot.codec.wire import MalformedError
-from surefoot.formats import blocks, reading, spans
+from surefoot.formats import ranges, reading
 from surefoot.formats.base import Reference
 from surefoot.formats.foreign import FileFormat, ForeignReader, Sample, Summary, recorded_step
 from surefoot.storage import Store, read_bytes
@@ -67,24 +67,24 @@ class _Reader(ForeignReader):
             log.warning(
                 "The tensors of type %s in %s are given as bytes.", types, quoted(self.path)
             )
-        memory = spans.read(self._store, self._file, list(map(self._span, wanted)))
+        memory = ranges.read(self._store, self._file, list(map(self._span, wanted)))
         return {
             name: self._typed(name, raw).reshape(self.tensors[name].shape)
             for name, raw in zip_exactly(wanted, memory)
         }
 
     def verify(self, copy: Store | None = None) -> None:
-        spans.verify(self._store, self._file, [spans.Span(0, self._size)])
+        ranges.verify(self._store, self._file, [ranges.Range(0, self._size)])
 
     def blocks(self, name: str) -> Iterator[Array]:
         (dtype, shape), offset = self.tensors[name], self._span(name).offset
         for count in blocks.sizes(shape):
-            span = spans.Span(offset, dtypes.byte_count(dtype, (count,)))
-            yield self._typed(name, *spans.read(self._store, self._file, [span]))
+            span = ranges.Range(offset, dtypes.byte_count(dtype, (count,)))
+            yield self._typed(name, *ranges.read(self._store, self._file, [span]))
             offset += span.size
 
-    def _span(self, name: str) -> spans.Span:
-        return spans.Span(self._start + self._placed[name].offset, self._placed[name].size)
+    def _span(self, name: str) -> ranges.Range:
+        return ranges.Range(self._start + self._placed[name].offset, self._placed[name].size)
 
     def _typed(self, name: str, raw: Array) -> Array:
         return raw.view(dtypes.numpy_dtype(self.tensors[name].dtype))

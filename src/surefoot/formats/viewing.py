@@ -12,11 +12,11 @@ import numpy as np
 
 from surefoot._text import byte_size, printable, quoted
 from surefoot._zipping import zip_exactly
-from surefoot.codec import trees
+from surefoot.codec import blocks, trees
 from surefoot.codec.dtypes import Array, byte_count
 from surefoot.codec.views import View
 from surefoot.codec.wire import MalformedError, RefusedError
-from surefoot.formats import archive, blocks, spans
+from surefoot.formats import archive, ranges
 from surefoot.formats.base import Reference
 from surefoot.formats.foreign import ForeignReader, recorded_step
 from surefoot.formats.reading import explained, known_names
@@ -35,7 +35,7 @@ class Runs(Protocol):
     @property
     def sizes(self) -> Mapping[str, int]: ...
 
-    def span(self, name: str) -> spans.Span | None:
+    def span(self, name: str) -> ranges.Range | None:
         """None for a run that is compressed."""
 
     def read(self, names: Sequence[str]) -> list[Array]: ...
@@ -48,23 +48,23 @@ class Runs(Protocol):
 class PlainRuns:
     """Runs that lie in a file as they are, with no checksum."""
 
-    def __init__(self, store: Store, file: str, size: int, places: dict[str, spans.Span]) -> None:
+    def __init__(self, store: Store, file: str, size: int, places: dict[str, ranges.Range]) -> None:
         self._store, self._file, self.size, self._places = store, file, size, places
         self.sizes = {name: span.size for name, span in places.items()}
         if (needed := max((s.offset + s.size for s in places.values()), default=0)) > size:
             raise MalformedError(f"it is cut short at {size:,} of {needed:,} bytes")
 
-    def span(self, name: str) -> spans.Span:
+    def span(self, name: str) -> ranges.Range:
         return self._places[name]
 
     def read(self, names: Sequence[str]) -> list[Array]:
-        return spans.read(self._store, self._file, [self._places[name] for name in names])
+        return ranges.read(self._store, self._file, [self._places[name] for name in names])
 
     def chunks(self, name: str) -> Iterator[Array]:
-        return spans.chunks(self._store, self._file, self._places[name])
+        return ranges.chunks(self._store, self._file, self._places[name])
 
     def verify(self) -> None:
-        spans.verify(self._store, self._file, [spans.Span(0, self.size)])
+        ranges.verify(self._store, self._file, [ranges.Range(0, self.size)])
 
 
 class ViewReader(ForeignReader):
@@ -119,7 +119,7 @@ class ViewReader(ForeignReader):
                     users[view.source].append(name)
             for run in [run for run in users if self._is_mostly_unwanted(run, users[run])]:
                 parts = {name: self._part(self._views[name]) for name in users.pop(run)}
-                raws = spans.read(self._store, self._file, list(parts.values()))
+                raws = ranges.read(self._store, self._file, list(parts.values()))
                 for name, raw in zip_exactly(parts, raws):
                     arrays[name] = self._views[name].array(raw, True)
             raws = self._runs.read(list(users))
@@ -138,7 +138,7 @@ class ViewReader(ForeignReader):
             yield from super().blocks(name)
             return
         if self._is_mostly_unwanted(view.source, [name]):
-            stream = _Stream(spans.chunks(self._store, self._file, self._part(view)))
+            stream = _Stream(ranges.chunks(self._store, self._file, self._part(view)))
         else:
             stream = _Stream(self._runs.chunks(view.source))
             stream.skip(view.offset)
@@ -155,15 +155,15 @@ class ViewReader(ForeignReader):
             return False
         return self._runs.span(run) is not None
 
-    def _part(self, view: View) -> spans.Span:
+    def _part(self, view: View) -> ranges.Range:
         """Where a view lies. Its run is checked only once, since it may hold a whole model."""
         assert isinstance(view.source, str)
         whole = self._runs.span(view.source)
         assert whole is not None
         if whole.crc is not None and view.source not in self._checked:
-            spans.verify(self._store, self._file, [whole])
+            ranges.verify(self._store, self._file, [whole])
             self._checked.add(view.source)
-        return spans.Span(whole.offset + view.offset, view.extent)
+        return ranges.Range(whole.offset + view.offset, view.extent)
 
     def _place(self, leaf: Any, keys: tuple[Any, ...]) -> Any:
         if type(leaf) is not View:

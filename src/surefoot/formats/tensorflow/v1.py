@@ -8,12 +8,12 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 
 from surefoot._text import quoted
-from surefoot.codec import dtypes, slices, v1
+from surefoot.codec import blocks, dtypes, slices, v1
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.table import Table
 from surefoot.codec.wire import MalformedError
 from surefoot.errors import NotFoundError
-from surefoot.formats import blocks, reading
+from surefoot.formats import reading
 from surefoot.storage import Store
 
 _SHARD = re.compile(r"(.+)-(?:\d{5}|\?{5})-of-(\d{5})", re.ASCII)
