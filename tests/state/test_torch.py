@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from state.saving import Holder, checkpoint_of, gather, mismatch, round_trip, save
 
+import surefoot
 from surefoot.state import Snapshotter, capture, restore, sources
 
 torch = pytest.importorskip("torch")
