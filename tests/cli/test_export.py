@@ -176,7 +176,7 @@ def test_quantized_weights_are_only_copied(tmp_path, command, state):
         for step in (1, 2):
             run.save(step, state)
     for flag in ("--dtype=float16", "--average=2"):
-        assert "quantized" in command("export", source, tmp_path / "out", flag, status=1).err
+        assert "are quantized" in command("export", source, tmp_path / "out", flag, status=1).err
     command("export", source, tmp_path / "out")
     command("diff", source, tmp_path / "out/model.safetensors")
 
@@ -193,7 +193,7 @@ def mean_of(command, source, count, status=0):
 
 def test_floats_are_summed_in_higher_precision_and_the_rest_is_the_newests(tmp_path, command):
     with surefoot.Run(tmp_path / "run") as run:
-        for step, value in enumerate([5, 2**24, 1, 1]):
+        for step, value in enumerate([5, 1, 2**24, 1]):
             state = {"w": np.float32([value]), "half": np.float16([60_000])}
             run.save(step, state | {"seen": np.array([step])})
     command("export", tmp_path / "run", tmp_path / "model.safetensors", "--average", 3)

@@ -153,12 +153,18 @@ def test_an_adapter_stays_an_adapter(tmp_path, command):
 
 
 def test_a_damaged_shard_publishes_nothing(tmp_path, command):
-    dcp.save({"model": {"w": torch.rand(100_000)}}, checkpoint_id=(source := tmp_path / "step-3"))
+    dcp.save(
+        {"model": {"w": torch.full([3_000_000], 0.5)}},
+        checkpoint_id=(source := tmp_path / "step-3"),
+    )
     assert "no 'config.json'" in command("export", source, tmp_path / "whole").out
-    flip(next(source.glob("*.distcp")), 200_003, 0x40)  # It makes a value that overflows.
+    shard = next(source.glob("*.distcp"))
+    flip(shard, shard.read_bytes().index(b"\0\0\0?" * 9) + 3, 0x40)  # The first is now 2 ** 127.
     before = contents(tmp_path)
     for flags in ([], ["--dtype", "float16"]):
-        assert "damaged" in command("export", source, tmp_path / "published", *flags, status=1).err
+        assert (
+            "is damaged" in command("export", source, tmp_path / "published", *flags, status=1).err
+        )
         assert contents(tmp_path) == before
 
 
@@ -182,3 +188,11 @@ def test_a_cast_rounds_as_pytorch_does(tmp_path, command, dtype):
     cast = state | {name: state[name].to(getattr(torch, dtype)) for name in TYPES}
     found = load_file(tmp_path / "x.safetensors")
     torch.testing.assert_close(found, cast, rtol=0, atol=0, equal_nan=True)
+
+
+def test_deepspeeds_shares_become_whole_weights(tmp_path, command):
+    source = Path(__file__).parents[1] / "fixtures/deepspeed/trainer"
+    command("export", source, tmp_path / "out")
+    found, whole = load_file(tmp_path / "out/model.safetensors"), load_file(f"{source}.safetensors")
+    whole.pop("lm_head.weight", None)  # Its config ties it.
+    torch.testing.assert_close(found, whole, rtol=0, atol=0)
