@@ -167,7 +167,7 @@ class _Pool:
                 spent = time.monotonic() - began
                 if self._tickets and self.waiting and spent > _SAMPLE_SECONDS:
                     busy = (_busy_seconds() - used) / spent
-                    if (len(self.helpers) + 2) * busy < self._cores / 2 and _pop(self._tickets):
+                    while (len(self.helpers) + 2) * busy < self._cores / 2 and _pop(self._tickets):
                         self.add_helper()
         except BaseException as error:
             self.errors.append(error)

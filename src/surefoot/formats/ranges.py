@@ -25,7 +25,7 @@ from surefoot.codec.tensors import Memory
 from surefoot.codec.wire import MalformedError
 from surefoot.errors import DamagedError
 from surefoot.formats.reading import damage, explained
-from surefoot.storage import Store
+from surefoot.storage import Store, handles
 from surefoot.storage.local import LocalStore
 from surefoot.storage.protocol import Buffer, Sink
 
@@ -184,7 +184,9 @@ class _Reading:
         store, (_, polynomial, stored, _) = self._store, self._kind
         requests = self._plan(numbers, keep)
         carry = functools.partial(self._carry, keep)
-        _threads.for_each(carry, requests, store.read_threads, getattr(store, "most_reads", 0))
+        threads, most = store.read_threads, getattr(store, "most_reads", 0)
+        with handles.reused() if len(requests) > threads else contextlib.nullcontext():
+            _threads.for_each(carry, requests, threads, most)
         sums = dict.fromkeys(numbers, 0)
         for request in requests:
             if request.is_part:

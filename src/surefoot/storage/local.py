@@ -17,7 +17,7 @@ from typing import NamedTuple, TypeVar
 
 from surefoot import _threads
 from surefoot._text import cause, quoted
-from surefoot.storage import paths, privacy, progress, retry
+from surefoot.storage import handles, paths, privacy, progress, retry
 from surefoot.storage.descriptors import UNSUPPORTED, NewFile
 from surefoot.storage.mounts import Habits, KnownMounts, MountGuard
 from surefoot.storage.protocol import Buffer, FileInfo, Sink, read_bytes, write_bytes
@@ -371,7 +371,7 @@ class LocalStore:
         """
 
         def read(path: str) -> bool:
-            with self._system.open_existing(path) as file:
+            with handles.borrowed(self._system, path) as file:
                 file.seek(offset)
                 for view in views():
                     progress.proceed()
@@ -386,7 +386,7 @@ class LocalStore:
 
     def _read(self, path: str, offset: int, view: memoryview) -> int:
         progress.proceed()
-        with self._system.open_existing(path) as file:
+        with handles.borrowed(self._system, path) as file:
             with progress.transferring(len(view)):
                 filled = self._system.read_uncached(file, offset, view)
             file.seek(offset + filled)
