@@ -57,7 +57,7 @@ def test_a_save_that_is_acknowledged_unfinished_does_show(tmp_path, fault, count
 
 def test_the_damage_does_show_without_checksums(tmp_path):
     before = (
-        "from unittest.mock import ANY, Mock; from surefoot.formats import shards as reader\n"
+        "from unittest.mock import ANY, Mock; from surefoot.formats import ranges as reader\n"
         "reader.crc = Mock(wraps=reader.crc, mask=lambda _: ANY)"
     )
     status, outcomes = campaign(tmp_path, before, damage=48)

@@ -13,7 +13,7 @@ import math
 import mmap
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Union, cast
+from typing import NamedTuple, Union, cast
 
 import numpy as np
 
@@ -137,14 +137,14 @@ class Cursor:
 class _Kind(NamedTuple):
     update: Callable[..., int]
     polynomial: int
-    stored: Callable[[Any], Any]  # takes a checksum, or an array of them
+    stored: Callable[[int], int]
     gap: int  # A shared read may skip so many bytes.
 
 
 def _kind_of(placed: Placed) -> _Kind:
     if isinstance(placed, Piece):
         return _Kind(crc.crc32c, crc.CASTAGNOLI, crc.mask, 0)  # Between pieces lie only pieces.
-    return _Kind(crc.crc32, crc.ZIP, lambda checksum: checksum, _GAP)
+    return _Kind(crc.crc32, crc.ZIP, int, _GAP)
 
 
 def _file(files: Files, shard: int) -> str:
@@ -194,8 +194,7 @@ class _Reading:
                 sums[number] = crc.combine(sums[number], request.sums[0], size, polynomial)
             else:
                 sums.update(zip(request.numbers, request.sums))
-        found = stored(np.array(list(sums.values()), np.uint64)).tolist()
-        return [n for n, own in zip(numbers, found) if self._ranges[n].crc not in (own, None)]
+        return [n for n, own in sums.items() if self._ranges[n].crc not in (stored(own), None)]
 
     def _plan(self, numbers: list[int], keep: bool) -> list[_Request]:
         requests: list[_Request] = []
