@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_model
 from support import forking, libraries
 from support.commands import contents
 from support.libraries import made_by, tiny_model
@@ -146,10 +146,47 @@ def test_an_adapter_stays_an_adapter(tmp_path, command):
     assert "none of LoRA" in command("export", whole, tmp_path / "x", "--config", run, status=1).err
     source, out = by_run(theirs, tmp_path / "own")[0], tmp_path / "from-run"
     assert "merge_and_unload" in command("export", source, out, "--config", base, status=1).err
-    assert "--rename default.=" in command("export", source, out, "--config", run, status=1).err
-    command("export", source, out, "--config", run, "--rename", "default.=")
-    ours = peft.PeftModel.from_pretrained(tiny_model(), out)
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+    assert "--rename .default=" in command("export", source, out, "--config", run, status=1).err
+
+
+@pytest.mark.parametrize("targets", [["c_attn", "wpe"], None], ids=["LoRA", "IA3"])
+def test_the_remedy_for_a_live_adapters_names_loses_no_weight(tmp_path, command, targets):
+    import peft
+
+    kind = peft.LoraConfig if targets else peft.IA3Config
+    model = peft.get_peft_model(
+        tiny_model(), kind(target_modules=targets, modules_to_save=["ln_f"])
+    )
+    for each in model.parameters():
+        each.data += each.requires_grad
+    model.peft_config["default"].save_pretrained(tmp_path / "base")
+    words = ["export", *by_run(model, tmp_path), tmp_path / "out", "--config", tmp_path / "base"]
+    remedy = command(*words, status=1).err.partition("Pass ")[2].partition(" or ")[0]
+    command(*words, "--rename", "default.=", status=1)
+    command(*words, *remedy.split())
+    loaded = peft.PeftModel.from_pretrained(tiny_model(), tmp_path / "out")
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_renaming_a_layer_still_drops_lightnings_attribute(tmp_path, command):
+    (model := tiny_model()).config.save_pretrained(tmp_path / "base")
+    flags = ["--config", tmp_path / "base", "--rename", "ln_f.=norm."]
+    command("export", *by_lightning(model, tmp_path, "net."), tmp_path / "out", *flags)
+    assert "transformer.norm.weight" in load_file(tmp_path / "out" / "model.safetensors")
+
+
+def test_one_shard_is_not_published_as_the_model(tmp_path, command):
+    tiny_model().save_pretrained(tmp_path / "model", max_shard_size="1KB")
+    shard = min((tmp_path / "model").glob("*.safetensors"))
+    assert "one shard" in command("export", shard, tmp_path / "out", status=1).err
+    command("export", shard, tmp_path / "shard.npz")
+
+
+def test_a_tie_that_was_saved_under_the_heads_name_is_not_called_broken(tmp_path, command):
+    (model := tiny_model()).config.save_pretrained(tmp_path)
+    save_model(model, tmp_path / "weights.safetensors")
+    assert "differ" not in command("export", tmp_path / "weights.safetensors", tmp_path / "out").out
+    assert_loads_as(tmp_path / "out", model)
 
 
 def test_a_damaged_shard_publishes_nothing(tmp_path, command):

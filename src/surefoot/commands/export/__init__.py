@@ -119,6 +119,7 @@ class _Job:
 
     def to_folder(self, given: Listing | None) -> Export:
         entry, values, options, path = self._entries[0], self._values, self._options, self._path
+        pretrained.require_all_shards(entry.prefix, path)
         found = config.find(entry, self._root, given)
         self._refuse_arithmetic([k for k in ["quantization_config"] if found.settings.get(k)])
         notes = []
@@ -126,8 +127,9 @@ class _Job:
             notes.append(f"Took {quoted(self._root or '/')}, and left out {some(others, 6)}.")
         names = naming.changed(self._names, naming.unwrapped, path)
         is_lightnings = entry.summary and "Lightning" in entry.summary.kind
-        if is_lightnings and self._root == "state_dict" and not options.renames:
-            names = pretrained.without_attribute(names, found, path, notes)
+        if is_lightnings and self._root == "state_dict":
+            renamed = [old for old, _ in options.renames]
+            names = pretrained.without_attribute(names, found, renamed, path, notes)
         names = naming.renamed(names, options.renames, path)
         pretrained.require_loadable(names, found, path)
         names = pretrained.without_tied_head(names, found, values, notes)

@@ -14,19 +14,29 @@ from surefoot.commands.export.values import FLOATS, Values
 from surefoot.errors import SurefootError
 
 _HEAD, _TIE = "lm_head.weight", "tie_word_embeddings"
-_LORA = re.compile(
-    r"\.lora_A\.(?:(\w+)\.)?weight$"
-)  # In a live model, the adapter's name is there.
+_SHARD = re.compile(r"-[0-9]{5,6}-of-([0-9]{5,6})\.(safetensors|bin|msgpack|h5)$")
+_LORA = re.compile(r"\.lora_(embedding_)?A(\.|$)")
+# A live model has these parts in its names, and a saved adapter does not.
+_LIVE = re.compile(
+    r"\.lora_(?:embedding_)?A\.(?!weight$)([^.]+)|\.(default|modules_to_save)(?=\.|$)"
+)
 
 
-def without_attribute(names: Names, config: Config, path: str, notes: list[str]) -> Names:
-    """A LightningModule keeps the model in an attribute, which the model knows nothing of."""
+def without_attribute(
+    names: Names, config: Config, renamed: list[str], path: str, notes: list[str]
+) -> Names:
+    """A LightningModule keeps the model in an attribute, which the model knows nothing of.
+
+    It is left to the user if one of the `renamed` parts starts with it.
+    """
     if not (attribute := naming.shared_attribute(names)):
-        if config.file:
+        if config.file and not renamed:
             notes.append(
                 "The names are the LightningModule's. If the model is one of its attributes, "
                 "pass --only state_dict/ATTRIBUTE."
             )
+        return names
+    if any(f"{old}.".startswith(attribute) for old in renamed):
         return names
     if not config.file:
         notes.append(f"To drop the {quoted(attribute)} of every name, pass --rename {attribute}=")
@@ -35,18 +45,25 @@ def without_attribute(names: Names, config: Config, path: str, notes: list[str])
     return naming.changed(names, lambda name: naming.unwrapped(name[len(attribute) :]), path)
 
 
+def require_all_shards(file: str, path: str) -> None:
+    if (shard := _SHARD.search(file)) and int(shard[1]) > 1:
+        reason = f"{quoted(path)} is only one shard of a model."
+        raise SurefootError(reason, path=path, remedy="Pass the folder that has all its shards.")
+
+
 def require_loadable(names: Names, config: Config, path: str) -> None:
     """A loader starts the weights that it does not find at random, and only warns."""
-    lora = [match for name in names if (match := _LORA.search(name))]
-    if lora and config.file and not config.is_adapter:
+    live = sorted({each[1] or each[2] for name in names for each in _LIVE.finditer(name)})
+    if any(map(_LORA.search, names)) and config.file and not config.is_adapter:
         reason = "has LoRA's weights, which the model of that configuration would not load"
         remedy = (
             "Pass --config the folder that has its 'adapter_config.json', or merge the adapter "
             "with PEFT's `merge_and_unload`."
         )
-    elif config.is_adapter and (adapters := sorted({match[1] for match in lora if match[1]})):
-        reason = f"has the adapter's name, {some(adapters)}, in its keys, which PEFT would not load"
-        remedy = f"Pass --rename {adapters[0]}.= or save `get_peft_model_state_dict(model)`."
+    elif config.is_adapter and live:
+        reason = f"has {some(live)} in its keys, which PEFT would not load"
+        renames = " ".join(f"--rename .{part}=" for part in live[:3])
+        remedy = f"Pass {renames} or save `get_peft_model_state_dict(model)`."
     elif config.settings.get("peft_type") == "LORA" and not any("lora_" in n for n in names):
         reason = "has none of LoRA's weights, but the configuration is an adapter's"
         remedy = "Pass --config the folder of the whole model."
@@ -64,7 +81,11 @@ def without_tied_head(names: Names, config: Config, values: Values, notes: list[
     rest = {name: key for name, key in names.items() if name != _HEAD}
     if any(values.are_equal(names[_HEAD], key) for key in rest.values()):
         return rest
-    if _TIE in config.settings:
+    # Some savers keep a tied pair only under the head's name.
+    has_embeddings = values.stored[names[_HEAD]].shape in (
+        values.stored[k].shape for k in rest.values()
+    )
+    if _TIE in config.settings and has_embeddings:
         notes.append(
             f"The configuration ties {quoted(_HEAD)} to the embeddings, but their values differ. "
             f"Set its {quoted(_TIE)} to false, or some loaders will use only one of them."
