@@ -233,3 +233,14 @@ def test_deepspeeds_shares_become_whole_weights(tmp_path, command):
     found, whole = load_file(tmp_path / "out/model.safetensors"), load_file(f"{source}.safetensors")
     whole.pop("lm_head.weight", None)  # Its config ties it.
     torch.testing.assert_close(found, whole, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("case", ["stage-2", "trainer"])
+def test_shares_without_the_frozen_weights_are_no_model(tmp_path, command, case):
+    saved = Path(__file__).parents[1] / "fixtures/deepspeed"
+    command("export", saved / "stage-1", tmp_path / "whole")
+    source = shutil.copytree(saved / case, tmp_path / case)
+    for path in source.rglob("*_model_states.pt"):
+        torch.save(torch.load(path, weights_only=False) | {"frozen_param_shapes": None}, path)
+    assert "exclude_frozen" in command("export", source, tmp_path / "out", status=1).err
+    command("export", source, tmp_path / "trained.safetensors")

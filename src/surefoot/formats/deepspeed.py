@@ -136,7 +136,15 @@ class _Reader(JoinedReader):
             step=step,
             resume=resume,
             is_loadable=not self._unloadable,
+            omits_frozen=self._omits_frozen(state),
         )
+
+    def _omits_frozen(self, state: dict[Any, Any]) -> bool:
+        """Stages 2 and 3 list their frozen parameters, even none, unless told not to."""
+        stage: Any = state
+        for key in ("ds_config", "zero_optimization", "stage"):
+            stage = stage.get(key) if isinstance(stage, dict) else None
+        return (self._is_stage_3 or stage == 2) and state.get("frozen_param_shapes", ()) is None
 
     def _require(self, names: Iterable[str]) -> None:
         missing = (name for name in names if name not in self._files)

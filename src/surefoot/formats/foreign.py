@@ -51,6 +51,7 @@ class Summary(NamedTuple):
     resume: str = ""  # how its library goes on from it, with `{}` for the path as Python spells it
     is_loadable: bool = True  # False for a format that is only checked
     metrics: Mapping[str, float] = types.MappingProxyType({})  # those that its library recorded
+    omits_frozen: bool = False  # whether its library was told to leave frozen parameters out
 
 
 class ForeignReader(ABC):

@@ -132,6 +132,14 @@ class _Job:
             names = pretrained.without_attribute(names, found, renamed, path, notes)
         names = naming.renamed(names, options.renames, path)
         pretrained.require_loadable(names, found, path)
+        if entry.summary and entry.summary.omits_frozen and not found.is_adapter:
+            raise SurefootError(
+                f"Cannot export {quoted(path)} as a model: DeepSpeed saved it with "
+                "`exclude_frozen_parameters`, so it lacks any weights that were frozen.",
+                path=path,
+                remedy="Export it to a .safetensors file, load that into the base model with "
+                "`strict=False`, and save that model whole.",
+            )
         names = pretrained.without_tied_head(names, found, values, notes)
         largest: float = options.shard_size or SHARD_SIZE
         if found.is_adapter:

@@ -51,7 +51,8 @@ class FolderReader(ForeignReader):
         checksummed = all(reader.summary.checksummed for reader in readers)
         self.summary = Summary(kind, checksummed, step, resume, is_loadable)
         logged = metrics.of_trainer(self._settings.get(layout.TRAINER_STATE, {}))
-        self.summary = self.summary._replace(metrics=logged)
+        omits_frozen = any(self._readers[name].summary.omits_frozen for name in self._loaded)
+        self.summary = self.summary._replace(metrics=logged, omits_frozen=omits_frozen)
 
     def _open_zero(self) -> None:
         store, prefix = self.reference.store, self.reference.prefix
