@@ -86,7 +86,7 @@ def test_the_save_on_notice_displaces_no_best(run, tmp_path):
 def test_resume_falls_back_past_damage_and_never_starts_over(run, tmp_path):
     options = "max_epochs=3, callbacks=[ModelCheckpoint('saved', '{step}', save_top_k=-1)]"
     run(f"Model(6), {options}", status=TERMINATED)
-    (tmp_path / "saved/step=6.ckpt").write_bytes(b"torn")
+    (tmp_path / "saved/step=6.ckpt").write_bytes(bytes(range(1, 256)))
     assert outcome(run(options))[0][0] == 5
     for path in (tmp_path / "saved").iterdir():
         path.write_bytes(b"torn")

@@ -68,8 +68,12 @@ def empty(path):
     os.truncate(path, 0)
 
 
+def overwrite(path):
+    path.write_bytes(bytes(range(1, 256)) * 40)
+
+
 @BOTH_NAMES
-@pytest.mark.parametrize("harm", [cut, flip, empty])
+@pytest.mark.parametrize("harm", [cut, flip, empty, overwrite])
 def test_last_falls_back_and_ends_as_an_unbroken_run(tmp_path, said, package, harm):
     _, unbroken = fit(tmp_path / "unbroken", 4, package=package)
     fit(run := tmp_path / "run", 3, package=package)

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from surefoot._text import quoted
+from surefoot.codec.wire import UnknownFormatError
 from surefoot.errors import DamagedError, SurefootError
 from surefoot.protection import calls, destinations, disposal, failures, patching, saving
 from surefoot.protection.session import session
@@ -198,7 +199,7 @@ def _load(call: patching.Call) -> Any:
 
 
 def _verify(path: str) -> None:
-    """Raises `DamagedError`."""
+    """Raises `DamagedError` or `UnknownFormatError`."""
     from surefoot.catalog.locating import resolve
     from surefoot.formats.base import Reference
 
@@ -208,8 +209,8 @@ def _verify(path: str) -> None:
         try:
             if isinstance(found := resolve(path), Reference):
                 found.open().verify()
-        except SurefootError as error:  # Of a format that is not known, Lightning is the judge.
-            if isinstance(error, (DamagedError, OSError)):
+        except SurefootError as error:  # Of what Surefoot cannot read, Lightning is the judge.
+            if isinstance(error, (DamagedError, UnknownFormatError, OSError)):
                 raise
 
 
@@ -229,7 +230,13 @@ def checkpoints_in(folders: Iterable[str], suffix: str) -> list[Entry]:
 def newest_good(entries: list[Entry]) -> tuple[str | None, list[DamagedError]]:
     from surefoot.catalog.scan import Catalog
 
-    found, damaged = Catalog.newest_among([entry.path for entry in entries], _verify)
+    def verify_as_torchs(path: str) -> None:
+        try:
+            _verify(path)
+        except UnknownFormatError as unknown:
+            raise DamagedError(unknown.reason, path=path) from None
+
+    found, damaged = Catalog.newest_among([entry.path for entry in entries], verify_as_torchs)
     return found and found[0], list(damaged.values())
 
 
@@ -282,6 +289,10 @@ def _instead_of(picked: Any, trainer: Any) -> str | None:
             _verify(last)
     except DamagedError as damage:
         problems.append(damage.reason)
+    except UnknownFormatError as unknown:
+        # A `CheckpointIO` may have a format of its own, but not beside PyTorch's.
+        if any(entry.summary for entry in checkpoints_in(local, callbacks[0].FILE_EXTENSION)):
+            problems.append(unknown.reason)
     if not problems:
         return None
     entries = checkpoints_in(local, callbacks[0].FILE_EXTENSION)
