@@ -244,3 +244,13 @@ def test_shares_without_the_frozen_weights_are_no_model(tmp_path, command, case)
         torch.save(torch.load(path, weights_only=False) | {"frozen_param_shapes": None}, path)
     assert "exclude_frozen" in command("export", source, tmp_path / "out", status=1).err
     command("export", source, tmp_path / "trained.safetensors")
+
+
+@pytest.mark.parametrize("options", [(), ("--average", "2")], ids=["newest", "average"])
+def test_a_folder_of_several_series_lists_the_choices(tmp_path, command, options):
+    (run := tmp_path / "run").mkdir()
+    for name in ("model_1.pt", "ema_1.pt", "model_2.pt", "ema_2.pt"):
+        torch.save({"w": torch.ones(2)}, run / name)
+    refusal = command("export", run, tmp_path / "out", *options, status=1).err
+    assert "model_2.pt" in refusal and "ema_2.pt" in refusal and not (tmp_path / "out").exists()
+    command("export", run / "ema_2.pt", tmp_path / "out", *options)

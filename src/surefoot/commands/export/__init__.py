@@ -59,6 +59,8 @@ def export(source: str, output: str, options: Options, progress: Progress) -> Ex
     given = None if options.config is None else config.given(options.config)
 
     def use(entries: list[Entry]) -> Export:
+        if options.is_folder or options.average > 1:
+            history.require_one_series(entries[0], source)
         advice = "Check the path, its permissions and the free space."
         with contextlib.ExitStack() as stack:
             stack.enter_context(explaining(SaveError, "Cannot write", store, name, advice))

@@ -57,6 +57,22 @@ def use_last(source: str, count: int, use: Callable[[list[Entry]], T]) -> T:
         candidates.remove(broken)
 
 
+def require_one_series(head: Entry, source: str) -> None:
+    """A script may save a model, its average and its optimizer at each step, a file for each."""
+    is_named = isinstance(resolve(source), Reference) or head.path == open_store(source).locate()
+    if is_named or not head.reference.format.is_foreign or "#" not in _series(head):
+        return
+    catalog = Catalog(head.reference.store)
+    alike = [e for e in catalog.others(catalog.scan()) if e.about.step == head.about.step]
+    if len(choices := {_series(e): e.prefix for e in alike if "#" in _series(e)}) > 1:
+        raise SurefootError(
+            f"{quoted(source)} has several checkpoints of step {head.about.step:,}: "
+            f"{some(sorted(choices.values()), 10)}.",
+            path=source,
+            remedy="Give the path of the one to export.",
+        )
+
+
 def _up_to(head: Entry) -> list[Entry]:
     """Newest first, with those whose history cannot be read."""
     format = head.reference.format
