@@ -184,7 +184,9 @@ class TensorSource(BlockSource):
             return id(tensor)
         if _is_in_a_row(tensor):
             return int(tensor.data_ptr())  # as for a `Dense`
-        return tensor.device, tensor.data_ptr(), tensor.stride(), tensor.dtype
+        # On MPS the pointer is a buffer's handle plus the offset, so two buffers' may be equal.
+        start = tensor.data_ptr(), tensor.storage_offset()
+        return tensor.device, start, tensor.stride(), tensor.dtype
 
 
 def _resolved(block: Any) -> Any:
