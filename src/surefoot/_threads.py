@@ -175,11 +175,13 @@ class _Pool:
 
 def _busy_seconds() -> float:
     """For how long this thread has run or waited for a core. More threads would not help that."""
+    # Python 3.9 on macOS may have no such clock. A thread then counts as always busy.
+    running = getattr(time, "thread_time", time.monotonic)()
     try:
         with io.FileIO("/proc/thread-self/schedstat") as file:
-            return time.thread_time() + int(file.read(100).split()[1]) / 1e9
+            return running + int(file.read(100).split()[1]) / 1e9
     except (OSError, ValueError, IndexError):
-        return time.thread_time()
+        return running
 
 
 def _pop(items: list[T]) -> list[T]:

@@ -91,3 +91,12 @@ def test_more_reads_are_under_way_where_each_has_to_wait(tmp_path, two_cores):
             most = max(most, sum(t.name == "surefoot-worker" for t in threading.enumerate()))
             time.sleep(0.01)
     assert 4 <= most < 16
+
+
+def test_a_large_load_needs_no_clock_for_each_thread(tmp_path, monkeypatch):
+    """Many builds of Python 3.9 for macOS have none."""
+    monkeypatch.delattr("time.thread_time", raising=False)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1000")  # There must be more reads than cores.
+    weights = np.arange(3 << 20)
+    save(tmp_path, {"w": weights})
+    assert np.array_equal(surefoot.load(tmp_path)["w"], weights)
