@@ -1,6 +1,6 @@
 """Saves and loads the same states with Surefoot and its peers, in turns. Linux only.
 
-python benchmarks/speed [--rounds 5] [--folder DIR] [--chart docs/speed.svg]
+python benchmarks/speed [--rounds 5] [--folder DIR] [--chart FILE.svg]
 """
 
 import argparse
