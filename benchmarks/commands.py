@@ -3,6 +3,11 @@
 PYTHONPATH=src python benchmarks/commands.py [--gigabytes 10] [--folder SCRATCH]
 
 It needs free space for twice the size, and deletes what it writes.
+
+`--help` and `ls` are medians of nine. `verify`, `show`, `cp` and `export` are single runs on one
+tensor, and their ratios depend on how much of it the page cache holds. `diff` is the median of
+three on two cached checkpoints of half the size, in which one tensor in fifty differs: it checksums
+every byte, and does arithmetic only where the bytes differ.
 """
 
 import argparse

@@ -2,6 +2,11 @@
 
 A finding is an error that is not Surefoot's own, a slow input or a large allocation. The run goes
 on past each, and keeps the first input of each kind.
+
+An input is slow if it takes over 5 s, and an allocation is large if it is over 64 MiB. Compressed
+arrays may expand, so that limit is 1 GiB for `hdf5` and `keras`, and 2 GiB for `orbax`. The
+`records` run may take up to 11 GB of memory, since atheris keeps every array that a traced
+comparison makes.
 """
 
 import argparse

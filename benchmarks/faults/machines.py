@@ -2,6 +2,9 @@
 
 Surefoot has `mirror=`. The peers have no such thing, so each gets what people write for them: a
 thread that copies new files to the lasting folder, and deletes what has been pruned.
+
+That thread copies as `rsync -a --delete` does, every 20 ms, and the new machine copies the folder
+back. It must resume from the newest step that loads, by name, from the mirror as the kill left it.
 """
 
 import contextlib

@@ -6,6 +6,11 @@
     files     The time to copy a folder of many small files, and to bring it back.
 
 Needs Linux. Exits non-zero unless every trial comes through.
+
+In `ranks`, the processes save a folder for each step and a `last` folder, move a `latest` link and
+prune, and note each change in a journal. They and the copying are killed at a random moment, and
+the local folder is deleted. The journal says which instants there were. `files` times a whole
+`surefoot run --mirror` of an empty script, with a folder as the mirror. Each file is flushed.
 """
 
 import argparse

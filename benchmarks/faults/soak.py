@@ -2,6 +2,10 @@
 
 Runs on Windows too. Exits non-zero if a save fails, a value is wrong, a checkpoint is missed,
 files are left over, or a process's handles, threads or memory grow.
+
+One evaluator reads and scores every checkpoint, the other is five times slower than the trainer,
+and the scanner holds every file that it sees, at times for 3 s. Growth compares the medians of the
+first and last quarters.
 """
 
 import argparse

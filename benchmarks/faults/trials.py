@@ -1,4 +1,16 @@
-"""The faults. Each function yields one outcome for each trial."""
+"""The faults. Each function yields one outcome for each trial.
+
+Each library keeps two steps. The state is 1 MiB, or 20 MiB in a tenth of the kills, cuts and full
+disks. These hit one folder again and again, which is emptied only when a library fails to resume.
+
+- A kill is SIGKILL at a random moment, while saves follow one another.
+- A power cut shuts down a loop-mounted ext4 image without flushing: in half the trials right after
+  a save returns, and in half at a random moment. This does not test a drive's own cache.
+- A full disk is the image filled to leave almost nothing, part of a save, or barely a whole one.
+  Two saves are tried, and room is made.
+- Damage hits every file of a folder with two saves in turn: a byte is flipped (two trials in three)
+  or the file is cut short.
+"""
 
 import contextlib
 import shutil

@@ -2,6 +2,11 @@
 
 Needs Linux, root and sshfs. Each worker has a mount and a host name of its own. Exits non-zero
 unless no acknowledged save is lost, and the run ends with the weights of an unbroken one.
+
+The workers train on NumPy and save every step, each with an unmarked position and momentum of its
+own. Local files stand for the engine's collectives. The workers are killed in turn at random
+moments, and half of the kills take the worker's mount too. The other worker is ended a moment
+later, and both start again.
 """
 
 import argparse

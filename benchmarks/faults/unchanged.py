@@ -2,6 +2,11 @@
 
 Needs Linux, and root for power cuts. Exits non-zero unless every protected run resumes, and ends
 with the weights of an unbroken one.
+
+Each script trains a tiny model for three steps in an empty folder, and saves after each. A kill
+comes at a random instant of a random save, which may be the first. Half the power cuts do too, and
+half come right after a save returns. The script is then run again. With no save acknowledged,
+starting at step 0 counts as resuming. The faults race with the script, so the plain counts vary.
 """
 
 import argparse

@@ -2,6 +2,31 @@
 
 In each, one process saves under the fault, a second resumes under it, and a third reads what is
 left once the mount is healthy. Each public function yields one outcome for each trial.
+
+Each trial has a new mount, and a state of 1 MiB. It counts once, under its worst outcome.
+
+1. A trainer makes two healthy saves, then one or two under the fault (up to three under a lag). A
+   save that raises is not acknowledged, and the trainer carries on. After half the bursts and drops
+   it saves again on the healthy mount, and may take two tries.
+2. The trainer is killed, and the second process must resume from a step no older than the last
+   acknowledged one, or raise. It opens its folder before the mount drops.
+3. The third process loads the saves by name. An acknowledged save is lost if it does not load and
+   fewer than two later saves do.
+
+- Burst: from a random call to the mount, 1 to 10 calls in a row, or all, fail with EIO, ENOTCONN or
+  ESTALE. Half the bursts come again every 15 to 44 calls. A fault that needs one exact call can
+  slip through 60 bursts, and `--bursts N` runs more.
+- Lag: a new file, or a name that a rename has made, opens at once but stays out of listings for
+  0.1, 0.5 or 2 s. A folder that `mkdir` made is listed without delay, which spares
+  `torch.distributed.checkpoint`.
+- Drop: the mount goes away before the first call or in the middle of a random one, and leaves its
+  mount point empty and writable. When it comes back, it hides what was written there.
+- Outage: every call fails for 0.1 to 8 s, evenly on a logarithmic scale, from a random call of a
+  save. A second outage hits the resume. The run has died if either raises.
+
+A burst or a drop ends when the library has returned, or after 0.1, 0.3 or 3 s if it is still
+waiting. For the peers with no manager, the campaign finds the newest step by listing the folder,
+and does not count what a failed save left when it prunes.
 """
 
 import contextlib

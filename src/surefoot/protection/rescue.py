@@ -3,6 +3,10 @@
 A rescued save is a sealed set that holds what the destination's folder would have gained. Its note
 is written last, and says how the process last saw the destination. The save is moved in only while
 that still holds. Otherwise it stays, until a later rescue for the same path takes its place.
+
+If the storage is out, the script must already have saved or loaded in that folder, or nothing is
+known of the destination. A lone file is moved in only if the script used no other checkpoint and
+none lies beside it: a rescued model would not match an older optimizer.
 """
 
 from __future__ import annotations

@@ -1,4 +1,10 @@
-"""A `fit` saves when the job is given notice."""
+"""A `fit` saves when the job is given notice.
+
+It saves through a `ModelCheckpoint` that monitors nothing, or else as `last.ckpt`, or else as
+`preempted.ckpt`, so that it never displaces a monitored best. A signal during an evaluation is
+saved at once, and again with the result. Several ranks finish the evaluation first, since they may
+have different numbers of batches.
+"""
 
 from __future__ import annotations
 

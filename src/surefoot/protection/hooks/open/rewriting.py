@@ -1,7 +1,27 @@
 """A checkpoint that a script rewrites through `open`, from its draft to its name.
 
-It may be one save or a log, and only its contents can tell. docs/unchanged-scripts.md has the table
-that this follows.
+It may be one save or a log, and only its contents can tell.
+
+A record is one whole pickle, `.npy` array, zip or safetensors file, bare or compressed. A file of
+any other format counts as whole unless it is empty.
+
+- A clean close flushes the draft, gives it the name, and deletes the earlier file.
+- After an exception, a drop or an exit, the draft takes the name as in plain Python. The earlier
+  file is set aside, unless no exception was seen and the draft is exactly one record, or is dropped
+  and of no known format: a dropped file does not say whether its writer failed.
+- A whole earlier file keeps the name after such an end if a write failed, if the draft holds no
+  whole record, or if an exception ended a zip or a joblib file. The draft is then set aside.
+- The draft takes the name early if the script flushes, truncates or otherwise uses the file, or
+  goes on after a whole record under a new name. The same holds when the opening thread lists the
+  folder, forks, starts a process or returns from a `Pool`'s task. The earlier file stays aside
+  until a clean close.
+- A flush shows nothing during an exception, or while the first record is unfinished. Nor does it on
+  a mount that cannot read an open file, or once the draft is on another disk. Without hard links, a
+  flush after just one record over an earlier file shows nothing either.
+- If the old file has hard links, or a reader on Windows, the draft is copied into it.
+
+A download that breaks off over a whole earlier file, and goes on from the size of the path, finds
+the earlier file's size if its own format shows it unfinished.
 """
 
 from __future__ import annotations
