@@ -73,7 +73,11 @@ def is_text_that_parses(folder: Store, name: str) -> bool:
 
 
 def is_new(folder: Store, name: str, sealed: SealedFile) -> bool:
-    """Whether the contents show that a later save wrote the file, as no damage would."""
+    """Whether the contents show that a later save wrote the file, as no damage would.
+
+    They do if the file passes checksums of its own, parses as weights of another size, or is new in
+    every eighth with none of them zeros. The times of files show nothing.
+    """
     if name.endswith(_TEXT) or matches(folder, name, sealed):
         return False
     size = folder.stat(name).size
