@@ -57,11 +57,21 @@ def _names_for(code):
         if "tf.train.Checkpoint" in code:
             names["state"] = {"w": tf.Variable(1.0)}
             names["checkpoint"] = names["run"].save(1, names["state"]).result()
+    if "old/orbax" in code:
+        names["train_state"] = _saved_by_orbax("old/orbax")
     if "keras" in code:
         names |= {"model": _keras_model(), "x": np.ones((4, 2)), "y": np.ones((4, 1))}
     if "keras" in code or "read_examples" in code:  # These begin a run of their own.
         os.rename("runs/digits", "runs/other")
     return names
+
+
+def _saved_by_orbax(folder):
+    import orbax.checkpoint as ocp
+
+    tree = {"params": {"kernel": np.ones((2, 2), np.float32)}}
+    ocp.PyTreeCheckpointer().save(os.path.abspath(folder), tree)
+    return tree
 
 
 def _keras_model():
