@@ -1,5 +1,10 @@
 """Reads the same files with Surefoot and with tf.data, in turns, and prints ratios of medians.
 
+The files are cached and uncompressed, and both read them in batches of 256. A record has a label, a
+weight and one bulk feature. tf.data runs `TFRecordDataset`, `batch` and `parse_example` with
+default options, and hands over NumPy. It parses on every core, in C++, and Surefoot on one. Older
+releases of protobuf hand over long lists of integers more slowly.
+
 PYTHONPATH=src python benchmarks/records.py [--rounds 7] [--megabytes 100]
 """
 

@@ -1,4 +1,8 @@
-"""The figures of docs/workers.md, "What a save costs". `pytest -s` prints them."""
+"""The figures of docs/workers.md, "What a save costs". `pytest -s` prints them.
+
+They are counted at the storage interface, for saves that each prune one checkpoint. A bucket adds a
+request for each part of a large file.
+"""
 
 import collections
 

@@ -1,4 +1,18 @@
-"""The names of the files that Surefoot keeps beside its checkpoints, most in `.surefoot`."""
+"""The names of the files that Surefoot keeps beside its checkpoints, most in `.surefoot`.
+
+    writer.ID                  the host, process id and start time of an open Run
+    damaged.PREFIX             empty; a resume found that checkpoint damaged
+    lease.at.7.ID              a reader's process; spares commit 7 ("from": 7 and all later)
+    lease.from.7.WRITER.ID     the same, for all that order after that writer's commit 7
+    readers                    each lease's name and time again, for a collector on rclone
+    cursor.HASH.ID             the prefix that a named watcher last finished, or overtaken ones
+    metrics.PREFIX.ORDER.ID    reported metrics; a higher ORDER overrides
+    mirror.ORDER.ID            what has reached the mirror; the highest ORDER counts
+    calls/, receipts/          messages between workers, named WRITER.SAVE.RANK.SUBJECT.ID
+
+Each that is not empty is JSON, a newline, and the JSON's CRC-32C in 8 hexadecimal digits. One that
+does not verify is ignored.
+"""
 
 from __future__ import annotations
 
