@@ -26,9 +26,16 @@ class Resumable:
     After a resume it yields the batches that an unbroken run would have, with the same draws from
     the global generators. A pass that was saved at its last batch resumes empty, so that the code
     after the inner loop still runs. `len` and attributes such as `dataset` are the loader's.
+    A `break` ends the pass, except in a step where `Run.stop_requested` was true.
+
+    For a dataset with indices, the global generators are seeded for each batch, which replaces any
+    seed that `worker_init_fn` gave them. A generator that the sampler holds is covered.
+    The workers of an iterable dataset start afresh for each pass. `persistent_workers=True` then
+    carries only the dataset's `state_dict` from one pass to the next.
 
     Args:
-        loader: A `DataLoader`, or torchdata's `StatefulDataLoader`.
+        loader: A `DataLoader`, or torchdata's `StatefulDataLoader`. A subclass with its own
+            `__iter__` is taken only if its dataset is iterable and the loader has a `state_dict`.
 
     Raises:
         SurefootError: The loader has `in_order=False`, or iterates in a way of its own.
