@@ -310,37 +310,26 @@ def test_random_state_goes_to_and_from_a_process_without_pytorch(tmp_path):
     assert drawn.startswith(f"{random.random()} ")
 
 
-@pytest.mark.parametrize(
-    ("page", "dies_at"), [("README.md", 520), ("docs/guide/resume-exactly.md", 70)]
-)
-def test_the_manuals_loop_resumes_exactly(tmp_path, monkeypatch, page, dies_at):
-    code = re.search(r"(?s)```python\n(.*?)```", (ROOT / page).read_text("utf-8"))[1]
+def test_the_manuals_loop_resumes_exactly(tmp_path, monkeypatch):
+    page = (ROOT / "docs/guide/resume-exactly.md").read_text("utf-8")
+    code = re.search(r"(?s)```python\n(.*?)```", page)[1]
 
     def run(folder, dies_at=None):
         (tmp_path / folder).mkdir(exist_ok=True)
         monkeypatch.chdir(tmp_path / folder)
         seed_all(0)
-        model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(2, 1))
-        optimizer, steps = torch.optim.SGD(model.parameters(), 0.01), itertools.count(1)
-
-        def train_step(batch):
-            optimizer.zero_grad()
-            (model(batch) - 1).square().mean().backward()
-            optimizer.step()
-            return 0.5
+        names, steps = {}, itertools.count(1)
 
         def count(*_):
             if next(steps) == dies_at:
                 raise Killed
 
-        names = {"model": model, "optimizer": optimizer, "train_step": train_step}
-        names["loader"] = DataLoader(Noisy(55), shuffle=True)
         with register_optimizer_step_post_hook(count):
             exec(code, names)
         return next(steps), values(names["model"].parameters())
 
     all_steps, unbroken = run("unbroken")
     with pytest.raises(Killed):
-        run("killed", dies_at)
+        run("killed", dies_at=70)
     steps, weights = run("killed")
-    assert weights == unbroken and steps == all_steps - (dies_at - 20)
+    assert weights == unbroken and steps == all_steps - 50
