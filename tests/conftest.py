@@ -174,7 +174,7 @@ def no_patience(request):
 def no_lost_work():
     """Lost work makes the process exit 120, long after the test that lost it. Name that test."""
     yield
-    owed = getattr(sys.modules.get("surefoot._exit"), "_unsettled", set())
+    owed = getattr(sys.modules.get("surefoot.runtime.exit_status"), "_unsettled", set())
     count = len(owed)
     owed.clear()
     assert not count, "a save failed or never ended, and no call raised that"

@@ -22,7 +22,9 @@ class SurefootError(Exception):
     ) -> None:
         self.reason = str(args[-1]) if args else ""
         if isinstance(path, str) and ("@" in path or "=" in path):
-            from surefoot._text import redacted  # At the top it would slow every protected start.
+            from surefoot.runtime.wording import (
+                redacted,  # At the top it would slow every protected start.
+            )
 
             path = redacted(path)
         self.path, self.remedy, self.holders = path, remedy, holders

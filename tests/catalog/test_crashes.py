@@ -13,14 +13,14 @@ from support.runs import assert_state_at, litter, python, resumed_step, state_at
 from support.simulated_disk import Crash, SimulatedDisk
 
 import surefoot
-from surefoot import _exit
 from surefoot.codec import table
+from surefoot.runtime import exit_status
 
 
 @pytest.fixture(autouse=True)
 def forget_unfinished_saves():
     yield
-    _exit._unsettled.clear()
+    exit_status._unsettled.clear()
 
 
 def crash_at(disk, number, keep):

@@ -6,9 +6,9 @@ from support.protected import held
 from support.runs import data_of, flip, index_of, litter, python, state_at, steps_in, train
 
 import surefoot
-from surefoot._zipping import zip_exactly
 from surefoot.commands.progress import Progress
 from surefoot.commands.prune import Pruning
+from surefoot.runtime.compatibility import zip_exactly
 from surefoot.storage import local
 
 pytestmark = pytest.mark.portable

@@ -7,7 +7,7 @@ from support.bucket_servers import BUCKET, SECRET, aws_client, signed_for_azure
 from support.proxy import Reply
 from support.store_conformance import StoreConformance, content
 
-from surefoot import _threads
+from surefoot.runtime import threads
 from surefoot.storage import bucket_client, bucket_upload, open_store, read_bytes, write_bytes
 
 PART = r"PUT .*(partNumber=|comp=block&)"
@@ -27,7 +27,7 @@ class TestBucket(StoreConformance):
 @pytest.mark.parametrize("bucket", ["s3", "gs"], indirect=True)
 def test_a_listing_goes_on_past_its_first_page(bucket, store):
     names = {f"f{number}" for number in range(1010)}
-    _threads.for_each(lambda name: write_bytes(store, name, b""), names, 4)
+    threads.for_each(lambda name: write_bytes(store, name, b""), names, 4)
     assert set(store.list()) == names
     assert len(bucket.proxy.seen("GET .*continuation-token")) == 1
 

@@ -23,11 +23,11 @@ from support.simulated_mount import SimulatedMount
 from support.simulated_processes import Process
 
 import surefoot
-from surefoot import _exit, _threads
-from surefoot._logging import log
 from surefoot.catalog.scan import Catalog
 from surefoot.formats import bundle, native
 from surefoot.run import housekeeping, rescuing, watching
+from surefoot.runtime import exit_status, threads
+from surefoot.runtime.logging import log
 from surefoot.storage import local, open_store, processes, retry, write_bytes
 
 FOREIGN_FILES = {"notes.txt", "ckpt.0001.data", ".surefoot/notes.txt"}
@@ -106,7 +106,7 @@ class Machine(RuleBasedStateMachine):
             (os, "urandom", random.Random(seed).randbytes),
             (processes, "identity", lambda: self.everyone.index(simulated_processes.current())),
             (processes, "is_alive", is_alive),
-            (_threads, "start", lambda *_, **__: None),
+            (threads, "start", lambda *_, **__: None),
             (housekeeping, "_CHECKPOINTS_PER_SKIP", 1),
             (local, "LONGEST_LAG_SECONDS", 0),
             (rescuing.Rescuer, "rescue", lambda *_: None),  # It needs a second disk.
@@ -398,7 +398,7 @@ class Machine(RuleBasedStateMachine):
             for program in self.programs:
                 program.end()
             self.patch.undo()
-            _exit._unsettled.clear()
+            exit_status._unsettled.clear()
 
     def one_writer_alone_clears_up(self):
         self.mount_again()

@@ -15,7 +15,7 @@ from support.libraries import assert_cuts_are_caught, checked, made_by, problem
 from support.runs import steps_in, train
 
 import surefoot
-from surefoot._zipping import zip_exactly
+from surefoot.runtime.compatibility import zip_exactly
 from surefoot.storage import local, retry
 
 TRAINER_RUNS = [libraries.trainer_run, libraries.peft_run, libraries.model_only_run]

@@ -15,10 +15,10 @@ import pytest
 import torch
 
 import surefoot
-from surefoot._zipping import zip_exactly
 from surefoot.catalog.locating import resolve
 from surefoot.codec import blocks
 from surefoot.codec.trees import StandIn
+from surefoot.runtime.compatibility import zip_exactly
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -11,11 +11,12 @@ import types
 import pytest
 from support.simulated_disk import Crash, File, SimulatedDisk, os_error
 
-from surefoot import SaveError, _exit
+from surefoot import SaveError
 from surefoot.codec import state_file
 from surefoot.protection import disposal
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, transaction
+from surefoot.runtime import exit_status
 from surefoot.storage import local, processes, retry, staging
 
 pytestmark = pytest.mark.portable
@@ -34,7 +35,7 @@ def end_process():
     session.backlog.jobs.clear()
     session.report.forget()
     session.recovered_folders.clear()
-    _exit._unsettled.clear()
+    exit_status._unsettled.clear()
 
 
 def save(disk, version, names=NAMES):

@@ -6,10 +6,10 @@ from support.records import framed, write
 from support.runs import flip
 
 import surefoot
-from surefoot._zipping import zip_exactly
 from surefoot.codec import example, example_batch
 from surefoot.codec.wire import MalformedError, varint
 from surefoot.records import examples
+from surefoot.runtime.compatibility import zip_exactly
 
 pytestmark = pytest.mark.portable
 

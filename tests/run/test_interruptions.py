@@ -10,7 +10,7 @@ from support.runs import assert_state_at, python, resumed_step, state_at
 from support.simulated_disk import SimulatedDisk
 
 import surefoot
-from surefoot._zipping import zip_exactly
+from surefoot.runtime.compatibility import zip_exactly
 
 pytestmark = pytest.mark.portable
 

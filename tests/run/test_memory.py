@@ -73,7 +73,7 @@ def test_a_limit_on_a_parent_in_cgroup_v2(
     tmp_path, monkeypatch, caplog, limit, cached, workers, waits
 ):
     """The files are imitated, since a machine has its memory under only one version."""
-    from surefoot import _memory
+    from surefoot.runtime import resources
 
     for group, most in [("job", limit), ("job/step", "max")]:
         (tmp_path / group).mkdir()
@@ -81,8 +81,8 @@ def test_a_limit_on_a_parent_in_cgroup_v2(
         (tmp_path / group / "memory.current").write_text(f"{1000 << 20}\n")
         (tmp_path / group / "memory.stat").write_text(f"anon 1\ninactive_file {cached}\n")
     (tmp_path / "membership").write_text("0::/job/step\n")
-    monkeypatch.setattr(_memory, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(_memory, "_GROUPS", tmp_path)
+    monkeypatch.setattr(resources, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(resources, "_GROUPS", tmp_path)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(workers))
     with surefoot.Run(tmp_path / "run") as run:
         run.save(1, {"w": np.ones(20 << 20, np.uint8)})

@@ -11,7 +11,7 @@ import pytest
 from frameworks import fitting
 from state.saving import InMemory, checkpoint_of, mismatch, round_trip, save
 
-from surefoot._zipping import zip_exactly
+from surefoot.runtime.compatibility import zip_exactly
 from surefoot.state import capture, restore
 
 BACKEND = keras.backend.backend()

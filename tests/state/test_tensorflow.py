@@ -9,7 +9,7 @@ import tensorflow as tf
 from state.saving import InMemory, checkpoint_of, mismatch, round_trip, save
 
 import surefoot
-from surefoot._zipping import zip_exactly
+from surefoot.runtime.compatibility import zip_exactly
 from surefoot.state import Snapshotter, capture, graphs, restore
 
 pytestmark = pytest.mark.portable

@@ -15,7 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from surefoot._zipping import zip_exactly
+from surefoot.runtime.compatibility import zip_exactly
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from surefoot import _engines
+from surefoot.runtime import distributed_engines
 from surefoot.state.adapters import ShardedLeaf
 from surefoot.state.sources import ArraySource, Part, sharded
 
@@ -31,7 +31,7 @@ def on_threads(size, work, *, raising=False):
             barrier.wait(120)
             return gathered
 
-        _here.group = _engines.Group(rank, size, gather) if size > 1 else None
+        _here.group = distributed_engines.Group(rank, size, gather) if size > 1 else None
         try:
             results[rank] = work(rank)
         except BaseException as error:
@@ -40,14 +40,14 @@ def on_threads(size, work, *, raising=False):
                 barrier.abort()
 
     threads = [threading.Thread(target=run, args=[rank], daemon=True) for rank in range(size)]
-    find, _engines.find = _engines.find, lambda: getattr(_here, "group", None)
+    find, distributed_engines.find = distributed_engines.find, lambda: getattr(_here, "group", None)
     try:
         for thread in threads:
             thread.start()
         for thread in threads:
             thread.join()
     finally:
-        _engines.find = find
+        distributed_engines.find = find
     errors = [result for result in results if isinstance(result, BaseException)]
     if errors and not raising:
         raise min(errors, key=lambda error: "lost touch" in str(error))
@@ -72,7 +72,7 @@ def join_through_files():
         wait_until(lambda: all(Path(f"{file}.whole").exists() for file in files))
         return np.stack([np.frombuffer(file.read_bytes(), np.int32) for file in files])
 
-    _engines.find = lambda: _engines.Group(rank, size, gather)
+    distributed_engines.find = lambda: distributed_engines.Group(rank, size, gather)
     return rank
 
 

@@ -15,7 +15,7 @@ from support.runs import python, steps_in
 from support.workers import side_by_side
 
 import surefoot
-from surefoot._zipping import zip_exactly
+from surefoot.runtime.compatibility import zip_exactly
 
 PROGRAMS = Path(__file__).parent / "programs"
 

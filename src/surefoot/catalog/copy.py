@@ -7,8 +7,6 @@ import contextlib
 import errno
 from collections.abc import Collection, Iterator
 
-from surefoot._text import quoted
-from surefoot._zipping import zip_exactly
 from surefoot.catalog import collect, commit, names, sidecars
 from surefoot.catalog.entries import Entry
 from surefoot.codec.crc import crc32c
@@ -16,6 +14,8 @@ from surefoot.errors import DamagedError, NotFoundError, PathError
 from surefoot.formats import reading
 from surefoot.formats.base import Listing
 from surefoot.formats.bundle import PENDING
+from surefoot.runtime.compatibility import zip_exactly
+from surefoot.runtime.wording import quoted
 from surefoot.storage import Store, find, privacy
 
 _CHUNK = 32 << 20  # A bucket fetches a read this large over several connections.

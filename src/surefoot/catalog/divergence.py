@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from surefoot._text import quoted, some
 from surefoot.catalog import locating, retention
 from surefoot.catalog.entries import Scan
 from surefoot.codec.finite import is_finite
 from surefoot.errors import PathError, SurefootError
 from surefoot.formats.base import Reader, Reference
+from surefoot.runtime.wording import quoted, some
 from surefoot.storage import Store
 
 _SHARD = re.compile(r"-[0-9]{5}-of-[0-9]{5}")

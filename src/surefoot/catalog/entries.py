@@ -7,8 +7,6 @@ import functools
 import itertools
 from typing import Literal
 
-from surefoot._logging import log
-from surefoot._text import quoted
 from surefoot.catalog.leases import LeaseInfo
 from surefoot.codec.manifest import Manifest
 from surefoot.codec.wire import UnknownFormatError
@@ -18,6 +16,8 @@ from surefoot.formats.bundle import PENDING
 from surefoot.formats.foreign import Summary
 from surefoot.formats.native import Name
 from surefoot.formats.tensorflow import state
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import quoted
 from surefoot.storage import FileInfo
 
 History = tuple[str, str]  # a format's name, and an id or a series of names

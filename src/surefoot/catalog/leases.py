@@ -12,11 +12,11 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from surefoot import _threads
 from surefoot.catalog import board, names, sidecars
 from surefoot.catalog.names import Claim
 from surefoot.formats import native
 from surefoot.formats.base import Reference
+from surefoot.runtime import threads
 from surefoot.storage import FileInfo, Store, find, retry
 from surefoot.storage.local import LocalStore
 
@@ -35,7 +35,7 @@ class Lease:
         self._released = threading.Event()
         self._claim: Claim | None = None
         self._files: list[str] = []
-        self._renewer: _threads.Task | None = None
+        self._renewer: threads.Task | None = None
         self._makes_folder = False
         self.held = False
 
@@ -51,7 +51,7 @@ class Lease:
                 self._claim = claim
                 self._write(claim)
         if self.held and not self._renewer:
-            self._renewer = _threads.start(self._renew, "lease", daemon=True)
+            self._renewer = threads.start(self._renew, "lease", daemon=True)
 
     def release(self) -> None:
         if os.getpid() == self._pid:  # A forked child ends without speaking for its parent.

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
-from surefoot._text import quoted
 from surefoot.catalog.scan import Catalog
 from surefoot.errors import NotFoundError, PathError
 from surefoot.formats import FORMATS, foreign, impostors
 from surefoot.formats.base import Listing, Reference
+from surefoot.runtime.wording import quoted
 from surefoot.storage import Store, open_store, retry
 from surefoot.storage.paths import PathArgument
 

@@ -4,12 +4,12 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
-from surefoot._text import natural, quoted, some
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.codec.manifest import Manifest
 from surefoot.errors import DamagedError, NotFoundError, SurefootError
 from surefoot.formats import FORMATS, foreign, reading
 from surefoot.formats.base import Reference
+from surefoot.runtime.wording import natural, quoted, some
 from surefoot.storage import FileInfo, Store, find, retry
 
 Known = dict[tuple[str, tuple[tuple[str, FileInfo], ...]], Entry]  # by path, and the files' state

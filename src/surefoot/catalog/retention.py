@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from surefoot._numbers import whole_number
 from surefoot.catalog.entries import Entry
+from surefoot.runtime.arguments import whole_number
 
 MAX_WAITING = 16  # checkpoints spared because their score may yet be reported
 

@@ -7,8 +7,6 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from surefoot._logging import log
-from surefoot._text import quoted
 from surefoot.catalog import leases, names, order, others, sidecars, stamps
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.codec.manifest import Manifest
@@ -17,6 +15,8 @@ from surefoot.formats import FORMATS, bundle, native, reading, tensorflow
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.bundle import PENDING
 from surefoot.formats.tensorflow import state
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import quoted
 from surefoot.storage import Store, retry, write_bytes
 
 T = TypeVar("T")

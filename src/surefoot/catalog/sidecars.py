@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from surefoot._text import cause, quoted
 from surefoot.catalog import names
 from surefoot.codec.crc import crc32c
 from surefoot.codec.manifest import decode_metrics, dump_json, encode_metrics, parse_json
@@ -16,6 +15,7 @@ from surefoot.errors import SaveError
 from surefoot.formats.base import Reference
 from surefoot.formats.reading import explained
 from surefoot.formats.tensorflow.v1 import stem
+from surefoot.runtime.wording import cause, quoted
 from surefoot.storage import FileInfo, Store, processes, read_bytes, write_bytes
 
 MAX_SIZE = 256 << 10

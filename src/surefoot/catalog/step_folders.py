@@ -10,12 +10,12 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from surefoot._text import quoted, some
 from surefoot.catalog.names import PRIVATE
 from surefoot.catalog.scan import Catalog
 from surefoot.codec.seal import SEAL, UNSEALED
 from surefoot.formats import folders, foreign, reading, seals
 from surefoot.formats.base import Listing
+from surefoot.runtime.wording import quoted, some
 from surefoot.storage import Store, find, processes, staging
 from surefoot.storage.local import LocalStore
 

@@ -12,9 +12,9 @@ import sys
 
 import typer
 
-from surefoot._text import cause, printable, quoted, remedy
 from surefoot.cli import cp, diff, doctor, export, ls, prune, repair, run, show, verify
 from surefoot.errors import SurefootError
+from surefoot.runtime.wording import cause, printable, quoted, remedy
 
 app = typer.Typer(
     add_completion=False,

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from surefoot._text import byte_size, counted
 from surefoot.cli import output
 from surefoot.cli.limits import say_hidden
+from surefoot.runtime.wording import byte_size, counted
 
 if TYPE_CHECKING:
     from surefoot.commands.aside import Aside

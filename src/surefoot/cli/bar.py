@@ -3,8 +3,8 @@
 import rich.console
 import rich.progress
 
-from surefoot._text import printable
 from surefoot.commands.progress import Progress
+from surefoot.runtime.wording import printable
 
 WORTHWHILE_SIZE = 50_000_000
 

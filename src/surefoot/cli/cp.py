@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from surefoot._text import byte_size, counted, some
 from surefoot.cli import output
 from surefoot.cli.verify import tally
+from surefoot.runtime.wording import byte_size, counted, some
 
 
 def cp(

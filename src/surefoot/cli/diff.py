@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from surefoot._text import counted
 from surefoot.cli import output
 from surefoot.cli.limits import MOST_TENSORS, MOST_VALUES, All, outermost, say_hidden
 from surefoot.cli.show import say_nan
+from surefoot.runtime.wording import counted
 
 if TYPE_CHECKING:
     from surefoot.commands.diff import Change

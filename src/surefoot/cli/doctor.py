@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from surefoot._text import byte_size, counted
 from surefoot.cli import output
 from surefoot.cli.aside import print_aside
+from surefoot.runtime.wording import byte_size, counted
 
 if TYPE_CHECKING:
     from surefoot.commands.doctor import Diagnosis

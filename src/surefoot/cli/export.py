@@ -6,8 +6,8 @@ from typing import Annotated, Optional
 
 import typer
 
-from surefoot._text import counted, quoted, some
 from surefoot.cli import output
+from surefoot.runtime.wording import counted, quoted, some
 
 _WRITTEN = (".safetensors", ".npz")
 # These ask for a file of another kind. Any other ending, as of `gpt-1.5b`, is part of a name.

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from surefoot._text import byte_size, counted, some
 from surefoot.cli import output
 from surefoot.cli.aside import print_aside
 from surefoot.cli.limits import MOST_FILES, All, say_hidden
+from surefoot.runtime.wording import byte_size, counted, some
 
 if TYPE_CHECKING:
     from surefoot.commands.ls import Row

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from surefoot._text import printable, redacted
-from surefoot._zipping import zip_exactly
+from surefoot.runtime.compatibility import zip_exactly
+from surefoot.runtime.wording import printable, redacted
 
 if TYPE_CHECKING:
     from surefoot.commands.progress import Progress

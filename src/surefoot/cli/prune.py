@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Optional
 
 import typer
 
-from surefoot._text import byte_size, counted, natural, quoted
 from surefoot.cli import output
+from surefoot.runtime.wording import byte_size, counted, natural, quoted
 
 if TYPE_CHECKING:
     from surefoot.catalog.collect import Removal

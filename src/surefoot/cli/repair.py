@@ -4,8 +4,8 @@ from typing import Annotated, Optional
 
 import typer
 
-from surefoot._text import quoted
 from surefoot.cli import output
+from surefoot.runtime.wording import quoted
 
 
 def repair(

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Optional
 import typer
 from typer.core import TyperCommand
 
-from surefoot._text import quoted
-from surefoot._zipping import zip_exactly
+from surefoot.runtime.compatibility import zip_exactly
+from surefoot.runtime.wording import quoted
 
 # Each option of `surefoot run`, with the number of values that follow it.
 _OWN_OPTIONS = {

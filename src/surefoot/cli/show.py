@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from surefoot._text import byte_size, counted, natural, some
 from surefoot.cli import output
 from surefoot.cli.limits import MOST_TENSORS, MOST_VALUES, All, outermost, say_hidden
+from surefoot.runtime.wording import byte_size, counted, natural, some
 
 if TYPE_CHECKING:
     from surefoot.commands.record_files import Records

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from surefoot._text import counted
 from surefoot.cli import output
 from surefoot.cli.limits import MOST_FILES, All, say_hidden
+from surefoot.runtime.wording import counted
 
 if TYPE_CHECKING:
     from surefoot.commands.verify import Verdict

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator
 from json.encoder import encode_basestring_ascii as _json_string
 from typing import Any, NamedTuple
 
-from surefoot._text import quoted
 from surefoot.codec import dtypes, protos, slices
 from surefoot.codec.dtypes import TensorInfo
 from surefoot.codec.wire import MalformedError, NewerFormatError, varint
+from surefoot.runtime.wording import quoted
 
 MAX_RANK = 64
 MAX_SHARDS = 99_999

@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from surefoot._text import quoted
-from surefoot._zipping import zip_exactly
 from surefoot.codec import torch_pickles, trees, unpickling
 from surefoot.codec.views import MAX_AXES, View
 from surefoot.codec.wire import MalformedError, RefusedError
+from surefoot.runtime.compatibility import zip_exactly
+from surefoot.runtime.wording import quoted
 
 _FILE_NAME = re.compile(r"[\w-][\w.-]{0,200}", re.ASCII)
 

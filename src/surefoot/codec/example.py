@@ -7,10 +7,10 @@ from typing import Any, Union
 
 import numpy as np
 
-from surefoot._text import cause, quoted
 from surefoot.codec import protos
 from surefoot.codec.dtypes import Array
 from surefoot.codec.wire import read_varint
+from surefoot.runtime.wording import cause, quoted
 
 # A feature is a flat array, or None if it has no type. A feature list is a list of features.
 Value = Union[Array, "list[Array | None]", None]

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from surefoot._zipping import zip_exactly
 from surefoot.codec import example, protos
 from surefoot.codec.dtypes import Array
 from surefoot.codec.wire import MalformedError, read_varint, varint
+from surefoot.runtime.compatibility import zip_exactly
 
 Bytes = TypeVar("Bytes", bytes, memoryview)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable
 
-from surefoot._zipping import zip_exactly
 from surefoot.codec.wire import MalformedError, NewerFormatError
+from surefoot.runtime.compatibility import zip_exactly
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 

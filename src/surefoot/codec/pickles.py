@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from surefoot._text import byte_size
-from surefoot._zipping import zip_exactly
 from surefoot.codec import trees, views
 from surefoot.codec.dtypes import BY_NAME, numpy_dtype
 from surefoot.codec.trees import MAX_DEPTH, MAX_VALUES, StandIn
 from surefoot.codec.unpickling import MAX_INSTRUCTIONS, WRONG_FORM, Call, Name, unpickle
 from surefoot.codec.wire import MalformedError, RefusedError
+from surefoot.runtime.compatibility import zip_exactly
+from surefoot.runtime.wording import byte_size
 
 MAX_SIZE = 1 << 30  # of a pickle, which is read into memory
 FREE_GROWTH, MAX_RATIO = 32 << 20, 20  # for a pickle that is compressed, or that repeats its bytes

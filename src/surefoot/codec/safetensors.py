@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from surefoot._text import quoted
 from surefoot.codec import documents, dtypes
 from surefoot.codec.dtypes import TensorInfo
 from surefoot.codec.manifest import parse_json
 from surefoot.codec.wire import MalformedError
+from surefoot.runtime.wording import quoted
 
 LENGTH_BYTES = 8
 MAX_HEADER = 100_000_000  # the format's own limit

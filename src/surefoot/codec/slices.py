@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from surefoot._zipping import zip_exactly
 from surefoot.codec.dtypes import Array
 from surefoot.codec.wire import MalformedError
+from surefoot.runtime.compatibility import zip_exactly
 
 Extents = tuple[tuple[int, int], ...]  # start and length in each dimension; length -1 means all
 Region = tuple[slice, ...]

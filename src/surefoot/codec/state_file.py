@@ -9,9 +9,9 @@ from typing import NamedTuple
 import charset_normalizer
 from google.protobuf import text_encoding, text_format
 
-from surefoot._text import printable
 from surefoot.codec import protos
 from surefoot.codec.wire import MalformedError
+from surefoot.runtime.wording import printable
 
 # A save reads this file on its own thread, which must take no lock of `logging`: a signal handler
 # may be waiting for the save while the script holds one. The library logs only for debugging.

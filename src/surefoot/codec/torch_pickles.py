@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from surefoot._text import quoted
-from surefoot._zipping import zip_exactly
 from surefoot.codec.dtypes import BY_NAME
 from surefoot.codec.pickles import Builder, Converter
 from surefoot.codec.trees import StandIn
 from surefoot.codec.unpickling import PERSISTENT, WRONG_FORM, Call
 from surefoot.codec.views import View
 from surefoot.codec.wire import MalformedError, RefusedError
+from surefoot.runtime.compatibility import zip_exactly
+from surefoot.runtime.wording import quoted
 
 _STORAGE_TYPES = {
     "Double": "float64",

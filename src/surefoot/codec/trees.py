@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from surefoot._text import printable
 from surefoot.codec.wire import RefusedError
+from surefoot.runtime.wording import printable
 
 MAX_DEPTH = 60  # A folder puts its files' trees one level down, and a state may be 64 deep.
 MAX_VALUES = 2_000_000

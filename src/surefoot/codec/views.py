@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from surefoot._text import quoted
-from surefoot._zipping import zip_exactly
 from surefoot.codec.dtypes import BY_NAME, Array, TensorInfo, numpy_dtype
 from surefoot.codec.trees import Slot
 from surefoot.codec.wire import MalformedError, RefusedError
+from surefoot.runtime.compatibility import zip_exactly
+from surefoot.runtime.wording import quoted
 
 MAX_AXES = 31  # NumPy 1 allows 32, and a type that is kept as bytes takes one of them.
 

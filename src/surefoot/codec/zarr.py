@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from surefoot._zipping import zip_exactly
 from surefoot.codec import documents, extras, views
 from surefoot.codec.dtypes import Array
 from surefoot.codec.wire import MalformedError
+from surefoot.runtime.compatibility import zip_exactly
 
 DESCRIPTIONS = {".zarray": "zarr", "zarr.json": "zarr3"}  # each with TensorStore's driver
 CHUNK = re.compile(r"c([./][0-9]{1,18})*|[0-9]{1,18}([./][0-9]{1,18})*")

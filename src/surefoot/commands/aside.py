@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from surefoot._text import quoted
 from surefoot.catalog import locating, step_folders
 from surefoot.catalog.collect import Removal
 from surefoot.catalog.scan import Catalog
@@ -20,6 +19,7 @@ from surefoot.formats import reading
 from surefoot.formats.base import Listing, Reference
 from surefoot.protection.disposal import ASIDE, EARLIER, clearing
 from surefoot.protection.disposal.clearing import Item
+from surefoot.runtime.wording import quoted
 from surefoot.storage import find, open_store
 from surefoot.storage.explaining import explain
 

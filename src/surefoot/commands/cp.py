@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 
-from surefoot._text import quoted
 from surefoot.catalog import collect, locating, names
 from surefoot.catalog.copy import Copier, require_nameable
 from surefoot.catalog.entries import Entry, Scan
@@ -18,6 +17,7 @@ from surefoot.formats.base import Listing, Reference
 from surefoot.formats.tensorflow import TENSORFLOW, state
 from surefoot.records.counts import counts_in
 from surefoot.run import destination
+from surefoot.runtime.wording import quoted
 from surefoot.storage import Store, local, open_store
 from surefoot.storage.explaining import explain
 

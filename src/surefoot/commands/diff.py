@@ -9,9 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from surefoot import _threads
-from surefoot._text import counted, quoted
-from surefoot._zipping import zip_exactly
 from surefoot.catalog import leases
 from surefoot.codec import dtypes
 from surefoot.codec.dtypes import Array, TensorInfo
@@ -21,6 +18,9 @@ from surefoot.commands.others import kind_of
 from surefoot.commands.progress import Progress
 from surefoot.commands.show import as_numbers
 from surefoot.formats.base import Reader
+from surefoot.runtime import threads
+from surefoot.runtime.compatibility import zip_exactly
+from surefoot.runtime.wording import counted, quoted
 from surefoot.state import digests
 from surefoot.state.nodes import Frozen
 
@@ -132,7 +132,7 @@ def compare(first_path: str, second_path: str, progress: Progress) -> Comparison
             note = first.narrow_to(second) or second.narrow_to(first)
         names = sorted({*first.names, *second.names})
         found: dict[str, Change | None] = {}
-        _threads.for_each(lambda name: found.setdefault(name, _change(name, first, second)), names)
+        threads.for_each(lambda name: found.setdefault(name, _change(name, first, second)), names)
         changes = [change for name in names if (change := found[name])]
         counts = [NaNs(name, first.count_nan(name), second.count_nan(name)) for name in names]
     values = _value_changes(first.values, second.values)

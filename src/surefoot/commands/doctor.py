@@ -11,7 +11,6 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from surefoot._text import byte_size, cause, counted, quoted, remedy, some
 from surefoot.catalog import collect, divergence, locating, names
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.scan import Catalog
@@ -24,6 +23,7 @@ from surefoot.formats import bundle
 from surefoot.formats.base import Reference
 from surefoot.formats.tensorflow import state
 from surefoot.run import destination
+from surefoot.runtime.wording import byte_size, cause, counted, quoted, remedy, some
 from surefoot.storage import Store, local, open_store, rescue
 from surefoot.storage.local import LocalStore
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import os
 
-from surefoot._text import quoted
 from surefoot.codec import wholeness
+from surefoot.runtime.wording import quoted
 from surefoot.storage import Store, drafts, files, local
 
 

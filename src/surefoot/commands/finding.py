@@ -7,8 +7,6 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-from surefoot._logging import log
-from surefoot._text import quoted
 from surefoot.catalog import locating
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.scan import Catalog
@@ -21,6 +19,8 @@ from surefoot.formats.tensorflow import TEMP_FOLDER, state
 from surefoot.records import streams
 from surefoot.records.counts import counts_in
 from surefoot.records.files import RecordFile
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import quoted
 from surefoot.storage import Store, open_store, read_bytes, retry
 
 T = TypeVar("T")

@@ -6,7 +6,6 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from surefoot._text import quoted
 from surefoot.catalog import leases, mirrored, retention
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.others import series
@@ -15,6 +14,7 @@ from surefoot.commands import aside, finding, others, unmerged
 from surefoot.commands.aside import Aside
 from surefoot.formats.base import Reference
 from surefoot.records.files import RecordFile
+from surefoot.runtime.wording import quoted
 from surefoot.storage import Store, find
 
 MOST_FOLDERS = 200  # that are searched for what is aside, since each costs a listing

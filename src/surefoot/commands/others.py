@@ -6,13 +6,13 @@ import dataclasses
 import itertools
 from collections.abc import Iterable
 
-from surefoot._text import counted, quoted, some
 from surefoot.catalog import names
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.scan import Catalog
 from surefoot.commands import finding
 from surefoot.errors import PathError
 from surefoot.formats import foreign
+from surefoot.runtime.wording import counted, quoted, some
 from surefoot.storage import Store
 
 NEVER_CHANGED = "Surefoot never changes or deletes other libraries' checkpoints"

@@ -5,7 +5,6 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from surefoot._text import quoted
 from surefoot.catalog import collect, locating, names, retention
 from surefoot.catalog.collect import Removal
 from surefoot.catalog.entries import Entry, History, Scan
@@ -18,6 +17,7 @@ from surefoot.errors import DamagedError, PathError, SurefootError
 from surefoot.formats.base import Reference
 from surefoot.formats.native import NATIVE
 from surefoot.formats.tensorflow import TENSORFLOW
+from surefoot.runtime.wording import quoted
 
 
 class Pruning:

@@ -7,7 +7,6 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from surefoot._text import counted, quoted
 from surefoot.catalog import copy
 from surefoot.catalog.scan import Catalog
 from surefoot.codec import example, framing
@@ -21,6 +20,7 @@ from surefoot.records import scanning
 from surefoot.records.files import RecordFile
 from surefoot.records.scanning import Gap, Stretch
 from surefoot.records.writer import RecordWriter
+from surefoot.runtime.wording import counted, quoted
 from surefoot.storage import open_store, privacy, read_bytes
 
 SAMPLE = 1000  # records whose features are summed up

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import os
 
-from surefoot._text import quoted, some
 from surefoot.catalog import step_folders
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.scan import Catalog
@@ -19,6 +18,7 @@ from surefoot.formats.base import Listing, Reference
 from surefoot.formats.tensorflow import TENSORFLOW, state
 from surefoot.protection import disposal, sets
 from surefoot.records.files import RecordFile
+from surefoot.runtime.wording import quoted, some
 from surefoot.storage import Store, find, local, open_store
 from surefoot.storage.explaining import explaining
 from surefoot.storage.staging import PRIVATE, HeldError, Stage, finish, outranked

@@ -3,8 +3,6 @@
 import contextlib
 from typing import NamedTuple
 
-from surefoot._logging import log
-from surefoot._text import cause, quoted
 from surefoot.catalog import commit, copy
 from surefoot.catalog.entries import Scan
 from surefoot.codec import slices, table
@@ -16,6 +14,8 @@ from surefoot.formats import bundle, reading
 from surefoot.formats.base import Reference
 from surefoot.formats.bundle import BundleReader
 from surefoot.formats.tensorflow import PART_INDEX, TENSORFLOW, state
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import cause, quoted
 from surefoot.storage import Store, local, staging, write_bytes
 from surefoot.storage.staging import Stage
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from surefoot._text import counted, quoted
 from surefoot.catalog.entries import Entry
 from surefoot.catalog.scan import Catalog
 from surefoot.codec.wire import UnknownFormatError
@@ -18,6 +17,7 @@ from surefoot.formats.base import Reference
 from surefoot.formats.tensorflow import state
 from surefoot.records.counts import counts_in, lost_shards
 from surefoot.records.files import RecordFile, search
+from surefoot.runtime.wording import counted, quoted
 from surefoot.storage import Store, open_store
 
 

@@ -13,8 +13,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from surefoot._text import byte_size, cause, quoted
-from surefoot._zipping import zip_exactly
 from surefoot.codec import crc
 from surefoot.codec.dtypes import Array
 from surefoot.codec.wire import MalformedError, RefusedError
@@ -22,6 +20,8 @@ from surefoot.errors import DamagedError, SurefootError
 from surefoot.formats import ranges
 from surefoot.formats.ranges import Range
 from surefoot.formats.reading import explained, twice
+from surefoot.runtime.compatibility import zip_exactly
+from surefoot.runtime.wording import byte_size, cause, quoted
 from surefoot.storage import Store
 
 MAGIC = b"PK\x03\x04"

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from surefoot._text import quoted
 from surefoot.codec import blocks, bundle, dtypes, manifest, slices, strings
 from surefoot.codec.bundle import Piece
 from surefoot.codec.dtypes import Array
@@ -23,6 +22,7 @@ from surefoot.codec.wire import MalformedError
 from surefoot.errors import SurefootError
 from surefoot.formats import ranges, reading
 from surefoot.formats.base import Format, Listing, Reader, Reference
+from surefoot.runtime.wording import quoted
 from surefoot.storage import Store, find, outages
 
 INDEX, META, DATA = ".index", ".meta", ".data-"

@@ -13,9 +13,6 @@ import re
 from collections.abc import Sequence
 from typing import Any, cast
 
-from surefoot import _collector, _threads
-from surefoot._text import quoted
-from surefoot._zipping import zip_exactly
 from surefoot.codec import crc, dcp_metadata, pickles, slices, trees, unpickling
 from surefoot.codec.dcp_metadata import Chunk, Item, Tensor
 from surefoot.codec.dtypes import TensorInfo
@@ -28,6 +25,9 @@ from surefoot.formats.folders import FolderFormat
 from surefoot.formats.foreign import ForeignReader, Summary
 from surefoot.formats.joined import Joined, JoinedReader, Piece, unjoined
 from surefoot.formats.viewing import ViewReader
+from surefoot.runtime import garbage, threads
+from surefoot.runtime.compatibility import zip_exactly
+from surefoot.runtime.wording import quoted
 from surefoot.storage import FileInfo, Store, find, read_bytes, retry
 
 METADATA, SHARD = ".metadata", ".distcp"
@@ -54,7 +54,7 @@ class _Dcp(FolderFormat):
         return folders.with_last(shards + [_LIGHTNING] * folder.lists_file(_LIGHTNING), METADATA)
 
     def reader(self, reference: Reference) -> JoinedReader:
-        with _collector.paused():
+        with garbage.paused():
             return _Reader(reference)
 
 
@@ -287,7 +287,7 @@ class _Reader(JoinedReader):
             else:
                 ranges.verify(self._folder, item.file, [ranges.Range(item.offset, item.size)])
 
-        _threads.for_each(check, self._items, self._store.read_threads)
+        threads.for_each(check, self._items, self._store.read_threads)
         if self._rest:
             self._rest.verify()
 

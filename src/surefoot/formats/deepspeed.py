@@ -16,8 +16,6 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from surefoot._text import quoted
-from surefoot._zipping import zip_exactly
 from surefoot.codec import torch_pickles, trees, unpickling
 from surefoot.codec.dtypes import TensorInfo, byte_count
 from surefoot.codec.wire import MalformedError, RefusedError
@@ -29,6 +27,8 @@ from surefoot.formats.folders import FolderFormat
 from surefoot.formats.foreign import ForeignReader, recorded_step
 from surefoot.formats.joined import Joined, JoinedReader, Piece, unjoined
 from surefoot.formats.pytorch import TorchReader
+from surefoot.runtime.compatibility import zip_exactly
+from surefoot.runtime.wording import quoted
 from surefoot.storage import Store
 
 STATES, SHARE = "_states.pt", "_optim_states.pt"

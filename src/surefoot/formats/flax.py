@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from surefoot._text import byte_size, quoted
 from surefoot.codec import extras, trees, views
 from surefoot.codec.dtypes import Array
 from surefoot.codec.views import View
@@ -23,6 +22,7 @@ from surefoot.formats.base import Listing, Reference
 from surefoot.formats.foreign import FileFormat, ForeignReader, Sample, Summary
 from surefoot.formats.reading import explained, twice
 from surefoot.formats.viewing import PlainRuns, ViewReader
+from surefoot.runtime.wording import byte_size, quoted
 from surefoot.storage import Store, read_bytes
 
 MAX_PLAIN = 16 << 20  # one text, or one run of bytes that is no array

@@ -6,13 +6,13 @@ import posixpath
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 
-from surefoot._text import byte_size, quoted, some
 from surefoot.codec.seal import SEAL, UNSEALED
 from surefoot.codec.wire import MalformedError, RefusedError
 from surefoot.errors import DamagedError, PathError
 from surefoot.formats import reading, seals
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.foreign import ForeignFormat, ForeignReader
+from surefoot.runtime.wording import byte_size, quoted, some
 from surefoot.storage import Store, find, read_bytes, retry
 
 _MAX_DOCUMENT = 256 << 20

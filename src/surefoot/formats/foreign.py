@@ -9,7 +9,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from surefoot._text import quoted
 from surefoot.codec import blocks
 from surefoot.codec.dtypes import Array, TensorInfo, byte_count
 from surefoot.codec.manifest import Manifest
@@ -17,6 +16,7 @@ from surefoot.codec.trees import Plain
 from surefoot.errors import NotFoundError, PathError, SurefootError
 from surefoot.formats import reading
 from surefoot.formats.base import Format, Listing, Reference
+from surefoot.runtime.wording import quoted
 from surefoot.storage import Store, read_bytes
 
 TORCH_SUFFIXES = (".pt", ".pth", ".pth.tar", ".pt.tar", ".ckpt", ".ptl", ".torchscript")

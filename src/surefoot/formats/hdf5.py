@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from surefoot._text import cause, quoted
 from surefoot.codec import extras, hdf5, trees, views
 from surefoot.codec.dtypes import Array
 from surefoot.codec.wire import MalformedError, RefusedError
@@ -20,6 +19,7 @@ from surefoot.formats import archive, ranges, reading
 from surefoot.formats.base import Reference
 from surefoot.formats.foreign import Deferred, FileFormat, ForeignReader, Sample, Summary
 from surefoot.formats.viewing import ViewReader
+from surefoot.runtime.wording import cause, quoted
 from surefoot.storage import Store, read_bytes
 
 MAX_OBJECTS = 250_000

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 
-from surefoot._text import quoted
 from surefoot.codec.wire import UnknownFormatError
 from surefoot.errors import DamagedError, SurefootError
 from surefoot.formats import bundle, flax, foreign, reading
 from surefoot.formats.foreign import Sample
+from surefoot.runtime.wording import quoted
 from surefoot.storage import read_bytes
 
 _LFS = b"version https://git-lfs."

@@ -12,9 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from surefoot import _threads
-from surefoot._text import byte_size, printable
-from surefoot._zipping import zip_exactly
 from surefoot.codec import blocks, slices, trees
 from surefoot.codec.dtypes import Array, TensorInfo, numpy_dtype
 from surefoot.codec.slices import Region
@@ -22,6 +19,9 @@ from surefoot.codec.wire import RefusedError
 from surefoot.formats.foreign import ForeignReader
 from surefoot.formats.reading import explained, known_names
 from surefoot.formats.viewing import MAX_NAMES
+from surefoot.runtime import threads
+from surefoot.runtime.compatibility import zip_exactly
+from surefoot.runtime.wording import byte_size, printable
 
 
 class Piece(NamedTuple):
@@ -134,7 +134,7 @@ class JoinedReader(ForeignReader):
             if len(pieces := joined.pieces()) != 1:
                 arrays[name] = np.empty(joined.info.shape, numpy_dtype(joined.info.dtype))
             tasks += [(name, piece) for piece in pieces]
-        _threads.for_each(fill, tasks, self.reference.store.read_threads)
+        threads.for_each(fill, tasks, self.reference.store.read_threads)
         return {name: arrays[name] for name in wanted}
 
     def blocks(self, name: str) -> Iterator[Array]:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from surefoot._text import quoted
 from surefoot.codec import hdf5
 from surefoot.codec.wire import MalformedError, RefusedError
 from surefoot.formats import archive, reading
 from surefoot.formats.base import Reference
 from surefoot.formats.foreign import Deferred, FileFormat, ForeignReader, Sample, Summary
 from surefoot.formats.hdf5 import Contents
+from surefoot.runtime.wording import quoted
 from surefoot.storage import Store, read_bytes
 
 _WEIGHTS = "model.weights.h5"

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from surefoot import _threads
 from surefoot.codec import dtypes, strings
 from surefoot.codec.crc import crc32c, mask
 from surefoot.codec.finite import is_finite
@@ -19,6 +18,7 @@ from surefoot.codec.tensors import Dense, Source, untie
 from surefoot.formats import bundle, ranges
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.layout import Layout, layout_of
+from surefoot.runtime import threads
 from surefoot.storage import Store
 from surefoot.storage.protocol import Buffer
 
@@ -92,7 +92,7 @@ def file_count(store: Store, tensors: Mapping[str, Source]) -> int:
     )
     if sum(sizes) < _SPREAD_BYTES or store.is_remote or not _are_thread_safe(tensors):
         return 1
-    return min(_threads.cores(), round(sum(sizes) / max(sizes)))
+    return min(threads.cores(), round(sum(sizes) / max(sizes)))
 
 
 def write_shards(

@@ -10,8 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from surefoot._text import byte_size
-from surefoot._zipping import zip_exactly
 from surefoot.codec import pickles, unpickling, views
 from surefoot.codec.wire import MalformedError, RefusedError
 from surefoot.formats import archive, ranges
@@ -20,6 +18,8 @@ from surefoot.formats.base import Reference
 from surefoot.formats.foreign import VAGUE_SUFFIXES, FileFormat, ForeignReader, Sample, Summary
 from surefoot.formats.reading import explained, twice
 from surefoot.formats.viewing import PlainRuns, Runs, ViewReader
+from surefoot.runtime.compatibility import zip_exactly
+from surefoot.runtime.wording import byte_size
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADERS = 128 << 10  # for all that are longer than usual, as those of records are

@@ -17,8 +17,6 @@ from typing import Any
 
 import numpy as np
 
-from surefoot import _threads
-from surefoot._text import quoted
 from surefoot.codec import documents, ocdbt, trees, zarr
 from surefoot.codec.dtypes import Array
 from surefoot.codec.views import View
@@ -29,6 +27,8 @@ from surefoot.formats.base import Listing, Reference
 from surefoot.formats.folders import FolderFormat, subfolders, under
 from surefoot.formats.foreign import Deferred, ForeignReader, Summary
 from surefoot.formats.viewing import ViewReader
+from surefoot.runtime import threads as _threads
+from surefoot.runtime.wording import quoted
 from surefoot.storage import Store, find, read_bytes, retry
 
 MAX_RATIO = 32_768  # Zstandard shrinks an array of zeros by this much.

@@ -10,7 +10,6 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from surefoot._text import quoted
 from surefoot.codec import crc, pickles, torch_pickles, unpickling
 from surefoot.codec.dtypes import BY_NAME, Array
 from surefoot.codec.wire import MalformedError, RefusedError
@@ -29,6 +28,7 @@ from surefoot.formats.foreign import (
 )
 from surefoot.formats.reading import explained, twice
 from surefoot.formats.viewing import PlainRuns, Runs, ViewReader
+from surefoot.runtime.wording import quoted
 from surefoot.storage import Store
 
 INSTRUCTIONS_PER_MEMBER = 64  # A pickle may be longer by this much for each member of its zip.

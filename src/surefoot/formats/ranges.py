@@ -17,7 +17,6 @@ from typing import NamedTuple, Union, cast
 
 import numpy as np
 
-from surefoot import _engines, _threads
 from surefoot.codec import crc
 from surefoot.codec.bundle import Piece
 from surefoot.codec.dtypes import Array
@@ -25,6 +24,8 @@ from surefoot.codec.tensors import Memory
 from surefoot.codec.wire import MalformedError
 from surefoot.errors import DamagedError
 from surefoot.formats.reading import damage, explained
+from surefoot.runtime import distributed_engines
+from surefoot.runtime import threads as _threads
 from surefoot.storage import Store, handles
 from surefoot.storage.local import LocalStore
 from surefoot.storage.protocol import Buffer, Sink
@@ -248,7 +249,7 @@ class _Reading:
 
         Bytes that are read twice, or by several workers, are better off with the page cache.
         """
-        shift = 64 if size >= _SMALL and (self._is_cached or _engines.detect()) else 0
+        shift = 64 if size >= _SMALL and (self._is_cached or distributed_engines.detect()) else 0
         return int(offset + shift - memory.ctypes.data) % _PAGE
 
     def _cut(self, whole: _Request) -> Iterator[_Request]:

@@ -7,12 +7,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from surefoot._text import quoted
 from surefoot.codec import slices
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.table import Table
 from surefoot.codec.wire import MalformedError, NewerFormatError, RefusedError
 from surefoot.errors import DamagedError, NotFoundError, SurefootError
+from surefoot.runtime.wording import quoted
 from surefoot.storage import Store, read_bytes
 from surefoot.storage.explaining import unreadable
 

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from surefoot._logging import log
-from surefoot._text import quoted
-from surefoot._zipping import zip_exactly
 from surefoot.codec import blocks, dtypes, safetensors
 from surefoot.codec.dtypes import Array
 from surefoot.codec.safetensors import LENGTH_BYTES, MAX_HEADER
@@ -15,6 +12,9 @@ from surefoot.codec.wire import MalformedError
 from surefoot.formats import ranges, reading
 from surefoot.formats.base import Reference
 from surefoot.formats.foreign import FileFormat, ForeignReader, Sample, Summary, recorded_step
+from surefoot.runtime.compatibility import zip_exactly
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import quoted
 from surefoot.storage import Store, read_bytes
 
 _ORIGINS = {"pt": "torch", "flax": "jax", "np": "numpy"}

@@ -7,14 +7,14 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from surefoot._logging import log
-from surefoot._text import quoted
 from surefoot.codec import seal as codec
 from surefoot.codec.dtypes import Array
 from surefoot.codec.seal import SEAL, UNSEALED, Seal, Unsealed
 from surefoot.errors import DamagedError
 from surefoot.formats import reading, sealed_files
 from surefoot.formats.foreign import ForeignReader
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import quoted
 from surefoot.storage import Store, find, read_bytes
 
 T = TypeVar("T")

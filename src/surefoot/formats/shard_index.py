@@ -6,7 +6,6 @@ import contextlib
 import re
 from collections.abc import Iterable, Iterator
 
-from surefoot._text import quoted
 from surefoot.codec.documents import require_few_values
 from surefoot.codec.dtypes import Array
 from surefoot.codec.manifest import parse_json
@@ -17,6 +16,7 @@ from surefoot.errors import DamagedError, NotFoundError, PathError
 from surefoot.formats import files, reading
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.foreign import FileFormat, ForeignReader, Sample, Summary
+from surefoot.runtime.wording import quoted
 from surefoot.storage import Store, find, read_bytes
 
 SUFFIXES = (".safetensors.index.json", ".bin.index.json")

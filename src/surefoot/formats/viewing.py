@@ -10,8 +10,6 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from surefoot._text import byte_size, printable, quoted
-from surefoot._zipping import zip_exactly
 from surefoot.codec import blocks, trees
 from surefoot.codec.dtypes import Array, byte_count
 from surefoot.codec.views import View
@@ -20,6 +18,8 @@ from surefoot.formats import archive, ranges
 from surefoot.formats.base import Reference
 from surefoot.formats.foreign import ForeignReader, recorded_step
 from surefoot.formats.reading import explained, known_names
+from surefoot.runtime.compatibility import zip_exactly
+from surefoot.runtime.wording import byte_size, printable, quoted
 from surefoot.storage import Store
 
 MAX_NAMES = 64 << 20  # characters in the names of all the tensors

@@ -45,8 +45,8 @@ def protect(
         DamagedError: A mirror's only version of a file is damaged.
     """
     global _is_protected
-    from surefoot import _rescue_root
     from surefoot.protection import hooks, launcher
+    from surefoot.runtime import rescue_root
 
     if patience is not None:
         launcher.set_patience(patience)
@@ -61,7 +61,7 @@ def protect(
         from surefoot.protection.mirror import protect as start_mirrors
 
         start_mirrors(mirror)
-    if _rescue_root.is_in_use() and not os.environ.get(_HAS_TAKEN_BACK):
+    if rescue_root.is_in_use() and not os.environ.get(_HAS_TAKEN_BACK):
         from surefoot.protection import rescue
 
         os.environ[_HAS_TAKEN_BACK] = "1"

@@ -8,8 +8,8 @@ import threading
 from collections.abc import Callable
 from typing import Protocol
 
-from surefoot import _exit
 from surefoot.protection.report import Report
+from surefoot.runtime import exit_status
 from surefoot.storage import retry
 
 RETRY_SECONDS = 0.5
@@ -51,7 +51,7 @@ class Backlog:
     def add(self, job: Job) -> None:
         with self.lock:
             self.jobs.append(job)
-            _exit.at_child_exit(self.finish)
+            exit_status.at_child_exit(self.finish)
             if not self._has_thread:
                 thread = threading.Thread(target=self._work, name="surefoot-retry", daemon=True)
                 with contextlib.suppress(RuntimeError):  # No thread can start during shutdown.

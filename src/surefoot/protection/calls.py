@@ -12,11 +12,11 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from surefoot import _exit, _rescue_root
-from surefoot._text import quoted
 from surefoot.errors import SaveError
 from surefoot.protection import destinations, failures, half_saved, outage, rescue, sets
 from surefoot.protection.session import session
+from surefoot.runtime import exit_status, rescue_root
+from surefoot.runtime.wording import quoted
 from surefoot.storage import outages, retry
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ def load(given: object, work: Callable[[], T]) -> T:
     path = os.path.abspath(text)
 
     def after_taking_back() -> T:
-        if _rescue_root.is_in_use():  # The script may have mounted the storage itself.
+        if rescue_root.is_in_use():  # The script may have mounted the storage itself.
             rescue.take_back(os.path.dirname(path))
             rescue.take_back(path)
         return work()
@@ -157,4 +157,4 @@ class _Doomed(io.BytesIO):
             self.close()
         except SaveError as error:  # The script has dropped the file, and cannot hear of it.
             session.report.error(str(error))
-            _exit.owe(object())
+            exit_status.owe(object())

@@ -9,9 +9,9 @@ import os
 import re
 from typing import Any
 
-from surefoot._text import cause, quoted, remedy
 from surefoot.errors import PathError
 from surefoot.protection.session import session
+from surefoot.runtime.wording import cause, quoted, remedy
 from surefoot.storage import local, paths
 
 _FORBIDDEN = re.compile(r'[<>:"|?*\x00-\x1f]')

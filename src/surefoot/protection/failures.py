@@ -13,10 +13,10 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
-from surefoot._text import byte_size, cause, quoted, remedy
 from surefoot.errors import SaveError, SurefootError
 from surefoot.protection import disposal
 from surefoot.protection.session import session
+from surefoot.runtime.wording import byte_size, cause, quoted, remedy
 from surefoot.storage import local, outages, retry, staging
 from surefoot.storage.staging import Stage
 

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from surefoot._text import cause
 from surefoot.protection import importing
 from surefoot.protection.session import Hook, session
+from surefoot.runtime.wording import cause
 
 
 def on_import(*modules: str, protects: str) -> Callable[[Hook], Hook]:

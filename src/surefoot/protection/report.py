@@ -2,10 +2,10 @@
 
 import os
 
-from surefoot._logging import log
-from surefoot._text import counted, quoted
 from surefoot.errors import SurefootError
 from surefoot.protection import launcher
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import counted, quoted
 from surefoot.storage import local, staging
 
 _SHOWN = 5  # Also the number of files whose holders are looked up, which is slow.

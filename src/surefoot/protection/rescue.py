@@ -19,13 +19,13 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from surefoot._logging import log
-from surefoot._text import cause, quoted
 from surefoot.codec.seal import SEAL
 from surefoot.errors import SaveError, SurefootError
 from surefoot.protection import destinations, disposal, failures, outage, sets
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, transaction
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import cause, quoted
 from surefoot.storage import locks, outages, processes, rescue, staging
 from surefoot.storage.patterns import matching
 from surefoot.storage.protocol import read_bytes

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
-from surefoot._text import quoted
 from surefoot.protection import launcher
 from surefoot.protection.session import session
+from surefoot.runtime.wording import quoted
 
 
 def is_first_call(folder: str, *, kind: str = "") -> bool:

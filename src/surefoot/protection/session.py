@@ -7,10 +7,10 @@ import sys
 from collections.abc import Callable
 from types import ModuleType
 
-from surefoot import _exit
 from surefoot.errors import DamagedError
 from surefoot.protection.backlog import Backlog, Garbage
 from surefoot.protection.report import Report
+from surefoot.runtime import exit_status
 from surefoot.storage import FileInfo, local
 from surefoot.storage.mounts import KnownMounts
 
@@ -63,7 +63,7 @@ class Session:
 
     def _on_held(self, path: str) -> None:
         self.report.held(path)
-        _exit.at_child_exit(self.backlog.finish)
+        exit_status.at_child_exit(self.backlog.finish)
 
     def _on_leftover(self, path: str) -> None:
         self.backlog.add(Garbage(path, lambda: self.disk.delete_leftover(path)))

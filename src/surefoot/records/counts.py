@@ -13,7 +13,7 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from surefoot._text import quoted
+from surefoot.runtime.wording import quoted
 from surefoot.storage import FileInfo, Store
 
 _COUNT_FILE = re.compile(r"\.(.+)\.(0|[1-9][0-9]{0,18})-([0-9a-f]{8})\.count")

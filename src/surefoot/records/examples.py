@@ -10,8 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from surefoot._numbers import whole_number
-from surefoot._text import quoted
 from surefoot.codec import example, example_batch
 from surefoot.codec.example_batch import Column, Irregular
 from surefoot.codec.wire import MalformedError
@@ -20,6 +18,8 @@ from surefoot.records.features import Feature, Misfit, as_found, specification
 from surefoot.records.order import Window
 from surefoot.records.reader import Paths, Reader
 from surefoot.records.scanning import MAX_RECORD_BYTES
+from surefoot.runtime.arguments import whole_number
+from surefoot.runtime.wording import quoted
 
 # Parsing a batch at once pays from this many records, while they are no larger than this.
 _FEWEST_IN_STEP = 16

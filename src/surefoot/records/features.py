@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from surefoot._text import cause, quoted
 from surefoot.codec import example
 from surefoot.codec.dtypes import Array
 from surefoot.codec.example import Value
+from surefoot.runtime.wording import cause, quoted
 
 _DTYPES: dict[str, "np.dtype[Any]"] = {
     "bytes": np.dtype(object),

@@ -10,7 +10,6 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from surefoot._text import quoted
 from surefoot.errors import DamagedError, NotFoundError, PathError, SurefootError
 from surefoot.records.counts import (
     Count,
@@ -20,6 +19,7 @@ from surefoot.records.counts import (
     mixed_sets,
     short_sets,
 )
+from surefoot.runtime.wording import quoted
 from surefoot.storage import FileInfo, Store, find, open_store, retry
 from surefoot.storage.explaining import unreadable
 from surefoot.storage.files import is_special

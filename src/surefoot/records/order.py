@@ -15,11 +15,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from surefoot._logging import log
 from surefoot.codec.framing import OVERHEAD
 from surefoot.errors import DamagedError
 from surefoot.records.files import RecordFile
 from surefoot.records.scanning import Gap, Stretch, scan
+from surefoot.runtime.logging import log
 
 VERSION = 1
 LANES = 8

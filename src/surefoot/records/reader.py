@@ -9,14 +9,14 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar, Union
 
-from surefoot._logging import log
-from surefoot._numbers import whole_number
-from surefoot._text import quoted
 from surefoot.codec.wire import NewerFormatError
 from surefoot.errors import MismatchError, SurefootError
 from surefoot.records.files import find_files
 from surefoot.records.order import VERSION, Cursor, Order, Part, Position, Window, share
 from surefoot.records.scanning import MAX_RECORD_BYTES, Gap
+from surefoot.runtime.arguments import whole_number
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import quoted
 from surefoot.storage.paths import PathArgument
 
 Paths = Union[PathArgument, Iterable[PathArgument]]

@@ -6,12 +6,12 @@ import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from surefoot._text import byte_size, quoted
 from surefoot.codec import framing
 from surefoot.codec.crc import crc32c
 from surefoot.codec.framing import HEADER, OVERHEAD
 from surefoot.records import streams
 from surefoot.records.files import RecordFile
+from surefoot.runtime.wording import byte_size, quoted
 
 MAX_RECORD_BYTES = 256 << 20
 # This many bytes are split at a time, so that they stay in the processor's cache.

@@ -12,9 +12,6 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from surefoot._logging import log
-from surefoot._numbers import whole_number
-from surefoot._text import cause, quoted
 from surefoot.codec import example, framing
 from surefoot.codec.crc import crc32c
 from surefoot.errors import PathError, SaveError
@@ -26,6 +23,9 @@ from surefoot.records.counts import (
     note_written,
     surplus_mark,
 )
+from surefoot.runtime.arguments import whole_number
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import cause, quoted
 from surefoot.storage import Store, open_store, write_bytes
 from surefoot.storage.explaining import explain
 from surefoot.storage.local import STAGED, is_leftover

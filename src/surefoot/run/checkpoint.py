@@ -8,14 +8,15 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from surefoot import _collector, state
-from surefoot._logging import log
+from surefoot import state
 from surefoot.catalog import leases, locating, sidecars
 from surefoot.catalog.scan import Catalog
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.manifest import Manifest
 from surefoot.formats import reading
 from surefoot.formats.base import Reader, Reference
+from surefoot.runtime import garbage
+from surefoot.runtime.logging import log
 from surefoot.state import Options, Rename
 from surefoot.state.workers import Worker
 from surefoot.storage import outages
@@ -180,7 +181,7 @@ def restore(reference: Reference, into: Any, options: Options, worker: Worker | 
     with leases.while_reading(reference), contextlib.ExitStack() as quiet:
         # Other threads may be making garbage, so the collector waits only for a load that is brief.
         if not (reference.store.is_remote or outages.may_hang(reference.path)):
-            quiet.enter_context(_collector.paused())
+            quiet.enter_context(garbage.paused())
         reader = reference.open()
         if sum(math.prod(info.shape) for info in reader.tensors.values()) > _BRIEF_ELEMENTS:
             quiet.close()

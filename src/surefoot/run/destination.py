@@ -10,13 +10,13 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from surefoot._logging import log
-from surefoot._text import byte_size, cause, quoted, remedy
 from surefoot.catalog import names
 from surefoot.catalog.entries import Scan
 from surefoot.catalog.scan import Catalog
 from surefoot.errors import PathError
 from surefoot.formats.bundle import INDEX
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import byte_size, cause, quoted, remedy
 from surefoot.storage import Store, find, open_store, outages, paths, read_bytes, retry, write_bytes
 from surefoot.storage.paths import PathArgument
 

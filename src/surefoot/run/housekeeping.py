@@ -7,8 +7,6 @@ import math
 import os
 from collections.abc import Iterator
 
-from surefoot._logging import log
-from surefoot._text import cause, quoted
 from surefoot.catalog import board, collect, names, retention, sidecars, stamps
 from surefoot.catalog.commit import Saved
 from surefoot.catalog.entries import Entry, Scan
@@ -18,6 +16,8 @@ from surefoot.errors import PathError, SurefootError
 from surefoot.formats import native
 from surefoot.formats.bundle import PENDING
 from surefoot.formats.tensorflow import state
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import cause, quoted
 from surefoot.storage import find
 from surefoot.storage.explaining import explain
 

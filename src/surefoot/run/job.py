@@ -7,10 +7,10 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 
-from surefoot import _exit
-from surefoot._threads import Latch
 from surefoot.errors import SaveError
 from surefoot.run.checkpoint import Checkpoint
+from surefoot.runtime import exit_status
+from surefoot.runtime.threads import Latch
 
 _POLL_SECONDS = 0.05
 
@@ -56,7 +56,7 @@ class Job(Future[Checkpoint]):
             self.is_overtaken = True
         elif self._claim.setdefault("runner", claim) is claim:
             self._outcome, self._work, self._ahead = error, None, []
-            _exit.settle(self.key)
+            exit_status.settle(self.key)
             self.set_exception(error)
 
     def _next_ahead(self) -> Job | None:

@@ -19,7 +19,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from surefoot import _threads
+from surefoot.runtime import threads
 from surefoot.storage.outages import PREEMPTIONS
 
 _TORCH_HANDLERS = "torch.utils.data._utils.signal_handling"
@@ -219,4 +219,4 @@ if sys.platform != "win32":
                 time.sleep(_POLL_SECONDS)
             os._exit(0)
 
-        _threads.start(watch, "parent", daemon=True)
+        threads.start(watch, "parent", daemon=True)

@@ -12,9 +12,6 @@ import functools
 import os
 from collections.abc import Iterator
 
-from surefoot import _rescue_root
-from surefoot._logging import log
-from surefoot._text import cause, quoted
 from surefoot.catalog import collect, commit, names, order, sidecars
 from surefoot.catalog.copy import copy_checked
 from surefoot.catalog.entries import Entry
@@ -27,6 +24,9 @@ from surefoot.formats.native import Name
 from surefoot.formats.tensorflow import state
 from surefoot.run import room
 from surefoot.run.checkpoint import Checkpoint
+from surefoot.runtime import rescue_root
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import cause, quoted
 from surefoot.state import Captured
 from surefoot.storage import Store, find, local, open_store, outages, rescue
 from surefoot.storage.paths import PathArgument
@@ -73,7 +73,7 @@ class Rescuer:
         try:
             self._kept = self._watched().run(lambda: self._write(captured, about))
         except Exception as error:
-            where = quoted(_rescue_root.root())
+            where = quoted(rescue_root.root())
             log.info("Could not rescue step %d to %s: %s.", about.step, where, cause(error))
 
     def telling(self, error: SaveError) -> SaveError:
@@ -90,7 +90,7 @@ class Rescuer:
         return told
 
     def _watched(self) -> outages.Waiter:
-        return outages.Waiter(_rescue_root.root(), 0)
+        return outages.Waiter(rescue_root.root(), 0)
 
     def _write(self, captured: Captured, about: Manifest) -> Reference:
         folder = os.path.join(rescue.make(self._destination), _FOLDER + self._writer)

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 
-from surefoot._logging import log
-from surefoot._text import byte_size, quoted
 from surefoot.catalog import collect, names
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.retention import Keep
@@ -16,6 +14,8 @@ from surefoot.codec.manifest import Manifest
 from surefoot.codec.tensors import stored_bytes
 from surefoot.errors import SurefootError
 from surefoot.formats import native
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import byte_size, quoted
 from surefoot.state import Captured
 
 _UNLIMITED = 10  # A run that keeps everything is warned of a disk that holds fewer than these.

@@ -8,8 +8,6 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from surefoot._logging import log
-from surefoot._text import cause, quoted, remedy, some
 from surefoot.catalog import commit, divergence, locating, names, order
 from surefoot.catalog.entries import Scan
 from surefoot.catalog.retention import Keep
@@ -22,6 +20,8 @@ from surefoot.formats.native import Name
 from surefoot.run import room
 from surefoot.run.checkpoint import Checkpoint, restore
 from surefoot.run.housekeeping import Housekeeper
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import cause, quoted, remedy, some
 from surefoot.state import Captured, Options
 from surefoot.state.workers import ALONE
 from surefoot.storage import outages, progress, retry

@@ -10,9 +10,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from surefoot import _collector, _exit, _threads
-from surefoot._logging import log
-from surefoot._text import cause, quoted, remedy
 from surefoot.codec.manifest import Manifest
 from surefoot.codec.tensors import stored_bytes
 from surefoot.errors import SaveError
@@ -21,6 +18,9 @@ from surefoot.run.job import Job
 from surefoot.run.mirror.opening import Opened
 from surefoot.run.rescuing import Rescuer
 from surefoot.run.saver import OvertakenError
+from surefoot.runtime import exit_status, garbage, threads
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import cause, quoted, remedy
 from surefoot.state import Captured, Snapshotter, capture
 from surefoot.storage import outages
 from surefoot.storage.progress import AbandonedError
@@ -85,9 +85,9 @@ class Saves:
             )
         self._raise_if_too_many_failed(state, about)
         # The interrupted save may be using the snapshot's buffer, so a handler takes no snapshot.
-        background = self._background and not (interrupting or _exit.shutting_down())
+        background = self._background and not (interrupting or exit_status.shutting_down())
         earlier = [job for job in self._unfinished if not job.done()]
-        with self._turn(), _collector.paused():
+        with self._turn(), garbage.paused():
             captured = self._team.capture(state) if self._team else capture(state)
             self._warn_of_omissions(captured)
             try:
@@ -102,19 +102,19 @@ class Saves:
             if self._last is not before and self._last:
                 return self._last  # A signal handler has saved since, and this must not come after.
             self._last, self._unfinished = job, [*earlier, job]
-            _exit.owe(job.key)
+            exit_status.owe(job.key)
             for each in earlier:
                 each.give_way(self._replaced(each))
-            if not (background and _threads.start(job.run_in_turn, "save")):
+            if not (background and threads.start(job.run_in_turn, "save")):
                 job.run_in_turn()
         except BaseException:
             if not background and self._last is job:
                 # The caller has the error, and may now change the live state.
                 self._last, self._unfinished = before, earlier
-            _exit.settle(job.key)
+            exit_status.settle(job.key)
             raise
         if job.done():  # A signal handler may have finished the job before it was owed.
-            _exit.settle(job.key)
+            exit_status.settle(job.key)
         job.paused = time.perf_counter() - began
         return job
 
@@ -135,7 +135,7 @@ class Saves:
 
     def wait(self) -> None:
         if error := self.settle():
-            _exit.settle(self._unreported)
+            exit_status.settle(self._unreported)
             raise error
 
     def release(self) -> None:
@@ -162,7 +162,7 @@ class Saves:
             self._waiter.patience = patience
         if error and are_too_many():
             self._raised_at = self._failures  # A caller who mends the cause may save again.
-            _exit.settle(self._unreported)
+            exit_status.settle(self._unreported)
             failure = SaveError(
                 f"The last {self._failures} saves failed. {getattr(error, 'reason', error)}",
                 path=self._path,
@@ -196,18 +196,18 @@ class Saves:
         except OSError as error:
             failure = self._failure(error, captured, about, job)
             self._failures += 1
-            _exit.owe(self._unreported)
+            exit_status.owe(self._unreported)
             log.error("%s", failure)
             raise failure from failure.__cause__
         else:
             job.writing, job.bytes = time.perf_counter() - began, self._size(captured, checkpoint)
             self._failures = self._raised_at = 0
             self._committed = job
-            _exit.settle(self._unreported)
+            exit_status.settle(self._unreported)
             self.rescuer.note_commit(checkpoint)
             return checkpoint
         finally:
-            _exit.settle(job.key)
+            exit_status.settle(job.key)
         del captured  # The error's traceback would keep the snapshot for as long as the future.
         raise self._replaced(job)
 
@@ -215,7 +215,7 @@ class Saves:
         def is_superseded() -> bool:
             return self._last is not job
 
-        is_awaited = not _threads.in_task()
+        is_awaited = not threads.in_task()
 
         def save() -> Checkpoint:
             # A job that waits may have been told to stop, and be killed before its patience ends.
@@ -223,7 +223,7 @@ class Saves:
                 self.rescuer.rescue(captured, about)
             return self._saver.save(captured, about, lambda: job.is_overtaken and is_superseded())
 
-        if _exit.shutting_down() and threading.current_thread() is threading.main_thread():
+        if exit_status.shutting_down() and threading.current_thread() is threading.main_thread():
             # Nothing would wait for the threads that a save from an `atexit` function leads to.
             with self._waiter.watching():
                 return self._waiter.run(save, abandonable=False, exclusive=True)

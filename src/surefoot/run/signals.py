@@ -10,8 +10,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from surefoot._logging import log
 from surefoot.run.loader_workers import sparing_loader_workers
+from surefoot.runtime.logging import log
 from surefoot.storage import outages
 
 

@@ -7,8 +7,6 @@ import math
 from collections.abc import Collection, Generator
 from typing import Any
 
-from surefoot._logging import log
-from surefoot._text import cause, natural, quoted
 from surefoot.catalog import locating, names, others, sidecars
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.leases import Lease
@@ -20,6 +18,8 @@ from surefoot.formats.base import Reference
 from surefoot.formats.bundle import INDEX
 from surefoot.formats.tensorflow import TENSORFLOW
 from surefoot.run.checkpoint import Checkpoint
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import cause, natural, quoted
 from surefoot.storage import Store, retry
 from surefoot.storage.paths import PathArgument
 

@@ -13,9 +13,6 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
-from surefoot import _engines
-from surefoot._numbers import whole_number
-from surefoot._text import quoted
 from surefoot.catalog import retention
 from surefoot.catalog.retention import Keep
 from surefoot.codec.manifest import Manifest
@@ -25,6 +22,9 @@ from surefoot.run.checkpoint import Checkpoint, plain_metrics
 from surefoot.run.mirror import open_saver
 from surefoot.run.saves import Saves, Timings
 from surefoot.run.signals import StopSignals
+from surefoot.runtime import distributed_engines
+from surefoot.runtime.arguments import whole_number
+from surefoot.runtime.wording import quoted
 from surefoot.state import Options, Rename, note_resume, one_target, stops
 from surefoot.storage import open_store, outages
 from surefoot.storage.paths import PathArgument
@@ -78,8 +78,10 @@ class Run:
         self._patience = outages.check_patience(patience)
         self._signals = StopSignals()
         with self._waiter(str(path)).watching():
-            if not (distributed and _engines.find()):
-                _engines.choose(path, distributed)  # Its refusal comes before any change.
+            if not (distributed and distributed_engines.find()):
+                distributed_engines.choose(
+                    path, distributed
+                )  # Its refusal comes before any change.
                 store = outages.wait_out(lambda: open_store(path, writing=True))
                 rescuing.take_back(store, mirror)
             opened = open_saver(

@@ -10,11 +10,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from surefoot._text import printable
 from surefoot.codec import slices
 from surefoot.codec.dtypes import Array
 from surefoot.codec.slices import Extents, Region
 from surefoot.codec.tensors import Memory, Source
+from surefoot.runtime.wording import printable
 
 
 class Leaf(ABC):

@@ -8,9 +8,9 @@ from typing import Any, cast
 
 import numpy as np
 
-from surefoot._text import quoted
 from surefoot.codec.dtypes import BY_NAME, byte_count
 from surefoot.codec.tensors import Dense, Source
+from surefoot.runtime.wording import quoted
 from surefoot.state import containers, frameworks, graphs, records, scalars, workers
 from surefoot.state.adapters import Leaf, Stateful
 from surefoot.state.frameworks.numpy import ArrayLeaf

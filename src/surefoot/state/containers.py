@@ -13,7 +13,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from surefoot._zipping import zip_exactly
+from surefoot.runtime.compatibility import zip_exactly
 from surefoot.state import records, scalars
 from surefoot.state.places import MAX_DEPTH, Place, Refusal
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from surefoot import _threads
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.tensors import Source, untie
+from surefoot.runtime import threads
 from surefoot.state import frameworks, scalars
 from surefoot.state.adapters import Leaf, Stateful
 from surefoot.state.places import Refusal
@@ -52,7 +52,7 @@ def of_each(tensors: Mapping[str, Any]) -> dict[str, Digest]:
         found[key] = _of_source(distinct[key], infos[key])
 
     are_safe = all(map(_is_thread_safe, distinct.values()))
-    _threads.for_each(add, distinct, _threads.cores() if are_safe else 1)
+    threads.for_each(add, distinct, threads.cores() if are_safe else 1)
     return found | {key: found[first]._replace(info=infos[key]) for key, first in ties.items()}
 
 

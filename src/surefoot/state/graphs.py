@@ -4,10 +4,10 @@ import collections
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from surefoot._zipping import zip_exactly
 from surefoot.codec import protos
 from surefoot.codec.tensors import Stored
 from surefoot.codec.wire import MalformedError
+from surefoot.runtime.compatibility import zip_exactly
 from surefoot.state import nodes
 
 KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from surefoot._logging import log
-from surefoot._text import printable, quoted
-from surefoot._zipping import zip_exactly
 from surefoot.codec.dtypes import Array
 from surefoot.codec.tensors import Stored
+from surefoot.runtime.compatibility import zip_exactly
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import printable, quoted
 from surefoot.state import containers, elements, graphs, nodes, scalars
 from surefoot.state.adapters import Leaf, Stateful, describe
 from surefoot.state.matching import Plan, Step, adapted, is_plain

@@ -9,10 +9,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from surefoot._text import cause, counted, printable, quoted, some
 from surefoot.codec.dtypes import Array
 from surefoot.codec.tensors import Stored, Window
 from surefoot.errors import SurefootError
+from surefoot.runtime.wording import cause, counted, printable, quoted, some
 from surefoot.state import (
     containers,
     differences,

@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from surefoot._text import cause, printable, quoted
-from surefoot._zipping import zip_exactly
 from surefoot.codec import trees
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.tensors import Stored
 from surefoot.errors import DamagedError, SurefootError
+from surefoot.runtime.compatibility import zip_exactly
+from surefoot.runtime.wording import cause, printable, quoted
 from surefoot.state import adapters, classes, containers, elements, records, scalars
 from surefoot.state.places import MAX_DEPTH, Place
 from surefoot.state.workers import scope_of

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from surefoot._text import printable, quoted
 from surefoot.errors import SurefootError
+from surefoot.runtime.wording import printable, quoted
 
 MAX_DEPTH = 64
 

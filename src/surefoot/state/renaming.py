@@ -10,8 +10,8 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from surefoot._text import quoted
 from surefoot.errors import MismatchError
+from surefoot.runtime.wording import quoted
 from surefoot.state import containers, graphs, nodes
 from surefoot.state.nodes import Branch, Object, Tensor
 from surefoot.state.options import Rename

@@ -6,13 +6,13 @@ import collections
 from collections.abc import Callable
 from typing import Any
 
-from surefoot import _memory
-from surefoot._logging import log
-from surefoot._text import quoted
 from surefoot.codec import dtypes, slices
 from surefoot.codec.dtypes import Array
 from surefoot.codec.tensors import Stored, Streamed, Window, Windowed
 from surefoot.errors import MismatchError
+from surefoot.runtime import resources
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import quoted
 from surefoot.state import differences, nodes, streaming, suggesting
 from surefoot.state.fitting import Fitting, saved_tree
 from surefoot.state.matching import Plan, lacking
@@ -82,7 +82,7 @@ def _to_stream(stored: Stored, plan: Plan) -> dict[str, None]:
     size = sum(dtypes.byte_count(*info) * count for info, count in infos.items())
     if size <= _HELD_BYTES or not isinstance(stored, Streamed):
         return {}
-    if stored.is_slow and _memory.fits(sum(map(streaming.size_of, plan.needed))):
+    if stored.is_slow and resources.fits(sum(map(streaming.size_of, plan.needed))):
         return {}
     # A tensor may be named twice, and be wanted whole in one of its places.
     held = collections.Counter(node.name for node in plan.needed)

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from surefoot import _memory, _threads
 from surefoot.codec.dtypes import Array
 from surefoot.codec.tensors import SMALL, Dense, Source, untie
+from surefoot.runtime import resources, threads
 from surefoot.state.capturing import Captured
 from surefoot.state.sources import BlockSource, Index
 
@@ -111,7 +111,7 @@ class Snapshotter:
             buffer, packed = np.empty(0, np.uint8), None
         kept = list(itertools.takewhile(lambda pair: pair[0].size == pair[1], zip(pinned, sizes)))
         pinned, lacking = [each for each, _ in kept], sizes[len(kept) :]
-        if not _memory.fits((0 if buffer.size else needed) + sum(lacking)):
+        if not resources.fits((0 if buffer.size else needed) + sum(lacking)):
             raise MemoryError
         buffer = buffer if buffer.size else np.empty(needed, np.uint8)
         pinned += [next(iter(streams)).pinned(size) for size in lacking]
@@ -127,7 +127,7 @@ class Snapshotter:
             else:
                 jobs.append(functools.partial(source.copy, index, out))
         try:
-            _threads.for_each(lambda job: job(), jobs, max(2, _threads.cores()))
+            threads.for_each(lambda job: job(), jobs, max(2, threads.cores()))
         finally:  # Even after an error, no device may be left writing to a buffer.
             for stream in streams:
                 stream.synchronize()

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from surefoot._logging import log
+from surefoot.runtime.logging import log
 from surefoot.state import containers, digests, frameworks, scalars
 from surefoot.state.adapters import Stateful, Wrapper
 from surefoot.state.nodes import Frozen

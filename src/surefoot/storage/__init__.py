@@ -1,7 +1,7 @@
 """The only code that touches a disk or a bucket."""
 
-from surefoot._text import cause, quoted, remedy
 from surefoot.errors import PathError
+from surefoot.runtime.wording import cause, quoted, remedy
 from surefoot.storage import local, paths
 from surefoot.storage.mounts import MountGuard
 from surefoot.storage.protocol import Buffer, FileInfo, Sink, Store, find, read_bytes, write_bytes

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from surefoot import _threads
+from surefoot.runtime import threads
 from surefoot.storage import progress
 from surefoot.storage.bucket_client import Client, for_bucket
 from surefoot.storage.bucket_upload import Upload
@@ -111,7 +111,7 @@ class BucketStore:
             if (count := self._read_range(name, offset + start, part)) < len(part):
                 ends.append(start + count)
 
-        _threads.for_each(fetch, range(0, len(view), _RANGE), self.read_threads)
+        threads.for_each(fetch, range(0, len(view), _RANGE), self.read_threads)
         return min(ends)
 
     def _read_range(self, name: str, offset: int, view: memoryview) -> int:

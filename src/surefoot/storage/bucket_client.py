@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
-from surefoot._text import quoted
 from surefoot.errors import PathError
+from surefoot.runtime.wording import quoted
 from surefoot.storage import bucket_errors, bucket_settings, progress
 from surefoot.storage.paths import Url
 from surefoot.storage.protocol import failure

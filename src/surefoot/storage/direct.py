@@ -11,7 +11,7 @@ import sys
 
 import numpy as np
 
-from surefoot import _threads
+from surefoot.runtime import threads
 from surefoot.storage import progress, retry
 from surefoot.storage.descriptors import PlainFile, flush_descriptor
 
@@ -139,7 +139,7 @@ class DirectFile(PlainFile):
         # Touching new memory is slow, so a smaller file gets smaller blocks.
         self._block_size = min(max(_SMALLEST_BLOCK, 1 << (size >> 8).bit_length()), _LARGEST_BLOCK)
         self._begun = False
-        self._threads: list[_threads.Task] = []
+        self._threads: list[threads.Task] = []
         self._free: queue.SimpleQueue[memoryview] = queue.SimpleQueue()
         self._full: queue.SimpleQueue[tuple[memoryview, int, int] | None] = queue.SimpleQueue()
         self._block: memoryview | None = None
@@ -151,7 +151,7 @@ class DirectFile(PlainFile):
         # A file system in memory has no cache to pass by, so the blocks would be a second copy.
         if _is_in_memory(self._descriptor):
             # There, reserving adds a tenth to the time, and is only for when room may run out.
-            if (_free_bytes(self._descriptor) or 0) < self._size * _threads.cores():
+            if (_free_bytes(self._descriptor) or 0) < self._size * threads.cores():
                 _reserve(self._descriptor, self._size)
             return
         if not (_reserve(self._descriptor, self._size) and _set_direct(self._descriptor, True)):
@@ -159,7 +159,7 @@ class DirectFile(PlainFile):
         memory = _memory(self._block_size * _BLOCKS)
         for start in range(0, len(memory), self._block_size):
             self._free.put(memory[start : start + self._block_size])
-        started = (_threads.start_helper(self._drain, "disk") for _ in range(_THREADS))
+        started = (threads.start_helper(self._drain, "disk") for _ in range(_THREADS))
         self._threads.extend(filter(None, started))
         if not self._threads:
             _set_direct(self._descriptor, False)

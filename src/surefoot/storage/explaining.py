@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import TypeVar
 
-from surefoot._text import cause, quoted, remedy
 from surefoot.errors import PathError, SurefootError
+from surefoot.runtime.wording import cause, quoted, remedy
 from surefoot.storage.protocol import Store
 from surefoot.storage.retry import may_be_held
 

@@ -15,8 +15,8 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from surefoot import _threads
-from surefoot._text import cause, quoted
+from surefoot.runtime import threads
+from surefoot.runtime.wording import cause, quoted
 from surefoot.storage import handles, paths, privacy, progress, retry
 from surefoot.storage.descriptors import UNSUPPORTED, NewFile
 from surefoot.storage.mounts import Habits, KnownMounts, MountGuard
@@ -141,7 +141,7 @@ class LocalStore:
 
     @property
     def read_threads(self) -> int:
-        return max(2, _threads.cores())
+        return max(2, threads.cores())
 
     @property
     def habits(self) -> Habits:

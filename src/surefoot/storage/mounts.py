@@ -12,7 +12,7 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
-from surefoot._text import quoted
+from surefoot.runtime.wording import quoted
 from surefoot.storage import progress
 from surefoot.storage.protocol import failure
 from surefoot.storage.system import Mount, System

@@ -16,9 +16,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
-from surefoot import _exit, _threads
-from surefoot._logging import log
-from surefoot._text import cause, quoted
+from surefoot.runtime import exit_status, threads
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import cause, quoted
 from surefoot.storage import local, mounts, paths, progress, retry
 from surefoot.storage.protocol import failure
 
@@ -220,7 +220,7 @@ class Waiter:
 
     def _finish(self, attempt: _Attempt[T], abandonable: bool) -> None:
         try:
-            if not (abandonable and _threads.start(attempt.run_watched, "storage", daemon=True)):
+            if not (abandonable and threads.start(attempt.run_watched, "storage", daemon=True)):
                 attempt.run()
             self._watch(attempt)
         except BaseException:
@@ -245,7 +245,7 @@ class Waiter:
                 self._endure(hang, SILENT_SECONDS)
 
     def _seconds_left(self) -> float:
-        patience = min(self.patience, EXITING_SECONDS if _exit.is_ending() else math.inf)
+        patience = min(self.patience, EXITING_SECONDS if exit_status.is_ending() else math.inf)
         patience = min(patience, PREEMPTED_SECONDS if self._is_preempted() else math.inf)
         return self._since + patience - time.monotonic()
 
@@ -299,7 +299,7 @@ class _Attempt(Generic[T]):
         self._has_thread = False
         self.progress = progress.Progress()
         self.error: BaseException | None = None
-        self.ended = _threads.Latch()
+        self.ended = threads.Latch()
         self.has_hung = False
 
     def abandon(self) -> bool:

@@ -16,7 +16,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from surefoot import _threads
+from surefoot.runtime import threads
 from surefoot.storage import local, paths, progress, retry
 from surefoot.storage.protocol import Store, find
 
@@ -92,10 +92,10 @@ class Pins(contextlib.ExitStack):
         self._spare = 0 if sys.platform == "win32" else os.sysconf("SC_OPEN_MAX") // 2
         self.refused: set[str] = set()  # the files that may not be read
         self.gave_way = False
-        ended = _threads.Latch()
+        ended = threads.Latch()
         self.callback(ended.set)
         if gives_way:  # The caller's thread may hang on the mirror.
-            _threads.start(lambda: self._watch_room(ended), "pins", daemon=True)
+            threads.start(lambda: self._watch_room(ended), "pins", daemon=True)
 
     def add(self, name: str, *, copy: bool = False) -> None:
         """With `copy`, the pin keeps its contents even if the file is written into."""
@@ -147,7 +147,7 @@ class Pins(contextlib.ExitStack):
             status = os.fstat(file.fileno())
         return self._opened[file] != (status.st_size, status.st_mtime)
 
-    def _watch_room(self, ended: _threads.Latch) -> None:
+    def _watch_room(self, ended: threads.Latch) -> None:
         """Lets go once the disk has no room for a save like this, and would get a tenth back."""
         while not ended.wait(_ROOM_SECONDS):
             free = self._store.free_space()

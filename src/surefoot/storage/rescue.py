@@ -13,8 +13,8 @@ import stat
 import sys
 from typing import NamedTuple
 
-from surefoot._rescue_root import VARIABLE, root
-from surefoot._text import quoted
+from surefoot.runtime.rescue_root import VARIABLE, root
+from surefoot.runtime.wording import quoted
 from surefoot.storage import local, patterns
 from surefoot.storage.protocol import failure
 

@@ -16,10 +16,10 @@ from support.managers import train
 from support.protected import files_in, held, names_in, seen_by_others, wait_until_tidy
 
 import surefoot
-from surefoot._zipping import zip_exactly
 from surefoot.protection.hooks import listing
 from surefoot.protection.hooks.tensorflow import savers as tf_savers
 from surefoot.protection.session import session as protection
+from surefoot.runtime.compatibility import zip_exactly
 
 v1 = tf.compat.v1
 pytestmark = pytest.mark.usefixtures("no_pauses")

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import surefoot
-from surefoot._zipping import zip_exactly
+from surefoot.runtime.compatibility import zip_exactly
 from surefoot.state import workers
 
 folder, saving, port, rank = Path(sys.argv[1]), sys.argv[2] == "save", sys.argv[3], int(sys.argv[4])

@@ -18,7 +18,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils._pytree import tree_map
 
 import surefoot
-from surefoot import _engines
+from surefoot.runtime import distributed_engines
 from surefoot.state import workers
 
 folder, saving = Path(sys.argv[1]), sys.argv[2] == "save"
@@ -167,7 +167,7 @@ for name, mesh in (("frozen-fsdp", line), ("frozen-ddp", None)):
     expected = torch.load(folder / f"{name}.{rank}.pt")
     torch.testing.assert_close(values(model, state["optimizer"]), expected, rtol=0, atol=0)
 
-beside = _engines._gloo_beside(dist.group.WORLD)._get_backend(torch.device("cpu"))
+beside = distributed_engines._gloo_beside(dist.group.WORLD)._get_backend(torch.device("cpu"))
 assert beside.options._timeout == timedelta(hours=3)
 alone = surefoot.Run(folder / f"alone.{rank}", distributed=False)
 with alone, pytest.raises(TypeError, match="sharded across workers"):

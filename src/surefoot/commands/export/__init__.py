@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from surefoot._text import quoted, some
 from surefoot.catalog import collect, copy, divergence, leases
 from surefoot.catalog.entries import Entry
 from surefoot.catalog.scan import Catalog
@@ -19,6 +18,7 @@ from surefoot.commands.finding import use_entry
 from surefoot.commands.progress import Progress
 from surefoot.errors import NotFoundError, PathError, SaveError, SurefootError
 from surefoot.formats.base import Listing
+from surefoot.runtime.wording import quoted, some
 from surefoot.storage import Sink, Store, open_store, privacy
 from surefoot.storage.explaining import explaining
 

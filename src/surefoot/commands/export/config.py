@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from typing import Any, NamedTuple
 
-from surefoot._text import quoted
 from surefoot.catalog.entries import Entry
 from surefoot.codec import documents
 from surefoot.commands.export import files
@@ -14,6 +13,7 @@ from surefoot.formats import reading
 from surefoot.formats.base import Listing
 from surefoot.formats.folders import FolderFormat, read_whole, subfolder, under
 from surefoot.formats.huggingface.layout import ADAPTER_CONFIG, CONFIG, matching
+from surefoot.runtime.wording import quoted
 from surefoot.storage import Store, open_store, privacy
 
 # Only these are published. Trainer's arguments are a pickle, and may hold a token.

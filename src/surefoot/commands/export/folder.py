@@ -6,12 +6,12 @@ import contextlib
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
 
-from surefoot._text import quoted, some
 from surefoot.catalog import collect, sidecars
 from surefoot.commands.export.files import Create
 from surefoot.errors import PathError
 from surefoot.formats import reading
 from surefoot.formats.base import Listing
+from surefoot.runtime.wording import quoted, some
 from surefoot.storage import Sink, Store, find, local
 from surefoot.storage.processes import ABANDONED_SECONDS
 

@@ -7,8 +7,6 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from surefoot._logging import log
-from surefoot._text import counted, quoted, some
 from surefoot.catalog import others
 from surefoot.catalog.entries import Entry
 from surefoot.catalog.scan import Catalog
@@ -17,6 +15,8 @@ from surefoot.commands.finding import resolve, use_entry
 from surefoot.errors import DamagedError, NotFoundError, SurefootError
 from surefoot.formats import foreign
 from surefoot.formats.base import Reference
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import counted, quoted, some
 from surefoot.storage import open_store
 
 T = TypeVar("T")

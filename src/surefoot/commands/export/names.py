@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from surefoot._text import printable, quoted, some
 from surefoot.errors import SurefootError
+from surefoot.runtime.wording import printable, quoted, some
 
 Names = dict[str, str]  # the key in the checkpoint, by the name to write
 

@@ -6,12 +6,12 @@ import collections
 import math
 import re
 
-from surefoot._text import quoted, some
 from surefoot.commands.export import names as naming
 from surefoot.commands.export.config import Config
 from surefoot.commands.export.names import Names
 from surefoot.commands.export.values import FLOATS, Values
 from surefoot.errors import SurefootError
+from surefoot.runtime.wording import quoted, some
 
 _HEAD, _TIE = "lm_head.weight", "tie_word_embeddings"
 _SHARD = re.compile(r"-[0-9]{5,6}-of-([0-9]{5,6})\.(safetensors|bin|msgpack|h5)$")

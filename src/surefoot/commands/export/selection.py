@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-from surefoot._text import counted, natural, printable, quoted, some
 from surefoot.codec.tensors import Stored
 from surefoot.commands.contents import WEIGHTS, TypeName, frozen_in, plain_values, tensor_keys
 from surefoot.errors import NotFoundError, SurefootError
+from surefoot.runtime.wording import counted, natural, printable, quoted, some
 from surefoot.state import graphs
 
 

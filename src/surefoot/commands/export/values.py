@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from surefoot._text import quoted, some
-from surefoot._zipping import zip_exactly
 from surefoot.codec import dtypes
 from surefoot.codec.dtypes import Array
 from surefoot.codec.finite import is_finite
 from surefoot.errors import DamagedError, MismatchError, SurefootError
 from surefoot.formats.base import Reader
+from surefoot.runtime.compatibility import zip_exactly
+from surefoot.runtime.wording import quoted, some
 
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 

@@ -7,8 +7,6 @@ import posixpath
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from surefoot._logging import log
-from surefoot._text import quoted
 from surefoot.codec import documents, trees
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.wire import MalformedError
@@ -21,6 +19,8 @@ from surefoot.formats.foreign import TORCH_SUFFIXES, ForeignReader, Summary, rec
 from surefoot.formats.huggingface import layout
 from surefoot.formats.joined import JoinedReader
 from surefoot.formats.shard_index import shards_of
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import quoted
 from surefoot.storage import Store, read_bytes
 
 _TENSOR_FILES = (".safetensors", ".bin", ".pkl", layout.INDEX, *TORCH_SUFFIXES)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from surefoot._text import natural
 from surefoot.codec import table
 from surefoot.codec.manifest import Manifest
 from surefoot.errors import NotFoundError
 from surefoot.formats import bundle, native, reading
 from surefoot.formats.base import Listing, Reader, Reference
 from surefoot.formats.tensorflow import state, v1
+from surefoot.runtime.wording import natural
 from surefoot.storage import Store, find, read_bytes
 from surefoot.storage.staging import SAVED_MODEL_FILES
 

@@ -7,13 +7,13 @@ import os
 import re
 from collections.abc import Collection, Iterable
 
-from surefoot._text import quoted
 from surefoot.codec import state_file
 from surefoot.codec.wire import MalformedError
 from surefoot.errors import NotFoundError, PathError
 from surefoot.formats import reading
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.tensorflow.v1 import stem
+from surefoot.runtime.wording import quoted
 from surefoot.storage import FileInfo, Store, read_bytes, retry
 
 NAME = state_file.NAME

@@ -7,13 +7,13 @@ import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
 
-from surefoot._text import quoted
 from surefoot.codec import blocks, dtypes, slices, v1
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.table import Table
 from surefoot.codec.wire import MalformedError
 from surefoot.errors import NotFoundError
 from surefoot.formats import reading
+from surefoot.runtime.wording import quoted
 from surefoot.storage import Store
 
 _SHARD = re.compile(r"(.+)-(?:\d{5}|\?{5})-of-(\d{5})", re.ASCII)

@@ -11,10 +11,10 @@ import errno
 import os
 from collections.abc import Callable
 
-from surefoot._text import quoted
 from surefoot.protection.destinations import identity
 from surefoot.protection.report import holder
 from surefoot.protection.session import session
+from surefoot.runtime.wording import quoted
 from surefoot.storage import drafts, local, staging
 
 TOMBSTONE = ".surefoot-deleted"  # after a dot and the file's name

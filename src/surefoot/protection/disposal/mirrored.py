@@ -11,10 +11,10 @@ import itertools
 import posixpath
 from collections.abc import Iterable, Iterator
 
-from surefoot._logging import log
-from surefoot._text import quoted, some
 from surefoot.errors import PathError
 from surefoot.protection.disposal.aside import ASIDE, KEPT
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import quoted, some
 from surefoot.storage import Store, local, pinning
 from surefoot.storage.local import LocalStore
 

@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from surefoot._text import quoted
 from surefoot.errors import DamagedError, NotFoundError, SurefootError
 from surefoot.protection import calls, destinations, failures, launcher, outage, patching, sets
 from surefoot.protection.hooks import listing
 from surefoot.protection.session import session
 from surefoot.protection.sets.series import Series
+from surefoot.runtime.wording import quoted
 
 _NUMBERED = "checkpoints"
 _NUMBER = re.compile(r"[0-9]+")

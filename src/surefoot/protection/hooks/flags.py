@@ -13,11 +13,11 @@ from collections.abc import Iterator, Sequence
 from types import FrameType, ModuleType
 from typing import Any
 
-from surefoot._text import printable, quoted
 from surefoot.errors import SurefootError
 from surefoot.protection import destinations, patching
 from surefoot.protection.hooks import known_flags
 from surefoot.protection.session import session
+from surefoot.runtime.wording import printable, quoted
 
 _DESTINATION = re.compile(
     r"(.*_)?((model|train|training|out|output|save|log|job|work|run|export|checkpoints?|ckpt)"

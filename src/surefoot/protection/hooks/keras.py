@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from surefoot._zipping import zip_exactly
 from surefoot.protection import destinations, disposal, failures, outage, patching, saving
 from surefoot.protection.hooks import flags
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, transaction
+from surefoot.runtime.compatibility import zip_exactly
 from surefoot.storage.staging import Stage
 
 _ROOTS = ("keras", "keras.src", "tf_keras.src")  # up to 2.12; from 2.13; Keras 2 beside Keras 3

@@ -6,10 +6,10 @@ import contextlib
 import os
 from typing import Any
 
-from surefoot._text import quoted
 from surefoot.protection import destinations, disposal, patching
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, transaction
+from surefoot.runtime.wording import quoted
 from surefoot.storage import local, retry
 
 

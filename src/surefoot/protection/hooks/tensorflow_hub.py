@@ -10,10 +10,10 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from surefoot._text import quoted
 from surefoot.protection import destinations, disposal, failures, patching
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, transaction
+from surefoot.runtime.wording import quoted
 from surefoot.storage import processes, retry, staging
 
 _MODULE = "tensorflow_hub.resolver"

@@ -14,13 +14,13 @@ from collections.abc import Callable, Sequence
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from surefoot._text import quoted
 from surefoot.errors import DamagedError, SurefootError
 from surefoot.protection import calls, destinations, disposal, patching, sets
 from surefoot.protection.patching import Call
 from surefoot.protection.session import session
 from surefoot.protection.sets.series import Series
 from surefoot.protection.stage import transaction
+from surefoot.runtime.wording import quoted
 from surefoot.storage import patterns
 
 _CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")

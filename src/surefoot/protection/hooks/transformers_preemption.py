@@ -12,11 +12,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from surefoot._text import quoted
 from surefoot.protection import launcher, notice, patching, resume, sets
 from surefoot.protection.hooks import transformers
 from surefoot.protection.patching import Call
 from surefoot.protection.session import session
+from surefoot.runtime.wording import quoted
 
 
 class _Training:

@@ -18,11 +18,12 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from surefoot import _exit, _threads, errors
-from surefoot._logging import log
-from surefoot._text import quoted
+from surefoot import errors
 from surefoot.errors import PathError, SaveError
 from surefoot.protection import launcher
+from surefoot.runtime import exit_status, threads
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import quoted
 from surefoot.storage import paths, processes
 
 _VARIABLE = launcher.MIRRORS
@@ -40,7 +41,7 @@ class _Service:
         self.remote, self.owner = remote, os.getpid()
         self.signalled: dict[int, float] = {}
         self._answer: dict[str, Any] = {}
-        self._answered = _threads.Latch()
+        self._answered = threads.Latch()
         self._process = subprocess.Popen(
             [sys.executable, "-c", _SERVICE, _ROOT],
             bufsize=0,
@@ -152,7 +153,7 @@ def protect(mirrors: object) -> None:
     if not isinstance(mirrors, Mapping):
         raise TypeError(f"mirror must be a dict such as {{'out': 's3://b/out'}}, not {mirrors!r}.")
     start(mirrors.items())
-    _exit.at_child_exit(at_exit, priority=-1)
+    exit_status.at_child_exit(at_exit, priority=-1)
 
 
 def _running() -> dict[str, Any]:
@@ -195,4 +196,4 @@ def finish() -> bool:
 
 def at_exit() -> None:
     if not finish():
-        _exit.owe(__name__)
+        exit_status.owe(__name__)

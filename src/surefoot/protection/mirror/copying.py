@@ -5,8 +5,6 @@ from __future__ import annotations
 import posixpath
 import time
 
-from surefoot._logging import log
-from surefoot._text import quoted, some
 from surefoot.codec.seal import SEAL
 from surefoot.formats import seals
 from surefoot.protection.disposal import mirrored
@@ -16,6 +14,8 @@ from surefoot.protection.mirror.instants import Instants
 from surefoot.protection.mirror.records import OWN, Base, Entry, Version
 from surefoot.protection.mirror.remote import Remote
 from surefoot.protection.mirror.trees import Kind, Tree
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import quoted, some
 from surefoot.storage import pinning
 from surefoot.storage.pinning import ChangedError, Pins
 

@@ -16,14 +16,14 @@ import os
 import re
 from collections.abc import Iterable
 
-from surefoot import _threads
-from surefoot._text import quoted
 from surefoot.codec.seal import SEAL
 from surefoot.codec.wire import MalformedError, NewerFormatError
 from surefoot.errors import DamagedError, PathError
 from surefoot.protection.disposal import mirrored
 from surefoot.protection.mirror import records, trees
 from surefoot.protection.mirror.records import FOUND, INCOMING, OWN, RECORDS, Entry, Record, Version
+from surefoot.runtime import threads
+from surefoot.runtime.wording import quoted
 from surefoot.storage import Store, find, pinning, read_bytes, write_bytes
 from surefoot.storage.local import LocalStore
 
@@ -157,7 +157,7 @@ class Remote:
         try:
             mirrored.delete_private(store, INCOMING)  # Their writer can no longer commit them.
             small = {n for n in names if files[n].version.size < _SMALL and not n.endswith(SEAL)}
-            _threads.for_each(upload, sorted(small), store.read_threads)
+            threads.for_each(upload, sorted(small), store.read_threads)
             for name in trees.in_order({*names} - small):
                 upload(name)
             self.require_current()

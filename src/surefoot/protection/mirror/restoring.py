@@ -7,8 +7,6 @@ import errno
 import os
 import posixpath
 
-from surefoot._logging import log
-from surefoot._text import byte_size, counted, quoted, some
 from surefoot.codec.seal import SEAL
 from surefoot.errors import DamagedError, PathError
 from surefoot.formats import seals
@@ -18,6 +16,8 @@ from surefoot.protection.mirror.folder import Folder
 from surefoot.protection.mirror.records import BASE, INCOMING, LOST, OWN, Base, Version
 from surefoot.protection.mirror.remote import Remote
 from surefoot.protection.mirror.trees import Kind, Tree
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import byte_size, counted, quoted, some
 from surefoot.storage import local, pinning, processes, retry, staging, write_bytes
 from surefoot.storage.explaining import explain
 from surefoot.storage.local import LocalStore

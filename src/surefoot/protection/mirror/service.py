@@ -18,15 +18,15 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from surefoot import _threads
-from surefoot._logging import log
-from surefoot._text import byte_size, cause, counted, quoted, remedy, some
 from surefoot.errors import PathError, SurefootError
 from surefoot.protection.mirror import restoring
 from surefoot.protection.mirror.copying import Copier
 from surefoot.protection.mirror.folder import Folder
 from surefoot.protection.mirror.records import INCOMING
 from surefoot.protection.mirror.remote import OvertakenError, Remote
+from surefoot.runtime import threads
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import byte_size, cause, counted, quoted, remedy, some
 from surefoot.storage import local, open_store, outages, processes, retry
 
 T = TypeVar("T")
@@ -61,7 +61,7 @@ class _Service:
         self._local, self._remote = orders["local"], orders["remote"]
         self._owner, self._patience = orders["owner"], orders["patience"]
         self._is_preempted = self._is_started = False
-        self._ended = _threads.Latch()
+        self._ended = threads.Latch()
         self._round_began = time.monotonic()
         self._waiter = outages.Waiter(self._remote, self._patience, self._must_hurry)
 
@@ -74,12 +74,12 @@ class _Service:
         for name in _SIGNALS:
             if hasattr(signal, name):
                 signal.signal(getattr(signal, name), self._on_signal)
-        _threads.start(self._read_orders, "orders", daemon=True)
-        _threads.start(self._watch_owner, "owner", daemon=True)
+        threads.start(self._read_orders, "orders", daemon=True)
+        threads.start(self._watch_owner, "owner", daemon=True)
 
     def _on_signal(self, number: int, _: object) -> None:
         self._is_preempted |= number in outages.PREEMPTIONS
-        _threads.start(lambda: _say(signal=number), "signal", daemon=True)
+        threads.start(lambda: _say(signal=number), "signal", daemon=True)
 
     def _read_orders(self) -> None:
         for order in map(json.loads, sys.stdin):

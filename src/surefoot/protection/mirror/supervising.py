@@ -9,8 +9,8 @@ import sys
 import time
 from collections.abc import Iterable
 
-from surefoot import _threads
 from surefoot.protection import launcher, mirror
+from surefoot.runtime import threads
 
 BEHIND = 120  # the exit status, as for a save that is still waiting
 
@@ -50,7 +50,7 @@ if sys.platform != "win32":
             if not children:
                 early.append(number)
             elif not (number in _TYPED and _has_terminal()):  # A terminal tells the script itself.
-                _threads.start(functools.partial(pass_on, number), "signal", daemon=True)
+                threads.start(functools.partial(pass_on, number), "signal", daemon=True)
 
         def pass_on(number: int) -> None:
             """A scheduler signals every process of a job, and the script must not get two."""

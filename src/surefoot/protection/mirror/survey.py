@@ -5,13 +5,13 @@ from __future__ import annotations
 import posixpath
 from collections.abc import Collection, Mapping
 
-from surefoot._logging import log
-from surefoot._text import quoted, some
 from surefoot.errors import DamagedError
 from surefoot.protection.mirror import trees
 from surefoot.protection.mirror.records import FOUND, LEFT, LOST, Entry, Version
 from surefoot.protection.mirror.remote import Remote
 from surefoot.protection.mirror.trees import Kind, Tree
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import quoted, some
 
 
 def survey(

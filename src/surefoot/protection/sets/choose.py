@@ -8,13 +8,13 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from surefoot._text import natural, quoted
 from surefoot.codec.seal import SEAL
 from surefoot.errors import DamagedError, SurefootError
 from surefoot.protection import destinations, launcher, outage
 from surefoot.protection.session import session
 from surefoot.protection.sets import begin
 from surefoot.protection.sets.ranks import ALONE, Workers
+from surefoot.runtime.wording import natural, quoted
 from surefoot.storage import patterns, retry
 from surefoot.storage.local import LocalStore
 

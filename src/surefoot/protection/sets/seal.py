@@ -17,14 +17,14 @@ import os
 import posixpath
 from collections.abc import Callable, Iterable, Sequence
 
-from surefoot import _threads
-from surefoot._text import quoted
 from surefoot.codec import seal as codec
 from surefoot.codec.seal import PREVIOUS, SEAL, UNSEALED, Seal, SealedFile, Unsealed
 from surefoot.formats import sealed_files, seals
 from surefoot.protection import disposal
 from surefoot.protection.session import session
 from surefoot.protection.sets import verify
+from surefoot.runtime import threads
+from surefoot.runtime.wording import quoted
 from surefoot.storage import FileInfo, files, patterns, processes
 from surefoot.storage.local import LocalStore, cannot_rename, is_leftover
 
@@ -140,7 +140,7 @@ def flush_and_checksum(folder: LocalStore, names: Sequence[str]) -> dict[str, Se
             step()
 
     steps = [functools.partial(step, name) for name in names for step in (folder.flush, checksum)]
-    _threads.for_each(take, steps, _THREADS)
+    threads.for_each(take, steps, _THREADS)
     return dict(sorted(sealed.items()))
 
 

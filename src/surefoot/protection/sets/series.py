@@ -13,12 +13,12 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from surefoot._text import quoted, some
 from surefoot.codec.seal import SEAL, UNSEALED
 from surefoot.errors import SurefootError
 from surefoot.protection import destinations, disposal, outage
 from surefoot.protection.session import session
 from surefoot.protection.sets import choose, upkeep
+from surefoot.runtime.wording import quoted, some
 from surefoot.storage import FileInfo, files, patterns
 
 _GROWTH = 1.02  # A set holds a log of its run, so each is a little larger than the one before.

@@ -8,13 +8,13 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from surefoot._text import quoted
 from surefoot.codec.seal import SEAL, UNSEALED
 from surefoot.errors import SaveError, SurefootError
 from surefoot.protection import disposal, failures
 from surefoot.protection.session import session
 from surefoot.protection.sets.begin import EVERYTHING
 from surefoot.protection.sets.choose import existing, seal_places
+from surefoot.runtime.wording import quoted
 from surefoot.storage import patterns
 from surefoot.storage.local import LocalStore
 

@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple, TypeVar
 
-from surefoot._text import quoted, some
 from surefoot.codec.seal import SEAL, Seal, Unsealed
 from surefoot.errors import DamagedError, NotFoundError, PathError, SurefootError
 from surefoot.formats import FORMATS, folders, reading, sealed_files, seals
@@ -19,6 +18,7 @@ from surefoot.protection import disposal, outage
 from surefoot.protection.session import session
 from surefoot.protection.sets.ranks import Workers
 from surefoot.protection.stage import recovery, transaction
+from surefoot.runtime.wording import quoted, some
 from surefoot.storage import FileInfo, files, patterns, staging
 from surefoot.storage.local import LocalStore
 

@@ -8,11 +8,11 @@ import stat
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from surefoot._text import cause, quoted
 from surefoot.errors import SurefootError
 from surefoot.protection import destinations, disposal, outage
 from surefoot.protection.session import session
 from surefoot.protection.stage import transaction
+from surefoot.runtime.wording import cause, quoted
 from surefoot.storage import drafts, local, retry, staging
 from surefoot.storage.explaining import unreadable
 from surefoot.storage.staging import HeldError, Stage

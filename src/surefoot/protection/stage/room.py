@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
-from surefoot._text import quoted
 from surefoot.protection.session import session
+from surefoot.runtime.wording import quoted
 from surefoot.storage import files
 
 _GROWTH = 1.1  # A save of unknown size is expected to be no more than so many times the old one.

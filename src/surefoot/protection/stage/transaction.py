@@ -14,8 +14,6 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from surefoot import _exit
-from surefoot._text import cause, quoted
 from surefoot.errors import SaveError, SurefootError
 from surefoot.protection import disposal, failures
 from surefoot.protection.backlog import Garbage
@@ -23,6 +21,8 @@ from surefoot.protection.destinations import identity
 from surefoot.protection.report import holder
 from surefoot.protection.session import session
 from surefoot.protection.stage import room
+from surefoot.runtime import exit_status
+from surefoot.runtime.wording import cause, quoted
 from surefoot.storage import files, local, retry, staging
 from surefoot.storage.staging import HeldError, Stage
 
@@ -55,15 +55,15 @@ class Waiting:
                 return False
             if outcome == "outdated":
                 set_aside(stage)
-                _exit.settle(self)
+                exit_status.settle(self)
                 return True
-        _exit.settle(self)
+        exit_status.settle(self)
         clean_up(stage, pinned_as=self.identity if self.is_pinned and not last else None)
         return True
 
     def withdraw(self) -> None:
         self.stage.unseal()
-        _exit.settle(self)
+        exit_status.settle(self)
         session.backlog.drop(self)
         clean_up(self.stage)
 
@@ -170,7 +170,7 @@ def _publish(stage: Stage) -> None:
 def wait(stage: Stage, blocker: str, *, ours: bool) -> None:
     job = Waiting(stage, blocker, ours=ours)
     if job.is_work:
-        _exit.owe(job)
+        exit_status.owe(job)
     session.backlog.add(job)
     session.report.warn(
         f"{quoted(blocker)} is open in {holder(blocker)}. The new version is safe beside "

@@ -5,13 +5,13 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 
-from surefoot import _exit, _threads
-from surefoot._logging import log
-from surefoot._text import cause, quoted, remedy
 from surefoot.errors import SaveError, SurefootError
 from surefoot.run.mirror.backlog import Head
 from surefoot.run.mirror.copying import Copying
 from surefoot.run.mirror.folder import MirrorFolder
+from surefoot.runtime import exit_status, threads
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import cause, quoted, remedy
 from surefoot.storage import progress, retry
 from surefoot.storage.outages import Waiter
 
@@ -30,7 +30,9 @@ class Background:
         self, mirror: MirrorFolder, copying: Copying, is_preempted: Callable[[], bool]
     ) -> None:
         self._mirror, self._copying = mirror, copying
-        self._waiter = Waiter(mirror.path, math.inf, lambda: is_preempted() or _exit.is_ending())
+        self._waiter = Waiter(
+            mirror.path, math.inf, lambda: is_preempted() or exit_status.is_ending()
+        )
         self._running = threading.Lock()
         self._turn = threading.Lock()
         self._head: Head | None = None
@@ -40,11 +42,13 @@ class Background:
 
     def follow(self, head: Head) -> None:
         """Has the mirror brought up to `head`, without waiting for it."""
-        _exit.owe(self)
+        exit_status.owe(self)
         self._head, self._asked = head, object()
         # Nothing waits for a thread that an `atexit` function starts.
-        is_late = _exit.shutting_down() and threading.current_thread() is threading.main_thread()
-        if is_late or not _threads.start(self._drain, "mirror"):
+        is_late = (
+            exit_status.shutting_down() and threading.current_thread() is threading.main_thread()
+        )
+        if is_late or not threads.start(self._drain, "mirror"):
             self._drain()
 
     def finish(self, patience: float) -> None:
@@ -56,7 +60,7 @@ class Background:
         for _ in retry.attempts():
             if self._answered is self._asked:
                 break
-        _exit.settle(self)
+        exit_status.settle(self)
         if self._error:
             raise self._error
         with contextlib.suppress(OSError):
@@ -86,7 +90,7 @@ class Background:
 
     def _catch_up(self) -> None:
         asked = self._asked
-        _exit.owe(self)
+        exit_status.owe(self)
 
         def step() -> bool:
             nonlocal asked
@@ -99,14 +103,14 @@ class Background:
             while not self._waiter.run(step):
                 pass
         except Exception as error:
-            if self._waiter.patience < math.inf or _exit.is_ending():
+            if self._waiter.patience < math.inf or exit_status.is_ending():
                 asked = self._asked  # The patience is spent, for later requests too.
             self._give_up(error)
         else:
             if self._error:
                 log.warning("The mirror %s is up to date again.", quoted(self._mirror.path))
             self._error = None
-            _exit.settle(self)
+            exit_status.settle(self)
         self._answered = asked
 
     def _give_up(self, error: Exception) -> None:
@@ -123,5 +127,5 @@ class Background:
             "or the next resume on this machine.",
         )
         self._error.__cause__ = error
-        if is_news or _exit.is_ending():
+        if is_news or exit_status.is_ending():
             log.error("%s", self._error)

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 
-from surefoot._logging import log
-from surefoot._text import quoted
 from surefoot.catalog import leases, mirrored, sidecars
 from surefoot.catalog.copy import copy_reports
 from surefoot.catalog.entries import Entry, Scan
@@ -16,6 +14,8 @@ from surefoot.errors import DamagedError, NotFoundError, PathError, SurefootErro
 from surefoot.run.mirror import backlog
 from surefoot.run.mirror.backlog import Head
 from surefoot.run.mirror.folder import MirrorFolder
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import quoted
 from surefoot.storage import Store, find
 from surefoot.storage.outages import is_outage
 

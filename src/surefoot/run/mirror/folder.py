@@ -7,7 +7,6 @@ import errno
 import re
 from collections.abc import Callable, Iterator
 
-from surefoot._text import quoted
 from surefoot.catalog import collect, commit, mirrored, names
 from surefoot.catalog.copy import Copier
 from surefoot.catalog.entries import Entry, Scan
@@ -21,6 +20,7 @@ from surefoot.formats.native import Name
 from surefoot.run.destination import check_store
 from surefoot.run.housekeeping import Housekeeper
 from surefoot.run.room import Room
+from surefoot.runtime.wording import quoted
 from surefoot.state import Captured
 from surefoot.storage import Store, local, open_store, paths, retry
 from surefoot.storage.paths import PathArgument

@@ -6,8 +6,6 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from surefoot import _engines
-from surefoot._logging import log
 from surefoot.catalog.retention import Keep
 from surefoot.errors import DamagedError, NotFoundError
 from surefoot.run.checkpoint import load
@@ -18,6 +16,8 @@ from surefoot.run.workers import opening
 from surefoot.run.workers.collectives import together
 from surefoot.run.workers.follower import Follower
 from surefoot.run.workers.team import Team
+from surefoot.runtime import distributed_engines
+from surefoot.runtime.logging import log
 from surefoot.storage import Store, open_store
 from surefoot.storage.outages import Waiter
 from surefoot.storage.paths import PathArgument
@@ -41,7 +41,7 @@ def open_saver(
 
     Its `close` then raises `SaveError` if the mirror is still behind.
     """
-    if group := _engines.choose(path, distributed):
+    if group := distributed_engines.choose(path, distributed):
         team, worker = opening.open_together(group, path, keep)
 
         def add_mirror() -> Saver | Follower:

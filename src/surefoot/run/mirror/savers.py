@@ -7,8 +7,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from surefoot._logging import log
-from surefoot._text import cause, quoted, remedy
 from surefoot.catalog import order
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.retention import Keep
@@ -24,6 +22,8 @@ from surefoot.run.mirror.copying import Copying
 from surefoot.run.mirror.folder import MirrorFolder
 from surefoot.run.saver import OvertakenError, Resumed, Saver
 from surefoot.run.workers.leader import Leader
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import cause, quoted, remedy
 from surefoot.state import Captured
 from surefoot.storage.outages import Waiter, is_outage
 from surefoot.storage.paths import PathArgument

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from surefoot import errors
-from surefoot._engines import Group
-from surefoot._text import cause, printable
 from surefoot.errors import DamagedError, SurefootError
+from surefoot.runtime.distributed_engines import Group
+from surefoot.runtime.wording import cause, printable
 
 T = TypeVar("T")
 

@@ -7,7 +7,6 @@ import errno
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from surefoot._text import cause, quoted
 from surefoot.codec.manifest import Manifest, decode_metrics
 from surefoot.errors import SaveError, SurefootError
 from surefoot.formats import native
@@ -16,6 +15,7 @@ from surefoot.run.checkpoint import Checkpoint
 from surefoot.run.workers import receipts, resuming
 from surefoot.run.workers.collectives import from_json
 from surefoot.run.workers.team import IN_STEP, VERDICT, WITHDRAWN, Team, describe
+from surefoot.runtime.wording import cause, quoted
 from surefoot.state import Captured, Options
 
 

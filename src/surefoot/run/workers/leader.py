@@ -9,8 +9,6 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from surefoot import _threads
-from surefoot._text import printable, quoted
 from surefoot.catalog import collect, commit, names
 from surefoot.catalog.entries import Scan
 from surefoot.catalog.retention import Keep
@@ -23,6 +21,8 @@ from surefoot.run.saver import HopelessError, Saver
 from surefoot.run.workers import receipts, resuming
 from surefoot.run.workers.collectives import to_json
 from surefoot.run.workers.team import IN_STEP, VERDICT, Found, Team, describe
+from surefoot.runtime import threads
+from surefoot.runtime.wording import printable, quoted
 from surefoot.state import Captured, Options
 from surefoot.storage import progress
 
@@ -112,7 +112,7 @@ class Leader(Saver):
 
         for messages, lost in team.watch(waiting):
             new = [f for f in messages if f.message.rank in waiting and f.message[1::2] == subject]
-            _threads.for_each(read, new, _READERS)
+            threads.for_each(read, new, _READERS)
             for rank in lost.keys() - answers.keys():
                 absent.setdefault(lost[rank], []).append(rank)
             waiting -= answers.keys() | lost.keys()

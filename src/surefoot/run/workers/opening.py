@@ -9,8 +9,6 @@ import socket
 import sys
 from typing import Any
 
-from surefoot._engines import Group
-from surefoot._text import cause, quoted
 from surefoot.catalog import names
 from surefoot.catalog.entries import Scan
 from surefoot.catalog.retention import Keep
@@ -20,6 +18,8 @@ from surefoot.run.workers.collectives import together
 from surefoot.run.workers.follower import Follower
 from surefoot.run.workers.leader import Leader
 from surefoot.run.workers.team import HELLO, Team, polls
+from surefoot.runtime.distributed_engines import Group
+from surefoot.runtime.wording import cause, quoted
 from surefoot.storage import Store, open_store, outages, processes
 
 SHOW_SECONDS = 70.0  # for a new file to show on another host. NFS caches a listing for up to 60.

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-from surefoot._text import quoted
 from surefoot.catalog import commit
 from surefoot.codec import bundle, slices
 from surefoot.codec.bundle import Piece
@@ -13,6 +12,7 @@ from surefoot.formats import native
 from surefoot.formats.native import Name
 from surefoot.run.saver import HopelessError
 from surefoot.run.workers.team import Team
+from surefoot.runtime.wording import quoted
 from surefoot.state import Captured, differences
 from surefoot.state.workers import scope_of
 

@@ -13,12 +13,12 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-from surefoot import _threads
-from surefoot._engines import Group
-from surefoot._text import cause, printable
 from surefoot.catalog import names, sidecars
 from surefoot.catalog.names import Message
 from surefoot.run.workers import collectives
+from surefoot.runtime import threads
+from surefoot.runtime.distributed_engines import Group
+from surefoot.runtime.wording import cause, printable
 from surefoot.state import Captured, capture
 from surefoot.state.workers import Worker
 from surefoot.storage import Store, outages, processes, progress, retry
@@ -205,7 +205,7 @@ class Team:
                 self.discard([before])
             self.discard([last])
 
-        thread = _threads.start(heartbeat, "heartbeat", daemon=True)
+        thread = threads.start(heartbeat, "heartbeat", daemon=True)
         try:
             yield
         finally:

@@ -11,10 +11,10 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, SingleDeviceSharding
 
-from surefoot._zipping import zip_exactly
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.slices import Extents
 from surefoot.codec.tensors import Source
+from surefoot.runtime.compatibility import zip_exactly
 from surefoot.state import elements
 from surefoot.state.adapters import Leaf, ShardedLeaf, Stateful
 from surefoot.state.places import Refusal

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from surefoot._text import cause, printable, quoted
 from surefoot.codec.dtypes import Array
 from surefoot.codec.tensors import Stored
 from surefoot.errors import MismatchError, SurefootError
+from surefoot.runtime.wording import cause, printable, quoted
 from surefoot.state import graphs
 from surefoot.state.adapters import describe
 from surefoot.state.frameworks import tensorflow_objects as objects

@@ -7,7 +7,7 @@ import tensorflow as tf
 from tensorflow.python.checkpoint import saveable_compat
 from tensorflow.python.trackable.trackable_utils import SERIALIZE_TO_TENSORS_NAME
 
-from surefoot._text import cause
+from surefoot.runtime.wording import cause
 from surefoot.state import graphs
 from surefoot.state.frameworks.tensorflow import read
 from surefoot.state.places import Refusal

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from surefoot._text import printable
 from surefoot.codec.tensors import Source
+from surefoot.runtime.wording import printable
 from surefoot.state import graphs
 from surefoot.state.frameworks import tensorflow_objects as objects
 from surefoot.state.frameworks.tensorflow import source_of, type_of

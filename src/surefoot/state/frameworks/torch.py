@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from surefoot._zipping import zip_exactly
 from surefoot.codec.dtypes import Array, TensorInfo
+from surefoot.runtime.compatibility import zip_exactly
 from surefoot.state.adapters import Leaf, Stateful, describe, library_class
 from surefoot.state.frameworks import torch_moments, torch_peft, torch_quantized
 from surefoot.state.frameworks.torch_generators import GeneratorAdapter

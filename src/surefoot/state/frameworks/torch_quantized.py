@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from surefoot._text import quoted
+from surefoot.runtime.wording import quoted
 from surefoot.state.adapters import Stateful
 
 _SETTINGS = ".settings"  # No attribute has this name.

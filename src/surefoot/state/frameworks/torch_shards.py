@@ -11,10 +11,10 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-from surefoot._zipping import zip_exactly
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.slices import Extents
 from surefoot.codec.tensors import Source
+from surefoot.runtime.compatibility import zip_exactly
 from surefoot.state.adapters import ShardedLeaf
 from surefoot.state.frameworks.torch_tensors import NAMES, TensorLeaf, from_array
 from surefoot.state.places import Refusal

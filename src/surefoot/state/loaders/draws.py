@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from surefoot._zipping import zip_exactly
+from surefoot.runtime.compatibility import zip_exactly
 
 _SEEDS = 1 << 62
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from surefoot._numbers import whole_number
-from surefoot._text import printable
 from surefoot.errors import MismatchError
+from surefoot.runtime.arguments import whole_number
+from surefoot.runtime.wording import printable
 from surefoot.state import stops
 from surefoot.state.adapters import Stateful
 

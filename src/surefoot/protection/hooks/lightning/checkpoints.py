@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from surefoot._text import quoted
 from surefoot.codec.wire import UnknownFormatError
 from surefoot.errors import DamagedError, SurefootError
 from surefoot.protection import calls, destinations, disposal, failures, patching, saving
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, transaction
+from surefoot.runtime.wording import quoted
 
 if TYPE_CHECKING:
     from surefoot.catalog.entries import Entry

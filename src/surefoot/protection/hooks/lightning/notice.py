@@ -15,10 +15,10 @@ import sys
 from types import ModuleType
 from typing import Any, NoReturn
 
-from surefoot._text import quoted
 from surefoot.protection import notice, patching, sets
 from surefoot.protection.hooks.lightning.checkpoints import in_trainer, model_checkpoints
 from surefoot.protection.patching import Call
+from surefoot.runtime.wording import quoted
 
 _PROTECTS = "Lightning's save on notice"
 

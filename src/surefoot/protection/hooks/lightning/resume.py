@@ -9,13 +9,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from surefoot._text import quoted
 from surefoot.errors import DamagedError, PathError, SurefootError
 from surefoot.protection import calls, launcher, patching, resume, sets
 from surefoot.protection.hooks.lightning import checkpoints
 from surefoot.protection.hooks.lightning.checkpoints import in_fabric, in_trainer, local_path
 from surefoot.protection.patching import Call
 from surefoot.protection.session import session
+from surefoot.runtime.wording import quoted
 from surefoot.storage.protocol import FileInfo
 
 _PROTECTS = "--resume for Lightning"

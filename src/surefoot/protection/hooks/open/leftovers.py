@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 
-from surefoot._text import quoted
 from surefoot.protection import destinations, disposal
 from surefoot.protection.hooks.open import logs
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery
+from surefoot.runtime.wording import quoted
 from surefoot.storage import drafts, local, staging
 
 _FEW_NAMES = 1000

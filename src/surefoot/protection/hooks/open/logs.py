@@ -13,11 +13,11 @@ import threading
 import weakref
 from typing import Any
 
-from surefoot._text import quoted
 from surefoot.protection import disposal
 from surefoot.protection.hooks.open import diversions
 from surefoot.protection.report import holder
 from surefoot.protection.session import session
+from surefoot.runtime.wording import quoted
 from surefoot.storage import descriptors, drafts, local
 
 _APPENDING = os.O_RDWR | os.O_APPEND

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 
-from surefoot._text import cause, quoted
 from surefoot.protection import destinations, disposal
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, transaction
+from surefoot.runtime.wording import cause, quoted
 from surefoot.storage import drafts, files, local, retry
 
 # The paths whose latest save this process has kept from its name.

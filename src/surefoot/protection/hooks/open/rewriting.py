@@ -35,14 +35,14 @@ import threading
 import weakref
 from typing import Any
 
-from surefoot import _exit
-from surefoot._text import cause, quoted
 from surefoot.codec import wholeness
 from surefoot.errors import SurefootError
 from surefoot.protection import destinations, disposal, failures, importing, launcher, rescue
 from surefoot.protection.hooks.open import diversions, file_objects, leftovers, publishing
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery
+from surefoot.runtime import exit_status
+from surefoot.runtime.wording import cause, quoted
 from surefoot.storage import descriptors, drafts, files, local, retry
 
 # A new file below this size is taken for a sample of a data set, and is spared the flush.
@@ -360,7 +360,7 @@ class Rewrite:
     def report_loss(self, error: Exception) -> None:
         """For a failure that the script's own code cannot hear of."""
         session.report.error(f"{quoted(self.path)} was not saved: {cause(error)}")
-        _exit.owe(self)
+        exit_status.owe(self)
 
     def disown(self) -> None:
         """This is a forked child, and the file is its parent's to publish."""

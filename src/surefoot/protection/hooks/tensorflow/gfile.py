@@ -14,11 +14,11 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from surefoot._text import cause, quoted, remedy
 from surefoot.errors import SaveError, SurefootError
 from surefoot.protection import destinations, disposal, failures, outage, patching
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, renaming, transaction
+from surefoot.runtime.wording import cause, quoted, remedy
 from surefoot.storage import FileInfo, retry, staging
 from surefoot.storage.files import is_placeholder, is_special
 

@@ -16,13 +16,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from surefoot._text import quoted
 from surefoot.errors import DamagedError, NotFoundError, SurefootError
 from surefoot.protection import calls, destinations, disposal, outage, patching
 from surefoot.protection.hooks import flags
 from surefoot.protection.hooks.tensorflow import gfile
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, transaction
+from surefoot.runtime.wording import quoted
 from surefoot.storage import find, retry
 
 if TYPE_CHECKING:

@@ -15,13 +15,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from surefoot._text import quoted
 from surefoot.errors import SaveError
 from surefoot.protection import calls, destinations, disposal, failures, patching, saving
 from surefoot.protection.hooks import flags
 from surefoot.protection.hooks.tensorflow.gfile import errors, own_error
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, transaction
+from surefoot.runtime.wording import quoted
 from surefoot.storage import retry
 from surefoot.storage.files import alias, size_of
 from surefoot.storage.staging import Stage

@@ -4,7 +4,7 @@ import functools
 import logging
 from typing import Any
 
-from surefoot import _threads
+from surefoot.runtime import threads
 
 _LONGEST_WAIT_SECONDS = 1.0
 
@@ -20,7 +20,7 @@ class _Logger(logging.LoggerAdapter):  # type: ignore[type-arg]
         write = functools.partial(super().log, level, msg, *args, stacklevel=2, **options)
         # A signal handler may be waiting for this thread, having interrupted the script while it
         # held a lock of `logging`. Another thread waits for that lock, so that this one can go on.
-        if _threads.in_task() and (task := _threads.start(write, "log")):
+        if threads.in_task() and (task := threads.start(write, "log")):
             task.join(_LONGEST_WAIT_SECONDS)
         else:
             write()

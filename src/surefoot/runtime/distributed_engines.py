@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from surefoot._text import cause, quoted
 from surefoot.errors import SurefootError
+from surefoot.runtime.wording import cause, quoted
 
 Array = NDArray[np.int32]
 

@@ -16,16 +16,16 @@ from typing import Any
 
 import numpy as np
 
-from surefoot import _keras_batches, _keras_callbacks
-from surefoot._logging import log
-from surefoot._numbers import whole_number
-from surefoot._text import quoted
 from surefoot.catalog import retention
 from surefoot.catalog.retention import Keep
 from surefoot.errors import MismatchError, NotFoundError, SaveError
+from surefoot.keras import callback_state, skipped_batches
 from surefoot.run.checkpoint import plain_metrics
 from surefoot.run.mirror import peek
 from surefoot.run.writer import Run
+from surefoot.runtime.arguments import whole_number
+from surefoot.runtime.logging import log
+from surefoot.runtime.wording import quoted
 from surefoot.state.frameworks import keras_adapted
 from surefoot.state.workers import PerWorker
 from surefoot.storage import outages
@@ -104,7 +104,7 @@ class CheckpointCallback:
         self._params = params
         # The caller is Keras's list of callbacks, none of which has begun yet.
         listing = sys._getframe(1).f_locals.get("self")
-        self._loggers += _keras_callbacks.spare_logs(getattr(listing, "callbacks", ()))
+        self._loggers += callback_state.spare_logs(getattr(listing, "callbacks", ()))
 
     def on_train_begin(self, logs: Any = None) -> None:
         listing = _listing_of(self)
@@ -137,11 +137,11 @@ class CheckpointCallback:
         self._preempted = self._metric_checked = False
         run._signals.listen()
         self._steps: Any = self._params.get("steps") or math.inf
-        self._data: _keras_batches.Batches | None = None
-        self._shuffler = _keras_batches.shuffler_of(_fit_locals(self))
+        self._data: skipped_batches.Batches | None = None
+        self._shuffler = skipped_batches.shuffler_of(_fit_locals(self))
         loggers, self._loggers = self._loggers, []
         if not run.resumed:
-            _keras_callbacks.empty_logs(loggers)
+            callback_state.empty_logs(loggers)
         else:
             self._plan_to_skip(others)
             if self._shuffler and self._progress.passes is not None:
@@ -240,7 +240,7 @@ class CheckpointCallback:
         """
         old = listing.callbacks
         own = old.index(self)
-        last = max((n for n, each in enumerate(old) if _keras_callbacks.kind_of(each)), default=0)
+        last = max((n for n, each in enumerate(old) if callback_state.kind_of(each)), default=0)
         if last > own:
             old.insert(last + 1, self)
             listing.callbacks = old[:own] + old[own + 1 :]
@@ -278,7 +278,7 @@ class CheckpointCallback:
 
     def _plan_to_skip(self, others: Iterable[Any]) -> None:
         progress = self._progress
-        data = _keras_batches.Batches.of(_fit_locals(self), progress.batches)
+        data = skipped_batches.Batches.of(_fit_locals(self), progress.batches)
         if not data or progress.epochs >= (self._params.get("epochs") or math.inf):
             return
         if data.are_all(self._steps):
@@ -286,7 +286,7 @@ class CheckpointCallback:
             progress.set_generators()
         elif not progress.others.has_stopped():
             self._data = data
-            _keras_callbacks.keep_rate_once(others)
+            callback_state.keep_rate_once(others)
 
     def _start_at(self, epoch: int | None) -> None:
         """By the means that each Keras gives its own `BackupAndRestore`."""
@@ -377,7 +377,7 @@ class _Progress:
         self.batches = 0  # that are done of the next one
         self.passes: int | None = None  # by which the count that seeds a shuffle exceeds `epochs`
         self._planned, self._saved_planned = planned, None
-        self.others = _keras_callbacks.Memories(callbacks)
+        self.others = callback_state.Memories(callbacks)
         self._saved_vocabularies: list[str | None] = []
         self.saved_build = "null"
         self._model = model

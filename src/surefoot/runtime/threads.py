@@ -116,10 +116,10 @@ def in_task() -> bool:
 
 def cores() -> int:
     """How many threads to compute on: this worker's share of the cores that it may use."""
-    from surefoot import _memory
+    from surefoot.runtime import resources
 
     usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    share = min(usable, _memory.core_quota()) / _memory.workers_on_host()
+    share = min(usable, resources.core_quota()) / resources.workers_on_host()
     return max(1, min(round(share), _MOST_CORES))
 
 

@@ -1,0 +1,1 @@
+"""What every layer needs of the process: threads, signals, exit, memory, logging, the clock."""
