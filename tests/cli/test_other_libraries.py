@@ -18,7 +18,7 @@ from support.commands import contents
 from support.runs import flip, steps_in, train
 
 import surefoot
-from surefoot.commands import resuming
+from surefoot.commands.doctor import resume_point
 from surefoot.storage import local
 from surefoot.storage.local import LocalStore
 
@@ -181,7 +181,7 @@ def test_doctor_says_when_none_is_whole_or_it_stopped_early(tmp_path, command, m
     assert "No checkpoint in" in command("doctor", tmp_path, status=1).out
     broken = trainer_run(tmp_path / "lightning_logs/version_0/run") / "checkpoint-1500"
     assert "start over" not in command("doctor", broken, status=1).out
-    monkeypatch.setattr(resuming, "MOST_FOLDERS", 2)
+    monkeypatch.setattr(resume_point, "MOST_FOLDERS", 2)
     assert "Only the 2 nearest folders" in command("doctor", tmp_path).out
 
 
@@ -200,8 +200,8 @@ def test_doctor_takes_a_last_file_only_if_it_is_later_and_whole(tmp_path, comman
 
 
 def test_a_data_set_does_not_keep_doctor_from_the_run(tmp_path, command, monkeypatch):
-    monkeypatch.setattr(resuming, "MOST_FOLDERS", 8)
-    monkeypatch.setattr(resuming, "MOST_IN_A_FOLDER", 2)
+    monkeypatch.setattr(resume_point, "MOST_FOLDERS", 8)
+    monkeypatch.setattr(resume_point, "MOST_IN_A_FOLDER", 2)
     (tmp_path / "data" / "/".join("abcdefghij")).mkdir(parents=True)
     for number in range(3):
         np.save(tmp_path / f"data/{number}.npy", np.ones(2))

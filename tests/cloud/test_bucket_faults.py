@@ -11,7 +11,8 @@ from support.proxy import Reply
 from support.runs import assert_state_at, litter, resumed_step, state_at, steps_in, train
 
 import surefoot
-from surefoot.storage import bucket_client, open_store, write_bytes
+from surefoot.storage import open_store, write_bytes
+from surefoot.storage.bucket import client
 
 pytestmark = pytest.mark.usefixtures("no_pauses")
 
@@ -21,7 +22,7 @@ PART = r"PUT .*(partNumber=|comp=block&)"
 
 def let_two_minutes_pass(monkeypatch):
     later = SimpleNamespace(monotonic=lambda: time.monotonic() + 120, sleep=lambda _: None)
-    monkeypatch.setattr(bucket_client, "time", later)
+    monkeypatch.setattr(client, "time", later)
 
 
 def entry_points(url):
@@ -172,7 +173,7 @@ def test_a_service_that_acknowledges_and_discards_fails_the_save(s3):
 
 @pytest.mark.parametrize("fault", ["refuse", "lose_reply"])
 def test_an_outage_from_any_request_on_loses_nothing_acknowledged(s3, fault, monkeypatch):
-    monkeypatch.setattr(bucket_client, "RETRIES", 0)
+    monkeypatch.setattr(client, "RETRIES", 0)
     outcomes = set()
     for healthy in range(1, 100):
         url = f"{s3.url}/{healthy}"

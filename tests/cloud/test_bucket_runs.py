@@ -27,7 +27,8 @@ from support.store_conformance import content
 
 import surefoot
 from surefoot.codec import state_file
-from surefoot.storage import bucket_client, open_store, retry, write_bytes
+from surefoot.storage import open_store, retry, write_bytes
+from surefoot.storage.bucket import client
 
 
 def named_by_state_file(url):
@@ -82,7 +83,7 @@ def test_an_idle_watcher_looks_every_ten_seconds(s3, monkeypatch):
 
 @pytest.mark.parametrize("bucket", ["gs"], indirect=True)
 def test_gcs_gets_one_write_a_second_to_a_name(bucket, monkeypatch):
-    monkeypatch.setattr(bucket_client, "REWRITE_SECONDS", 1.0)
+    monkeypatch.setattr(client, "REWRITE_SECONDS", 1.0)
     saved = train(bucket.url, [1, 2, 3])
     times = [request.time for request in bucket.proxy.seen("PUT .*/checkpoint$")]
     assert min(later - earlier for earlier, later in zip(times, times[1:])) >= 1

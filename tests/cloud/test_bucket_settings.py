@@ -12,7 +12,8 @@ from support.proxy import Reply
 from support.runs import python, steps_in, train
 
 import surefoot
-from surefoot.storage import bucket_errors, bucket_settings, open_store
+from surefoot.storage import open_store
+from surefoot.storage.bucket import errors, settings
 
 
 @pytest.mark.parametrize(
@@ -94,7 +95,7 @@ def test_an_aws_profile(s3, aws_files, monkeypatch):
         f"[lab]\naws_access_key_id = {USER}\naws_secret_access_key = {SECRET}\n",
     )
     # First, since a client that lacked these would look elsewhere.
-    assert bucket_settings.for_scheme("s3") == {
+    assert settings.for_scheme("s3") == {
         "disable_bulk_delete": True,
         "region": "eu-west-1",
         "endpoint": endpoint,
@@ -104,14 +105,14 @@ def test_an_aws_profile(s3, aws_files, monkeypatch):
     surefoot.check(s3.url)
     assert "/eu-west-1/" in s3.proxy.requests[-1].headers["authorization"]
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "wins")
-    assert "access_key_id" not in bucket_settings.for_scheme("s3")
+    assert "access_key_id" not in settings.for_scheme("s3")
 
 
 def test_an_aws_profile_that_renews_its_credentials(s3, aws_files, tmp_path):
     answer = tmp_path / "answer"
     answer.write_text(json.dumps({"Version": 1, "AccessKeyId": USER, "SecretAccessKey": SECRET}))
     aws_files(f"[profile lab]\ncredential_process = cat {answer}\n")
-    assert bucket_settings.for_scheme("s3")["credential_provider"]()["access_key_id"] == USER
+    assert settings.for_scheme("s3")["credential_provider"]()["access_key_id"] == USER
     assert surefoot.check(s3.url).path == s3.url
 
 
@@ -119,7 +120,7 @@ def test_an_aws_profile_that_renews_its_credentials(s3, aws_files, tmp_path):
 def test_an_aws_profile_that_cannot_be_used(aws_files, text, words):
     aws_files("", text)
     with pytest.raises(ValueError, match=words):
-        bucket_settings.for_scheme("s3")
+        settings.for_scheme("s3")
 
 
 @pytest.mark.parametrize("bucket", ["az"], indirect=True)
@@ -128,11 +129,11 @@ def test_an_azure_connection_string(bucket, monkeypatch):
     for name in ("ENDPOINT", "ACCOUNT_NAME", "ACCOUNT_KEY"):
         monkeypatch.delenv(f"AZURE_STORAGE_{name}")
     with pytest.raises(ValueError, match="no storage account"):
-        bucket_settings.for_scheme("az")
+        settings.for_scheme("az")
     text = f"AccountName={USER};AccountKey={AZURE_KEY};BlobEndpoint={endpoint};"
     monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", text)
     expected = {"account_name": USER, "account_key": AZURE_KEY, "endpoint": endpoint}
-    assert bucket_settings.for_scheme("az") == expected
+    assert settings.for_scheme("az") == expected
     assert surefoot.check(bucket.url).path == bucket.url
 
 
@@ -160,7 +161,7 @@ def test_a_token_stays_out_of_errors(bucket, monkeypatch):
 )
 def test_finding_no_credentials_is_not_taken_for_an_absent_file(text):
     """By the text alone, since a real client would ask the machine's metadata address."""
-    error = bucket_errors.translate(Exception(text), "gs", "b", of_file=True)
+    error = errors.translate(Exception(text), "gs", "b", of_file=True)
     assert error.errno == errno.EACCES
     assert "GOOGLE_APPLICATION_CREDENTIALS" in error.remedy
 
@@ -173,9 +174,9 @@ def test_a_provider_without_the_call_for_several_deletions_is_pruned(s3):
 
 def test_a_profile_from_aws_login_is_left_to_boto3(aws_files, monkeypatch):
     """Signing in takes Amazon's own service, so boto3 is not really asked."""
-    monkeypatch.setattr(bucket_settings, "_renewing_credentials", lambda name: f"boto3's {name}")
+    monkeypatch.setattr(settings, "_renewing_credentials", lambda name: f"boto3's {name}")
     aws_files("[profile lab]\nlogin_session = arn:aws:iam::1:user/me\n")
-    assert bucket_settings.for_scheme("s3")["credential_provider"] == "boto3's lab"
+    assert settings.for_scheme("s3")["credential_provider"] == "boto3's lab"
 
 
 @pytest.mark.parametrize("bucket", ["gs"], indirect=True)
@@ -197,7 +198,7 @@ def test_an_external_account_of_googles(bucket, tmp_path, monkeypatch):
     monkeypatch.setenv("GOOGLE_BASE_URL", here)
     monkeypatch.setenv("HTTPS_PROXY", here)  # Nothing meant for Google could then leave the host.
     # First, since a client that lacked them would look elsewhere.
-    assert bucket_settings.for_scheme("gs")["credential_provider"]()["token"] == "exchanged"
+    assert settings.for_scheme("gs")["credential_provider"]()["token"] == "exchanged"
     store = open_store(bucket.url)
     assert store.list() == {}
     assert bucket.proxy.requests[-1].headers["authorization"] == "Bearer exchanged"
@@ -216,7 +217,7 @@ def test_a_login_in_a_folder_that_gcloud_was_given(tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith("GOOGLE_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("CLOUDSDK_CONFIG", str(tmp_path))
-    store = GCSStore("unused", **bucket_settings.for_scheme("gs"))  # This sends nothing.
+    store = GCSStore("unused", **settings.for_scheme("gs"))  # This sends nothing.
     assert str(file) in store.config.values()
 
 

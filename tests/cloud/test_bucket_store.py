@@ -8,7 +8,8 @@ from support.proxy import Reply
 from support.store_conformance import StoreConformance, content
 
 from surefoot.runtime import threads
-from surefoot.storage import bucket_client, bucket_upload, open_store, read_bytes, write_bytes
+from surefoot.storage import open_store, read_bytes, write_bytes
+from surefoot.storage.bucket import client, upload
 
 PART = r"PUT .*(partNumber=|comp=block&)"
 COMPLETION = r"POST .*uploadId=|PUT .*comp=blocklist"
@@ -80,7 +81,7 @@ def test_a_large_file_goes_up_in_parts_and_comes_down_in_ranges(bucket, store):
 
 @pytest.mark.parametrize("size", [0, 1, 84 * 10**9, 10**12 + 1, 5 << 40])
 def test_parts_stay_within_every_clouds_limits(size):
-    part = bucket_upload.part_size(size)
+    part = upload.part_size(size)
     assert 5 << 20 <= part <= 4000 << 20
     assert part * 10_000 >= size
 
@@ -137,7 +138,7 @@ def test_a_download_that_is_cut_is_never_taken_for_the_end_of_the_file(s3):
 
 
 def test_a_server_that_never_answers_times_out(s3, monkeypatch):
-    monkeypatch.setattr(bucket_client, "TIMEOUT_SECONDS", 0.05)
+    monkeypatch.setattr(client, "TIMEOUT_SECONDS", 0.05)
     given_up = threading.Event()
     s3.proxy.on("HEAD", lambda _: given_up.wait() and None)
     with pytest.raises(TimeoutError, match="did not answer"):

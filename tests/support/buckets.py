@@ -11,7 +11,8 @@ import pytest
 
 from support.bucket_servers import BUCKET, SERVERS, environment
 from support.proxy import Proxy
-from surefoot.storage import bucket_client, open_store, read_bytes, write_bytes
+from surefoot.storage import open_store, read_bytes, write_bytes
+from surefoot.storage.bucket import client
 
 
 class Bucket(NamedTuple):
@@ -42,9 +43,9 @@ def no_real_cloud(monkeypatch):
             variables |= environment(scheme, port)
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
-        monkeypatch.setattr(bucket_client, "RETRIES", 2)
-        monkeypatch.setattr(bucket_client, "FIRST_PAUSE_SECONDS", 0.002)
-        monkeypatch.setattr(bucket_client, "REWRITE_SECONDS", 0)
+        monkeypatch.setattr(client, "RETRIES", 2)
+        monkeypatch.setattr(client, "FIRST_PAUSE_SECONDS", 0.002)
+        monkeypatch.setattr(client, "REWRITE_SECONDS", 0)
         yield
 
 

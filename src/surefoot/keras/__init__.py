@@ -26,7 +26,7 @@ from surefoot.run.writer import Run
 from surefoot.runtime.arguments import whole_number
 from surefoot.runtime.logging import log
 from surefoot.runtime.wording import quoted
-from surefoot.state.frameworks import keras_adapted
+from surefoot.state.frameworks.keras import adapted_state
 from surefoot.state.workers import PerWorker
 from surefoot.storage import outages
 from surefoot.storage.paths import PathArgument
@@ -410,8 +410,8 @@ class _Progress:
     def _vocabularies(self) -> list[str | None]:
         """Keras 3's are saved with the model. Keras 2's are not in TensorFlow's object graph."""
         layers = () if hasattr(self._model, "_initial_epoch") else self._model._flatten_layers()
-        adapted = filter(keras_adapted.is_adapted, layers)
-        return [keras_adapted.learnt(layer)["digest"] for layer in adapted]
+        adapted = filter(adapted_state.is_adapted, layers)
+        return [adapted_state.learnt(layer)["digest"] for layer in adapted]
 
     def require_same_vocabularies(self, path: str) -> None:
         if self._saved_vocabularies and self._saved_vocabularies != self._vocabularies():

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-from surefoot.state.frameworks.keras_adapted import stock_classes
+from surefoot.state.frameworks.keras.adapted_state import stock_classes
 
 _REMEMBERED = {
     "EarlyStopping": ("wait", "stopped_epoch", "best", "best_epoch", "best_weights"),

@@ -153,7 +153,7 @@ class _Walk:
         names = {id(leaf.value): name for name, leaf in slow.items() if isinstance(leaf, Leaf)}
         sources: dict[str, Source] = {}
         if self._tracked:
-            from surefoot.state.frameworks.tensorflow_saving import Saving
+            from surefoot.state.frameworks.tensorflow.saver import Saving
 
             saving = Saving([(value, place) for value, place, _ in self._tracked])
             for value, _, node in self._tracked:

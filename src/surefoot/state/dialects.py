@@ -20,9 +20,9 @@ from surefoot.state.places import Place
 def conform(root: Any, target: Any, stored: Stored, adapters: dict[int, Stateful]) -> Any:
     dialect = getattr(stored.tree, "dialect", "")
     if dialect == "keras" and hasattr(sys.modules.get("keras"), "ops"):
-        from surefoot.state.frameworks import keras_files
+        from surefoot.state.frameworks.keras import files
 
-        return keras_files.conform(root, target, stored, adapters)
+        return files.conform(root, target, stored, adapters)
     return _like(root, target, Place()) if dialect == "jax" else root
 
 

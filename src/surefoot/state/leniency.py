@@ -181,7 +181,7 @@ class LenientPlan(Plan):
         return convert
 
     def _loading(self, stored: Scoped, graph: graphs.Graph, entries: Any) -> Any:
-        from surefoot.state.frameworks.tensorflow_loading import Loading
+        from surefoot.state.frameworks.tensorflow.loader import Loading
 
         loading = Loading(stored, graph, lenient=True)
         loading.match(entries)

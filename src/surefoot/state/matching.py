@@ -225,7 +225,7 @@ class Plan:
             self.other_counts.append((place, count))
 
     def _trackable(self, node: Any, target: Any, place: Place) -> Step:
-        from surefoot.state.frameworks.tensorflow import type_of
+        from surefoot.state.frameworks.tensorflow.adapters import type_of
 
         if isinstance(node, Object) and node.type not in (None, type_of(target)):
             return self._differ(place, node, f"a {type_of(target)}")
@@ -249,7 +249,7 @@ class Plan:
         self._first.append(lambda: loading.assign(lambda name: self._array(scope + name)))
 
     def _loading(self, stored: Scoped, graph: graphs.Graph, entries: Any) -> Any:
-        from surefoot.state.frameworks.tensorflow_loading import Loading
+        from surefoot.state.frameworks.tensorflow.loader import Loading
 
         loading = Loading(stored, graph)
         loading.match(entries)

@@ -19,7 +19,6 @@ LIBRARIES = {
     "torchrun": ("torch",),
     "xgboost": ("xgboost",),
     "transformers": ("huggingface_hub", "peft", "transformers"),
-    "transformers_preemption": ("transformers",),
 }
 
 

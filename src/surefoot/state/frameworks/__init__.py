@@ -17,9 +17,18 @@ from surefoot.state.places import Refusal
 from surefoot.state.random_state import RandomState, RandomStateAdapter
 from surefoot.state.workers import PerWorker
 
-# Each is a module here with an `adapt(value)`. Keras comes before its backends, since a Keras layer
-# is also a PyTorch module or a TensorFlow trackable.
-_FRAMEWORKS = ("numpy", "random", "keras", "torch", "tensorflow", "flax", "jax", "omegaconf")
+# Each framework's module here, which has an `adapt(value)`. Keras comes before its backends, since a
+# Keras layer is also a PyTorch module or a TensorFlow trackable.
+_FRAMEWORKS = {
+    "numpy": "numpy",
+    "random": "random",
+    "keras": "keras.adapters",
+    "torch": "torch.adapters",
+    "tensorflow": "tensorflow.adapters",
+    "flax": "flax",
+    "jax": "jax",
+    "omegaconf": "omegaconf",
+}
 
 
 class Shortcut(NamedTuple):
@@ -101,7 +110,7 @@ def _module(name: str) -> Any:
 
 @functools.cache
 def _import(name: str) -> Any:
-    module = importlib.import_module(f"{__name__}.{name}")
+    module = importlib.import_module(f"{__name__}.{_FRAMEWORKS[name]}")
     shortcuts.update({k: Shortcut(*v) for k, v in getattr(module, "SHORTCUTS", {}).items()})
     return module
 

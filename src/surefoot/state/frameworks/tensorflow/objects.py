@@ -9,7 +9,7 @@ from tensorflow.python.trackable.trackable_utils import SERIALIZE_TO_TENSORS_NAM
 
 from surefoot.runtime.wording import cause
 from surefoot.state import graphs
-from surefoot.state.frameworks.tensorflow import read
+from surefoot.state.frameworks.tensorflow.adapters import read
 from surefoot.state.places import Refusal
 
 

@@ -12,8 +12,8 @@ from keras.src.utils.naming import to_snake_case
 
 from surefoot.codec.tensors import Stored
 from surefoot.state.adapters import Stateful
-from surefoot.state.frameworks import keras as live
-from surefoot.state.frameworks import keras_adapted
+from surefoot.state.frameworks.keras import adapted_state
+from surefoot.state.frameworks.keras import adapters as live
 from surefoot.state.nodes import Branch, Object, Tensor
 from surefoot.state.places import Refusal
 
@@ -34,7 +34,7 @@ def conform(root: Any, target: Any, stored: Stored, adapters: dict[int, Stateful
         key
         for key, part in state.items()
         if isinstance(part, keras.random.SeedGenerator)
-        or (isinstance(part, keras_adapted.Adapted) and part.state()["digest"])
+        or (isinstance(part, adapted_state.Adapted) and part.state()["digest"])
     ]
     nodes = {key: file.node(part) for key, part in state.items()}
     found = {key: node for key, node in nodes.items() if node is not None}

@@ -16,9 +16,10 @@ from torch.nn.parameter import is_lazy
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.runtime.compatibility import zip_exactly
 from surefoot.state.adapters import Leaf, Stateful, describe, library_class
-from surefoot.state.frameworks import torch_moments, torch_peft, torch_quantized
-from surefoot.state.frameworks.torch_generators import GeneratorAdapter
-from surefoot.state.frameworks.torch_tensors import (
+from surefoot.state.frameworks.torch import moments as torch_moments
+from surefoot.state.frameworks.torch import peft, quantized
+from surefoot.state.frameworks.torch.generators import GeneratorAdapter
+from surefoot.state.frameworks.torch.tensors import (
     DTYPES,
     NAMES,
     TensorLeaf,
@@ -82,8 +83,8 @@ def _adapt_tensor(tensor: Any) -> Leaf | Stateful:
             raise Refusal("is a lazy parameter with no values yet.", "Run one batch through first.")
         if _is_sharded(tensor):
             return _sharded(tensor)
-        if torch_quantized.is_composite(tensor):
-            return torch_quantized.Composite(tensor)
+        if quantized.is_composite(tensor):
+            return quantized.Composite(tensor)
         if cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise Refusal(f"is a {cls.__name__}.", "Convert it to a plain, whole tensor.")
     if tensor.is_quantized:
@@ -109,7 +110,7 @@ def _is_sharded(tensor: Any) -> bool:
 
 
 def _sharded(tensor: Any, saved: TensorInfo | None = None) -> Leaf:
-    from surefoot.state.frameworks.torch_shards import DTensorLeaf
+    from surefoot.state.frameworks.torch.shards import DTensorLeaf
 
     return DTensorLeaf(tensor, saved)
 
@@ -180,8 +181,8 @@ class _Module(Stateful):
     def differences(self, peek: Callable[[], Any], parameters: list[str] | None) -> Iterable[str]:
         """A `state_dict()` that was taken from the same wrappers has their names, and fits too."""
         self._name, self._variables, self._own = _uncompiled, {}, self._whole
-        if torch_peft.is_peft_model(self._module):
-            self._own = torch_peft.adapter_state(self._module, self._whole, peek()) or self._whole
+        if peft.is_peft_model(self._module):
+            self._own = peft.adapter_state(self._module, self._whole, peek()) or self._whole
         if self._wrappers or any("_orig_mod" in key for key in self._own):
             saved = peek().keys()
             self._name = max(
@@ -277,7 +278,7 @@ class _Module(Stateful):
     def load(self, state: Any) -> Any:
         if self._own is not self._whole:
             adapter = {key: state.get(self._name(key), item) for key, item in self._own.items()}
-            torch_peft.load_adapter(self._module, adapter)
+            peft.load_adapter(self._module, adapter)
             return self.value
         tensors = {id(item) for item in self._own.values() if type(item) is torch.Tensor}
         if self._is_stock and tensors.issuperset(map(id, state.values())):
@@ -289,7 +290,7 @@ class _Module(Stateful):
         metadata = getattr(self._own, "_metadata", {})
         own._metadata = {key: saved.get(self._name(key), item) for key, item in metadata.items()}
         options = {"strict": False} if len(own) < len(self._own) else {}
-        with torch_quantized.loading_scales(self._module, own, self._own):
+        with quantized.loading_scales(self._module, own, self._own):
             self._module.load_state_dict(own, **options)
         return self.value
 
@@ -321,7 +322,7 @@ class _Optimizer(Stateful):
     def state(self) -> Any:
         moments = getattr(self.value, "state", {}).values()
         for moment in (each for own in moments if isinstance(own, dict) for each in own.values()):
-            if torch_quantized.is_composite(moment):  # A fresh optimizer has none to fill.
+            if quantized.is_composite(moment):  # A fresh optimizer has none to fill.
                 reason = f"keeps its moments in a {type(moment).__name__}, which could not resume."
                 raise Refusal(reason, "Use an optimizer with plain tensors, or leave it out.")
         return super().state()

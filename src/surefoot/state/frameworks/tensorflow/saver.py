@@ -8,9 +8,9 @@ import tensorflow as tf
 from surefoot.codec.tensors import Source
 from surefoot.runtime.wording import printable
 from surefoot.state import graphs
-from surefoot.state.frameworks import tensorflow_objects as objects
-from surefoot.state.frameworks.tensorflow import source_of, type_of
-from surefoot.state.frameworks.tensorflow_loading import Waiting, waiting_in
+from surefoot.state.frameworks.tensorflow import objects
+from surefoot.state.frameworks.tensorflow.adapters import source_of, type_of
+from surefoot.state.frameworks.tensorflow.loader import Waiting, waiting_in
 from surefoot.state.graphs import Node, Slot
 from surefoot.state.places import Place
 from surefoot.state.sources import ArraySource, StringSource

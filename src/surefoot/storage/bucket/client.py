@@ -12,7 +12,9 @@ from typing import Any
 
 from surefoot.errors import PathError
 from surefoot.runtime.wording import quoted
-from surefoot.storage import bucket_errors, bucket_settings, progress
+from surefoot.storage import progress
+from surefoot.storage.bucket import errors
+from surefoot.storage.bucket import settings as bucket_settings
 from surefoot.storage.paths import Url
 from surefoot.storage.protocol import failure
 
@@ -55,9 +57,9 @@ class Client:
             self.store = self._build(TIMEOUT_SECONDS)
         except Exception as error:
             raise PathError(
-                f"Cannot use {quoted(url)}: {bucket_errors.summary(error)}.",
+                f"Cannot use {quoted(url)}: {errors.summary(error)}.",
                 path=str(url),
-                remedy=bucket_errors.credentials_remedy(url.scheme),
+                remedy=errors.credentials_remedy(url.scheme),
             ) from None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -104,7 +106,7 @@ class Client:
             if kind not in (OSError, FileNotFoundError) and "obstore" not in kind.__module__:
                 raise  # A signal handler's, for one.
             scheme, bucket, _ = self._url
-            raise bucket_errors.translate(error, scheme, bucket, of_file=of_file) from None
+            raise errors.translate(error, scheme, bucket, of_file=of_file) from None
 
     def doubt(self, key: str) -> None:
         self._doubted[key] = time.monotonic() + DOUBT_SECONDS

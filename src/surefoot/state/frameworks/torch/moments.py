@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from surefoot.state.frameworks.torch_tensors import TensorLeaf, is_ordinary
+from surefoot.state.frameworks.torch.tensors import TensorLeaf, is_ordinary
 
 
 def unshared(optimizer: Any) -> set[int]:

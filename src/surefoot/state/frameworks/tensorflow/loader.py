@@ -16,8 +16,8 @@ from surefoot.errors import MismatchError, SurefootError
 from surefoot.runtime.wording import cause, printable, quoted
 from surefoot.state import graphs
 from surefoot.state.adapters import describe
-from surefoot.state.frameworks import tensorflow_objects as objects
-from surefoot.state.frameworks.tensorflow import from_array, is_optimizer
+from surefoot.state.frameworks.tensorflow import objects
+from surefoot.state.frameworks.tensorflow.adapters import from_array, is_optimizer
 from surefoot.state.places import Place
 
 # Either side may lack these: a counter of saves, and the metrics that Keras resets every epoch.

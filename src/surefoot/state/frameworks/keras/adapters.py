@@ -18,7 +18,7 @@ from surefoot.codec.dtypes import Array
 from surefoot.codec.tensors import Source
 from surefoot.state import elements
 from surefoot.state.adapters import Leaf, Stateful, library_class
-from surefoot.state.frameworks import keras_adapted
+from surefoot.state.frameworks.keras import adapted_state
 from surefoot.state.places import Refusal
 from surefoot.state.sources import ArraySource, StringSource
 
@@ -62,11 +62,11 @@ class _Variable(Leaf):
             return ArraySource(keras.ops.convert_to_numpy(tensor).astype(np.int64), "int64", 8)
         backend = keras.backend.backend()
         if backend == "torch":
-            from surefoot.state.frameworks.torch_tensors import TensorLeaf
+            from surefoot.state.frameworks.torch.tensors import TensorLeaf
 
             return TensorLeaf(tensor).source()
         if backend == "tensorflow":
-            from surefoot.state.frameworks.tensorflow import read, source_of
+            from surefoot.state.frameworks.tensorflow.adapters import read, source_of
 
             return source_of(read(tensor))
         if backend == "jax" and not isinstance(tensor, np.ndarray):
@@ -82,7 +82,7 @@ class _Variable(Leaf):
         if self.dtype != self.value.dtype:
             array = array.astype(self.value.dtype)
         elif keras.backend.backend() == "torch":
-            from surefoot.state.frameworks.torch_tensors import TensorLeaf
+            from surefoot.state.frameworks.torch.tensors import TensorLeaf
 
             array = TensorLeaf(self.value._value).on_host(array)  # Keras cannot convert float8.
         self.value.assign(array)
@@ -129,7 +129,7 @@ class _Layer(_Variables):
         """The first release did not save what a layer had been adapted to."""
         if self.unsaved is not None:
             return self.unsaved
-        return [key for key, part in self.state().items() if type(part) is keras_adapted.Adapted]
+        return [key for key, part in self.state().items() if type(part) is adapted_state.Adapted]
 
     def differences(self, peek: Callable[[], Any], parameters: list[str] | None) -> Iterator[str]:
         if not self.value.built and peek().keys() - self.state().keys():
@@ -209,8 +209,8 @@ def _contents(layer: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, An
     if isinstance(layer, keras.layers.TorchModuleWrapper):
         yield f"{prefix}module", layer.module  # A PyTorch module's buffers are not Keras variables.
         return
-    if keras_adapted.is_adapted(layer):
-        yield prefix + keras_adapted.NAME, keras_adapted.Adapted(layer)
+    if adapted_state.is_adapted(layer):
+        yield prefix + adapted_state.NAME, adapted_state.Adapted(layer)
     variables = layer._trainable_variables + layer._non_trainable_variables
     layers = layer._flatten_layers(include_self=False, recursive=False)
     if isinstance(layer, (keras.Sequential, keras.Function)):

@@ -14,8 +14,9 @@ from typing import NamedTuple
 from surefoot.catalog import collect, divergence, locating, names
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.scan import Catalog
-from surefoot.commands import aside, finding, resuming, unmerged
+from surefoot.commands import aside, finding, unmerged
 from surefoot.commands.aside import Aside
+from surefoot.commands.doctor import resume_point
 from surefoot.commands.others import Unchecked
 from surefoot.commands.progress import Progress
 from surefoot.errors import PathError, SurefootError
@@ -53,7 +54,7 @@ class Diagnosis:
     findings: list[Finding] = dataclasses.field(default_factory=list)
     others: int = 0  # other libraries' checkpoints, here and below
     headers_only: int = 0  # those of them whose data was not read
-    newest: list[resuming.Newest] = dataclasses.field(default_factory=list)
+    newest: list[resume_point.Newest] = dataclasses.field(default_factory=list)
     unchecked: Unchecked = dataclasses.field(default_factory=Unchecked)
     aside: list[Aside] = dataclasses.field(default_factory=list)
 
@@ -68,7 +69,7 @@ def diagnose(path: str, progress: Progress) -> Diagnosis:
         return result
     result.path = store.locate()
     result.findings += [*_drive_relative(path), *_rescued(store)]
-    examined = resuming.examine(store, progress)
+    examined = resume_point.examine(store, progress)
     # Much of the advice is about TensorFlow, and means nothing to a folder of PyTorch's.
     is_foreign = bool(examined.checkpoints) and not examined.has_ours
     with _leaving_no_folder(store):
@@ -92,7 +93,7 @@ def diagnose(path: str, progress: Progress) -> Diagnosis:
             result.findings += _checkpoints(scan, result, progress)
         result.findings += _others(examined, result)
         result.findings += _leftovers(scan)
-        result.aside = aside.search(scan.listing, resuming.MOST_FOLDERS).rows
+        result.aside = aside.search(scan.listing, resume_point.MOST_FOLDERS).rows
     except SurefootError as error:
         if result.writable:  # Otherwise this is the same fault again.
             result.findings.append(_finding("problem", "path", error))
@@ -293,7 +294,7 @@ def _room(size: int, result: Diagnosis, advice: str) -> Iterator[Finding]:
         yield Finding("problem", "space", message, advice)
 
 
-def _others(examined: resuming.Examination, result: Diagnosis) -> Iterator[Finding]:
+def _others(examined: resume_point.Examination, result: Diagnosis) -> Iterator[Finding]:
     result.others, result.headers_only = examined.checkpoints, examined.headers_only
     result.newest, result.unchecked = examined.newest, examined.unchecked
     yield from (_finding("problem", "damage", error) for error in examined.errors[:MOST_DAMAGE])
@@ -313,7 +314,7 @@ def _others(examined: resuming.Examination, result: Diagnosis) -> Iterator[Findi
         yield from _room(examined.newest[0].bytes, result, "Free some space.")
     if not examined.is_complete:
         message = (
-            f"Only the {resuming.MOST_FOLDERS:,} nearest folders were searched for checkpoints."
+            f"Only the {resume_point.MOST_FOLDERS:,} nearest folders were searched for checkpoints."
         )
         yield Finding("note", "unchecked", message, "To check others, pass their folder.")
 

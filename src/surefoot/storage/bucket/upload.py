@@ -7,8 +7,9 @@ import errno
 import os
 from typing import Any
 
-from surefoot.storage import bucket_errors, progress
-from surefoot.storage.bucket_client import Client
+from surefoot.storage import progress
+from surefoot.storage.bucket import errors
+from surefoot.storage.bucket.client import Client
 from surefoot.storage.protocol import Buffer
 
 _SMALL = 1 << 20
@@ -87,7 +88,7 @@ class Upload:
         except OSError as error:
             # Even a refusal may answer only a retry, after a first try whose reply was lost.
             if not self._has_arrived():
-                if error.errno in bucket_errors.UNCERTAIN:
+                if error.errno in errors.UNCERTAIN:
                     self._client.doubt(self._key)
                 raise
 

@@ -16,7 +16,7 @@ from surefoot.codec.slices import Extents
 from surefoot.codec.tensors import Source
 from surefoot.runtime.compatibility import zip_exactly
 from surefoot.state.adapters import ShardedLeaf
-from surefoot.state.frameworks.torch_tensors import NAMES, TensorLeaf, from_array
+from surefoot.state.frameworks.torch.tensors import NAMES, TensorLeaf, from_array
 from surefoot.state.places import Refusal
 from surefoot.state.sources import Part, sharded
 

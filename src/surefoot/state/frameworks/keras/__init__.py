@@ -1,0 +1,1 @@
+"""Keras's objects in a state. `adapters` is the way in."""

@@ -1,0 +1,1 @@
+"""TensorFlow's objects in a state. `adapters` is the way in."""

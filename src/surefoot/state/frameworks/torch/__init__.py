@@ -1,0 +1,1 @@
+"""PyTorch's objects in a state. `adapters` is the way in."""
