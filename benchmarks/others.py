@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 
 import surefoot
-from surefoot.catalog.locating import resolve
+from surefoot.catalog.lookup import resolve
 
 # The child reports on itself, since the peak that the system reports starts at its parent's.
 COMMAND = """

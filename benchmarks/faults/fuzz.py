@@ -50,7 +50,7 @@ def main():
     # Protobuf's text parser is Python, and so can guide the search as well.
     with atheris.instrument_imports(include=["surefoot", "google.protobuf.text_format"]):
         import surefoot.records.examples
-        import surefoot.run.writer
+        import surefoot.run.run
         import surefoot.state.frameworks.numpy  # noqa: F401
 
     from .targets import PARSERS

@@ -21,7 +21,7 @@ import numpy as np
 
 import surefoot
 from surefoot import state
-from surefoot.catalog.locating import resolve
+from surefoot.catalog.lookup import resolve
 from surefoot.codec import bundle, crc, example, example_batch, framing, protos, slices, table
 from surefoot.codec import state_file as state_file_format
 from surefoot.codec.dtypes import BY_NAME, TensorInfo

@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 
 from surefoot import state
-from surefoot.catalog.locating import resolve
+from surefoot.catalog.lookup import resolve
 from surefoot.formats import archive
 
 from .parsers import Parser, refusing

@@ -6,7 +6,7 @@ import numpy as np
 import safetensors.numpy
 
 import surefoot
-from surefoot.catalog.locating import resolve
+from surefoot.catalog.lookup import resolve
 
 from .parsers import SEPARATOR, Parser, refusing
 

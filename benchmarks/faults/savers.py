@@ -28,7 +28,7 @@ class Saver:
 
 
 class Surefoot(Saver):
-    modules = ("psutil", "surefoot.run.writer", "surefoot.state.frameworks.numpy")
+    modules = ("psutil", "surefoot.run.run", "surefoot.state.frameworks.numpy")
 
     def __init__(self, folder, size, mirror=None):
         import surefoot

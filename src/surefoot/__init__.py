@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from surefoot.records.writer import RecordWriter
     from surefoot.run.checkpoint import Checkpoint, checkpoints, load
     from surefoot.run.destination import Report, check
-    from surefoot.run.watching import watch
-    from surefoot.run.writer import Run
+    from surefoot.run.run import Run
+    from surefoot.run.watch import watch
     from surefoot.state.loaders.resumable import Resumable
     from surefoot.state.random_state import RandomState
     from surefoot.state.trainable import Trainable
@@ -60,7 +60,7 @@ _HOMES = {
     "RecordWriter": "records.writer",
     "Report": "run.destination",
     "Resumable": "state.loaders.resumable",
-    "Run": "run.writer",
+    "Run": "run.run",
     "Trainable": "state.trainable",
     "check": "run.destination",
     "checkpoints": "run.checkpoint",
@@ -68,7 +68,7 @@ _HOMES = {
     "protect": "protection",
     "read_examples": "records.examples",
     "read_records": "records.reader",
-    "watch": "run.watching",
+    "watch": "run.watch",
 }
 
 if not TYPE_CHECKING:  # A type checker would take every misspelt name for one of these.

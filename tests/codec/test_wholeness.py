@@ -11,7 +11,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from surefoot.codec.wholeness import UNKNOWN, first_record
+from surefoot.codec.whole_records import UNKNOWN, first_record
 
 pytestmark = pytest.mark.portable
 

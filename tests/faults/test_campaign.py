@@ -79,7 +79,7 @@ def test_no_run_dies_of_an_outage_or_with_its_machine(tmp_path, fault, count):
 
 def test_a_mirror_that_is_ignored_does_show(tmp_path):
     before = (
-        "from surefoot.run.mirror.savers import MirroredSaver, Saver\n"
+        "from surefoot.run.mirror.committers import MirroredSaver, Saver\n"
         "MirroredSaver._resume = Saver._resume"
     )
     status, outcomes = campaign(tmp_path, before, lost_machines=3)

@@ -25,7 +25,7 @@ from support.simulated_processes import Process
 import surefoot
 from surefoot.catalog.scan import Catalog
 from surefoot.formats import bundle, native
-from surefoot.run import housekeeping, rescuing, watching
+from surefoot.run import housekeeping, rescue, watch
 from surefoot.runtime import exit_status, threads
 from surefoot.runtime.logging import log
 from surefoot.storage import local, open_store, processes, retry, write_bytes
@@ -109,10 +109,10 @@ class Machine(RuleBasedStateMachine):
             (threads, "start", lambda *_, **__: None),
             (housekeeping, "_CHECKPOINTS_PER_SKIP", 1),
             (local, "LONGEST_LAG_SECONDS", 0),
-            (rescuing.Rescuer, "rescue", lambda *_: None),  # It needs a second disk.
+            (rescue.Rescuer, "rescue", lambda *_: None),  # It needs a second disk.
             (retry, "PAUSES", (0, 0)),
             (retry, "PATIENCE_SECONDS", 0),
-            (watching, "retry", types.SimpleNamespace(attempts=self.while_the_writers_go_on)),
+            (watch, "retry", types.SimpleNamespace(attempts=self.while_the_writers_go_on)),
             (log, "isEnabledFor", lambda _: False),
         ]:
             self.patch.setattr(target, name, value)

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import surefoot
-from surefoot.catalog.locating import resolve
+from surefoot.catalog.lookup import resolve
 from surefoot.codec import pickles
 from surefoot.formats.foreign import sample_of
 from surefoot.formats.npy import NPZ

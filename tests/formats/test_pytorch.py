@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import surefoot
-from surefoot.catalog.locating import resolve
+from surefoot.catalog.lookup import resolve
 from surefoot.codec import blocks
 from surefoot.codec.trees import StandIn
 from surefoot.runtime.compatibility import zip_exactly

@@ -19,8 +19,8 @@ from support.protected import wait_until
 
 import surefoot
 from surefoot.formats import seals
-from surefoot.protection.mirror import copying, instants, records
-from surefoot.storage import local, open_store, pinning
+from surefoot.protection.mirror import instants, records, uploader
+from surefoot.storage import local, open_store, pinned_files
 
 portable = pytest.mark.portable
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs links, modes and /proc")
@@ -81,7 +81,7 @@ def test_a_model_waits_for_its_optimizer_but_not_for_ever(start, monkeypatch):
 
 @portable
 def test_logs_follow_while_a_save_is_waited_for(start, monkeypatch):
-    monkeypatch.setattr(copying, "LOG_SECONDS", 0)
+    monkeypatch.setattr(uploader, "LOG_SECONDS", 0)
     first = start().write({"model.pkl": 1, "optimizer.pkl": 1}).copy()
     first.write({"model.pkl": 2, "train.log": "2"}).copy()
     assert start().files() == {"model.pkl": 1, "optimizer.pkl": 1, "train.log": "2"}
@@ -89,14 +89,14 @@ def test_logs_follow_while_a_save_is_waited_for(start, monkeypatch):
 
 @portable
 def test_a_save_between_the_look_and_the_pin_is_not_mixed_in(start, monkeypatch):
-    first, add = start().write({"a.pkl": 1, "b.pkl": 1}), pinning.Pins.add
+    first, add = start().write({"a.pkl": 1, "b.pkl": 1}), pinned_files.Pins.add
 
     def add_and_save(pins, name, copy):
         add(pins, name, copy=copy)
         first.write({"a.pkl": 2, "b.pkl": 2})
 
     with monkeypatch.context() as patch:
-        patch.setattr(pinning.Pins, "add", add_and_save)
+        patch.setattr(pinned_files.Pins, "add", add_and_save)
         first.copy()
     assert start().files() == {}
     assert first.copy().files() == start().files()
@@ -167,7 +167,7 @@ def test_an_unfinished_save_gives_way_to_one_that_was_finished_elsewhere(start):
 
 @linux
 def test_a_file_that_is_kept_open_follows_as_a_log_does(start, monkeypatch):
-    monkeypatch.setattr(copying, "LOG_SECONDS", 0)
+    monkeypatch.setattr(uploader, "LOG_SECONDS", 0)
     first = start().write({"last.pkl": 1})
     with open(first.out / "episodes.bin", "ab", buffering=0) as file:
         for text in ("a", "ab"):
@@ -202,14 +202,14 @@ def test_a_file_that_a_kill_cut_short_is_not_the_last_word(start):
 def test_pins_are_let_go_when_the_disk_needs_their_room(tmp_path, monkeypatch):
     (tmp_path / "old.bin").write_text(LARGE)
     monkeypatch.setattr(local.LocalStore, "free_space", lambda _: 1000)
-    with pinning.Pins(open_store(tmp_path), gives_way=True) as pins:
+    with pinned_files.Pins(open_store(tmp_path), gives_way=True) as pins:
         pins.add("old.bin")
         assert b"".join(pins.chunks("old.bin")) == LARGE.encode()
-        time.sleep(3 * pinning._ROOM_SECONDS)
+        time.sleep(3 * pinned_files._ROOM_SECONDS)
         assert not pins.gave_way  # It would free nothing.
         (tmp_path / "old.bin").unlink()
         wait_until(lambda: pins.gave_way)
-        with pytest.raises(pinning.ChangedError):
+        with pytest.raises(pinned_files.ChangedError):
             next(pins.chunks("old.bin"))
 
 

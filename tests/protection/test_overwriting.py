@@ -13,7 +13,7 @@ from support.protected import names_in
 
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, room, transaction
-from surefoot.storage import files, local
+from surefoot.storage import file_kinds, local
 
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="kills a forked process")
 OLD, NEW = b"old" * 1000, b"new" * 1100
@@ -58,7 +58,7 @@ def is_killed(work, kills):
         for name in ("open_new", "remove", "make_folder", "remove_folder", "flush_file"):
             setattr(local.SYSTEM, name, mortal(getattr(local.SYSTEM, name)))
         for name in ("make_private_folder", "empty", "overwrite"):
-            setattr(files, name, mortal(getattr(files, name)))
+            setattr(file_kinds, name, mortal(getattr(file_kinds, name)))
         work()
         os._exit(0)
     finally:

@@ -8,7 +8,7 @@ from support.records import COMPRESS, framed, header, numbered, read, write
 from support.runs import flip, python, warnings_in
 
 import surefoot
-from surefoot.records import files, scanning, streams
+from surefoot.records import files, scanner, streams
 from surefoot.storage.local import LocalStore
 
 pytestmark = pytest.mark.portable
@@ -111,7 +111,7 @@ def test_a_shard_cut_at_a_record_boundary_has_the_wrong_count(tmp_path, compress
             with pytest.raises(surefoot.DamagedError, match="written with 10 records"):
                 read(paths)
         (file,) = files.find_files(path)
-        gaps = [item for item in scanning.scan(file) if isinstance(item, scanning.Gap)]
+        gaps = [item for item in scanner.scan(file) if isinstance(item, scanner.Gap)]
         assert [(gap.record, gap.lost) for gap in gaps] == [(kept, 10 - kept)]
     path.write_bytes(framed([b"by another program"]))
     assert read(path) == [b"by another program"]

@@ -11,7 +11,7 @@ from support.records import COMPRESS, framed, numbered, read, write
 from support.runs import flip, python, warnings_in
 
 import surefoot
-from surefoot.records import order, scanning, streams
+from surefoot.records import order, scanner, streams
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +69,7 @@ def test_workers_get_each_record_once_and_resume_anywhere(
             reader = surefoot.read_records(shards, **options)
             with pytest.MonkeyPatch.context() as small:
                 small.setattr(streams, "BLOCK", block)
-                small.setattr(scanning, "_SPAN", block)
+                small.setattr(scanner, "_SPAN", block)
                 while more := list(islice(reader, step)):
                     joined += more
                     state = json.loads(json.dumps(reader.state_dict()))

@@ -3,10 +3,10 @@
 import pickle
 
 from support.protected import as_script, run
-from surefoot.protection.mirror.copying import Copier
 from surefoot.protection.mirror.folder import Folder
 from surefoot.protection.mirror.remote import Remote
-from surefoot.protection.mirror.restoring import restore
+from surefoot.protection.mirror.restore import restore
+from surefoot.protection.mirror.uploader import Copier
 from surefoot.storage import open_store
 
 COUNTER = """

@@ -188,7 +188,7 @@ class Spied:
 
 def spy_on_stores(monkeypatch, before=None):
     """Returns each worker's `Spied` store by rank. `before` takes the rank first."""
-    from surefoot.run.workers import opening
+    from surefoot.run.workers import handshake
     from surefoot.storage import open_store
 
     stores = {}
@@ -199,5 +199,5 @@ def spy_on_stores(monkeypatch, before=None):
         stores[rank] = Spied(open_store(path, **options), hook)
         return stores[rank]
 
-    monkeypatch.setattr(opening, "open_store", open_spied)
+    monkeypatch.setattr(handshake, "open_store", open_spied)
     return stores

@@ -18,7 +18,7 @@ from support.workers import Cut, Spied, in_processes, on_threads, spy_on_stores,
 
 import surefoot
 from surefoot.catalog import names
-from surefoot.run.workers import opening, team
+from surefoot.run.workers import handshake, team
 from surefoot.storage import retry
 
 pytestmark = [pytest.mark.portable, pytest.mark.current]
@@ -502,7 +502,7 @@ def test_one_path_that_means_different_folders(tmp_path, monkeypatch, environmen
     shutil.copytree(tmp_path / "shared", tmp_path / "local")  # Equal contents prove nothing.
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(opening, "SHOW_SECONDS", 0.1)
+    monkeypatch.setattr(handshake, "SHOW_SECONDS", 0.1)
 
     def work(rank):
         surefoot.Run(tmp_path / ("local" if rank in (1, 3) else "shared"), distributed=True)
@@ -516,7 +516,7 @@ def test_one_path_that_means_different_folders(tmp_path, monkeypatch, environmen
 
 
 def test_folders_that_differ_though_their_paths_are_spelt_alike(tmp_path, monkeypatch):
-    monkeypatch.setattr(opening, "SHOW_SECONDS", 0.1)
+    monkeypatch.setattr(handshake, "SHOW_SECONDS", 0.1)
     monkeypatch.setattr(Spied, "locate", lambda _, name="": f"/out/{name}", raising=False)
     spy_on_stores(monkeypatch)
 

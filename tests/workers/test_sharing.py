@@ -13,7 +13,7 @@ from support.workers import Cut, on_threads, spy_on_stores
 import surefoot
 from surefoot import PerWorker
 from surefoot.formats import bundle
-from surefoot.state import restoring, workers
+from surefoot.state import restore, workers
 from surefoot.state.adapters import Stateful
 
 WHOLE = np.arange(7 * 6 * 5, dtype=np.float32).reshape(7, 6, 5)
@@ -223,7 +223,7 @@ def plain(state):
 def test_each_worker_gets_back_what_was_its_own_unmarked(
     tmp_path, monkeypatch, caplog, background, held_bytes
 ):
-    monkeypatch.setattr(restoring, "_HELD_BYTES", held_bytes)
+    monkeypatch.setattr(restore, "_HELD_BYTES", held_bytes)
 
     def work(rank):
         with surefoot.Run(tmp_path, distributed=True, background=background) as run:

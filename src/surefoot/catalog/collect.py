@@ -23,7 +23,7 @@ from surefoot.formats.base import Listing, Reference
 from surefoot.formats.bundle import PENDING
 from surefoot.formats.tensorflow import TENSORFLOW, state
 from surefoot.storage import Store, local, write_bytes
-from surefoot.storage.explaining import explain
+from surefoot.storage.explanations import explain
 from surefoot.storage.processes import ABANDONED_SECONDS
 
 CHECKPOINT, UNFINISHED, LEFTOVER = "checkpoint", "unfinished save", "leftover"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from surefoot.catalog import locating, retention
+from surefoot.catalog import lookup, retention
 from surefoot.catalog.entries import Scan
 from surefoot.codec.finite import is_finite
 from surefoot.errors import PathError, SurefootError
@@ -65,7 +65,7 @@ def finiteness(folder: Store, files: Iterable[str]) -> dict[str, bool]:
     found: dict[str, bool] = {}
     for file in files:
         try:
-            reference = locating.resolve(folder.locate(file))
+            reference = lookup.resolve(folder.locate(file))
             if isinstance(reference, Reference) and not file.endswith(".json"):
                 # Two models may name their tensors alike, and the next save may cut other shards.
                 reader, model = reference.open(), _SHARD.sub("", file)

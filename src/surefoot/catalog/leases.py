@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from surefoot.catalog import board, names, sidecars
+from surefoot.catalog import lease_board, names, sidecars
 from surefoot.catalog.names import Claim
 from surefoot.formats import native
 from surefoot.formats.base import Reference
@@ -57,7 +57,7 @@ class Lease:
         if os.getpid() == self._pid:  # A forked child ends without speaking for its parent.
             with self._lock:
                 if self._files:
-                    board.post(self._store, None, self._files, lasting=False)
+                    lease_board.post(self._store, None, self._files, lasting=False)
                 self._claim, self.held = None, False
                 self._delete(keep=0)
                 if self._makes_folder:  # A reader leaves no trace.
@@ -85,7 +85,7 @@ class Lease:
             self.held = False
         else:
             self.held = True
-            board.post(self._store, file, self._files, lasting=claim.extent == "from")
+            lease_board.post(self._store, file, self._files, lasting=claim.extent == "from")
             self._files.append(file)
             self._delete(keep=1)  # The old file goes only now, so that there is always a lease.
 
@@ -140,7 +140,7 @@ def current(store: Store) -> dict[str, LeaseInfo]:
             store.now(names.PRIVATE)
     found = among(store, sidecars.list_all(store))
     if isinstance(store, LocalStore) and store.habits.keeps_listings:
-        for file, renewed in board.posted(store).items():
+        for file, renewed in lease_board.posted(store).items():
             if claim := names.parse_lease(file):
                 found.setdefault(file, LeaseInfo(claim, renewed, None))
     return found

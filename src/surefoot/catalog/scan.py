@@ -7,11 +7,11 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from surefoot.catalog import leases, names, order, others, sidecars, stamps
+from surefoot.catalog import leases, listing_stamps, names, order, other_libraries, sidecars
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.codec.manifest import Manifest
 from surefoot.errors import DamagedError, NotFoundError, PathError, SurefootError
-from surefoot.formats import FORMATS, bundle, native, reading, tensorflow
+from surefoot.formats import FORMATS, bundle, native, reader_support, tensorflow
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.bundle import PENDING
 from surefoot.formats.tensorflow import state
@@ -43,7 +43,7 @@ class Catalog:
         self._manifests: dict[tuple[str, int], Manifest] = {}  # by prefix and size of the index
         self._reports = sidecars.Reports(store)
         self._failed: set[str] = set()
-        self._others: others.Known = {}
+        self._others: other_libraries.Known = {}
         self.last_scan = earlier
         seen = [e.prefix for e in earlier.checkpoints if not e.pending] if earlier else []
         self._known = seen[-1] if seen else None  # the newest checkpoint that is known to have been
@@ -83,7 +83,7 @@ class Catalog:
 
     def others(self, scan: Scan) -> list[Entry]:
         """The checkpoints of libraries other than TensorFlow, with their headers read."""
-        entries = others.examine_all(scan, self._others)
+        entries = other_libraries.examine_all(scan, self._others)
         for entry in entries:
             if scan.sidecars and scan.is_here(entry):
                 entry.reports = self._reports.files(entry.prefix)
@@ -95,21 +95,21 @@ class Catalog:
         """The `others` that stand for the folder's checkpoints, if it has none of its own."""
         if scan.entries or scan.lost:
             return []
-        others.require_known(entries := self.others(scan))
-        return others.series(entries, self.store)
+        other_libraries.require_known(entries := self.others(scan))
+        return other_libraries.series(entries, self.store)
 
     def catch_up(self, folder: str = "", *, resuming: bool = False) -> None:
         """Waits for a listing that lags, before a decision that needs all that is there."""
-        with reading.explained(self.store, folder):
+        with reader_support.explained(self.store, folder):
             try:
                 is_current = self.store.catch_up(folder)
-                stamps.require_current(self.store)
+                listing_stamps.require_current(self.store)
             except OSError as error:
                 if retry.is_passing(error):
                     raise
                 return  # It takes a write, and the folder is absent, full or read-only.
         if resuming:
-            stamps.leave(self.store)
+            listing_stamps.leave(self.store)
         if not is_current:
             where = quoted(self.store.locate(folder))
             log.warning("New files do not appear in the listing of %s. Going by it anyway.", where)
@@ -117,7 +117,7 @@ class Catalog:
     def entry(self, reference: Reference) -> Entry:
         """The entry of one checkpoint in this folder, with its index and its reports read."""
         if reference.format.is_foreign:
-            return others.examine(reference)
+            return other_libraries.examine(reference)
         listing = Listing(self.store)
         scan = Scan(listing, state.of(listing), [])
         self._read_activity(scan)
@@ -214,15 +214,15 @@ class Catalog:
         for number, shard in enumerate(entry.about.shards):
             file = bundle.data_file(entry.prefix, number, len(entry.about.shards))
             if not (info := listing.find(file, shard.size)):
-                with reading.explained(self.store, index):
+                with reader_support.explained(self.store, index):
                     self.store.stat(index)  # Pruning takes the index first, and that is no damage.
-                raise reading.damage(self.store, file, "it is missing")
+                raise reader_support.damage(self.store, file, "it is missing")
             if file not in entry.sizes:
                 entry.sizes = {file: 0} | entry.sizes
                 entry.reference = entry.reference._replace(files=tuple(entry.sizes))
             entry.sizes[file] = info.size
             if info.size < shard.size:
-                raise reading.damage(self.store, file, "it is cut short")
+                raise reader_support.damage(self.store, file, "it is cut short")
 
     @staticmethod
     def _may_be_unfinished(scan: Scan, entry: Entry) -> bool:
@@ -297,9 +297,9 @@ class Catalog:
         scan = self.scan(indexes=False, activity=False)
         if not (entries := self.others(scan)):
             return None
-        others.require_known(entries)
-        if not (series := others.series(entries, self.store)):
-            raise others.none_has_a_step(entries, self.store)
+        other_libraries.require_known(entries)
+        if not (series := other_libraries.series(entries, self.store)):
+            raise other_libraries.none_has_a_step(entries, self.store)
         found, damaged = self.newest_among(series, use_unless_broken)
         if not found:
             if len(series) == 1:

@@ -208,7 +208,7 @@ def finish(problems: Sequence[str], *, as_json: bool) -> None:
 def progress() -> Iterator[Progress]:
     """A bar on standard error, if that is a terminal."""
     if sys.stderr.isatty():
-        from surefoot.cli.bar import Bar
+        from surefoot.cli.progress_bar import Bar
 
         with contextlib.closing(Bar()) as bar:
             yield bar

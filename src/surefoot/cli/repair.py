@@ -23,10 +23,10 @@ def repair(
 
     It rebuilds `checkpoint` and recovers interrupted saves, and keeps whatever it replaces.
     """
-    from surefoot.commands import finding, repair
+    from surefoot.commands import repair, targets
     from surefoot.records.files import RecordFile
 
-    target = None if accept else finding.resolve(path)
+    target = None if accept else targets.resolve(path)
     if to is not None and not isinstance(target, RecordFile):
         other = "not with --accept" if accept else f"which {quoted(path)} is not"
         raise typer.BadParameter(f"--output goes with a record file, {other}.")

@@ -86,8 +86,8 @@ def run(
     if resume:
         launcher.set_resume(True)
     if mirror:
-        from surefoot.protection.mirror import supervising
+        from surefoot.protection.mirror import supervisor
 
         pairs = list(zip_exactly(mirror[::2], mirror[1::2]))
-        raise SystemExit(supervising.run_python(command, pairs, warn_only=warn_only))
+        raise SystemExit(supervisor.run_python(command, pairs, warn_only=warn_only))
     raise SystemExit(launcher.run_python(command, warn_only=warn_only))

@@ -23,9 +23,9 @@ def verify(
 
     It goes through folders, and all that are below them.
     """
-    from surefoot.commands import others, verify
+    from surefoot.commands import foreign_checkpoints, verify
 
-    verdicts, unchecked, hidden = [], others.Unchecked(), 0
+    verdicts, unchecked, hidden = [], foreign_checkpoints.Unchecked(), 0
     by_folder: collections.Counter[str] = collections.Counter()
     with output.progress() as progress:
         for verdict in verify.verify(paths, progress, unchecked):

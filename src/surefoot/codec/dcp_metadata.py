@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from surefoot.codec import torch_pickles, trees, unpickling
+from surefoot.codec import torch_pickles, trees, unpickler
 from surefoot.codec.views import MAX_AXES, View
 from surefoot.codec.wire import MalformedError, RefusedError
 from surefoot.runtime.compatibility import zip_exactly
@@ -50,7 +50,7 @@ class Metadata(NamedTuple):
 
 def parse(pickled: bytes, limit: int) -> Metadata:
     """`limit` is the most instructions that the pickle may take."""
-    raw = unpickling.unpickle(pickled, 0, limit)
+    raw = unpickler.unpickle(pickled, 0, limit)
     try:
         top = _attributes(raw.value)
         places = dict(_place(index, place) for index, place in _pairs(top["storage_data"]))
@@ -64,7 +64,7 @@ def parse(pickled: bytes, limit: int) -> Metadata:
         paths = dict(_paths(top.get("planner_data")))
     except MalformedError:
         raise
-    except unpickling.WRONG_FORM:
+    except unpickler.WRONG_FORM:
         raise MalformedError("it does not say where the checkpoint's items lie") from None
     return Metadata(list(places.values()), entries, paths, raw.instructions)
 
@@ -115,7 +115,7 @@ def _counts(numbers: Any) -> Shape:
 
 
 def _size(raw: Any) -> Shape:
-    return _counts(raw.args[0] if type(raw) is unpickling.Call else raw)
+    return _counts(raw.args[0] if type(raw) is unpickler.Call else raw)
 
 
 def _place(raw_index: Any, raw_place: Any) -> tuple[tuple[str, Shape | None], Item]:
@@ -154,7 +154,7 @@ def _tensor(name: str, raw: Any, places: dict[tuple[str, Shape | None], Item]) -
 
 def _paths(raw: Any) -> Iterator[tuple[str, Path]]:
     """Another planner than the default may keep anything here, which is then passed over."""
-    for name, path in _pairs(raw) if type(raw) is unpickling.Call else ():
+    for name, path in _pairs(raw) if type(raw) is unpickler.Call else ():
         if type(name) is str and type(path) is tuple and path and type(path[0]) is str:
             if len(path) > trees.MAX_DEPTH:
                 raise trees.too_deep()

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from surefoot.codec import extras
+from surefoot.codec import optional_imports
 from surefoot.codec.wire import MalformedError, NewerFormatError
 
 MAX_NODE = 256 << 20  # Orbax keeps a node under 100 MB.
@@ -48,7 +48,7 @@ def children(
 
 
 def _decode(key: str, data: bytes, location: str | None, what: str) -> Any:
-    tensorstore = extras.tensorstore()
+    tensorstore = optional_imports.tensorstore()
     memory = tensorstore.KvStore.open({"driver": "memory"}).result()
     memory[key] = data
     try:

@@ -13,7 +13,7 @@ import numpy as np
 from surefoot.codec import trees, views
 from surefoot.codec.dtypes import BY_NAME, numpy_dtype
 from surefoot.codec.trees import MAX_DEPTH, MAX_VALUES, StandIn
-from surefoot.codec.unpickling import MAX_INSTRUCTIONS, WRONG_FORM, Call, Name, unpickle
+from surefoot.codec.unpickler import MAX_INSTRUCTIONS, WRONG_FORM, Call, Name, unpickle
 from surefoot.codec.wire import MalformedError, RefusedError
 from surefoot.runtime.compatibility import zip_exactly
 from surefoot.runtime.wording import byte_size

@@ -11,7 +11,7 @@ import numpy as np
 from surefoot.codec.dtypes import BY_NAME
 from surefoot.codec.pickles import Builder, Converter
 from surefoot.codec.trees import StandIn
-from surefoot.codec.unpickling import PERSISTENT, WRONG_FORM, Call
+from surefoot.codec.unpickler import PERSISTENT, WRONG_FORM, Call
 from surefoot.codec.views import View
 from surefoot.codec.wire import MalformedError, RefusedError
 from surefoot.runtime.compatibility import zip_exactly

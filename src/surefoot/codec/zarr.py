@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from surefoot.codec import documents, extras, views
+from surefoot.codec import documents, optional_imports, views
 from surefoot.codec.dtypes import Array
 from surefoot.codec.wire import MalformedError
 from surefoot.runtime.compatibility import zip_exactly
@@ -60,7 +60,7 @@ class Layout:
         return np.array(np.broadcast_to(first, self.view.shape), order="C")
 
     def _read(self, chunks: dict[str, bytes], region: tuple[slice, ...]) -> Array:
-        tensorstore = extras.tensorstore()
+        tensorstore = optional_imports.tensorstore()
         context, kvstore = tensorstore.Context(), {"driver": "memory"}
         memory = tensorstore.KvStore.open(kvstore, context=context).result()
         for key, data in {self._name: self._description, **chunks}.items():

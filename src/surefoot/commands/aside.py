@@ -7,21 +7,21 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from surefoot.catalog import locating, step_folders
+from surefoot.catalog import lookup, step_folders
 from surefoot.catalog.collect import Removal
 from surefoot.catalog.scan import Catalog
 from surefoot.codec.seal import UNSEALED
 from surefoot.commands import drafts
-from surefoot.commands.finding import nothing_at
 from surefoot.commands.progress import Progress
+from surefoot.commands.targets import nothing_at
 from surefoot.errors import PathError, SaveError, SurefootError
-from surefoot.formats import reading
+from surefoot.formats import reader_support
 from surefoot.formats.base import Listing, Reference
 from surefoot.protection.disposal import ASIDE, EARLIER, clearing
 from surefoot.protection.disposal.clearing import Item
 from surefoot.runtime.wording import quoted
 from surefoot.storage import find, open_store
-from surefoot.storage.explaining import explain
+from surefoot.storage.explanations import explain
 
 DRAFT = "draft"  # what a killed script had written through `open`
 _DRAFTS = (
@@ -57,7 +57,7 @@ def search(top: Listing, most: int | None = None) -> Search:
             break
         try:
             listing = Listing(top.store.child(below)) if below else top
-            with reading.explained(listing.store, ""):
+            with reader_support.explained(listing.store, ""):
                 folders += (f"{below}/{name}".lstrip("/") for name in _real_folders(listing))
                 for item in clearing.items_in(listing.store) if ASIDE in listing.entries else ():
                     found.items[f"{below}/{item.place}".lstrip("/")] = item
@@ -92,7 +92,7 @@ class Clearing:
             remedy = f"Pass the folder that holds {quoted(ASIDE)}."
             raise PathError(reason, path=self.path, remedy=remedy)
         if not (top := Listing(self._store)).entries:
-            with reading.explained(self._store, ""):
+            with reader_support.explained(self._store, ""):
                 if self._store.is_remote or not (own := find(self._store, "")) or not own.is_folder:
                     raise nothing_at(self._store, "folder")
         found = search(top)
@@ -152,7 +152,7 @@ def _lacks_successor(item: Item, progress: Progress) -> bool:
     try:
         if folder.is_link(item.name) or find(folder, UNSEALED):
             return True
-        if isinstance(found := locating.resolve(successor.locate()), Reference):
+        if isinstance(found := lookup.resolve(successor.locate()), Reference):
             entries = [Catalog(found.store).entry(found)]
         else:
             scan = (catalog := Catalog(found)).scan()

@@ -10,7 +10,7 @@ import numpy as np
 
 from surefoot.codec.tensors import Stored
 from surefoot.codec.trees import Plain, Slot, StandIn
-from surefoot.state import differences, graphs, nodes
+from surefoot.state import graphs, nodes, worker_differences
 from surefoot.state.places import Place
 
 # Scripts and libraries file a model's `state_dict` under these keys.
@@ -35,7 +35,7 @@ def short_names(names: Collection[str]) -> dict[str, str]:
 def tensor_keys(stored: Stored) -> dict[str, str]:
     """The name of a tensor by each key that it is exported under. A tied one has several."""
     if not isinstance(stored.tree, Plain):
-        left_out = {graphs.KEY, *differences.copies(stored)}
+        left_out = {graphs.KEY, *worker_differences.copies(stored)}
         short = short_names([name for name in stored.tensors if name not in left_out])
         return {key: name for name, key in short.items()}
     keys: dict[str, str] = {}

@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 
-from surefoot.catalog import collect, locating, names
+from surefoot.catalog import collect, lookup, names
 from surefoot.catalog.copy import Copier, require_nameable
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.leases import Lease
 from surefoot.catalog.scan import Catalog
-from surefoot.commands import finding, others, verify
+from surefoot.commands import foreign_checkpoints as others
+from surefoot.commands import targets, verify
 from surefoot.commands.progress import Progress
 from surefoot.errors import PathError, SaveError, SurefootError
 from surefoot.formats import native
@@ -19,7 +20,7 @@ from surefoot.records.counts import counts_in
 from surefoot.run import destination
 from surefoot.runtime.wording import quoted
 from surefoot.storage import Store, local, open_store
-from surefoot.storage.explaining import explain
+from surefoot.storage.explanations import explain
 
 
 @dataclasses.dataclass
@@ -40,9 +41,9 @@ def copy(source_path: str, target_path: str, progress: Progress) -> Copied:
     source, target = open_store(source_path), open_store(target_path, writing=True)
     one = None
     if not Listing(source).entries:
-        found = locating.resolve(source_path)
+        found = lookup.resolve(source_path)
         if not (isinstance(found, Reference) or Listing(found).entries):
-            raise finding.nothing_at(source, "folder or checkpoint")
+            raise targets.nothing_at(source, "folder or checkpoint")
         one = found if isinstance(found, Reference) else None
         source = one.store if one else source.parent()[0]
     inside, outside = target.identity(), source.identity()
@@ -77,7 +78,7 @@ def copy(source_path: str, target_path: str, progress: Progress) -> Copied:
 def _jobs_below(
     source: Store, target: Store, result: Copied, progress: Progress
 ) -> Iterator["_Job"]:
-    found = dict(finding.folders(source, lambda _, error: result.problems.append(str(error))))
+    found = dict(targets.folders(source, lambda _, error: result.problems.append(str(error))))
     visited = {scan.listing.store.locate() for scan in found.values()}
     for below, scan in found.items():
         try:

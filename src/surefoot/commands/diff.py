@@ -13,10 +13,10 @@ from surefoot.catalog import leases
 from surefoot.codec import dtypes
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.commands.contents import WEIGHTS, frozen_in, plain_values, tensor_keys
-from surefoot.commands.finding import use_entry
-from surefoot.commands.others import kind_of
+from surefoot.commands.foreign_checkpoints import kind_of
 from surefoot.commands.progress import Progress
 from surefoot.commands.show import as_numbers
+from surefoot.commands.targets import use_entry
 from surefoot.formats.base import Reader
 from surefoot.runtime import threads
 from surefoot.runtime.compatibility import zip_exactly

@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 import os
 
-from surefoot.codec import wholeness
+from surefoot.codec import whole_records
 from surefoot.runtime.wording import quoted
-from surefoot.storage import Store, drafts, files, local
+from surefoot.storage import Store, drafts, file_kinds, local
 
 
 def left_in(store: Store, names: list[str]) -> list[drafts.Draft]:
@@ -20,7 +20,7 @@ def name_all(store: Store, done: list[str], notes: list[str]) -> None:
     """No file is replaced, and only a whole record gets the name that a script would load."""
     for draft in left_in(store, list(store.list(""))):
         with drafts.reading(draft.path) as file:
-            record = wholeness.first_record(file)
+            record = whole_records.first_record(file)
         if record.is_useless:
             notes.append(f"{quoted(draft.path)} holds no whole record; `prune --aside` deletes it.")
         else:
@@ -35,8 +35,8 @@ def _name(draft: drafts.Draft, *, is_whole: bool) -> list[str]:
     for path in itertools.chain([draft.target] if draft.target and is_whole else [], others):
         if not (found := drafts.status(path)):
             break
-        is_alike = files.size_of(path) == found.st_size == files.size_of(draft.path)
-        if not is_dead and is_alike and files.is_start_of(path, draft.path):
+        is_alike = file_kinds.size_of(path) == found.st_size == file_kinds.size_of(draft.path)
+        if not is_dead and is_alike and file_kinds.is_start_of(path, draft.path):
             return []  # An earlier repair has copied it.
     if is_dead:
         disk.rename(draft.path, path, flush=True)

@@ -6,11 +6,13 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from surefoot.catalog import leases, mirrored, retention
+from surefoot.catalog import leases, retention
+from surefoot.catalog import mirror_record as mirrored
 from surefoot.catalog.entries import Entry, Scan
-from surefoot.catalog.others import series
+from surefoot.catalog.other_libraries import series
 from surefoot.catalog.scan import Catalog
-from surefoot.commands import aside, finding, others, unmerged
+from surefoot.commands import aside, targets, unmerged_saves
+from surefoot.commands import foreign_checkpoints as others
 from surefoot.commands.aside import Aside
 from surefoot.formats.base import Reference
 from surefoot.records.files import RecordFile
@@ -48,7 +50,7 @@ class Overview(NamedTuple):
 
 
 def list_path(path: str) -> Overview:
-    target = finding.resolve(path)
+    target = targets.resolve(path)
     if isinstance(target, RecordFile):
         return Overview(target.store.locate(), [], {target.name: target.size}, [], [], [], [])
     if isinstance(target, Reference):
@@ -66,12 +68,12 @@ def _list_folder(store: Store) -> Overview:
     scan, (above, name) = Catalog(store).scan(), store.parent()
     rows, entries = _rows(scan), scan.listing.entries
     if name and not (entries or find(above, name)):
-        raise finding.nothing_at(store, "folder or checkpoint")
+        raise targets.nothing_at(store, "folder or checkpoint")
     survey = others.Survey()
     foreign = survey.others(scan)
     # Telling a record file takes a read, which a run's thousand other files are not worth.
     rest = [] if rows else survey.unclaimed(scan)
-    records = {file.name: file.size for file in finding.record_files(scan.listing, among=rest)}
+    records = {file.name: file.size for file in targets.record_files(scan.listing, among=rest)}
     steps = {} if rows else {entry: _row(entry) for entry in series(foreign, store)}
     for latest in [entry for entry in steps if entry.is_sound][-1:]:
         steps[latest].kept.append("latest")
@@ -79,9 +81,12 @@ def _list_folder(store: Store) -> Overview:
     strays = [_row(entry) for entry in foreign if entry not in steps]
     strays = [row._replace(name=".") if row.path == store.locate() else row for row in strays]
     folders = sorted(name for name in entries if entries[name].is_folder and name[0] != ".")
-    waiting = [*unmerged.temp_folders(scan), *(s.path for s in unmerged.waiting_stages(store))]
+    waiting = [
+        *unmerged_saves.temp_folders(scan),
+        *(s.path for s in unmerged_saves.waiting_stages(store)),
+    ]
     notes = [f"`surefoot repair` may recover the save in {quoted(place)}." for place in waiting]
-    notes += map(str, filter(None, [finding.overlooked(scan)]))
+    notes += map(str, filter(None, [targets.overlooked(scan)]))
     problems = _problems(rows + strays)
     problems += map(str, filter(None, [*scan.losses(), scan.state.outage]))
     searched = aside.search(scan.listing, MOST_FOLDERS)

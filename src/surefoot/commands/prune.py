@@ -5,14 +5,14 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from surefoot.catalog import collect, locating, names, retention
+from surefoot.catalog import collect, lookup, names, retention
 from surefoot.catalog.collect import Removal
 from surefoot.catalog.entries import Entry, History, Scan
 from surefoot.catalog.retention import Keep
 from surefoot.catalog.scan import Catalog
-from surefoot.commands import others
-from surefoot.commands.finding import nothing_at
+from surefoot.commands import foreign_checkpoints
 from surefoot.commands.progress import Progress
+from surefoot.commands.targets import nothing_at
 from surefoot.errors import DamagedError, PathError, SurefootError
 from surefoot.formats.base import Reference
 from surefoot.formats.native import NATIVE
@@ -26,10 +26,10 @@ class Pruning:
     def __init__(
         self, path: str, changes: Mapping[str, Any], progress: Progress, *, tensorflow: bool
     ) -> None:
-        store = locating.resolve(path)
+        store = lookup.resolve(path)
         if isinstance(store, Reference):
             if store.format.is_foreign:
-                raise others.refusal(store.path, "prune")
+                raise foreign_checkpoints.refusal(store.path, "prune")
             reason = f"{quoted(path)} is one checkpoint."
             raise PathError(reason, path=store.path, remedy="Pass the folder that it is in.")
         self.path = store.locate()
@@ -63,10 +63,10 @@ class Pruning:
         unread = [entry.error for entry in scan.checkpoints[-1:] if entry.condition == "unknown"]
         for error in filter(None, [scan.state.outage, *unread]):
             raise error
-        if scan.checkpoints or not others.any_below(self._catalog.store):
+        if scan.checkpoints or not foreign_checkpoints.any_below(self._catalog.store):
             self._require_metric(scan)
         else:
-            self.notes[f"{others.NEVER_CHANGED}, and only those are here."] = None
+            self.notes[f"{foreign_checkpoints.NEVER_CHANGED}, and only those are here."] = None
         by = collect.Collector(self._now(), tensorflow=self._tensorflow)
         by = by._replace(uploads_late=collect.uploads_late(self._catalog.store))
         rules, exempt = self._rules(scan)

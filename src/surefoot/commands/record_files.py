@@ -11,14 +11,14 @@ from surefoot.catalog import copy
 from surefoot.catalog.scan import Catalog
 from surefoot.codec import example, framing
 from surefoot.codec.wire import MalformedError
-from surefoot.commands import finding
+from surefoot.commands import targets
 from surefoot.commands.progress import Progress
 from surefoot.errors import PathError
-from surefoot.formats import reading
+from surefoot.formats import reader_support
 from surefoot.formats.base import Reference
-from surefoot.records import scanning
+from surefoot.records import scanner
 from surefoot.records.files import RecordFile
-from surefoot.records.scanning import Gap, Stretch
+from surefoot.records.scanner import Gap, Stretch
 from surefoot.records.writer import RecordWriter
 from surefoot.runtime.wording import counted, quoted
 from surefoot.storage import open_store, privacy, read_bytes
@@ -56,7 +56,7 @@ class Tally:
         progress.begin(file.name, file.size)
 
     def __iter__(self) -> Iterator[list[bytes]]:
-        for found in scanning.scan(self._file, _LARGEST_RECORD):
+        for found in scanner.scan(self._file, _LARGEST_RECORD):
             if isinstance(found, Stretch):
                 self.records += len(found.records)
                 yield found.records
@@ -81,11 +81,11 @@ class Tally:
 
 def file_meant(path: str) -> RecordFile | None:
     """The record file at a path, or the only one in a folder that has no checkpoint."""
-    target = finding.resolve(path)
+    target = targets.resolve(path)
     if isinstance(target, (RecordFile, Reference)):
         return target if isinstance(target, RecordFile) else None
     scan = (catalog := Catalog(target)).scan(indexes=False, activity=False)
-    files = [] if scan.checkpoints or scan.lost else list(finding.record_files(scan.listing))
+    files = [] if scan.checkpoints or scan.lost else list(targets.record_files(scan.listing))
     if files and catalog.other_series(scan):
         return None  # The records are a run's logs.
     if len(files) > 1:
@@ -116,7 +116,7 @@ def show_records(file: RecordFile, progress: Progress, first: int) -> Records:
 
 
 def _compression_of(file: RecordFile) -> str | None:
-    with reading.explained(file.store, file.name):
+    with reader_support.explained(file.store, file.name):
         return framing.compression_of(read_bytes(file.store, file.name, 0, framing.HEADER))
 
 

@@ -10,7 +10,7 @@ from surefoot.catalog import step_folders
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.scan import Catalog
 from surefoot.codec.seal import UNSEALED
-from surefoot.commands import drafts, finding, others, record_files, unmerged
+from surefoot.commands import drafts, foreign_checkpoints, record_files, targets, unmerged_saves
 from surefoot.commands.progress import Progress
 from surefoot.errors import DamagedError, PathError, SaveError
 from surefoot.formats import folders
@@ -20,7 +20,7 @@ from surefoot.protection import disposal, sets
 from surefoot.records.files import RecordFile
 from surefoot.runtime.wording import quoted, some
 from surefoot.storage import Store, find, local, open_store
-from surefoot.storage.explaining import explaining
+from surefoot.storage.explanations import explaining
 from surefoot.storage.staging import PRIVATE, HeldError, Stage, finish, outranked
 
 _ADVICE = "Close what holds it, or check permissions and free space."
@@ -41,7 +41,7 @@ def repair(
     if isinstance(target, RecordFile):
         return Repair(target.path, record_files.salvage(target, output, progress))
     if isinstance(target, Reference) and target.format.is_foreign:
-        raise others.refusal(target.path, "repair")
+        raise foreign_checkpoints.refusal(target.path, "repair")
     store = target.store if isinstance(target, Reference) else target
     result = Repair(store.locate())
     with explaining(SaveError, "Cannot repair", store, "", _ADVICE):
@@ -57,7 +57,7 @@ def accept(path: str) -> Repair:
         raise PathError(reason, path=store.locate(), remedy="Accept a copy, and upload that.")
     with explaining(SaveError, "Cannot seal", store, "", _ADVICE):
         if not store.is_folder(""):
-            raise finding.nothing_at(store, "folder")
+            raise targets.nothing_at(store, "folder")
         sets.accept(store.locate())
     return Repair(store.locate(), [f"Sealed {quoted(store.locate())} as it is."])
 
@@ -70,11 +70,11 @@ def _repair_folder(catalog: Catalog, result: Repair, progress: Progress) -> None
     _set_half_saved_aside(store, result)
     scan = before = catalog.scan()
     recovered = []
-    for folder in (temp_folders := unmerged.temp_folders(scan)):
+    for folder in (temp_folders := unmerged_saves.temp_folders(scan)):
         where = quoted(store.locate(folder))
         catalog.catch_up(folder)
         try:
-            prefix, is_new = unmerged.recover(scan, folder, progress)
+            prefix, is_new = unmerged_saves.recover(scan, folder, progress)
         except DamagedError as error:
             result.notes.append(f"{error.reason} That save cannot be recovered, and is left alone.")
             continue
@@ -95,24 +95,26 @@ def _repair_folder(catalog: Catalog, result: Repair, progress: Progress) -> None
                     )
         if scan.under_state_file:
             _mend_state_file(scan, recovered, result, progress)
-        result.notes += map(str, filter(None, [finding.overlooked(catalog.scan())]))
+        result.notes += map(str, filter(None, [targets.overlooked(catalog.scan())]))
     elif losses := scan.losses():
         result.problems += [loss.reason for loss in losses]
         result.problems.append("No other checkpoint is there. Restore the files from a copy.")
-    elif files := list(finding.record_files(scan.listing)):
+    elif files := list(targets.record_files(scan.listing)):
         for file in files:
             try:
                 result.done += record_files.salvage(file, None, progress)
             except PathError as error:
                 result.problems.append(str(error))
-        if others.any_below(store):
-            result.notes.append(f"{others.NEVER_CHANGED}; `surefoot doctor` checks them.")
+        if foreign_checkpoints.any_below(store):
+            result.notes.append(
+                f"{foreign_checkpoints.NEVER_CHANGED}; `surefoot doctor` checks them."
+            )
     elif temp_folders:
         result.problems.append("No other checkpoint is there.")
     elif not (result.done or result.problems or result.notes):
-        if others.any_below(store):
-            raise others.refusal(store.locate(), "repair")
-        raise finding.nothing_at(store, "checkpoint or record file")
+        if foreign_checkpoints.any_below(store):
+            raise foreign_checkpoints.refusal(store.locate(), "repair")
+        raise targets.nothing_at(store, "checkpoint or record file")
 
 
 def _settle_sets(store: Store, result: Repair) -> None:
@@ -196,7 +198,7 @@ def _mend_state_file(scan: Scan, recovered: list[str], result: Repair, progress:
 
 
 def _publish_waiting(store: Store, result: Repair) -> None:
-    stale = outranked(stages := unmerged.waiting_stages(store))
+    stale = outranked(stages := unmerged_saves.waiting_stages(store))
     for stage in stages:
         _publish(stage, result, is_outranked=stage in stale)
 

@@ -11,10 +11,10 @@ import numpy as np
 from surefoot.catalog import leases
 from surefoot.codec import dtypes
 from surefoot.codec.dtypes import Array, TensorInfo
-from surefoot.commands import others
+from surefoot.commands import foreign_checkpoints
 from surefoot.commands.contents import frozen_in, plain_values
-from surefoot.commands.finding import use_entry
 from surefoot.commands.progress import Progress
+from surefoot.commands.targets import use_entry
 from surefoot.formats.foreign import CheckedOnly
 
 
@@ -68,14 +68,14 @@ def show_checkpoint(path: str, progress: Progress, *, statistics: bool) -> Conte
         notes = [f"{notes[0]} {reader.remedy}"]
     return Contents(
         entry.path,
-        others.step_of(entry),
+        foreign_checkpoints.step_of(entry),
         entry.about.time,
         entry.size,
         entry.metrics,
         described,
         plain_values(reader) if is_loadable else {},
         [str(entry.error)] if entry.error else [],
-        others.kind_of(entry),
+        foreign_checkpoints.kind_of(entry),
         counted if statistics else list(entry.about.nan),
         notes,
         {name: node.info for name, node in frozen_in(reader).items()} if is_loadable else {},

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from surefoot.catalog.entries import Entry
 from surefoot.catalog.scan import Catalog
 from surefoot.codec.wire import UnknownFormatError
-from surefoot.commands import finding, others
-from surefoot.commands.others import Unchecked
+from surefoot.commands import foreign_checkpoints, targets
+from surefoot.commands.foreign_checkpoints import Unchecked
 from surefoot.commands.progress import Progress
 from surefoot.commands.record_files import Tally
 from surefoot.errors import DamagedError, NotFoundError, SurefootError
@@ -69,7 +69,7 @@ def _things_matching(path: str, unchecked: Unchecked) -> Iterator[Entry | Record
 
 def _things(path: str, unchecked: Unchecked) -> Iterator[Entry | RecordFile | Verdict]:
     try:
-        target = finding.resolve(path)
+        target = targets.resolve(path)
         if isinstance(target, (Reference, RecordFile)):
             yield Catalog(target.store).entry(target) if isinstance(target, Reference) else target
             return
@@ -78,15 +78,15 @@ def _things(path: str, unchecked: Unchecked) -> Iterator[Entry | RecordFile | Ve
         for thing in _things_below(whole if whole.list() else target, unchecked):
             yield thing
         if thing is None:
-            raise finding.nothing_at(target, "checkpoint or record file")
+            raise targets.nothing_at(target, "checkpoint or record file")
     except SurefootError as error:
         yield _failure(path, "path", error)
 
 
 def _things_below(store: Store, unchecked: Unchecked) -> Iterator[Entry | RecordFile | Verdict]:
     failures: list[tuple[str, SurefootError]] = []
-    survey = others.Survey()
-    for _, scan in finding.folders(store, lambda *failure: failures.append(failure)):
+    survey = foreign_checkpoints.Survey()
+    for _, scan in targets.folders(store, lambda *failure: failures.append(failure)):
         here, names = scan.listing.store, scan.listing.entries
         yield from filter(scan.is_here, scan.checkpoints)
         yield from (e for e in scan.entries if e.condition == "unfinished" and not e.has_index)
@@ -99,7 +99,7 @@ def _things_below(store: Store, unchecked: Unchecked) -> Iterator[Entry | Record
         except SurefootError as error:
             failures.append((here.locate(), error))
         rest = survey.unclaimed(scan)
-        yield from (records := list(finding.record_files(scan.listing, among=rest)))
+        yield from (records := list(targets.record_files(scan.listing, among=rest)))
         read = {file.name for file in records} | ({state.NAME} if scan.entries else set())
         unchecked.add(scan, (file for file in rest if not (file in read or counts_in([file]))))
         for name, text in lost_shards(here, names, counts_in(names)).items():
@@ -122,7 +122,10 @@ def checkpoint(entry: Entry, progress: Progress) -> Iterator[Verdict]:
         return  # It was pruned meanwhile.
     except SurefootError as error:
         verdict = _failure(entry.path, "checkpoint", error)
-    yield verdict._replace(format=others.kind_of(entry), checksummed=others.is_checksummed(entry))
+    yield verdict._replace(
+        format=foreign_checkpoints.kind_of(entry),
+        checksummed=foreign_checkpoints.is_checksummed(entry),
+    )
 
 
 def _records(file: RecordFile, progress: Progress) -> Verdict:

@@ -16,16 +16,16 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from surefoot.codec import torch_pickles, trees, unpickling
+from surefoot.codec import torch_pickles, trees, unpickler
 from surefoot.codec.dtypes import TensorInfo, byte_count
 from surefoot.codec.wire import MalformedError, RefusedError
 from surefoot.errors import SurefootError
-from surefoot.formats import archive, folders, reading
+from surefoot.formats import archive, folders, reader_support
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.files import open_file
 from surefoot.formats.folders import FolderFormat
 from surefoot.formats.foreign import ForeignReader, recorded_step
-from surefoot.formats.joined import Joined, JoinedReader, Piece, unjoined
+from surefoot.formats.joined_reader import Joined, JoinedReader, Piece, unjoined
 from surefoot.formats.pytorch import TorchReader
 from surefoot.runtime.compatibility import zip_exactly
 from surefoot.runtime.wording import quoted
@@ -120,7 +120,7 @@ class _Reader(JoinedReader):
         self._weights: dict[Any, Any] = {}
         self._unloadable = ""
         try:
-            with reading.explained(self._folder, posixpath.join(self._tag, self._model)):
+            with reader_support.explained(self._folder, posixpath.join(self._tag, self._model)):
                 self._join(state)
         except _Unloadable as error:
             self._unloadable = str(error)
@@ -173,7 +173,7 @@ class _Reader(JoinedReader):
             self._weights = self._gather(state, shares)
         except (MalformedError, SurefootError):
             raise
-        except unpickling.WRONG_FORM:
+        except unpickler.WRONG_FORM:
             raise _Unloadable("its files are not laid out as Surefoot knows ZeRO's to be") from None
 
     def _require_shares(self, state: dict[Any, Any]) -> list[str]:

@@ -1,7 +1,7 @@
 """Opens one file of another library's by its contents, whichever format it is in."""
 
 from surefoot import formats
-from surefoot.formats import impostors, reading
+from surefoot.formats import reader_support, unclaimed
 from surefoot.formats.base import Reference
 from surefoot.formats.foreign import FileFormat, ForeignReader, Sample, sample_of
 from surefoot.storage import Store, find
@@ -12,15 +12,15 @@ def open_file(store: Store, name: str, *, is_expected: bool = True) -> ForeignRe
 
     Unless the caller knows that one is expected there, the last may be `UnknownFormatError`.
     """
-    with reading.explained(store, name):
+    with reader_support.explained(store, name):
         info = find(store, name)
     if not info or info.is_folder:
-        raise reading.damage(store, name, "it is missing")
+        raise reader_support.damage(store, name, "it is missing")
     sample = sample_of(store, name, info.size)
     for format in formats.FORMATS.values():
         if isinstance(format, FileFormat) and format is not IMPOSTOR and format.claims(sample):
             return format.open(Reference(format, store, name, (name,)))
-    raise impostors.refusal(sample, is_expected=is_expected)
+    raise unclaimed.refusal(sample, is_expected=is_expected)
 
 
 class _Impostor(FileFormat):
@@ -29,11 +29,11 @@ class _Impostor(FileFormat):
     name = "unrecognised"
 
     def claims(self, sample: Sample) -> bool:
-        return sample.is_unreadable or impostors.is_impostor(sample)
+        return sample.is_unreadable or unclaimed.is_impostor(sample)
 
     def open(self, reference: Reference) -> ForeignReader:
         # The file may have been written, or have become readable, since it was claimed.
-        with reading.explained(reference.store, reference.index_file):
+        with reader_support.explained(reference.store, reference.index_file):
             reference.store.stat(reference.index_file)
         return open_file(reference.store, reference.index_file, is_expected=False)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from surefoot.codec import extras, trees, views
+from surefoot.codec import optional_imports, trees, views
 from surefoot.codec.dtypes import Array
 from surefoot.codec.views import View
 from surefoot.codec.wire import MalformedError, RefusedError, UnknownFormatError
@@ -20,8 +20,8 @@ from surefoot.errors import SurefootError
 from surefoot.formats import foreign, ranges
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.foreign import FileFormat, ForeignReader, Sample, Summary
-from surefoot.formats.reading import explained, twice
-from surefoot.formats.viewing import PlainRuns, ViewReader
+from surefoot.formats.reader_support import explained, twice
+from surefoot.formats.view_reader import PlainRuns, ViewReader
 from surefoot.runtime.wording import byte_size, quoted
 from surefoot.storage import Store, read_bytes
 
@@ -88,7 +88,7 @@ class _Parser:
     """msgpack decodes the values, but would read every array to get past it, so this seeks."""
 
     def __init__(self, store: Store, file: str) -> None:
-        self._msgpack = extras.library("msgpack")
+        self._msgpack = optional_imports.library("msgpack")
         self._store, self._file, self.size = store, file, store.stat(file).size
         self.places: dict[str, ranges.Range] = {}
         self.joined: dict[str, list[str]] = {}  # Flax cuts an array of over 1 GiB into chunks.

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from surefoot.formats.foreign import recorded_metrics
-from surefoot.formats.viewing import ViewReader
+from surefoot.formats.view_reader import ViewReader
 
 _BOOKKEEPING = re.compile(r"step|epoch|total_flos|.*(_runtime|_per_second|_preparation_time)")
 _STEP = re.compile(r"step=([0-9]{1,18})")

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from surefoot.codec import pickles, unpickling, views
+from surefoot.codec import pickles, unpickler, views
 from surefoot.codec.wire import MalformedError, RefusedError
 from surefoot.formats import archive, ranges
 from surefoot.formats.archive import Archive
 from surefoot.formats.base import Reference
 from surefoot.formats.foreign import VAGUE_SUFFIXES, FileFormat, ForeignReader, Sample, Summary
-from surefoot.formats.reading import explained, twice
-from surefoot.formats.viewing import PlainRuns, Runs, ViewReader
+from surefoot.formats.reader_support import explained, twice
+from surefoot.formats.view_reader import PlainRuns, Runs, ViewReader
 from surefoot.runtime.compatibility import zip_exactly
 from surefoot.runtime.wording import byte_size
 
@@ -99,7 +99,7 @@ class _Arrays:
     def __init__(self, runs: Runs) -> None:
         self._runs = runs
         self._converter = pickles.Converter(runs.size)
-        self._instructions = unpickling.MAX_INSTRUCTIONS
+        self._instructions = unpickler.MAX_INSTRUCTIONS
         self._pickled = self._long_headers = 0
 
     def value(self, run: str, head: bytes, more: Callable[[int], bytes]) -> Any:
@@ -126,7 +126,7 @@ class _Arrays:
     def _objects(self, run: str, start: int) -> Any:
         self._pickled += self._runs.sizes[run]
         pickles.check_size(self._pickled, self._runs.size)
-        found = unpickling.unpickle(self._runs.read([run])[0].tobytes(), start, self._instructions)
+        found = unpickler.unpickle(self._runs.read([run])[0].tobytes(), start, self._instructions)
         self._instructions -= found.instructions
         return self._converter.convert(found.value)
 
@@ -149,7 +149,7 @@ def _parse(header: bytes, encoding: str) -> tuple[np.dtype[Any] | None, tuple[in
             shape,
             is_fortran,
         )
-    except (*unpickling.WRONG_FORM, SyntaxError, RecursionError, MemoryError):
+    except (*unpickler.WRONG_FORM, SyntaxError, RecursionError, MemoryError):
         raise MalformedError("an array's header is malformed") from None
 
 

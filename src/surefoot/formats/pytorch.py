@@ -10,7 +10,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from surefoot.codec import crc, pickles, torch_pickles, unpickling
+from surefoot.codec import crc, pickles, torch_pickles, unpickler
 from surefoot.codec.dtypes import BY_NAME, Array
 from surefoot.codec.wire import MalformedError, RefusedError
 from surefoot.errors import SurefootError
@@ -26,8 +26,8 @@ from surefoot.formats.foreign import (
     Summary,
     sample_of,
 )
-from surefoot.formats.reading import explained, twice
-from surefoot.formats.viewing import PlainRuns, Runs, ViewReader
+from surefoot.formats.reader_support import explained, twice
+from surefoot.formats.view_reader import PlainRuns, Runs, ViewReader
 from surefoot.runtime.wording import quoted
 from surefoot.storage import Store
 
@@ -137,8 +137,8 @@ def value_in(zipped: Archive) -> Any:
         raise MalformedError("its byte order is neither little nor big")
     pickles.check_size(zipped.sizes[f"{folder}data.pkl"], zipped.size)
     data = zipped.read([f"{folder}data.pkl"])[0].tobytes()
-    limit = unpickling.MAX_INSTRUCTIONS + INSTRUCTIONS_PER_MEMBER * len(zipped.members)
-    raw = unpickling.unpickle(data, 0, limit).value
+    limit = unpickler.MAX_INSTRUCTIONS + INSTRUCTIONS_PER_MEMBER * len(zipped.members)
+    raw = unpickler.unpickle(data, 0, limit).value
     byte_order = "<" if order_name == b"little" else ">"
     return torch_pickles.convert(raw, len(data), byte_order, f"{folder}data/")
 
@@ -146,12 +146,12 @@ def value_in(zipped: Archive) -> Any:
 def _open_older(reference: Reference, size: int) -> ForeignReader:
     """It is five pickles, of which the fourth is the state, and then the storages."""
     store, file = reference.store, reference.index_file
-    found: list[unpickling.Unpickled] = []
+    found: list[unpickler.Unpickled] = []
     data = b""
     while len(found) < 5:
         try:
-            found.append(unpickling.unpickle(data, found[-1].end if found else 0))
-        except unpickling.CutShortError:
+            found.append(unpickler.unpickle(data, found[-1].end if found else 0))
+        except unpickler.CutShortError:
             # Nothing tells how long a pickle is, so more is read until it ends.
             if len(data) == size:
                 raise MalformedError(f"it is cut short at {size:,} bytes, in its pickle") from None

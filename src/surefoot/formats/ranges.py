@@ -23,7 +23,7 @@ from surefoot.codec.dtypes import Array
 from surefoot.codec.tensors import Memory
 from surefoot.codec.wire import MalformedError
 from surefoot.errors import DamagedError
-from surefoot.formats.reading import damage, explained
+from surefoot.formats.reader_support import damage, explained
 from surefoot.runtime import distributed_engines
 from surefoot.runtime import threads as _threads
 from surefoot.storage import Store, handles

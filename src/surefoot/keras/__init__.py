@@ -22,7 +22,7 @@ from surefoot.errors import MismatchError, NotFoundError, SaveError
 from surefoot.keras import callback_state, skipped_batches
 from surefoot.run.checkpoint import plain_metrics
 from surefoot.run.mirror import peek
-from surefoot.run.writer import Run
+from surefoot.run.run import Run
 from surefoot.runtime.arguments import whole_number
 from surefoot.runtime.logging import log
 from surefoot.runtime.wording import quoted

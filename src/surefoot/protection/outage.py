@@ -13,7 +13,7 @@ from surefoot.errors import SurefootError
 from surefoot.protection import destinations, failures, launcher
 from surefoot.protection.session import session
 from surefoot.storage import outages
-from surefoot.storage.explaining import unreadable
+from surefoot.storage.explanations import unreadable
 
 T = TypeVar("T")
 

@@ -17,7 +17,7 @@ from surefoot.errors import MismatchError
 from surefoot.records.features import Feature, Misfit, as_found, specification
 from surefoot.records.order import Window
 from surefoot.records.reader import Paths, Reader
-from surefoot.records.scanning import MAX_RECORD_BYTES
+from surefoot.records.scanner import MAX_RECORD_BYTES
 from surefoot.runtime.arguments import whole_number
 from surefoot.runtime.wording import quoted
 

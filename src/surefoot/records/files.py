@@ -21,8 +21,8 @@ from surefoot.records.counts import (
 )
 from surefoot.runtime.wording import quoted
 from surefoot.storage import FileInfo, Store, find, open_store, retry
-from surefoot.storage.explaining import unreadable
-from surefoot.storage.files import is_special
+from surefoot.storage.explanations import unreadable
+from surefoot.storage.file_kinds import is_special
 from surefoot.storage.paths import as_text
 
 _WILDCARD = re.compile(r"[*?\[]")

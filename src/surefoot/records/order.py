@@ -18,7 +18,7 @@ import numpy as np
 from surefoot.codec.framing import OVERHEAD
 from surefoot.errors import DamagedError
 from surefoot.records.files import RecordFile
-from surefoot.records.scanning import Gap, Stretch, scan
+from surefoot.records.scanner import Gap, Stretch, scan
 from surefoot.runtime.logging import log
 
 VERSION = 1

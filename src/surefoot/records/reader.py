@@ -13,7 +13,7 @@ from surefoot.codec.wire import NewerFormatError
 from surefoot.errors import MismatchError, SurefootError
 from surefoot.records.files import find_files
 from surefoot.records.order import VERSION, Cursor, Order, Part, Position, Window, share
-from surefoot.records.scanning import MAX_RECORD_BYTES, Gap
+from surefoot.records.scanner import MAX_RECORD_BYTES, Gap
 from surefoot.runtime.arguments import whole_number
 from surefoot.runtime.logging import log
 from surefoot.runtime.wording import quoted

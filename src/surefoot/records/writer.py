@@ -27,7 +27,7 @@ from surefoot.runtime.arguments import whole_number
 from surefoot.runtime.logging import log
 from surefoot.runtime.wording import cause, quoted
 from surefoot.storage import Store, open_store, write_bytes
-from surefoot.storage.explaining import explain
+from surefoot.storage.explanations import explain
 from surefoot.storage.local import STAGED, is_leftover
 from surefoot.storage.paths import PathArgument, as_text
 

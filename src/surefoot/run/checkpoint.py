@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from surefoot import state
-from surefoot.catalog import leases, locating, sidecars
+from surefoot.catalog import leases, lookup, sidecars
 from surefoot.catalog.scan import Catalog
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.manifest import Manifest
-from surefoot.formats import reading
+from surefoot.formats import reader_support
 from surefoot.formats.base import Reader, Reference
 from surefoot.runtime import garbage
 from surefoot.runtime.logging import log
@@ -92,7 +92,7 @@ class Checkpoint:
             self._reference.store,
             self._reference.index_file,
         )
-        with reading.explained(store, index):
+        with reader_support.explained(store, index):
             store.stat(index)  # This raises if it is gone, since the score would be lost with it.
         sidecars.report(self._reference, plain)
         self._metrics = None
@@ -130,7 +130,7 @@ def checkpoints(path: PathArgument) -> list[Checkpoint]:
         >>> [(each.step, each.metrics) for each in surefoot.checkpoints("runs/a")]
         [(500, {'loss': 0.25})]
     """
-    target = locating.resolve(path)
+    target = lookup.resolve(path)
     if isinstance(target, Reference):
         return [Checkpoint(target)]
     found, scan = [], (catalog := Catalog(target)).scan()
@@ -174,7 +174,7 @@ def load(
     """
     options = Options(strict, rename)
     with state.one_target():
-        return locating.use_path(path, lambda reference: restore(reference, into, options))
+        return lookup.use_path(path, lambda reference: restore(reference, into, options))
 
 
 def restore(reference: Reference, into: Any, options: Options, worker: Worker | None = None) -> Any:

@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Iterator
 
-from surefoot.catalog import board, collect, names, retention, sidecars, stamps
+from surefoot.catalog import collect, lease_board, listing_stamps, names, retention, sidecars
 from surefoot.catalog.commit import Saved
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.retention import Keep
@@ -19,7 +19,7 @@ from surefoot.formats.tensorflow import state
 from surefoot.runtime.logging import log
 from surefoot.runtime.wording import cause, quoted
 from surefoot.storage import find
-from surefoot.storage.explaining import explain
+from surefoot.storage.explanations import explain
 
 _CHECKPOINTS_PER_SKIP = 10
 
@@ -51,7 +51,7 @@ class Housekeeper:
         """Frees the room that killed writers left, lest a full disk keep every save from ending."""
         with contextlib.suppress(OSError):
             sidecars.sign(self._store, names.WRITER + self._writer)
-        board.put_up(self._store)
+        lease_board.put_up(self._store)
         with self._best_effort("look through", ""):
             self._collect(None)
 
@@ -100,8 +100,8 @@ class Housekeeper:
         scan = self._catalog.scan(indexes=bool(saved and self._keep))
         self._notice_other_writers(scan)
         if saved:
-            stamps.renew(self._store, scan.listing.entries)
-        is_idle = self._keep is None and self._named and not stamps.are_needed(self._store)
+            listing_stamps.renew(self._store, scan.listing.entries)
+        is_idle = self._keep is None and self._named and not listing_stamps.are_needed(self._store)
         self._skips_left = len(scan.entries) // _CHECKPOINTS_PER_SKIP if is_idle else 0
         now = saved.time if saved else -math.inf
         by = collect.Collector(now, self._writer, self.is_shared, saved and saved.reference.prefix)

@@ -12,7 +12,7 @@ from typing import Any
 from surefoot.codec.tensors import Stored
 from surefoot.state import containers, scalars
 from surefoot.state.adapters import Stateful
-from surefoot.state.matching import adapted
+from surefoot.state.matcher import adapted
 from surefoot.state.nodes import Branch
 from surefoot.state.places import Place
 

@@ -13,7 +13,7 @@ import numpy as np
 from surefoot.codec.dtypes import Array
 from surefoot.codec.tensors import SMALL, Dense, Source, untie
 from surefoot.runtime import resources, threads
-from surefoot.state.capturing import Captured
+from surefoot.state.capture import Captured
 from surefoot.state.sources import BlockSource, Index
 
 _ALIGNMENT = 64

@@ -24,7 +24,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
-from surefoot.storage import files, local, processes
+from surefoot.storage import file_kinds, local, processes
 from surefoot.storage.staging import PRIVATE
 from surefoot.storage.system import _UNHOOKED as UNHOOKED
 
@@ -148,7 +148,7 @@ def free_space(folder: str) -> float:
 
 def roomier_folder(folder: str, needed: float) -> str | None:
     """A folder on another disk, or failing that in memory, with more than `needed` bytes free."""
-    others = [*files.other_disks(folder), *(["/dev/shm"] if sys.platform == "linux" else [])]
+    others = [*file_kinds.other_disks(folder), *(["/dev/shm"] if sys.platform == "linux" else [])]
     return next((e for e in others if os.access(e, os.W_OK) and free_space(e) > needed), None)
 
 

@@ -23,7 +23,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
-from surefoot.storage import files, processes, retry
+from surefoot.storage import file_kinds, processes, retry
 from surefoot.storage.local import LocalStore, cannot_rename
 
 PRIVATE = ".surefoot-"
@@ -82,7 +82,7 @@ class Stage:
         if elsewhere:
             self.files = os.path.join(elsewhere, os.path.basename(self.path))
             self.choose_overwriting()
-            files.make_private_folder(self.files)
+            file_kinds.make_private_folder(self.files)
             self._disk.flush_folder(elsewhere)
 
     @property
@@ -140,8 +140,12 @@ class Stage:
     def fits(self) -> bool:
         """Whether the flushed files have room once the old ones are gone, as far as is known."""
         free = self._disk.child(self.folder).free_space()
-        growth = sum(size - files.size_of(self.target(name)) for name, size in self.sizes.items())
-        return free is None or growth <= 0 or growth + files.BLOCK * (len(self.sizes) + 1) <= free
+        growth = sum(
+            size - file_kinds.size_of(self.target(name)) for name, size in self.sizes.items()
+        )
+        return (
+            free is None or growth <= 0 or growth + file_kinds.BLOCK * (len(self.sizes) + 1) <= free
+        )
 
     def replace_at_once(self, *, patient: bool) -> bool:
         """A lone file or a new folder needs no journal, if a rename can put it in place."""
@@ -191,7 +195,7 @@ class Stage:
         for name in waiting:
             disk.make_folders(disk.folder_of(self.target(name)))
             if self.overwrites:
-                files.overwrite(self.staged(name), self.target(name))
+                file_kinds.overwrite(self.staged(name), self.target(name))
             else:
                 self._place(self.staged(name), self.target(name), copy=keep)
             if name in self._unflushed or self.overwrites:
@@ -211,7 +215,7 @@ class Stage:
                 raise HeldError(target)
         self._note_copying()
         for target in targets:
-            files.empty(target)
+            file_kinds.empty(target)
 
     def _move_aside(self, names: list[str], patient: bool) -> None:
         disk, moved = self._disk, []
@@ -273,7 +277,7 @@ class Stage:
         with contextlib.suppress(OSError):
             for name, _ in self._disk.walk(self.files):
                 if not is_private(name):
-                    files.release_space(self.staged(name))
+                    file_kinds.release_space(self.staged(name))
 
     def discard(self) -> bool:
         """True once nothing is left. Holders can delay that."""
@@ -365,7 +369,7 @@ class Stage:
         ]
 
     def _is_own_copy(self, name: str) -> bool:
-        return self._has(name) and files.is_start_of(self.target(name), self.staged(name))
+        return self._has(name) and file_kinds.is_start_of(self.target(name), self.staged(name))
 
     def is_half_published(self) -> bool:
         return not all(self._disk.find(self.target(name)) for name in self.sizes)

@@ -23,7 +23,7 @@ from support import mounts
 from support.protected import files_in, names_in, run, wait_until_tidy
 
 from surefoot.protection import launcher
-from surefoot.protection.hooks.open import diverted, rewriting
+from surefoot.protection.hooks.open import diverted, rewrites
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery
 from surefoot.storage import descriptors, drafts
@@ -35,7 +35,7 @@ pytestmark = [
 ]
 posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows refuses this to plain Python")
 
-LARGE = bytes(rewriting.SMALL)
+LARGE = bytes(rewrites.SMALL)
 WHOLE = pickle.dumps([b"row" * 50_000, b"end"])
 TORN = WHOLE[:100_000]
 
@@ -421,7 +421,7 @@ def test_a_flush_gives_the_name_to_a_whole_record_and_not_to_a_part(old, monkeyp
 
 
 def test_without_hard_links_one_flushed_record_waits_and_a_log_does_not(old, monkeypatch):
-    monkeypatch.setattr("surefoot.storage.files.hard_link", lambda *_: False)
+    monkeypatch.setattr("surefoot.storage.file_kinds.hard_link", lambda *_: False)
     with open(old, "wb") as file:
         for expected in (b"old", WHOLE * 2):
             file.write(WHOLE)

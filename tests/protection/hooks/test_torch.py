@@ -14,7 +14,7 @@ from support.runs import flip
 
 import surefoot
 from surefoot.protection.session import session
-from surefoot.storage import files
+from surefoot.storage import file_kinds
 
 pytestmark = pytest.mark.usefixtures("no_pauses")
 
@@ -77,7 +77,7 @@ def test_a_save_that_fails_spares_the_old_file(tmp_path):
 
 @pytest.mark.parametrize("has_another_disk", [True, False])
 def test_with_room_for_one_and_a_half_copies(tmp_path, monkeypatch, said, has_another_disk):
-    monkeypatch.setattr(files, "other_disks", lambda _: [str(tmp_path)] * has_another_disk)
+    monkeypatch.setattr(file_kinds, "other_disks", lambda _: [str(tmp_path)] * has_another_disk)
     with mounts.mounted(tmp_path / "disk") as disk:
         # The second fits beside the first, the third is expected to, and the fourth is not.
         for size in (500_000, 700_000, 1_500_000, 1_600_000):

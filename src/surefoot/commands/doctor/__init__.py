@@ -11,13 +11,13 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from surefoot.catalog import collect, divergence, locating, names
+from surefoot.catalog import collect, divergence, lookup, names
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.scan import Catalog
-from surefoot.commands import aside, finding, unmerged
+from surefoot.commands import aside, targets, unmerged_saves
 from surefoot.commands.aside import Aside
 from surefoot.commands.doctor import resume_point
-from surefoot.commands.others import Unchecked
+from surefoot.commands.foreign_checkpoints import Unchecked
 from surefoot.commands.progress import Progress
 from surefoot.errors import PathError, SurefootError
 from surefoot.formats import bundle
@@ -105,7 +105,7 @@ def _folder_meant(path: str) -> Store:
     """A checkpoint's prefix, or the state file, stands for its folder."""
     store = open_store(path, writing=True)
     with contextlib.suppress(SurefootError):
-        if isinstance(found := locating.resolve(store.locate()), Reference):
+        if isinstance(found := lookup.resolve(store.locate()), Reference):
             return found.store
         if store.parent()[1] == state.NAME and found.locate() == store.parent()[0].locate():
             return found
@@ -334,16 +334,16 @@ def _state_file(scan: Scan, latest: Entry | None) -> Iterator[Finding]:
     elif scan.state.broken and not scan.checkpoints:
         message = f"{where} is broken, and no checkpoint is beside it."
         yield Finding("problem", "state file", message, "Delete it to start over.")
-    elif warning := finding.overlooked(scan):
+    elif warning := targets.overlooked(scan):
         yield _finding("warning", "state file", warning)
 
 
 def _leftovers(scan: Scan) -> Iterator[Finding]:
-    for folder in unmerged.temp_folders(scan):
+    for folder in unmerged_saves.temp_folders(scan):
         message = f"{quoted(folder)} holds a save of TensorFlow's that is under way or was cut off."
         advice = "If nothing is saving, run `surefoot repair` on the folder, then delete this one."
         yield Finding("warning", "leftovers", message, advice)
-    for stage in unmerged.waiting_stages(scan.listing.store):
+    for stage in unmerged_saves.waiting_stages(scan.listing.store):
         message = f"A whole save of {quoted(stage.subject)} waits in {quoted(stage.path)}."
         yield Finding("warning", "leftovers", message, _REPAIR)
     ours, found = (

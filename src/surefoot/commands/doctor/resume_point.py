@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from surefoot.catalog import step_folders
 from surefoot.catalog.entries import Entry, Scan
-from surefoot.catalog.others import series
+from surefoot.catalog.other_libraries import series
 from surefoot.codec.seal import UNSEALED
-from surefoot.commands import finding, others
+from surefoot.commands import foreign_checkpoints, targets
 from surefoot.commands.progress import Progress
 from surefoot.errors import NotFoundError, SurefootError
 from surefoot.formats import foreign, seals
@@ -41,7 +41,9 @@ class Examination:
     newest: list[Newest] = dataclasses.field(default_factory=list)  # the last written first
     errors: list[SurefootError] = dataclasses.field(default_factory=list)
     hopeless: list[str] = dataclasses.field(default_factory=list)  # folders with no whole one
-    unchecked: others.Unchecked = dataclasses.field(default_factory=others.Unchecked)
+    unchecked: foreign_checkpoints.Unchecked = dataclasses.field(
+        default_factory=foreign_checkpoints.Unchecked
+    )
     half_saved: dict[str, step_folders.HalfSaved] = dataclasses.field(default_factory=dict)
     unsealed: list[str] = dataclasses.field(default_factory=list)  # folders of unfinished saves
     has_ours: bool = False  # whether there are any of Surefoot's or TensorFlow's
@@ -50,9 +52,9 @@ class Examination:
 
 def examine(top: Store, progress: Progress) -> Examination:
     """Verifies all that are in `top`, and in each folder below it the newest that is whole."""
-    found, survey = Examination(), others.Survey()
+    found, survey = Examination(), foreign_checkpoints.Survey()
     passed_over = found.unchecked.folders.append
-    walk = finding.folders(top, lambda path, _: passed_over(path), nearest_first=True)
+    walk = targets.folders(top, lambda path, _: passed_over(path), nearest_first=True)
     for number, (below, scan) in enumerate(walk):
         if number == MOST_FOLDERS:
             found.is_complete = False
@@ -131,7 +133,13 @@ def _candidates(scan: Scan, entries: list[Entry], *, is_top: bool) -> list[Entry
 
 def _described(entry: Entry) -> Newest:
     resume = entry.summary.resume.replace("{}", repr(entry.path)) if entry.summary else ""
-    kind, step = others.kind_of(entry), others.step_of(entry)
+    kind, step = foreign_checkpoints.kind_of(entry), foreign_checkpoints.step_of(entry)
     return Newest(
-        entry.path, kind, step, entry.modified, entry.size, others.is_checksummed(entry), resume
+        entry.path,
+        kind,
+        step,
+        entry.modified,
+        entry.size,
+        foreign_checkpoints.is_checksummed(entry),
+        resume,
     )

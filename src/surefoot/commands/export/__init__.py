@@ -14,13 +14,13 @@ from surefoot.commands.export import config, files, folder, history, pretrained,
 from surefoot.commands.export import names as naming
 from surefoot.commands.export.names import Names
 from surefoot.commands.export.values import Member, Values
-from surefoot.commands.finding import use_entry
 from surefoot.commands.progress import Progress
+from surefoot.commands.targets import use_entry
 from surefoot.errors import NotFoundError, PathError, SaveError, SurefootError
 from surefoot.formats.base import Listing
 from surefoot.runtime.wording import quoted, some
 from surefoot.storage import Sink, Store, open_store, privacy
-from surefoot.storage.explaining import explaining
+from surefoot.storage.explanations import explaining
 
 SHARD_SIZE = 5_000_000_000
 _ANOTHER_NAME = "Delete it, or choose another name."

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from surefoot.catalog import collect, sidecars
 from surefoot.commands.export.files import Create
 from surefoot.errors import PathError
-from surefoot.formats import reading
+from surefoot.formats import reader_support
 from surefoot.formats.base import Listing
 from surefoot.runtime.wording import quoted, some
 from surefoot.storage import Sink, Store, find, local
@@ -20,7 +20,7 @@ _WRITER, _FILES = "writer", "files"  # in a stage
 
 def require_free(target: Store, but: Collection[str] = ()) -> None:
     above, name = target.parent()
-    with reading.explained(above, name):
+    with reader_support.explained(above, name):
         # In a bucket a file and a folder may share a name, and the folder above may be forbidden.
         is_file = not target.is_remote and (info := find(above, name)) and not info.is_folder
     ours = {file.partition("/")[0] for file in but}

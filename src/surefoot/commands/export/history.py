@@ -7,11 +7,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from surefoot.catalog import others
+from surefoot.catalog import other_libraries
 from surefoot.catalog.entries import Entry
 from surefoot.catalog.scan import Catalog
 from surefoot.commands.export.values import MemberDamagedError
-from surefoot.commands.finding import resolve, use_entry
+from surefoot.commands.targets import resolve, use_entry
 from surefoot.errors import DamagedError, NotFoundError, SurefootError
 from surefoot.formats import foreign
 from surefoot.formats.base import Reference
@@ -92,7 +92,7 @@ def _others_up_to(head: Entry, source: str) -> list[Entry]:
 
     def stepped(catalog: Catalog) -> list[Entry]:
         entries = [e for e in catalog.others(catalog.scan()) if e.path != catalog.store.locate()]
-        others.require_known(entries)
+        other_libraries.require_known(entries)
         return [entry for entry in reversed(entries) if entry.has_step and entry.path != head.path]
 
     # The final model in a run's own folder is no checkpoint: it may be a copy of the best.

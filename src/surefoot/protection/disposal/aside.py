@@ -17,7 +17,7 @@ from typing import Literal
 
 from surefoot.protection.disposal.own import delete_own
 from surefoot.protection.session import session
-from surefoot.storage import files
+from surefoot.storage import file_kinds
 from surefoot.storage.local import cannot_rename
 
 ASIDE = ".surefoot-aside"
@@ -51,7 +51,7 @@ def set_aside(path: str, kind: Kind, *, source: str | None = None, link: bool = 
     elif disk.find(place := _place(path, kind)):
         delete_own(place)
     disk.make_folders(os.path.dirname(place))
-    if not (link and files.hard_link(source, place)):
+    if not (link and file_kinds.hard_link(source, place)):
         move(source, place)
     disk.flush_folder(os.path.dirname(place))
     return place

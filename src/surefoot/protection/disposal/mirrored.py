@@ -15,7 +15,7 @@ from surefoot.errors import PathError
 from surefoot.protection.disposal.aside import ASIDE, KEPT
 from surefoot.runtime.logging import log
 from surefoot.runtime.wording import quoted, some
-from surefoot.storage import Store, local, pinning
+from surefoot.storage import Store, local, pinned_files
 from surefoot.storage.local import LocalStore
 
 _CHUNK = 32 << 20  # A bucket fetches so much in several requests at once.
@@ -45,7 +45,7 @@ class Changes(contextlib.AbstractContextManager["Changes"]):
     def in_the_way(self, name: str) -> str | None:
         """A file or a link that stands where `name` needs a folder."""
         for folder in () if self._store.is_remote else _folders_above(name):
-            if (found := pinning.stamp(self._store, folder)) and not found.is_folder:
+            if (found := pinned_files.stamp(self._store, folder)) and not found.is_folder:
                 return folder
         return None
 
@@ -65,7 +65,7 @@ class Changes(contextlib.AbstractContextManager["Changes"]):
         move(self._store, hidden, name)
 
     def _find(self, name: str) -> str | None:
-        return name if pinning.stamp(self._store, name) else None
+        return name if pinned_files.stamp(self._store, name) else None
 
     def __exit__(self, *_: object) -> None:
         for folder in sorted(self._emptied, reverse=True):

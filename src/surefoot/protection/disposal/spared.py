@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from surefoot.protection.disposal.aside import ASIDE, SPARED, move
 from surefoot.protection.disposal.own import delete_own
 from surefoot.protection.session import session
-from surefoot.storage import files
+from surefoot.storage import file_kinds
 
 
 class Shelf:
@@ -35,7 +35,7 @@ class Shelf:
         place = self._free_place(folder)
         for name in names:
             session.disk.make_folders(os.path.dirname(link := os.path.join(place, name)))
-            if not files.hard_link(os.path.join(folder, name), link):
+            if not file_kinds.hard_link(os.path.join(folder, name), link):
                 delete_own(place)
                 return self.delete_if_empty()
 

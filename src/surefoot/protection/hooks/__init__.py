@@ -1,7 +1,7 @@
 """The hooks, one module per library. Each is loaded when the script imports its library."""
 
-from surefoot.protection import importing
-from surefoot.protection.hooks import listing, standard
+from surefoot.protection import import_hook
+from surefoot.protection.hooks import listing, standard_library
 from surefoot.protection.hooks import open as open_hook
 
 # Each module here, with the top-level packages that it hooks.
@@ -25,15 +25,15 @@ LIBRARIES = {
 def install() -> None:
     open_hook.install()
     listing.install()
-    standard.install()
+    standard_library.install()
     for hooks, packages in LIBRARIES.items():
         for package in packages:
-            importing.before(package, lambda name=hooks: _load(name))  # type: ignore[misc]
-    importing.replace_copies()
+            import_hook.before(package, lambda name=hooks: _load(name))  # type: ignore[misc]
+    import_hook.replace_copies()
 
 
 def _load(name: str) -> None:
-    from surefoot.protection import patching
+    from surefoot.protection import patch
 
     __import__(f"{__name__}.{name}")
-    patching.start()
+    patch.start()

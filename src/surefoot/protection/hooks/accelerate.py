@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from surefoot.errors import DamagedError, NotFoundError, SurefootError
-from surefoot.protection import calls, destinations, failures, launcher, outage, patching, sets
+from surefoot.protection import calls, destinations, failures, launcher, outage, patch, sets
 from surefoot.protection.hooks import listing
 from surefoot.protection.session import session
 from surefoot.protection.sets.series import Series
@@ -32,11 +32,11 @@ _EVERY_RANKS_FILES = ("random_states_*.pkl", "scaler.pt", "dl_state_dict*.bin")
 _PRETRAINED_FILES = ("*.safetensors", "*.index.json", "*config.json", "*_model*.bin")
 
 
-@patching.on_import("accelerate.accelerator", protects="Accelerate's save_state and load_state")
+@patch.on_import("accelerate.accelerator", protects="Accelerate's save_state and load_state")
 def _accelerator(module: ModuleType) -> None:
-    patching.intercept(module.Accelerator, "save_state", _save, "output_dir")
-    patching.intercept(module.Accelerator, "load_state", _load, "input_dir")
-    patching.replace(module.Accelerator, "__init__", _start)
+    patch.intercept(module.Accelerator, "save_state", _save, "output_dir")
+    patch.intercept(module.Accelerator, "load_state", _load, "input_dir")
+    patch.replace(module.Accelerator, "__init__", _start)
 
 
 def _leads(accelerator: Any) -> bool:
@@ -102,7 +102,7 @@ def _setting(project: Any, name: str, value: Any) -> Iterator[None]:
         setattr(project, name, before)
 
 
-def _save(call: patching.Call) -> Any:
+def _save(call: patch.Call) -> Any:
     accelerator = call["self"]
     if parent := _numbered_in(accelerator):
         return _save_numbered(call, accelerator, parent)
@@ -124,7 +124,7 @@ def _save(call: patching.Call) -> Any:
 
 
 def _save_set(
-    call: patching.Call,
+    call: patch.Call,
     folder: str,
     files: list[str],
     workers: sets.Workers,
@@ -169,7 +169,7 @@ class _Plan(NamedTuple):
     files: list[str]
 
 
-def _save_numbered(call: patching.Call, accelerator: Any, parent: str) -> Any:
+def _save_numbered(call: patch.Call, accelerator: Any, parent: str) -> Any:
     """Accelerate prunes before it saves, so it is given the folder by name, and this prunes."""
     project = accelerator.project_configuration
     if not (workers := _workers(accelerator, "save_state", parent, waits=True)):
@@ -244,7 +244,7 @@ def _prune(series: Series, saved: str, limit: int | None) -> None:
             )
 
 
-def _load(call: patching.Call) -> Any:
+def _load(call: patch.Call) -> Any:
     accelerator, given = call["self"], call["input_dir"]
     place = _numbered_in(accelerator) if given is None else destinations.local_text(given)
     if not place:

@@ -14,7 +14,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from surefoot.errors import SurefootError
-from surefoot.protection import destinations, patching
+from surefoot.protection import destinations, patch
 from surefoot.protection.hooks import known_flags
 from surefoot.protection.session import session
 from surefoot.runtime.wording import printable, quoted
@@ -26,12 +26,12 @@ _DESTINATION = re.compile(
 _FLAG = re.compile(r"(--[A-Za-z][^=\s]*|-[A-Za-z][\w-]+)(?:=(.*))?", re.DOTALL)
 
 
-@patching.on_import("absl.app", protects="flags that absl ignores")
+@patch.on_import("absl.app", protects="flags that absl ignores")
 def _absl(module: ModuleType) -> None:
-    patching.intercept(module, "_run_main", _run_main, "argv")
+    patch.intercept(module, "_run_main", _run_main, "argv")
 
 
-def _run_main(call: patching.Call) -> Any:
+def _run_main(call: patch.Call) -> Any:
     if isinstance(argv := call["argv"], list):  # A parser of the script's own may return anything.
         flags = sys.modules["absl.flags"].FLAGS
         own = [

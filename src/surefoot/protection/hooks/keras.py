@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from surefoot.protection import destinations, disposal, failures, outage, patching, saving
+from surefoot.protection import destinations, disposal, failures, outage, patch, path_saver
 from surefoot.protection.hooks import flags
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, transaction
@@ -27,7 +27,7 @@ def _in_every_keras(*modules: str) -> list[str]:
     return [f"{root}.{module}" for root in _ROOTS for module in modules]
 
 
-def _save(call: patching.Call, *, makes_folders: bool = True) -> Any:
+def _save(call: patch.Call, *, makes_folders: bool = True) -> Any:
     text = destinations.local_text(destinations.respelt(call["filepath"])) or ""
     if text and call.is_given("overwrite") and not call["overwrite"]:
         with failures.as_save_error(text):
@@ -37,48 +37,46 @@ def _save(call: patching.Call, *, makes_folders: bool = True) -> Any:
     # Keras makes the folders for a whole model, unless it is in the `.keras` format.
     makes_folders &= not text.endswith(".keras")
     is_file = text.endswith(_OWN_FORMATS)
-    return saving.save(
+    return path_saver.save(
         call, "filepath", saver="Keras", is_file=is_file, makes_folders=makes_folders
     )
 
 
-def _save_weights(call: patching.Call) -> Any:
+def _save_weights(call: patch.Call) -> Any:
     text = destinations.local_text(call["filepath"]) or ""
     is_hdf5 = str(call["save_format"]).lower().strip() in ("h5", "hdf5", "keras")
     return _save(call, makes_folders=False) if is_hdf5 or text.endswith(_OWN_FORMATS) else call()
 
 
-@patching.on_import(
+@patch.on_import(
     "keras.saving.save",
     "keras.saving.legacy.save",
     *_in_every_keras("saving.saving_api"),
     protects="model.save",
 )
 def _models(module: ModuleType) -> None:
-    saving.protect_loader(module, "load_model", "filepath")
-    patching.intercept(module, "save_model", _save, "filepath")
+    path_saver.protect_loader(module, "load_model", "filepath")
+    patch.intercept(module, "save_model", _save, "filepath")
 
 
-@patching.on_import("keras.src.saving.saving_api", protects="model.save_weights")
+@patch.on_import("keras.src.saving.saving_api", protects="model.save_weights")
 def _weights(module: ModuleType) -> None:
-    saving.protect_loader(module, "load_weights", "filepath")
-    patching.intercept(module, "save_weights", _save_weights, "filepath")
+    path_saver.protect_loader(module, "load_weights", "filepath")
+    patch.intercept(module, "save_weights", _save_weights, "filepath")
 
 
-@patching.on_import(*_in_every_keras("engine.training"), protects="model.save_weights")
+@patch.on_import(*_in_every_keras("engine.training"), protects="model.save_weights")
 def _weights_of_keras_2(module: ModuleType) -> None:
-    saving.protect_loader(module.Model, "load_weights", "filepath")
-    patching.intercept(module.Model, "save_weights", _save_weights, "filepath")
+    path_saver.protect_loader(module.Model, "load_weights", "filepath")
+    patch.intercept(module.Model, "save_weights", _save_weights, "filepath")
 
 
-@patching.on_import(
-    *_in_every_keras("callbacks"), protects="early checks of ModelCheckpoint's path"
-)
+@patch.on_import(*_in_every_keras("callbacks"), protects="early checks of ModelCheckpoint's path")
 def _callbacks(module: ModuleType) -> None:
     if hasattr(module, "ModelCheckpoint") and module.ModelCheckpoint.__module__.startswith(
         module.__name__
     ):
-        patching.map_argument(module.ModelCheckpoint, "__init__", "filepath", _checked_template)
+        patch.map_argument(module.ModelCheckpoint, "__init__", "filepath", _checked_template)
 
 
 def _checked_template(path: Any) -> Any:
@@ -90,13 +88,13 @@ def _checked_template(path: Any) -> Any:
     return path
 
 
-@patching.on_import("keras.src.callbacks.backup_and_restore", protects="BackupAndRestore")
+@patch.on_import("keras.src.callbacks.backup_and_restore", protects="BackupAndRestore")
 def _backup(module: ModuleType) -> None:
     callback = module.BackupAndRestore
-    patching.map_argument(callback, "__init__", "backup_dir", flags.run_folder)
-    patching.intercept(callback, "on_train_begin", _restore_backup)
-    patching.intercept(callback, "on_train_end", _delete_backup)
-    patching.intercept(callback, "_save_model", _back_up)
+    patch.map_argument(callback, "__init__", "backup_dir", flags.run_folder)
+    patch.intercept(callback, "on_train_begin", _restore_backup)
+    patch.intercept(callback, "on_train_end", _delete_backup)
+    patch.intercept(callback, "_save_model", _back_up)
 
 
 @contextlib.contextmanager
@@ -115,7 +113,7 @@ def _current(path: str) -> str:
     return newest + ".deleted" if disposal.is_deleted(newest) else newest
 
 
-def _restore_backup(call: patching.Call) -> Any:
+def _restore_backup(call: patch.Call) -> Any:
     callback = call["self"]
     if not destinations.local_text(callback.backup_dir):
         return call()
@@ -125,7 +123,7 @@ def _restore_backup(call: patching.Call) -> Any:
         return call()
 
 
-def _back_up(call: patching.Call) -> Any:
+def _back_up(call: patch.Call) -> Any:
     """The weights and the epoch number are one set, or the number could run ahead."""
     callback, disk = call["self"], session.disk
     if not (text := destinations.local_text(callback.backup_dir)):
@@ -150,7 +148,7 @@ def _back_up(call: patching.Call) -> Any:
     return outage.outlast(folder, attempt, writing=True)
 
 
-def _delete_backup(call: patching.Call) -> Any:
+def _delete_backup(call: patch.Call) -> Any:
     callback = call["self"]
     text = destinations.local_text(callback.backup_dir)
     if not text or not callback.delete_checkpoint:

@@ -9,7 +9,7 @@ import _thread
 import errno
 import os
 
-from surefoot.protection.importing import Replacement
+from surefoot.protection.import_hook import Replacement
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -4,11 +4,11 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from surefoot.protection import calls, importing, patching, saving, sets
+from surefoot.protection import calls, import_hook, patch, path_saver, sets
 from surefoot.protection.stage import recovery
 
 
-@patching.on_import("safetensors", protects="safetensors' safe_open and load_file")
+@patch.on_import("safetensors", protects="safetensors' safe_open and load_file")
 def _package(module: ModuleType) -> None:
     """Its files have no checksums, so only a seal can check one. `load_file` calls `safe_open`."""
     original = module.safe_open
@@ -28,11 +28,11 @@ def _package(module: ModuleType) -> None:
             return isinstance(instance, original)
 
     checked = Checked("safe_open", (), {"__doc__": original.__doc__, "__wrapped__": original})
-    vars(module)["safe_open"] = importing.replacements[id(original)] = checked
+    vars(module)["safe_open"] = import_hook.replacements[id(original)] = checked
 
 
-@patching.on_import("safetensors.numpy", "safetensors.torch", protects="safetensors' save_file")
+@patch.on_import("safetensors.numpy", "safetensors.torch", protects="safetensors' save_file")
 def _files(module: ModuleType) -> None:
     own_error = sys.modules["safetensors"].SafetensorError
     traits = {"lone_file": True, "makes_folders": False, "fails_as": own_error}
-    saving.protect_saver(module, "save_file", "filename", saver="safetensors", **traits)
+    path_saver.protect_saver(module, "save_file", "filename", saver="safetensors", **traits)

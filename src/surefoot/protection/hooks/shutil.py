@@ -6,20 +6,20 @@ import contextlib
 import os
 from typing import Any
 
-from surefoot.protection import destinations, disposal, patching
+from surefoot.protection import destinations, disposal, patch
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, transaction
 from surefoot.runtime.wording import quoted
 from surefoot.storage import local, retry
 
 
-def copyfile(call: patching.Call) -> Any:
+def copyfile(call: patch.Call) -> Any:
     text = destinations.local_text(call["src"]) if transaction.waiting() else None
     waiting = text and recovery.staged_version(destinations.absolute(text))
     return call(src=waiting) if waiting else call()
 
 
-def rmtree(call: patching.Call) -> Any:
+def rmtree(call: patch.Call) -> Any:
     """The real `rmtree` has the last word, so whatever remains is reported as it always was."""
     disk, text = session.disk, destinations.local_text(call["path"])
     if text is None or call["dir_fd"] is not None or not _is_real_folder(folder := _whole(text)):

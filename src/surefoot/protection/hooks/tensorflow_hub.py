@@ -10,7 +10,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from surefoot.protection import destinations, disposal, failures, patching
+from surefoot.protection import destinations, disposal, failures, patch
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, transaction
 from surefoot.runtime.wording import quoted
@@ -22,13 +22,13 @@ _MAX_READ = 64 << 20
 _resolved: set[str] = set()
 
 
-@patching.on_import(_MODULE, protects="TF-Hub's cache")
+@patch.on_import(_MODULE, protects="TF-Hub's cache")
 def _resolver(module: ModuleType) -> None:
-    patching.intercept(module, "_wait_for_lock_to_disappear", _wait, "lock_file")
-    patching.intercept(module, "atomic_download", _download, "download_fn", "module_dir")
+    patch.intercept(module, "_wait_for_lock_to_disappear", _wait, "lock_file")
+    patch.intercept(module, "atomic_download", _download, "download_fn", "module_dir")
 
 
-def _download(call: patching.Call) -> Any:
+def _download(call: patch.Call) -> Any:
     if not (text := destinations.local_text(call["module_dir"])):
         return call()
     entry, sizes = destinations.absolute(text), {}
@@ -136,7 +136,7 @@ def _clear(entry: str) -> None:
     session.report.averted(f"Fetched the half-emptied cache entry {quoted(entry)} again.")
 
 
-def _wait(call: patching.Call) -> Any:
+def _wait(call: patch.Call) -> Any:
     """The hub waits ten minutes or more to find out what this host can tell at once."""
     if not (text := destinations.local_text(call["lock_file"])):
         return call()

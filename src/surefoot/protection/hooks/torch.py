@@ -11,47 +11,47 @@ from types import ModuleType
 from typing import Any
 
 from surefoot.errors import DamagedError, SurefootError
-from surefoot.protection import calls, destinations, failures, patching, saving, sets
+from surefoot.protection import calls, destinations, failures, patch, path_saver, sets
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery
-from surefoot.storage import Store, files, opened
+from surefoot.storage import Store, file_kinds, open_file
 
 _ZIP = b"PK\3\4"
 _protect_saver = functools.partial(
-    saving.protect_saver, lone_file=True, makes_folders=False, fails_as=RuntimeError
+    path_saver.protect_saver, lone_file=True, makes_folders=False, fails_as=RuntimeError
 )
 
 
-@patching.on_import("torch.serialization", protects="torch.save")
+@patch.on_import("torch.serialization", protects="torch.save")
 def _serialization(module: ModuleType) -> None:
-    patching.intercept(module, "load", _load, "f")
+    patch.intercept(module, "load", _load, "f")
     _protect_saver(module, "save", "f", saver="torch.save", accepts_file=True)
 
 
-@patching.on_import("torch.jit._serialization", protects="torch.jit.save")
+@patch.on_import("torch.jit._serialization", protects="torch.jit.save")
 def _script_files(module: ModuleType) -> None:
-    patching.intercept(module, "load", _load, "f")
+    patch.intercept(module, "load", _load, "f")
     _protect_saver(module, "save", "f", saver="TorchScript")
 
 
-@patching.on_import("torch.jit._script", protects="ScriptModule.save")
+@patch.on_import("torch.jit._script", protects="ScriptModule.save")
 def _script_modules(module: ModuleType) -> None:
     for cls in (module.ScriptModule, module.RecursiveScriptModule):
         if "save" in vars(cls):  # With PYTORCH_JIT=0 both are empty.
             _protect_saver(cls, "save", "f", saver="TorchScript")
 
 
-@patching.on_import("torch.export", protects="torch.export.save")
+@patch.on_import("torch.export", protects="torch.export.save")
 def _export(module: ModuleType) -> None:
-    patching.intercept(module, "load", _load, "f")
+    patch.intercept(module, "load", _load, "f")
     _protect_saver(module, "save", "f", saver="torch.export")
 
 
-def _load(call: patching.Call) -> Any:
+def _load(call: patch.Call) -> Any:
     return calls.load(call["f"], lambda: _load_checked(call))
 
 
-def _load_checked(call: patching.Call) -> Any:
+def _load_checked(call: patch.Call) -> Any:
     """PyTorch ignores its zip's checksums. All other faults it finds itself, in obscure words."""
     source = recovery.readable(call["f"])
     stream = getattr(source, "base_stream", source)  # DCP lends a part of its shard.
@@ -77,12 +77,12 @@ def _as_store(source: Any) -> Iterator[Store | None]:
     with contextlib.ExitStack() as stack:
         store = None
         with contextlib.suppress(OSError, ValueError):
-            if (text := destinations.local_text(source)) and not files.is_special(text):
+            if (text := destinations.local_text(source)) and not file_kinds.is_special(text):
                 source = stack.enter_context(open(text, "rb"))
             if _can_be_read_twice(source):
                 name = getattr(source, "name", None)
                 name = name if isinstance(name, str) else f"<{type(source).__name__}>"
-                store = stack.enter_context(opened.as_store(source, name))
+                store = stack.enter_context(open_file.as_store(source, name))
         yield store
 
 
@@ -121,16 +121,16 @@ def _explanation(source: Any) -> DamagedError | None:
     name = getattr(source, "name", None) if hasattr(source, "read") else source
     if not (text := destinations.local_text(name)):
         return None
-    from surefoot.formats import foreign, impostors
+    from surefoot.formats import foreign, unclaimed
     from surefoot.formats.base import Reference
     from surefoot.formats.pytorch import TORCH
 
     with contextlib.suppress(OSError, SurefootError):
         folder, name = os.path.split(destinations.absolute(text))
         store = session.disk.child(folder)
-        if (info := store.stat(name)).is_folder or files.is_special(text):
+        if (info := store.stat(name)).is_folder or file_kinds.is_special(text):
             return None
-        if damage := impostors.evident_damage(sample := foreign.sample_of(store, name, info.size)):
+        if damage := unclaimed.evident_damage(sample := foreign.sample_of(store, name, info.size)):
             return damage
         try:
             if sample.head.startswith(_ZIP) or TORCH.claims(sample):

@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import Any
 
 from surefoot.errors import SurefootError
-from surefoot.protection import calls, failures, patching, sets
+from surefoot.protection import calls, failures, patch, sets
 from surefoot.storage import outages
 
 _PACKAGE = "torch.distributed.checkpoint"
@@ -14,17 +14,17 @@ _FILES = ("*.distcp", "*.metadata", "*.metadata.tmp")
 _RANKS = ("process_group", "no_dist")
 
 
-@patching.on_import(f"{_PACKAGE}.state_dict_saver", protects=f"{_PACKAGE}.save")
+@patch.on_import(f"{_PACKAGE}.state_dict_saver", protects=f"{_PACKAGE}.save")
 def _saver(module: ModuleType) -> None:
-    patching.intercept(module, "_save_state_dict", _save, "storage_writer", *_RANKS)
+    patch.intercept(module, "_save_state_dict", _save, "storage_writer", *_RANKS)
 
 
-@patching.on_import(f"{_PACKAGE}.state_dict_loader", protects=f"{_PACKAGE}.load")
+@patch.on_import(f"{_PACKAGE}.state_dict_loader", protects=f"{_PACKAGE}.load")
 def _loader(module: ModuleType) -> None:
-    patching.intercept(module, "_load_state_dict", _load, "storage_reader", *_RANKS)
+    patch.intercept(module, "_load_state_dict", _load, "storage_reader", *_RANKS)
 
 
-@patching.on_import(f"{_PACKAGE}.filesystem", protects=f"{_PACKAGE} during an outage")
+@patch.on_import(f"{_PACKAGE}.filesystem", protects=f"{_PACKAGE} during an outage")
 def _filesystem(module: ModuleType) -> None:
     validate = module.FileSystem.validate_checkpoint_id
 
@@ -46,7 +46,7 @@ def _folder(storage: Any, method: str) -> Any:
     return storage.path if is_stock else None
 
 
-def _workers(call: patching.Call) -> sets.Workers:
+def _workers(call: patch.Call) -> sets.Workers:
     return sets.ALONE if call["no_dist"] else sets.torch_workers(group=call["process_group"])
 
 
@@ -60,7 +60,7 @@ def _as_its_own(error: SurefootError, step: str) -> BaseException:
     return failures.also(error, _own_error()(step, {0: (error, None)}))
 
 
-def _save(call: patching.Call) -> Any:
+def _save(call: patch.Call) -> Any:
     writer = call["storage_writer"]
     if not (folder := _folder(writer, "write_data")):
         return call()
@@ -97,7 +97,7 @@ def _save(call: patching.Call) -> Any:
         raise _as_its_own(error, "write") from error.__cause__
 
 
-def _load(call: patching.Call) -> Any:
+def _load(call: patch.Call) -> Any:
     reader = call["storage_reader"]
     if not (folder := _folder(reader, "read_data")):
         return call()

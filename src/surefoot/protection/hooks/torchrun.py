@@ -6,14 +6,14 @@ import threading
 from types import ModuleType
 from typing import Any
 
-from surefoot.protection import launcher, patching
+from surefoot.protection import launcher, patch
 
 
-@patching.on_import("torch.distributed.elastic.multiprocessing.api", protects="SIGUSR1 to torchrun")
+@patch.on_import("torch.distributed.elastic.multiprocessing.api", protects="SIGUSR1 to torchrun")
 def _api(module: ModuleType) -> None:
     pass_on = module._terminate_process_handler
 
-    def start(call: patching.Call) -> Any:
+    def start(call: patch.Call) -> Any:
         is_main = threading.current_thread() is threading.main_thread()
         if (
             sys.platform != "win32"
@@ -23,14 +23,14 @@ def _api(module: ModuleType) -> None:
             signal.signal(signal.SIGUSR1, pass_on)
         return call()
 
-    patching.intercept(module.PContext, "start", start)
+    patch.intercept(module.PContext, "start", start)
 
 
-@patching.on_import("torch.distributed.launcher.api", protects="SIGUSR1 to torchrun")
+@patch.on_import("torch.distributed.launcher.api", protects="SIGUSR1 to torchrun")
 def _launcher(module: ModuleType) -> None:
     signalled = module.SignalException
 
-    def launch(call: patching.Call) -> Any:
+    def launch(call: patch.Call) -> Any:
         """A batch script tells the warning of a time limit from a failure by the exit status."""
         try:
             return call()
@@ -39,4 +39,4 @@ def _launcher(module: ModuleType) -> None:
                 raise
             sys.exit(launcher.die_of(error.sigval))
 
-    patching.intercept(module, "launch_agent", launch)
+    patch.intercept(module, "launch_agent", launch)

@@ -4,16 +4,16 @@ import os
 from types import ModuleType
 from typing import Any
 
-from surefoot.protection import destinations, patching, saving
+from surefoot.protection import destinations, patch, path_saver
 
 
-@patching.on_import("xgboost.core", protects="XGBoost's save_model")
+@patch.on_import("xgboost.core", protects="XGBoost's save_model")
 def _booster(module: ModuleType) -> None:
-    saving.protect_loader(module.Booster, "load_model", "fname")
+    path_saver.protect_loader(module.Booster, "load_model", "fname")
     traits = {"lone_file": True, "makes_folders": False, "fails_as": module.XGBoostError}
-    saving.protect_saver(module.Booster, "save_model", "fname", saver="XGBoost", **traits)
+    path_saver.protect_saver(module.Booster, "save_model", "fname", saver="XGBoost", **traits)
     for method in ("load_model", "save_model"):
-        patching.map_argument(module.Booster, method, "fname", _expanded)
+        patch.map_argument(module.Booster, method, "fname", _expanded)
 
 
 def _expanded(path: Any) -> Any:

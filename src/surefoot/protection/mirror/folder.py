@@ -10,7 +10,7 @@ from surefoot.protection.mirror import records
 from surefoot.protection.mirror.records import BASE, Base
 from surefoot.protection.mirror.trees import Tree
 from surefoot.protection.stage import recovery
-from surefoot.storage import local, locks, pinning, retry, staging
+from surefoot.storage import local, locks, pinned_files, retry, staging
 
 
 class Folder:
@@ -20,7 +20,7 @@ class Folder:
         self.place: tuple[str, ...] = ()  # the mirror's path and mount point, if it is on a disk
         # What vanished with the record, or between runs. The mirror deletes none of it.
         self.spared: set[str] = set()
-        self._base_file: pinning.Stamp | None = None
+        self._base_file: pinned_files.Stamp | None = None
 
     def turn(self) -> contextlib.AbstractContextManager[None]:
         """Ranks that each ask for the mirror take turns, and find the others' copying done."""
@@ -45,8 +45,8 @@ class Folder:
         """The files that have not been seen to be the mirror's version."""
         return {name for name, found in tree.files.items() if self.base.stamps.get(name) != found}
 
-    def _find_base(self) -> pinning.Stamp | None:
-        if not (found := pinning.stamp(self.store, BASE)) and self._base_file:
+    def _find_base(self) -> pinned_files.Stamp | None:
+        if not (found := pinned_files.stamp(self.store, BASE)) and self._base_file:
             self.spared |= self.base.files.keys()
         return found
 
@@ -64,5 +64,5 @@ class Folder:
             except OSError as error:
                 if not retry.is_full(error):  # A full disk needs its mirror all the more.
                     raise
-            self._base_file = pinning.stamp(store, BASE)
+            self._base_file = pinned_files.stamp(store, BASE)
         self.base = base

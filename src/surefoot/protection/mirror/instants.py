@@ -13,8 +13,8 @@ from collections.abc import Callable
 from surefoot.protection.mirror import trees
 from surefoot.protection.mirror.folder import Folder
 from surefoot.protection.mirror.trees import Kind, Tree
-from surefoot.storage import pinning
-from surefoot.storage.pinning import ChangedError, Pins
+from surefoot.storage import pinned_files
+from surefoot.storage.pinned_files import ChangedError, Pins
 
 WAIT_SECONDS = 60.0  # for an instant between saves
 _TRIES = 8  # A file that changes during each of so many looks in a row is no part of a save.
@@ -36,7 +36,7 @@ class Instants:
         self.volatile: set[str] = set()  # files that were written into while they were pinned
 
     def _open_files(self, *, is_last: bool = False) -> dict[str, bool]:
-        return pinning.being_written(self._folder.store, but_by=self._owner if is_last else 0)
+        return pinned_files.being_written(self._folder.store, but_by=self._owner if is_last else 0)
 
     def is_log(self, name: str) -> bool:
         return name in self.streams or trees.kind(name) == Kind.LOG

@@ -13,7 +13,7 @@ from surefoot.codec.seal import SEAL
 from surefoot.codec.wire import MalformedError, NewerFormatError
 from surefoot.protection.disposal import ASIDE, SPARED
 from surefoot.storage import staging
-from surefoot.storage.pinning import ChangedError, Stamp
+from surefoot.storage.pinned_files import ChangedError, Stamp
 
 RECORDS = ".surefoot-mirror"  # a folder in the mirror
 BASE = ".surefoot-mirrored"  # a file in the local folder

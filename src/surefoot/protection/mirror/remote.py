@@ -24,7 +24,7 @@ from surefoot.protection.mirror import records, trees
 from surefoot.protection.mirror.records import FOUND, INCOMING, OWN, RECORDS, Entry, Record, Version
 from surefoot.runtime import threads
 from surefoot.runtime.wording import quoted
-from surefoot.storage import Store, find, pinning, read_bytes, write_bytes
+from surefoot.storage import Store, find, pinned_files, read_bytes, write_bytes
 from surefoot.storage.local import LocalStore
 
 _RECORD = re.compile(r"([0-9]{8,18})\.json")
@@ -128,7 +128,7 @@ class Remote:
 
     def version_at(self, name: str, entry: Entry | None = None) -> Version | None:
         """None unless a file is there. One that has not changed since `entry` is not read."""
-        found = pinning.stamp(self.store, name)
+        found = pinned_files.stamp(self.store, name)
         if not found or found.is_folder or found.link:
             return None
         if entry and (found.size, found.modified) == (entry.version.size, entry.seen):
@@ -137,7 +137,7 @@ class Remote:
             return records.version_of(mirrored.chunks(self.store, name))
         return None
 
-    def send(self, plan: Record, names: list[str], pins: pinning.Pins) -> None:
+    def send(self, plan: Record, names: list[str], pins: pinned_files.Pins) -> None:
         """Makes `plan` the mirror's record. `names` are its files that the mirror lacks."""
         store, files = self.store, dict(plan.files)
         # An object appears whole, and moving one takes a further copy.
@@ -148,10 +148,10 @@ class Remote:
         def upload(name: str) -> None:
             entry, path = files[name], f"{INCOMING}/{staged[name]}" if name in staged else name
             with store.create(path, entry.version.size) as sink:
-                pinning.dress(store, path, entry.mode and entry.mode | 0o600)
+                pinned_files.dress(store, path, entry.mode and entry.mode | 0o600)
                 for part in records.checked(pins.chunks(name), entry.version):
                     sink.write(part)
-            pinning.dress(store, path, None, entry.modified)
+            pinned_files.dress(store, path, None, entry.modified)
 
         self.commit(self.record._replace(writer=self.run, outgoing=direct))
         try:
@@ -193,7 +193,7 @@ class Remote:
                     changes.put(hidden, name, is_proved=is_ours)
                     files[name] = files[name]._replace(seen=store.stat(name).modified)
             for name in trees.in_order(record.outgoing.keys() - record.staged.keys()):
-                found = not changes.in_the_way(name) and pinning.stamp(store, name)
+                found = not changes.in_the_way(name) and pinned_files.stamp(store, name)
                 if found and not found.is_folder:
                     changes.remove(name, is_proved=is_proved(name))
         for name in arrived:

@@ -19,11 +19,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from surefoot.errors import PathError, SurefootError
-from surefoot.protection.mirror import restoring
-from surefoot.protection.mirror.copying import Copier
+from surefoot.protection.mirror import restore
 from surefoot.protection.mirror.folder import Folder
 from surefoot.protection.mirror.records import INCOMING
 from surefoot.protection.mirror.remote import OvertakenError, Remote
+from surefoot.protection.mirror.uploader import Copier
 from surefoot.runtime import threads
 from surefoot.runtime.logging import log
 from surefoot.runtime.wording import byte_size, cause, counted, quoted, remedy, some
@@ -132,7 +132,7 @@ class _Service:
     def run(self) -> None:
         try:
             folder, mirror = self._waiter.run(self._open)
-            self._in_turn(folder, lambda: restoring.restore(folder, mirror))
+            self._in_turn(folder, lambda: restore.restore(folder, mirror))
             copier = Copier(folder, mirror, self._owner["pid"])
         except (OSError, SurefootError) as error:
             return self._refuse(error)

@@ -19,9 +19,9 @@ from surefoot.formats.files import IMPOSTOR
 from surefoot.protection.disposal import ASIDE, TOMBSTONE
 from surefoot.protection.hooks.open import SUFFIXES
 from surefoot.protection.mirror import records
-from surefoot.storage import Store, patterns, pinning, read_bytes, staging
+from surefoot.storage import Store, patterns, pinned_files, read_bytes, staging
 from surefoot.storage.local import LocalStore
-from surefoot.storage.pinning import Stamp
+from surefoot.storage.pinned_files import Stamp
 
 _LARGEST_TEXT = 64 << 20
 _SHARD = re.compile(r"\.(index|meta|distcp|data-[0-9]{5}-of-[0-9]{5})$")
@@ -71,7 +71,7 @@ class Tree:
 
     def _look(self, folder: str) -> None:
         try:
-            listing = pinning.stamps(self._store, folder)
+            listing = pinned_files.stamps(self._store, folder)
         except PermissionError:
             if not folder:
                 raise
@@ -126,7 +126,9 @@ class Tree:
         link = posixpath.normpath(link.replace(os.sep, "/"))
         if records.is_safe_link(name, link):
             self.files[name] = found._replace(link=link)
-        elif (file := pinning.stamp(self._store, name, follow=True)) and stat.S_ISREG(file.mode):
+        elif (file := pinned_files.stamp(self._store, name, follow=True)) and stat.S_ISREG(
+            file.mode
+        ):
             self.files[name] = file
         else:
             self.passed_over.append(name)

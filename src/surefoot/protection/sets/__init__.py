@@ -23,15 +23,7 @@ from surefoot.protection.sets.choose import (
     require_file,
     whole,
 )
-from surefoot.protection.sets.ranks import (
-    ALONE,
-    Workers,
-    all_have_come,
-    is_one_of_several,
-    torch_workers,
-)
-from surefoot.protection.sets.staged import save_staged
-from surefoot.protection.sets.upkeep import (
+from surefoot.protection.sets.edits import (
     accept,
     amending,
     is_only_begun,
@@ -41,6 +33,14 @@ from surefoot.protection.sets.upkeep import (
     sealed_names,
     settle,
 )
+from surefoot.protection.sets.ranks import (
+    ALONE,
+    Workers,
+    all_have_come,
+    is_one_of_several,
+    torch_workers,
+)
+from surefoot.protection.sets.staged import save_staged
 
 __all__ = [
     "ALONE",

@@ -25,7 +25,7 @@ from surefoot.protection.session import session
 from surefoot.protection.sets import verify
 from surefoot.runtime import threads
 from surefoot.runtime.wording import quoted
-from surefoot.storage import FileInfo, files, patterns, processes
+from surefoot.storage import FileInfo, file_kinds, patterns, processes
 from surefoot.storage.local import LocalStore, cannot_rename, is_leftover
 
 _CONTESTED = ".surefoot-contested"
@@ -122,7 +122,7 @@ def move_earlier(folder: LocalStore, previous: str, names: Iterable[str]) -> set
                 raise
             stay.add(name)
             with folder.replace(f"{previous}/{name}") as sink:
-                files.pour(folder.locate(name), sink.write)
+                file_kinds.pour(folder.locate(name), sink.write)
         moved.append(name)
     _flush_folders(folder, [f"{previous}/{name}" for name in moved])
     _flush_folders(folder, moved)
@@ -212,7 +212,7 @@ def _tidy(folder: LocalStore, committed: Unsealed | None) -> None:
     """Step 5. Only the save whose seal is here has superseded its earlier files."""
     if committed and folder.is_real_folder(committed.previous):
         for name in committed.before:  # A file that is written over in place keeps its mode.
-            files.copy_permissions(*map(folder.locate, (f"{committed.previous}/{name}", name)))
+            file_kinds.copy_permissions(*map(folder.locate, (f"{committed.previous}/{name}", name)))
         disposal.delete_own(folder.locate(committed.previous))
     _set_previous_aside(folder)
     for name in folder.names():

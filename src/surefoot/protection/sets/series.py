@@ -17,9 +17,9 @@ from surefoot.codec.seal import SEAL, UNSEALED
 from surefoot.errors import SurefootError
 from surefoot.protection import destinations, disposal, outage
 from surefoot.protection.session import session
-from surefoot.protection.sets import choose, upkeep
+from surefoot.protection.sets import choose, edits
 from surefoot.runtime.wording import quoted, some
-from surefoot.storage import FileInfo, files, patterns
+from surefoot.storage import FileInfo, file_kinds, patterns
 
 _GROWTH = 1.02  # A set holds a log of its run, so each is a little larger than the one before.
 
@@ -81,7 +81,7 @@ class Series:
         with _housekeeping():
             for folder in self._spared():
                 if self._is_outdone(folder):
-                    upkeep.prune(folder)
+                    edits.prune(folder)
                     self._shelf.delete_if_empty()
                 else:
                     self._announce(folder)
@@ -160,7 +160,7 @@ class Series:
         if twin := next((each for each in self._spared() if os.path.basename(each) == name), None):
             if not (self._is_outdone(twin) or choose.is_broken(twin, **self._need)):
                 return False  # It is as far on, and finite where this one is not.
-            upkeep.prune(twin)
+            edits.prune(twin)
         return True
 
     def _announce(self, folder: str) -> None:
@@ -194,7 +194,7 @@ class Series:
         """The saves that never finished, and then as many sets as this one would have pruned."""
         if not self._limit:
             return []
-        begun = [each for each in self._in_place() if upkeep.is_abandoned(each)]
+        begun = [each for each in self._in_place() if edits.is_abandoned(each)]
         whole = choose.whole(self._others(), **self._need)
         oldest = [each for each in whole[:-1] if self._at(each) not in self._best]
         count = max(0, len(whole) + 1 - self._limit)
@@ -205,7 +205,7 @@ class Series:
         for folder in folders:
             if lacking > 0:
                 lacking -= _size(folder)
-                upkeep.prune(folder)
+                edits.prune(folder)
                 session.report.warn(
                     f"The disk of {quoted(self._parent)} is nearly full, so what a save would "
                     "prune there is deleted before that save."
@@ -221,7 +221,7 @@ def _housekeeping() -> Iterator[None]:
 
 def _size(folder: str) -> int:
     found = patterns.matching(session.disk.child(folder), ["**"]).values()
-    return sum(info.size + -info.size % files.BLOCK for info in found)
+    return sum(info.size + -info.size % file_kinds.BLOCK for info in found)
 
 
 def _spoilt(folder: str, *, since: str) -> list[str]:

@@ -11,7 +11,7 @@ from surefoot.protection import disposal, failures
 from surefoot.protection.session import session
 from surefoot.protection.sets import begin
 from surefoot.protection.stage import recovery, transaction
-from surefoot.storage import files as file_tools
+from surefoot.storage import file_kinds as file_tools
 from surefoot.storage import patterns
 from surefoot.storage.staging import Stage
 

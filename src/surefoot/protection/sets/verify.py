@@ -10,7 +10,8 @@ from typing import Literal, NamedTuple, TypeVar
 
 from surefoot.codec.seal import SEAL, Seal, Unsealed
 from surefoot.errors import DamagedError, NotFoundError, PathError, SurefootError
-from surefoot.formats import FORMATS, folders, reading, sealed_files, seals
+from surefoot.formats import FORMATS, folders, sealed_files, seals
+from surefoot.formats import reader_support as reading
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.foreign import ForeignReader
 from surefoot.formats.huggingface import PRETRAINED, WEIGHTS_ONLY
@@ -19,7 +20,8 @@ from surefoot.protection.session import session
 from surefoot.protection.sets.ranks import Workers
 from surefoot.protection.stage import recovery, transaction
 from surefoot.runtime.wording import quoted, some
-from surefoot.storage import FileInfo, files, patterns, staging
+from surefoot.storage import FileInfo, patterns, staging
+from surefoot.storage import file_kinds as files
 from surefoot.storage.local import LocalStore
 
 T = TypeVar("T")

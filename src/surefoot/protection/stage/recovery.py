@@ -14,11 +14,11 @@ from surefoot.protection.session import session
 from surefoot.protection.stage import transaction
 from surefoot.runtime.wording import cause, quoted
 from surefoot.storage import drafts, local, retry, staging
-from surefoot.storage.explaining import unreadable
+from surefoot.storage.explanations import unreadable
 from surefoot.storage.staging import HeldError, Stage
 
 if TYPE_CHECKING:
-    from surefoot.codec.wholeness import Record
+    from surefoot.codec.whole_records import Record
 
 _FEW_NAMES = 1000
 
@@ -176,13 +176,13 @@ def staged_version(path: str, *, pin: bool = True) -> str | None:
 
 def first_record(path: str) -> Record:
     """A file that cannot be read is of no known format, so nothing is deleted for its sake."""
-    from surefoot.codec import wholeness
+    from surefoot.codec import whole_records
 
     try:
         with drafts.reading(path) as file:
-            return wholeness.first_record(file)
+            return whole_records.first_record(file)
     except OSError:
-        return wholeness.UNKNOWN
+        return whole_records.UNKNOWN
 
 
 def earlier_version(path: str) -> str | None:

@@ -23,7 +23,7 @@ from surefoot.protection.session import session
 from surefoot.protection.stage import room
 from surefoot.runtime import exit_status
 from surefoot.runtime.wording import cause, quoted
-from surefoot.storage import files, local, retry, staging
+from surefoot.storage import file_kinds, local, retry, staging
 from surefoot.storage.staging import HeldError, Stage
 
 T = TypeVar("T")
@@ -243,10 +243,10 @@ class Transaction:
 
     def _can_replace(self) -> bool:
         """Gives the new file the old one's permissions. A container may have mounted the old."""
-        if not files.copy_permissions(self.path, self.stage.staged(self.stage.subject)):
+        if not file_kinds.copy_permissions(self.path, self.stage.staged(self.stage.subject)):
             return False
         return not (
-            files.size_of(self.path) and local.SYSTEM.mount_of(self.path).point == self.path
+            file_kinds.size_of(self.path) and local.SYSTEM.mount_of(self.path).point == self.path
         )
 
 
@@ -337,7 +337,7 @@ def save(
             if saver and not is_inner:
                 session.report.saved(saver)
             return result
-    if not (measure and files.size_of(path) and room.fits_in_place(path, measure())):
+    if not (measure and file_kinds.size_of(path) and room.fits_in_place(path, measure())):
         raise full[0]  # Only this one is sure to have the library's own class.
     room.warn_in_place(path)
     with failures.as_save_error(path):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from surefoot.errors import SaveError, SurefootError
 from surefoot.run.mirror.backlog import Head
-from surefoot.run.mirror.copying import Copying
+from surefoot.run.mirror.catch_up import Copying
 from surefoot.run.mirror.folder import MirrorFolder
 from surefoot.runtime import exit_status, threads
 from surefoot.runtime.logging import log

@@ -7,7 +7,7 @@ import errno
 import re
 from collections.abc import Callable, Iterator
 
-from surefoot.catalog import collect, commit, mirrored, names
+from surefoot.catalog import collect, commit, mirror_record, names
 from surefoot.catalog.copy import Copier
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.retention import Keep
@@ -170,7 +170,7 @@ class MirrorFolder:
 
     def _refuse_bare_mount_point(self, store: Store, home: Store) -> None:
         """The system knows only the usual mount points, but an earlier run has seen this one."""
-        if not (found := mirrored.read(home)):
+        if not (found := mirror_record.read(home)):
             return
         file, (path, mount, _) = found
         if path == self.path and len(mount or "") > len(self.mount or "") and not store.list():

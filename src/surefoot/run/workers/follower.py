@@ -12,7 +12,7 @@ from surefoot.errors import SaveError, SurefootError
 from surefoot.formats import native
 from surefoot.formats.base import Reference
 from surefoot.run.checkpoint import Checkpoint
-from surefoot.run.workers import receipts, resuming
+from surefoot.run.workers import receipts, resume
 from surefoot.run.workers.collectives import from_json
 from surefoot.run.workers.team import IN_STEP, VERDICT, WITHDRAWN, Team, describe
 from surefoot.runtime.wording import cause, quoted
@@ -26,7 +26,7 @@ class Follower:
         self._team = team
 
     def resume(self, state: Any, given: Any, options: Options) -> tuple[Checkpoint, Any] | None:
-        return resuming.follow(self._team, state, given, options)
+        return resume.follow(self._team, state, given, options)
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:

@@ -17,8 +17,8 @@ from surefoot.errors import SaveError
 from surefoot.formats.base import Reference
 from surefoot.formats.native import Name
 from surefoot.run.checkpoint import Checkpoint
-from surefoot.run.saver import HopelessError, Saver
-from surefoot.run.workers import receipts, resuming
+from surefoot.run.committer import HopelessError, Saver
+from surefoot.run.workers import receipts, resume
 from surefoot.run.workers.collectives import to_json
 from surefoot.run.workers.team import IN_STEP, VERDICT, Found, Team, describe
 from surefoot.runtime import threads
@@ -39,9 +39,7 @@ class Leader(Saver):
         self._decided = False
 
     def resume(self, state: Any, given: Any, options: Options) -> tuple[Checkpoint, Any] | None:
-        return resuming.lead(
-            self._team, state, given, options, lambda use: self._resume(given, use)
-        )
+        return resume.lead(self._team, state, given, options, lambda use: self._resume(given, use))
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:

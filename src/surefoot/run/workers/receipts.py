@@ -10,10 +10,10 @@ from surefoot.codec.dtypes import TensorInfo
 from surefoot.codec.manifest import Shard, dump_json
 from surefoot.formats import native
 from surefoot.formats.native import Name
-from surefoot.run.saver import HopelessError
+from surefoot.run.committer import HopelessError
 from surefoot.run.workers.team import Team
 from surefoot.runtime.wording import quoted
-from surefoot.state import Captured, differences
+from surefoot.state import Captured, worker_differences
 from surefoot.state.workers import scope_of
 
 _SAME_STATE = (
@@ -24,8 +24,10 @@ _SAME_STATE = (
 def digests(captured: Captured) -> dict[str, Any]:
     """Worker 0 sends these with its call, so that each of the others sees where it differs."""
     assert captured.share
-    tensors = [differences.tensor_digest(captured.tensors[n]) for n in captured.share.compared]
-    return {"tree": differences.tree_digest(captured.tree), "tensors": tensors}
+    tensors = [
+        worker_differences.tensor_digest(captured.tensors[n]) for n in captured.share.compared
+    ]
+    return {"tree": worker_differences.tree_digest(captured.tree), "tensors": tensors}
 
 
 def write_share(team: Team, name: Name, captured: Captured, first: Any = None) -> dict[str, Any]:
@@ -40,14 +42,14 @@ def write_share(team: Team, name: Name, captured: Captured, first: Any = None) -
         own = digests(captured)
         compared = {key: tensors.pop(key) for key in captured.share.compared}
         unlike = [key for key, a, b in zip(compared, own["tensors"], first["tensors"]) if a != b]
-        tensors.update((differences.copy_name(key, rank), compared[key]) for key in unlike)
+        tensors.update((worker_differences.copy_name(key, rank), compared[key]) for key in unlike)
         tree = {} if own["tree"] == first["tree"] else {"tree": captured.tree}
     file = name.at(team.store, size).files[rank]
     [(shard, layout, checksums, nan)] = native.write_shards(team.store, [file], tensors)
     pieces = layout.pieces(rank, checksums)
     places = captured.share.slices
     # A copy that comes and goes must not look like a tensor that has just diverged.
-    wholes = {differences.copy_name(key, rank): key for key in unlike}
+    wholes = {worker_differences.copy_name(key, rank): key for key in unlike}
     wholes.update((key, whole) for key, (whole, _) in places.items())
     return {
         "shard": shard,
@@ -94,7 +96,7 @@ def add_up(team: Team, captured: Captured, receipts: list[Any]) -> commit.Writte
 
     trees = [receipt.get("tree", captured.tree) for receipt in receipts]
     unlike = {name for receipt in receipts for name in receipt["unlike"]}
-    tree = differences.recorded(trees, unlike, captured.share.buffers)
+    tree = worker_differences.recorded(trees, unlike, captured.share.buffers)
     # A new tree, since the next attempt needs this one as it is.
     tree = fill(tree) if captured.share.entries else tree
     nan = {name for receipt in receipts for name in receipt["nan"]}

@@ -55,7 +55,7 @@ class Resumable:
     """
 
     def __init__(self, loader: Any) -> None:
-        from surefoot.state.loaders.choosing import passes_for
+        from surefoot.state.loaders.loader_kinds import passes_for
 
         self._loader, self._passes = loader, passes_for(loader)
         self._position = _Position()

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from surefoot.codec.wire import UnknownFormatError
 from surefoot.errors import DamagedError, SurefootError
-from surefoot.protection import calls, destinations, disposal, failures, patching, saving
+from surefoot.protection import calls, destinations, disposal, failures, patch, path_saver
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, transaction
 from surefoot.runtime.wording import quoted
@@ -33,40 +33,40 @@ def in_trainer(module: str) -> tuple[str, str]:
     return f"lightning.pytorch.{module}", f"pytorch_lightning.{module}"
 
 
-@patching.on_import(*in_fabric("utilities.cloud_io"), protects="Lightning's checkpoints")
+@patch.on_import(*in_fabric("utilities.cloud_io"), protects="Lightning's checkpoints")
 def _cloud_io(module: ModuleType) -> None:
-    patching.intercept(module, "_atomic_save", _save, "checkpoint", "filepath")
-    patching.intercept(module, "_load", _load, "path_or_url")
+    patch.intercept(module, "_atomic_save", _save, "checkpoint", "filepath")
+    patch.intercept(module, "_load", _load, "path_or_url")
 
 
-@patching.on_import(*in_fabric("plugins.io.torch_io"), protects="Lightning's use of held files")
+@patch.on_import(*in_fabric("plugins.io.torch_io"), protects="Lightning's use of held files")
 def _torch_io(module: ModuleType) -> None:
-    patching.map_argument(module.TorchCheckpointIO, "load_checkpoint", "path", _readable)
-    patching.intercept(module.TorchCheckpointIO, "save_checkpoint", _save_with_folder, "path")
-    patching.intercept(module.TorchCheckpointIO, "remove_checkpoint", _remove, "path")
+    patch.map_argument(module.TorchCheckpointIO, "load_checkpoint", "path", _readable)
+    patch.intercept(module.TorchCheckpointIO, "save_checkpoint", _save_with_folder, "path")
+    patch.intercept(module.TorchCheckpointIO, "remove_checkpoint", _remove, "path")
 
 
-@patching.on_import(*in_trainer("plugins.io.async_plugin"), protects="AsyncCheckpointIO's pruning")
+@patch.on_import(*in_trainer("plugins.io.async_plugin"), protects="AsyncCheckpointIO's pruning")
 def _async_plugin(module: ModuleType) -> None:
-    patching.replace(module.AsyncCheckpointIO, "remove_checkpoint", _remove_after_saves)
+    patch.replace(module.AsyncCheckpointIO, "remove_checkpoint", _remove_after_saves)
 
 
-@patching.on_import(*in_trainer("callbacks.model_checkpoint"), protects="ModelCheckpoint")
+@patch.on_import(*in_trainer("callbacks.model_checkpoint"), protects="ModelCheckpoint")
 def _model_checkpoint(module: ModuleType) -> None:
     callback = module.ModelCheckpoint
-    patching.intercept(callback, "_find_last_checkpoints", _note_search, "trainer")
+    patch.intercept(callback, "_find_last_checkpoints", _note_search, "trainer")
     if hasattr(callback, "_link_checkpoint"):  # Releases before 2.1 make no links.
-        patching.intercept(callback, "_remove_checkpoint", _relink_first, "trainer", "filepath")
-        patching.intercept(callback, "_link_checkpoint", _link_on_rank_0, "filepath", "linkpath")
+        patch.intercept(callback, "_remove_checkpoint", _relink_first, "trainer", "filepath")
+        patch.intercept(callback, "_link_checkpoint", _link_on_rank_0, "filepath", "linkpath")
         callback._link_checkpoint = staticmethod(callback._link_checkpoint)
 
 
-@patching.on_import(
+@patch.on_import(
     *in_trainer("trainer.connectors.checkpoint_connector"), protects='ckpt_path="last"'
 )
 def _connector(module: ModuleType) -> None:
-    patching.intercept(module._CheckpointConnector, "resume_start", _resume, "checkpoint_path")
-    patching.intercept(module._CheckpointConnector, "_select_ckpt_path", _forget_search)
+    patch.intercept(module._CheckpointConnector, "resume_start", _resume, "checkpoint_path")
+    patch.intercept(module._CheckpointConnector, "_select_ckpt_path", _forget_search)
 
 
 def model_checkpoints(trainer: Any) -> list[Any]:
@@ -79,7 +79,7 @@ def local_path(path: object) -> str | None:
     return destinations.absolute(os.path.expanduser(text)) if text and "::" not in text else None
 
 
-def _save_with_folder(call: patching.Call) -> Any:
+def _save_with_folder(call: patch.Call) -> Any:
     if not (path := local_path(call["path"])):
         return call()
 
@@ -92,7 +92,7 @@ def _save_with_folder(call: patching.Call) -> Any:
     return calls.save(path, attempt, lambda other: call(path=other))
 
 
-def _save(call: patching.Call) -> Any:
+def _save(call: patch.Call) -> Any:
     """Lightning's own way leads through the temporary folder, and swallows a refusal."""
     if not (path := local_path(call["filepath"])):
         return call()
@@ -110,11 +110,11 @@ def _save(call: patching.Call) -> Any:
             write(stage.staged(stage.subject))
         session.report.saved("Lightning")
     else:
-        writer = patching.Call(write, inspect.signature(write).bind(path))
-        saving.save(writer, "path", saver="Lightning", lone_file=True)
+        writer = patch.Call(write, inspect.signature(write).bind(path))
+        path_saver.save(writer, "path", saver="Lightning", lone_file=True)
 
 
-def _remove(call: patching.Call) -> Any:
+def _remove(call: patch.Call) -> Any:
     disk, path = session.disk, local_path(call["path"])
     if not path or disk.is_link(path) or disk.is_folder(path):
         return call()
@@ -151,7 +151,7 @@ def _link(checkpoint: str, link: str) -> None:
             session.disk.rename(new, link, flush=True)
 
 
-def _link_on_rank_0(call: patching.Call) -> Any:
+def _link_on_rank_0(call: patch.Call) -> Any:
     trainer, checkpoint, link = (
         call["trainer"],
         local_path(call["filepath"]),
@@ -165,7 +165,7 @@ def _link_on_rank_0(call: patching.Call) -> Any:
     return trainer.strategy.barrier()
 
 
-def _relink_first(call: patching.Call) -> Any:
+def _relink_first(call: patch.Call) -> Any:
     """ModelCheckpoint deletes what `last.ckpt` leads to, and only then moves the link on."""
     callback, doomed = call["self"], local_path(call["filepath"])
     link, newest = local_path(callback.last_model_path), local_path(callback._last_checkpoint_saved)
@@ -181,7 +181,7 @@ def _readable(path: Any) -> Any:
     return found if whole and (found := recovery.readable(whole)) != whole else path
 
 
-def _load(call: patching.Call) -> Any:
+def _load(call: patch.Call) -> Any:
     """Protected `torch.load` finds the damage, and this adds the way out."""
     given = _readable(call["path_or_url"])
     try:
@@ -200,7 +200,7 @@ def _load(call: patching.Call) -> Any:
 
 def _verify(path: str) -> None:
     """Raises `DamagedError` or `UnknownFormatError`."""
-    from surefoot.catalog.locating import resolve
+    from surefoot.catalog.lookup import resolve
     from surefoot.formats.base import Reference
 
     with recovery.as_path_error(path, unless_refused=True):
@@ -240,7 +240,7 @@ def newest_good(entries: list[Entry]) -> tuple[str | None, list[DamagedError]]:
     return found and found[0], list(damaged.values())
 
 
-def _note_search(call: patching.Call) -> Any:
+def _note_search(call: patch.Call) -> Any:
     setattr(call["trainer"], _WANTS_LAST, True)
     if not (folder := local_path(call["self"].dirpath)):
         return call()
@@ -253,13 +253,13 @@ def _note_search(call: patching.Call) -> Any:
     return calls.load(folder, search)
 
 
-def _forget_search(call: patching.Call) -> Any:
+def _forget_search(call: patch.Call) -> Any:
     """An earlier call may have failed before it resumed, and this one may name its checkpoint."""
     vars(call["self"].trainer).pop(_WANTS_LAST, None)
     return call()
 
 
-def _resume(call: patching.Call) -> Any:
+def _resume(call: patch.Call) -> Any:
     """Lightning picks "last" before the ranks have met. Here they have, so rank 0 can decide."""
     trainer = call["self"].trainer
     if not vars(trainer).pop(_WANTS_LAST, False):

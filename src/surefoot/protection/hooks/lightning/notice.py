@@ -15,9 +15,9 @@ import sys
 from types import ModuleType
 from typing import Any, NoReturn
 
-from surefoot.protection import notice, patching, sets
+from surefoot.protection import notice, patch, sets
 from surefoot.protection.hooks.lightning.checkpoints import in_trainer, model_checkpoints
-from surefoot.protection.patching import Call
+from surefoot.protection.patch import Call
 from surefoot.runtime.wording import quoted
 
 _PROTECTS = "Lightning's save on notice"
@@ -32,17 +32,17 @@ class _Fit:
 _fit: contextvars.ContextVar[_Fit | None] = contextvars.ContextVar("fit", default=None)
 
 
-@patching.on_import(*in_trainer("trainer.trainer"), protects=_PROTECTS)
+@patch.on_import(*in_trainer("trainer.trainer"), protects=_PROTECTS)
 def _trainer(module: ModuleType) -> None:
-    patching.intercept(module._TrainingEpochLoop, "on_advance_end", _end_batch)
-    patching.intercept(module._FitLoop, "on_advance_end", _end_epoch)
-    patching.intercept(module._EvaluationLoop, "_evaluation_step", _end_validation_batch)
-    patching.intercept(module.Trainer, "_run_stage", _run_stage)
+    patch.intercept(module._TrainingEpochLoop, "on_advance_end", _end_batch)
+    patch.intercept(module._FitLoop, "on_advance_end", _end_epoch)
+    patch.intercept(module._EvaluationLoop, "_evaluation_step", _end_validation_batch)
+    patch.intercept(module.Trainer, "_run_stage", _run_stage)
 
 
-@patching.on_import(*in_trainer("strategies.launchers.multiprocessing"), protects=_PROTECTS)
+@patch.on_import(*in_trainer("strategies.launchers.multiprocessing"), protects=_PROTECTS)
 def _launchers(module: ModuleType) -> None:
-    patching.intercept(module._MultiProcessingLauncher, "launch", _launch, "trainer")
+    patch.intercept(module._MultiProcessingLauncher, "launch", _launch, "trainer")
 
 
 def _saves(trainer: Any) -> bool:

@@ -10,10 +10,10 @@ from types import ModuleType
 from typing import Any
 
 from surefoot.errors import DamagedError, PathError, SurefootError
-from surefoot.protection import calls, launcher, patching, resume, sets
+from surefoot.protection import calls, launcher, patch, resume, sets
 from surefoot.protection.hooks.lightning import checkpoints
 from surefoot.protection.hooks.lightning.checkpoints import in_fabric, in_trainer, local_path
-from surefoot.protection.patching import Call
+from surefoot.protection.patch import Call
 from surefoot.protection.session import session
 from surefoot.runtime.wording import quoted
 from surefoot.storage.protocol import FileInfo
@@ -26,26 +26,26 @@ _IS_GIVEN = "_surefoot_is_given"  # of a Trainer about to fit: whether it was gi
 _RESUMED = "_surefoot_resumed"  # of a Trainer: the checkpoint that was found for it
 
 
-@patching.on_import(*in_trainer("trainer.trainer"), protects=_PROTECTS)
+@patch.on_import(*in_trainer("trainer.trainer"), protects=_PROTECTS)
 def _trainer(module: ModuleType) -> None:
-    patching.intercept(module._CheckpointConnector, "resume_start", _resume, "checkpoint_path")
-    patching.intercept(module.Trainer, "fit", _fit, "ckpt_path")
+    patch.intercept(module._CheckpointConnector, "resume_start", _resume, "checkpoint_path")
+    patch.intercept(module.Trainer, "fit", _fit, "ckpt_path")
 
 
-@patching.on_import(*in_trainer("callbacks.model_checkpoint"), protects=_PROTECTS)
+@patch.on_import(*in_trainer("callbacks.model_checkpoint"), protects=_PROTECTS)
 def _model_checkpoint(module: ModuleType) -> None:
     if hasattr(module.ModelCheckpoint, "_should_remove_checkpoint"):
-        patching.intercept(module.ModelCheckpoint, "_should_remove_checkpoint", _prune, "trainer")
+        patch.intercept(module.ModelCheckpoint, "_should_remove_checkpoint", _prune, "trainer")
 
 
-@patching.on_import(*in_trainer("loggers.tensorboard"), protects=_PROTECTS)
+@patch.on_import(*in_trainer("loggers.tensorboard"), protects=_PROTECTS)
 def _tensorboard(module: ModuleType) -> None:
-    patching.intercept(module.TensorBoardLogger, "_get_next_version", _note_numbering)
+    patch.intercept(module.TensorBoardLogger, "_get_next_version", _note_numbering)
 
 
-@patching.on_import(*in_fabric("loggers.csv_logs"), protects=_PROTECTS)
+@patch.on_import(*in_fabric("loggers.csv_logs"), protects=_PROTECTS)
 def _csv_logs(module: ModuleType) -> None:
-    patching.intercept(module.CSVLogger, "_get_next_version", _note_numbering)
+    patch.intercept(module.CSVLogger, "_get_next_version", _note_numbering)
 
 
 def _note_numbering(call: Call) -> Any:

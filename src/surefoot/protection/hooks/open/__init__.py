@@ -12,7 +12,7 @@ import io
 import os
 import sys
 
-from surefoot.protection.importing import Replacement
+from surefoot.protection.import_hook import Replacement
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class _Open(Replacement):
 
     def _load(self) -> Callable[..., Any] | None:
         try:
-            from surefoot.protection.hooks.open.routing import route
+            from surefoot.protection.hooks.open.router import route
         except (ImportError, AttributeError):
             # Python is finalizing, or a module of the script's hides one of the standard library.
             return None

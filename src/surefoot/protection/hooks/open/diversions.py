@@ -14,10 +14,10 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from surefoot.protection import destinations, importing
+from surefoot.protection import destinations, import_hook
 from surefoot.protection.hooks import listing
 from surefoot.protection.hooks.open import diverted
-from surefoot.protection.importing import Replacement
+from surefoot.protection.import_hook import Replacement
 
 
 class Diversion(Protocol):
@@ -171,6 +171,6 @@ def _install() -> None:
             look = _Look(original, module.__name__)
             look.__name__ = look.__qualname__ = name
             setattr(module, name, look)
-    importing.replace_copies()
+    import_hook.replace_copies()
     if sys.platform != "win32":
         os.register_at_fork(before=reveal_this_threads, after_in_child=diverted.clear)

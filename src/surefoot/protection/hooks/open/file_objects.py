@@ -7,7 +7,7 @@ import errno
 import io
 from typing import Any
 
-from surefoot.protection import importing, patching
+from surefoot.protection import import_hook, patch
 from surefoot.storage import retry
 
 
@@ -123,4 +123,4 @@ def _drop_zip(original: Any, archive: Any) -> None:
     original(archive)
 
 
-importing.after("zipfile", lambda module: patching.replace(module.ZipFile, "__del__", _drop_zip))
+import_hook.after("zipfile", lambda module: patch.replace(module.ZipFile, "__del__", _drop_zip))

@@ -15,12 +15,12 @@ from types import ModuleType
 from typing import Any
 
 from surefoot.errors import SaveError, SurefootError
-from surefoot.protection import destinations, disposal, failures, outage, patching
+from surefoot.protection import destinations, disposal, failures, outage, patch
 from surefoot.protection.session import session
-from surefoot.protection.stage import recovery, renaming, transaction
+from surefoot.protection.stage import recovery, renames, transaction
 from surefoot.runtime.wording import cause, quoted, remedy
 from surefoot.storage import FileInfo, retry, staging
-from surefoot.storage.files import is_placeholder, is_special
+from surefoot.storage.file_kinds import is_placeholder, is_special
 
 _ERRORS = {
     errno.ENOENT: "NotFoundError",
@@ -38,7 +38,7 @@ _ERRORS = {
 }
 
 
-@patching.on_import("tensorflow.python.lib.io.file_io", protects="tf.io.gfile and the state file")
+@patch.on_import("tensorflow.python.lib.io.file_io", protects="tf.io.gfile and the state file")
 def _file_io(module: ModuleType) -> None:
     original = module._pywrap_file_io
     for name in vars(_FileSystem):
@@ -290,7 +290,7 @@ class _FileSystem:
                 raise _fail(errno.ENOENT)
             if disk.is_real_folder(old):
                 try:
-                    renaming.rename_folder(old, new)
+                    renames.rename_folder(old, new)
                 except OSError:
                     if not overwrite and _exists(new):  # Another process was quicker.
                         raise _fail(errno.EEXIST) from None
@@ -302,7 +302,7 @@ class _FileSystem:
                     disk.copy(staged, stage.staged(stage.subject))
                 self.DeleteFile(old)
             else:
-                renaming.rename(old, new)
+                renames.rename(old, new)
 
     @_raising_as_tensorflow
     def DeleteFile(self, path: Any) -> Any:

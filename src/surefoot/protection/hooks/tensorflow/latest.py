@@ -17,7 +17,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from surefoot.errors import DamagedError, NotFoundError, SurefootError
-from surefoot.protection import calls, destinations, disposal, outage, patching
+from surefoot.protection import calls, destinations, disposal, outage, patch
 from surefoot.protection.hooks import flags
 from surefoot.protection.hooks.tensorflow import gfile
 from surefoot.protection.session import session
@@ -34,16 +34,16 @@ _USUAL, _OTHER = transaction.STATE_FILES
 _SETTLING_SECONDS = 0.4  # for a writer that is replacing the state file, or pruning
 
 
-@patching.on_import(_MODULE, protects="the `checkpoint` state file and CheckpointManager")
+@patch.on_import(_MODULE, protects="the `checkpoint` state file and CheckpointManager")
 def _management(module: ModuleType) -> None:
-    patching.intercept(module, "_GetCheckpointFilename", _state_path)
-    patching.intercept(module, "get_checkpoint_state", _read_state, "checkpoint_dir")
-    patching.intercept(module, "update_checkpoint_state_internal", _write_state, "save_dir")
-    patching.replace(module, "_delete_file_if_exists", _prune)
-    patching.map_argument(module.CheckpointManager, "__init__", "directory", flags.run_folder)
+    patch.intercept(module, "_GetCheckpointFilename", _state_path)
+    patch.intercept(module, "get_checkpoint_state", _read_state, "checkpoint_dir")
+    patch.intercept(module, "update_checkpoint_state_internal", _write_state, "save_dir")
+    patch.replace(module, "_delete_file_if_exists", _prune)
+    patch.map_argument(module.CheckpointManager, "__init__", "directory", flags.run_folder)
 
 
-def _state_path(call: patching.Call) -> Any:
+def _state_path(call: patch.Call) -> Any:
     path = call()
     text = destinations.local_text(path)
     if not text or not session.disk.is_folder(destinations.absolute(text)):
@@ -51,11 +51,11 @@ def _state_path(call: patching.Call) -> Any:
     return text + _OTHER.removeprefix(_USUAL)
 
 
-def _write_state(call: patching.Call) -> Any:
+def _write_state(call: patch.Call) -> Any:
     return outage.outlast(call["save_dir"], lambda: _write_state_once(call), writing=True)
 
 
-def _write_state_once(call: patching.Call) -> Any:
+def _write_state_once(call: patch.Call) -> Any:
     folder = destinations.respelt(call["save_dir"])
     name = call["latest_filename"] or _USUAL
     usual = destinations.local_text(os.path.join(os.fsdecode(folder), name))
@@ -90,7 +90,7 @@ def _prune(original: Any, filespec: Any) -> None:
             sys.modules[_MODULE].file_io.delete_file(path)
 
 
-def _read_state(call: patching.Call) -> Any:
+def _read_state(call: patch.Call) -> Any:
     given = destinations.respelt(call["checkpoint_dir"])
     if not (text := destinations.local_text(given)):
         return call()
@@ -98,7 +98,7 @@ def _read_state(call: patching.Call) -> Any:
         return calls.load(text, lambda: _usable_state(call, given, text))
 
 
-def _ask_tensorflow(call: patching.Call, given: Any) -> tuple[Any, ValueError | None]:
+def _ask_tensorflow(call: patch.Call, given: Any) -> tuple[Any, ValueError | None]:
     """TensorFlow has no state where it fails to read the file, so that answer is checked."""
     try:
         state, failure = call(checkpoint_dir=given), None
@@ -126,7 +126,7 @@ def _state_at(path: str) -> State:
     return said
 
 
-def _usable_state(call: patching.Call, given: Any, text: str) -> Any:
+def _usable_state(call: patch.Call, given: Any, text: str) -> Any:
     folder, name = destinations.absolute(text), call["latest_filename"] or _USUAL
     for _ in retry.attempts(_SETTLING_SECONDS, first=0.05, longest=0.2):
         recovery.recover(folder, again=True)

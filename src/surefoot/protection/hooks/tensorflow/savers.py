@@ -16,14 +16,14 @@ from types import ModuleType
 from typing import Any
 
 from surefoot.errors import SaveError
-from surefoot.protection import calls, destinations, disposal, failures, patching, saving
+from surefoot.protection import calls, destinations, disposal, failures, patch, path_saver
 from surefoot.protection.hooks import flags
 from surefoot.protection.hooks.tensorflow.gfile import errors, own_error
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, transaction
 from surefoot.runtime.wording import quoted
 from surefoot.storage import retry
-from surefoot.storage.files import alias, size_of
+from surefoot.storage.file_kinds import alias, size_of
 from surefoot.storage.staging import Stage
 
 _PYTHON = "tensorflow.python."
@@ -208,17 +208,17 @@ def _readable_prefix(prefix: Any) -> Any:
     return os.path.join(plain, "alias")
 
 
-@patching.on_import("tensorflow", protects="TensorFlow")
+@patch.on_import("tensorflow", protects="TensorFlow")
 def _tensorflow(module: ModuleType) -> None:
-    patching.require_modules(module)
+    patch.require_modules(module)
 
 
-@patching.on_import(_PYTHON + "checkpoint.checkpoint", protects="tf.train.Checkpoint")
+@patch.on_import(_PYTHON + "checkpoint.checkpoint", protects="tf.train.Checkpoint")
 def _checkpoint(module: ModuleType) -> None:
-    patching.map_argument(module.TrackableSaver, "restore", "save_path", _readable_prefix)
-    patching.intercept(module.TrackableSaver, "save", _save_trackable, "file_prefix", "options")
-    patching.map_argument(module.Checkpoint, "save", "file_prefix", destinations.run_folder)
-    patching.map_argument(module.Checkpoint, "restore", "save_path", _recovered)
+    patch.map_argument(module.TrackableSaver, "restore", "save_path", _readable_prefix)
+    patch.intercept(module.TrackableSaver, "save", _save_trackable, "file_prefix", "options")
+    patch.map_argument(module.Checkpoint, "save", "file_prefix", destinations.run_folder)
+    patch.map_argument(module.Checkpoint, "restore", "save_path", _recovered)
 
 
 def _recovered(path: Any) -> Any:
@@ -229,7 +229,7 @@ def _recovered(path: Any) -> Any:
     return _meant_prefix(path)
 
 
-def _save_trackable(call: patching.Call) -> Any:
+def _save_trackable(call: patch.Call) -> Any:
     context, ops = _tf("eager.context"), _tf("framework.ops")
     given = call["file_prefix"]
     eager = context.executing_eagerly()
@@ -268,16 +268,14 @@ def _save_trackable(call: patching.Call) -> Any:
         return ops.convert_to_tensor(prefix)
 
 
-@patching.on_import(_PYTHON + "training.saver", protects="tf.compat.v1.train.Saver")
+@patch.on_import(_PYTHON + "training.saver", protects="tf.compat.v1.train.Saver")
 def _saver(module: ModuleType) -> None:
-    patching.map_argument(module.Saver, "restore", "save_path", _readable_prefix)
-    patching.intercept(module.Saver, "save", _save_v1, "sess", "save_path")
-    patching.intercept(
-        module.Saver, "_build_eager", _save_v1_eagerly, "checkpoint_path", "build_save"
-    )
+    patch.map_argument(module.Saver, "restore", "save_path", _readable_prefix)
+    patch.intercept(module.Saver, "save", _save_v1, "sess", "save_path")
+    patch.intercept(module.Saver, "_build_eager", _save_v1_eagerly, "checkpoint_path", "build_save")
 
 
-def _save_v1(call: patching.Call) -> Any:
+def _save_v1(call: patch.Call) -> Any:
     if not destinations.local_text(call["save_path"]):
         return call()
     is_export = call["write_state"] is False
@@ -313,7 +311,7 @@ def _staging_session() -> Any:
     return StagingSession
 
 
-def _save_v1_eagerly(call: patching.Call) -> None:
+def _save_v1_eagerly(call: patch.Call) -> None:
     prefix, saver = destinations.local_text(call["checkpoint_path"]), call["self"]
     if not (prefix and call["build_save"]):
         call()
@@ -327,48 +325,46 @@ def _save_v1_eagerly(call: patching.Call) -> None:
     saver.saver_def.save_tensor_name = written
 
 
-@patching.on_import(_PYTHON + "training.py_checkpoint_reader", protects="tf.train.load_checkpoint")
+@patch.on_import(_PYTHON + "training.py_checkpoint_reader", protects="tf.train.load_checkpoint")
 def _reader(module: ModuleType) -> None:
-    patching.map_argument(module, "NewCheckpointReader", "filepattern", _readable_prefix)
+    patch.map_argument(module, "NewCheckpointReader", "filepattern", _readable_prefix)
 
 
-@patching.on_import(_PYTHON + "training.checkpoint_utils", protects="warm starts")
+@patch.on_import(_PYTHON + "training.checkpoint_utils", protects="warm starts")
 def _checkpoint_utils(module: ModuleType) -> None:
-    patching.intercept(module, "_get_checkpoint_filename", lambda call: _readable_prefix(call()))
+    patch.intercept(module, "_get_checkpoint_filename", lambda call: _readable_prefix(call()))
 
 
-@patching.on_import(
-    _PYTHON + "training.basic_session_run_hooks", protects="early checks of a folder"
-)
+@patch.on_import(_PYTHON + "training.basic_session_run_hooks", protects="early checks of a folder")
 def _session_hooks(module: ModuleType) -> None:
     saver_hook = module.CheckpointSaverHook
-    patching.map_argument(saver_hook, "__init__", "checkpoint_dir", flags.run_folder)
+    patch.map_argument(saver_hook, "__init__", "checkpoint_dir", flags.run_folder)
 
 
-@patching.on_import(_PYTHON + "saved_model.save", protects="tf.saved_model.save")
+@patch.on_import(_PYTHON + "saved_model.save", protects="tf.saved_model.save")
 def _export(module: ModuleType) -> None:
-    saving.protect_saver(
+    path_saver.protect_saver(
         module, "save_and_return_nodes", "export_dir", saver="TensorFlow", fails_as=own_error
     )
 
 
-@patching.on_import(_PYTHON + "saved_model.load", protects="tf.saved_model.load")
+@patch.on_import(_PYTHON + "saved_model.load", protects="tf.saved_model.load")
 def _load(module: ModuleType) -> None:
-    saving.protect_loader(module, "load_partial", "export_dir")
+    path_saver.protect_loader(module, "load_partial", "export_dir")
 
 
-@patching.on_import(_PYTHON + "saved_model.loader_impl", protects="tf.compat.v1.saved_model.load")
+@patch.on_import(_PYTHON + "saved_model.loader_impl", protects="tf.compat.v1.saved_model.load")
 def _load_v1(module: ModuleType) -> None:
-    saving.protect_loader(module.SavedModelLoader, "__init__", "export_dir")
+    path_saver.protect_loader(module.SavedModelLoader, "__init__", "export_dir")
 
 
-@patching.on_import(
+@patch.on_import(
     "tensorflow_estimator.python.estimator.estimator", protects="Estimator's model_dir"
 )
 def _estimator(module: ModuleType) -> None:
-    def settle_folder(call: patching.Call) -> Any:
+    def settle_folder(call: patch.Call) -> Any:
         config = call()
         folder = flags.run_folder(config.model_dir)
         return config if folder is config.model_dir else config.replace(model_dir=folder)
 
-    patching.intercept(module, "maybe_overwrite_model_dir_and_session_config", settle_folder)
+    patch.intercept(module, "maybe_overwrite_model_dir_and_session_config", settle_folder)

@@ -15,8 +15,8 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from surefoot.errors import DamagedError, SurefootError
-from surefoot.protection import calls, destinations, disposal, patching, sets
-from surefoot.protection.patching import Call
+from surefoot.protection import calls, destinations, disposal, patch, sets
+from surefoot.protection.patch import Call
 from surefoot.protection.session import session
 from surefoot.protection.sets.series import Series
 from surefoot.protection.stage import transaction
@@ -49,49 +49,49 @@ _pretrained: contextvars.ContextVar[sets.OpenSet | None] = contextvars.ContextVa
 _unread: set[str] = set()
 
 
-@patching.on_import("transformers.trainer_utils", protects="resuming with Trainer")
+@patch.on_import("transformers.trainer_utils", protects="resuming with Trainer")
 def _trainer_utils(module: ModuleType) -> None:
-    patching.intercept(module, "get_last_checkpoint", _last_checkpoint, "folder")
+    patch.intercept(module, "get_last_checkpoint", _last_checkpoint, "folder")
     if hasattr(module, "sort_checkpoints"):
-        patching.intercept(module, "sort_checkpoints", _sorted, "best_model_checkpoint")
+        patch.intercept(module, "sort_checkpoints", _sorted, "best_model_checkpoint")
 
 
-@patching.on_import("transformers.trainer", protects="Trainer's checkpoints")
+@patch.on_import("transformers.trainer", protects="Trainer's checkpoints")
 def _trainer(module: ModuleType) -> None:
     trainer = module.Trainer
     if not hasattr(module, "sort_checkpoints"):  # It is a method in transformers 4.
-        patching.intercept(trainer, "_sorted_checkpoints", _sorted)
-    patching.intercept(shutil, "rmtree", _rmtree, "path")
-    patching.intercept(trainer, "_push_from_checkpoint", _once_sealed)
-    patching.intercept(trainer, "_save_checkpoint", _save_checkpoint, "trial")
-    patching.intercept(trainer, "train", _train, "resume_from_checkpoint")
-    patching.intercept(trainer, "_load_best_model", _load_best_model)
-    patching.intercept(module.CallbackHandler, "on_save", _on_save)
+        patch.intercept(trainer, "_sorted_checkpoints", _sorted)
+    patch.intercept(shutil, "rmtree", _rmtree, "path")
+    patch.intercept(trainer, "_push_from_checkpoint", _once_sealed)
+    patch.intercept(trainer, "_save_checkpoint", _save_checkpoint, "trial")
+    patch.intercept(trainer, "train", _train, "resume_from_checkpoint")
+    patch.intercept(trainer, "_load_best_model", _load_best_model)
+    patch.intercept(module.CallbackHandler, "on_save", _on_save)
 
 
-@patching.on_import("transformers.modeling_utils", protects="save_pretrained")
+@patch.on_import("transformers.modeling_utils", protects="save_pretrained")
 def _modeling_utils(module: ModuleType) -> None:
     model = module.PreTrainedModel
-    patching.intercept(model, "save_pretrained", _save_model, "save_directory")
+    patch.intercept(model, "save_pretrained", _save_model, "save_directory")
     _protect_loader(model, "from_pretrained", "pretrained_model_name_or_path", _model_files)
-    patching.intercept(module, "create_and_tag_model_card", _seal_before_upload)
-    patching.intercept(module.PushToHubMixin, "_get_files_timestamps", _hide_seal)
+    patch.intercept(module, "create_and_tag_model_card", _seal_before_upload)
+    patch.intercept(module.PushToHubMixin, "_get_files_timestamps", _hide_seal)
 
 
-@patching.on_import("transformers.configuration_utils", protects="from_pretrained")
+@patch.on_import("transformers.configuration_utils", protects="from_pretrained")
 def _configuration_utils(module: ModuleType) -> None:
     _protect_loader(module.PretrainedConfig, "get_config_dict", "pretrained_model_name_or_path")
 
 
-@patching.on_import("peft.peft_model", protects="PEFT's save_pretrained")
+@patch.on_import("peft.peft_model", protects="PEFT's save_pretrained")
 def _peft_model(module: ModuleType) -> None:
-    patching.intercept(module.PeftModel, "save_pretrained", _save_adapters, "save_directory")
+    patch.intercept(module.PeftModel, "save_pretrained", _save_adapters, "save_directory")
     _protect_loader(module.PeftModel, "from_pretrained", "model_id", lambda _: _ADAPTER_FILES)
     _protect_loader(module.PeftModel, "load_adapter", "model_id", lambda _: _ADAPTER_FILES)
     _protect_loader(module.PeftConfig, "from_pretrained", "pretrained_model_name_or_path")
 
 
-@patching.on_import("huggingface_hub.utils._paths", protects="uploads, which may include seals")
+@patch.on_import("huggingface_hub.utils._paths", protects="uploads, which may include seals")
 def _hub_paths(module: ModuleType) -> None:
     module.DEFAULT_IGNORE_PATTERNS.append("*.surefoot-*")
 
@@ -436,7 +436,7 @@ def _protect_loader(
         return call(**{parameter: os.path.dirname(where) if call["subfolder"] else where})
 
     if function := getattr(getattr(owner, name), "__func__", None):  # It is a class method.
-        patching.intercept(holder := SimpleNamespace(**{name: function}), name, around, parameter)
+        patch.intercept(holder := SimpleNamespace(**{name: function}), name, around, parameter)
         setattr(owner, name, classmethod(getattr(holder, name)))
     else:
-        patching.intercept(owner, name, around, parameter)
+        patch.intercept(owner, name, around, parameter)

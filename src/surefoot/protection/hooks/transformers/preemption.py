@@ -12,9 +12,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from surefoot.protection import launcher, notice, patching, resume, sets
+from surefoot.protection import launcher, notice, patch, resume, sets
 from surefoot.protection.hooks.transformers import checkpoints
-from surefoot.protection.patching import Call
+from surefoot.protection.patch import Call
 from surefoot.protection.session import session
 from surefoot.runtime.wording import quoted
 
@@ -43,13 +43,13 @@ class _Training:
 _training: contextvars.ContextVar[_Training | None] = contextvars.ContextVar("train", default=None)
 
 
-@patching.on_import("transformers.trainer", protects="Trainer's save on notice, and --resume")
+@patch.on_import("transformers.trainer", protects="Trainer's save on notice, and --resume")
 def _trainer(module: ModuleType) -> None:
     if not hasattr(module.Trainer, "_maybe_log_save_evaluate"):
         raise LookupError("Trainer has no _maybe_log_save_evaluate")
-    patching.intercept(module.CallbackHandler, "on_prediction_step", _end_evaluation_step)
-    patching.intercept(module.CallbackHandler, "on_save", _note_save)
-    patching.intercept(module.Trainer, "train", _train, "resume_from_checkpoint", "trial")
+    patch.intercept(module.CallbackHandler, "on_prediction_step", _end_evaluation_step)
+    patch.intercept(module.CallbackHandler, "on_save", _note_save)
+    patch.intercept(module.Trainer, "train", _train, "resume_from_checkpoint", "trial")
 
 
 def _train(call: Call) -> Any:

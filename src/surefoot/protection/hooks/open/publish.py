@@ -9,7 +9,7 @@ from surefoot.protection import destinations, disposal
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, transaction
 from surefoot.runtime.wording import cause, quoted
-from surefoot.storage import drafts, files, local, retry
+from surefoot.storage import drafts, file_kinds, local, retry
 
 # The paths whose latest save this process has kept from its name.
 withheld: set[str] = set()
@@ -55,7 +55,7 @@ def second_name(path: str, *, copy: bool) -> str | None:
     """A hidden link to a file, or a copy of it. None where the file system has no links."""
     spare = drafts.new_path(path)
     if not copy:
-        return spare if files.hard_link(path, spare) else None
+        return spare if file_kinds.hard_link(path, spare) else None
     try:
         session.disk.copy(path, spare)
     except OSError:

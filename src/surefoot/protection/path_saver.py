@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 from surefoot.errors import SaveError
-from surefoot.protection import calls, destinations, failures, outage, patching, sets
+from surefoot.protection import calls, destinations, failures, outage, patch, sets
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, transaction
-from surefoot.storage import files as file_tools
+from surefoot.storage import file_kinds as file_tools
 from surefoot.storage import local, paths
 from surefoot.storage.staging import Stage
 
@@ -20,7 +20,7 @@ _MAX_PATH = 240  # Windows allows 259 characters, and a saver may add to the nam
 
 
 def save(
-    call: patching.Call,
+    call: patch.Call,
     parameter: str,
     *,
     saver: str,
@@ -136,11 +136,11 @@ class _Counter(io.RawIOBase):
 def protect_saver(owner: Any, name: str, parameter: str, **traits: Any) -> None:
     """`traits` are for `save`. The saver's name is by default its package's and its own."""
     traits.setdefault("saver", f"{getattr(owner, name).__module__.partition('.')[0]}.{name}")
-    patching.intercept(owner, name, lambda call: save(call, parameter, **traits), parameter)
+    patch.intercept(owner, name, lambda call: save(call, parameter, **traits), parameter)
 
 
 def protect_loader(owner: Any, name: str, parameter: str) -> None:
-    def load(call: patching.Call) -> Any:
+    def load(call: patch.Call) -> Any:
         given = call[parameter]
 
         def attempt() -> Any:
@@ -149,4 +149,4 @@ def protect_loader(owner: Any, name: str, parameter: str) -> None:
 
         return calls.load(given, attempt)
 
-    patching.intercept(owner, name, load, parameter)
+    patch.intercept(owner, name, load, parameter)

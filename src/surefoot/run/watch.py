@@ -7,13 +7,13 @@ import math
 from collections.abc import Collection, Generator
 from typing import Any
 
-from surefoot.catalog import locating, names, others, sidecars
+from surefoot.catalog import lookup, names, other_libraries, sidecars
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.leases import Lease
 from surefoot.catalog.names import Claim
 from surefoot.catalog.scan import Catalog
 from surefoot.errors import DamagedError, NotFoundError, PathError
-from surefoot.formats import native, reading
+from surefoot.formats import native, reader_support
 from surefoot.formats.base import Reference
 from surefoot.formats.bundle import INDEX
 from surefoot.formats.tensorflow import TENSORFLOW
@@ -61,7 +61,7 @@ def watch(
         raise ValueError(f"timeout must be None or at least 0, not {timeout!r}.")
     if name is not None and not (isinstance(name, str) and name):
         raise ValueError(f"name must be None or some text, not {name!r}.")
-    store = locating.resolve(path)
+    store = lookup.resolve(path)
     if isinstance(store, Reference):
         reason = f"Cannot watch {quoted(path)}: it is one checkpoint."
         raise PathError(reason, path=store.path, remedy="Pass its folder.")
@@ -190,7 +190,7 @@ class _Watcher:
     def _unseen_others(self, scan: Scan) -> list[Entry]:
         """One for each step, though `last.ckpt` may repeat it. An incomplete one may yet finish."""
         series = self._catalog.other_series(scan)
-        series = [e for e in series if e.has_step and others.is_named_as_a_save(e)]
+        series = [e for e in series if e.has_step and other_libraries.is_named_as_a_save(e)]
         unseen = [e for e in series if self._cursor.is_before(_mark(e.reference, e.about.step))]
         # A name that has no number in it is soon written over, so it is the second choice.
         unseen.sort(key=lambda e: (e.about.step, any(map(str.isdigit, e.prefix))))
@@ -291,7 +291,7 @@ class _Cursor:
             set()
         )  # saves before that one, which had not ended when it was yielded
         if self._start:
-            with reading.explained(store, names.PRIVATE):
+            with reader_support.explained(store, names.PRIVATE):
                 self._files = [f for f in store.list(names.PRIVATE) if f.startswith(self._start)]
                 stored = [sidecars.read(store, file) for file in self._files]
             self.prefix = max(

@@ -8,14 +8,14 @@ from typing import Any
 
 from surefoot.codec.dtypes import TensorInfo
 from surefoot.codec.tensors import Stored
-from surefoot.state import containers, dialects, frameworks, graphs, nodes, renaming
+from surefoot.state import containers, dialects, frameworks, graphs, nodes, renames
 from surefoot.state.adapters import Stateful
-from surefoot.state.leniency import LenientPlan
-from surefoot.state.matching import Plan
+from surefoot.state.matcher import Plan
 from surefoot.state.nodes import ABSENT, Branch, Object, Tensor
 from surefoot.state.options import Options, Rename
+from surefoot.state.partial_load import LenientPlan
 from surefoot.state.places import Place
-from surefoot.state.renaming import Renaming
+from surefoot.state.renames import Renaming
 from surefoot.state.workers import Worker
 
 
@@ -60,7 +60,7 @@ class Fitting:
         if self.stored.tree is None and graphs.KEY in self.stored.tensors:
             children = self._graph()[0].children.items()
             return {key: Object(None, None, number=number) for key, number in children}
-        branch = renaming.opened(self.root)
+        branch = renames.opened(self.root)
         return branch.entries if branch else {}
 
     def fits(self, node: Any, target: Any) -> bool:
@@ -70,7 +70,7 @@ class Fitting:
 
 
 def _renaming(stored: Stored, rename: Rename, root: Any) -> Renaming:
-    names = [entry.name for entry in renaming.entries(root)]
+    names = [entry.name for entry in renames.entries(root)]
     in_graph = list(stored.tensors) if graphs.KEY in stored.tensors else []
     return Renaming(rename, names + in_graph, stored.path)
 

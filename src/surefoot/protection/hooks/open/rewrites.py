@@ -35,15 +35,15 @@ import threading
 import weakref
 from typing import Any
 
-from surefoot.codec import wholeness
+from surefoot.codec import whole_records
 from surefoot.errors import SurefootError
-from surefoot.protection import destinations, disposal, failures, importing, launcher, rescue
-from surefoot.protection.hooks.open import diversions, file_objects, leftovers, publishing
+from surefoot.protection import destinations, disposal, failures, import_hook, launcher, rescue
+from surefoot.protection.hooks.open import diversions, file_objects, leftovers, publish
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery
 from surefoot.runtime import exit_status
 from surefoot.runtime.wording import cause, quoted
-from surefoot.storage import descriptors, drafts, files, local, retry
+from surefoot.storage import descriptors, drafts, file_kinds, local, retry
 
 # A new file below this size is taken for a sample of a data set, and is spared the flush.
 SMALL = 1 << 20
@@ -78,10 +78,10 @@ class Rewrite:
         self._was_interrupted = False
 
         self._has_name = self._is_over = self._is_afar = False
-        self._record = wholeness.Record(False)  # the first, as last seen while it is written
+        self._record = whole_records.Record(False)  # the first, as last seen while it is written
         self._aside: str | None = None  # where the earlier file lies
 
-        publishing.withheld.discard(path)
+        publish.withheld.discard(path)
         # NumPy and `sendfile` write past the file object, so a full disk is best foreseen.
         is_tight = old is not None and drafts.free_space(self._folder) < 2 * old.st_size
         self._draft = drafts.new_path(path)
@@ -96,7 +96,7 @@ class Rewrite:
         is_shared = old.st_nlink > 1 and not (
             launcher.MIRRORS in os.environ or disposal.aside_version(self.path, disposal.EARLIER)
         )
-        return files.copy_permissions(self.path, self._draft) and not is_shared
+        return file_kinds.copy_permissions(self.path, self._draft) and not is_shared
 
     def open(self, file: str | bytes, mode: str, buffering: int) -> io.IOBase:
         opened = file_objects.wrap(self, self._descriptor, file, mode, buffering)
@@ -147,13 +147,13 @@ class Rewrite:
 
     # The script shows that the file is no single save.
 
-    def _look_inside(self) -> wholeness.Record | None:
+    def _look_inside(self) -> whole_records.Record | None:
         """None on a mount that cannot read an open file, where nobody else could see it either."""
         try:
             with self.lock, drafts.reading_back(self._descriptor) as file:
-                self._record = wholeness.first_record(file, self._record.resume)
+                self._record = whole_records.first_record(file, self._record.resume)
         except OSError:
-            self._record = wholeness.UNKNOWN
+            self._record = whole_records.UNKNOWN
             return None
         return self._record
 
@@ -193,7 +193,7 @@ class Rewrite:
             elif self._take_name(in_place or self._in_place or self._is_afar, may_be_one_save):
                 self._has_name = True
                 diversions.remove(self)
-                for job in publishing.waiting_for(self.path):
+                for job in publish.waiting_for(self.path):
                     job.withdraw()
 
     def _take_name(self, in_place: bool, may_be_one_save: bool) -> bool:
@@ -205,7 +205,7 @@ class Rewrite:
             if not in_place:
                 if self._old or size >= SMALL:
                     descriptors.flush_descriptor(self._descriptor)
-                link = publishing.second_name(path, copy=False) if self._old else None
+                link = publish.second_name(path, copy=False) if self._old else None
                 if self._old and not link and may_be_one_save:
                     return False  # The name would be unused for a moment, in every such save.
                 if self._rename(link):
@@ -222,7 +222,7 @@ class Rewrite:
         aside = None
         try:
             if self._old:
-                aside = publishing.keep_earlier(self.path, link)
+                aside = publish.keep_earlier(self.path, link)
             local.SYSTEM.rename(self._draft, self.path)
         except OSError:
             if link and aside and not disposal.delete_own(aside):
@@ -234,10 +234,10 @@ class Rewrite:
     def _keep_earlier(self, *, copy: bool) -> None:
         try:
             if self._old:
-                spare = publishing.second_name(self.path, copy=copy)
-                self._aside = publishing.keep_earlier(self.path, spare)
+                spare = publish.second_name(self.path, copy=copy)
+                self._aside = publish.keep_earlier(self.path, spare)
         except OSError as error:
-            publishing.warn_unkept(self.path, error)
+            publish.warn_unkept(self.path, error)
 
     # The file ends.
 
@@ -274,12 +274,12 @@ class Rewrite:
             has_failed = has_raised or self.last_write_failed
             self._settle(size, has_failed=has_failed, is_clean=not (has_failed or self.is_dropped))
 
-    def _spares_earlier(self, record: wholeness.Record, has_failed: bool) -> bool:
+    def _spares_earlier(self, record: whole_records.Record, has_failed: bool) -> bool:
         is_broken = not record.is_whole or (record.is_archive and has_failed)
         is_named = self._old and drafts.status(self.path)
         if not (is_named and (is_broken or self.last_write_failed)):
             return False
-        return publishing.has_whole_version(self.path)
+        return publish.has_whole_version(self.path)
 
     def _settle(self, size: int, *, has_failed: bool, is_clean: bool) -> None:
         path, is_saved, is_durable = self.path, is_clean, bool(self._old) or size >= SMALL
@@ -293,7 +293,7 @@ class Rewrite:
             is_saved = record.is_whole and is_one and not has_failed
             if not self._has_name and self._spares_earlier(record, has_failed):
                 is_useless = not size or (self.last_write_failed and record.is_useless)
-                return publishing.withhold(self._draft, path, is_useless=is_useless)
+                return publish.withhold(self._draft, path, is_useless=is_useless)
         if not self._has_name:
             if not is_saved:  # On Windows a reader may yet force the draft to be copied in.
                 self._keep_earlier(copy=self._in_place or self._is_afar or local.SYSTEM.windows)
@@ -318,7 +318,7 @@ class Rewrite:
 
     def _publish(self, *, flush: bool) -> bool:
         try:
-            publishing.publish(self._draft, self.path, flush=flush, in_place=self._in_place)
+            publish.publish(self._draft, self.path, flush=flush, in_place=self._in_place)
         except OSError as error:
             if os.path.exists(self._draft):
                 kept = quoted(self._draft)
@@ -340,7 +340,7 @@ class Rewrite:
             if file:
                 file.flush_quietly()
             self._record = self._record._replace(resume=0)
-            record = self._look_inside() or wholeness.UNKNOWN
+            record = self._look_inside() or whole_records.UNKNOWN
             # An archive that nothing has interrupted is finished as Python finalizes.
             is_to_come = record.is_archive and not has_failed
             with diversions.unheard():
@@ -383,7 +383,7 @@ class _AtExit:
         """The draft stays, as after a kill."""
 
 
-class _Exit(importing.Replacement):
+class _Exit(import_hook.Replacement):
     def __call__(self, status: int) -> Any:
         for rewrite in list(_open) if status == 0 else ():  # Any other is as good as a kill.
             rewrite.end_at_exit()

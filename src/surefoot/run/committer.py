@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from surefoot.catalog import commit, divergence, locating, names, order
+from surefoot.catalog import commit, divergence, lookup, names, order
 from surefoot.catalog.entries import Scan
 from surefoot.catalog.retention import Keep
 from surefoot.catalog.scan import Catalog
@@ -91,7 +91,7 @@ class Saver:
         elif isinstance(given, Checkpoint):
             scan, found = self._scan(), (given, use(given._reference))
         else:
-            scan, found = self._scan(), locating.use_path(given, open_and_use)
+            scan, found = self._scan(), lookup.use_path(given, open_and_use)
         self._seen.add(scan.checkpoints)
         if found:
             self._continue_from(found[0], scan)

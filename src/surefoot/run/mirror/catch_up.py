@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 
-from surefoot.catalog import leases, mirrored, sidecars
+from surefoot.catalog import leases, mirror_record, sidecars
 from surefoot.catalog.copy import copy_reports
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.retention import Keep
@@ -26,7 +26,7 @@ class Copying:
         self._mirror = mirror
         self._writer, self._keep = writer, keep
         self._reported: dict[str, dict[str, float]] = {}  # by prefix
-        self._record: mirrored.Record | None = None
+        self._record: mirror_record.Record | None = None
         self._has_just_copied_newest = self._has_warned_of_later = False
 
     def note_reports(self, scan: Scan | None) -> None:
@@ -144,10 +144,10 @@ class Copying:
         if there is not before:  # Pruning has looked since.
             known &= {entry.prefix for entry in there.checkpoints}
         prefixes = [entry.prefix for entry in here.checkpoints if entry.prefix in known]
-        record = mirrored.Record(self._mirror.path, self._mirror.mount, prefixes)
+        record = mirror_record.Record(self._mirror.path, self._mirror.mount, prefixes)
         if record != self._record:
             with contextlib.suppress(OSError):
-                mirrored.write(self._home.store, record)
+                mirror_record.write(self._home.store, record)
                 self._record = record
 
 

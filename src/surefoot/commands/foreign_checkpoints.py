@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from surefoot.catalog import names
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.scan import Catalog
-from surefoot.commands import finding
+from surefoot.commands import targets
 from surefoot.errors import PathError
 from surefoot.formats import foreign
 from surefoot.runtime.wording import counted, quoted, some
@@ -82,7 +82,7 @@ def may_hold_weights(file: str) -> bool:
 
 def any_below(top: Store) -> bool:
     """Whether `top` or a folder near it has one. Lightning's are three levels down."""
-    near = itertools.islice(finding.folders(top, lambda *_: None, nearest_first=True), 200)
+    near = itertools.islice(targets.folders(top, lambda *_: None, nearest_first=True), 200)
     return any(Survey().others(scan) for _, scan in near)
 
 

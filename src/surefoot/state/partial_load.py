@@ -16,10 +16,10 @@ from surefoot.runtime.logging import log
 from surefoot.runtime.wording import printable, quoted
 from surefoot.state import containers, elements, graphs, nodes, scalars
 from surefoot.state.adapters import Leaf, Stateful, describe
-from surefoot.state.matching import Plan, Step, adapted, is_plain
+from surefoot.state.matcher import Plan, Step, adapted, is_plain
 from surefoot.state.nodes import Branch, Object, Tensor
 from surefoot.state.places import Place
-from surefoot.state.streaming import Stream
+from surefoot.state.second_pass import Stream
 from surefoot.state.workers import PerWorker, Scoped
 
 _MOST_LINES = 20

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 from surefoot import state
-from surefoot.catalog import leases, locating
+from surefoot.catalog import leases, lookup
 from surefoot.errors import SurefootError
 from surefoot.formats import FORMATS
 from surefoot.formats.base import Reference
 from surefoot.run.checkpoint import Checkpoint
-from surefoot.run.saver import Resumed
+from surefoot.run.committer import Resumed
 from surefoot.run.workers.collectives import together
 from surefoot.run.workers.team import Team
 from surefoot.storage import Store, open_store
@@ -64,7 +64,7 @@ def _home(team: Team, given: Any) -> Store:
     def find() -> Store:
         if given is None:
             return team.store
-        place = given._reference if isinstance(given, Checkpoint) else locating.resolve(given)
+        place = given._reference if isinstance(given, Checkpoint) else lookup.resolve(given)
         return place.store if isinstance(place, Reference) else place
 
     return together(

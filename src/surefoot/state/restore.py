@@ -13,9 +13,9 @@ from surefoot.errors import MismatchError
 from surefoot.runtime import resources
 from surefoot.runtime.logging import log
 from surefoot.runtime.wording import quoted
-from surefoot.state import differences, nodes, streaming, suggesting
-from surefoot.state.fitting import Fitting, saved_tree
-from surefoot.state.matching import Plan, lacking
+from surefoot.state import nodes, second_pass, suggestions, worker_differences
+from surefoot.state.load_plan import Fitting, saved_tree
+from surefoot.state.matcher import Plan, lacking
 from surefoot.state.nodes import Tensor
 from surefoot.state.options import EXACT, Options
 from surefoot.state.places import Place
@@ -46,7 +46,7 @@ def prepare(
         make = nodes.sharing(lambda n, array: array.tobytes() if n.origin == "bytes" else array)
         return lambda: nodes.build(root, lambda node: make(node, arrays[node.name]))
 
-    stored = differences.as_seen_by(stored, worker) if worker else stored
+    stored = worker_differences.as_seen_by(stored, worker) if worker else stored
     fitting = Fitting(stored, into, worker or ALONE)
     plan = fitting.plan(options)
     if plan.problems:
@@ -55,12 +55,12 @@ def prepare(
             + "".join(f"  {problem}\n" for problem in plan.problems)
             + "Nothing was changed.",
             path=stored.path,
-            remedy=suggesting.remedy(fitting, options),
+            remedy=suggestions.remedy(fitting, options),
         )
     stream, later = None, _to_stream(stored, plan)
     if isinstance(stored, Streamed) and later:
         stored.check(later)
-        stream = streaming.Stream(stored, [node.name for node in plan.needed])
+        stream = second_pass.Stream(stored, [node.name for node in plan.needed])
     now = [node for node in plan.needed if node.name not in later] if later else plan.needed
     needed = {**_read(stored, now), **_read_windows(stored, plan.windows)}
 
@@ -70,7 +70,7 @@ def prepare(
         if plan.other_counts and worker and worker.rank == 0:
             _warn_of_other_count(stored, plan.other_counts, worker.size)
         result = plan.assign(needed, stream)
-        streaming.note_loaded(plan.needed)
+        second_pass.note_loaded(plan.needed)
         return result
 
     return assign
@@ -82,7 +82,7 @@ def _to_stream(stored: Stored, plan: Plan) -> dict[str, None]:
     size = sum(dtypes.byte_count(*info) * count for info, count in infos.items())
     if size <= _HELD_BYTES or not isinstance(stored, Streamed):
         return {}
-    if stored.is_slow and resources.fits(sum(map(streaming.size_of, plan.needed))):
+    if stored.is_slow and resources.fits(sum(map(second_pass.size_of, plan.needed))):
         return {}
     # A tensor may be named twice, and be wanted whole in one of its places.
     held = collections.Counter(node.name for node in plan.needed)

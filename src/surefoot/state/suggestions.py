@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from surefoot.errors import SurefootError
-from surefoot.state import containers, frameworks, graphs, nodes, renaming, scalars
+from surefoot.state import containers, frameworks, graphs, nodes, renames, scalars
 from surefoot.state.adapters import Leaf, Stateful
-from surefoot.state.fitting import Fitting
-from surefoot.state.leniency import LenientPlan
+from surefoot.state.load_plan import Fitting
 from surefoot.state.nodes import Branch, Tensor
 from surefoot.state.options import Options
+from surefoot.state.partial_load import LenientPlan
 from surefoot.state.places import Place, Refusal
 
 # These bound the time that an error takes to raise.
@@ -60,7 +60,7 @@ def _guesses(fitting: Fitting) -> Iterator[dict[str, str]]:
     """The shorter way to write a guess comes first."""
     saved: Shapes = {
         entry.name.partition(graphs.ATTRIBUTES)[0]: entry.node.info.shape
-        for entry in renaming.entries(fitting.root)
+        for entry in renames.entries(fitting.root)
         if isinstance(entry.node, Tensor)
     }
     if graphs.KEY in fitting.stored.tensors:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from surefoot.protection import importing
+from surefoot.protection import import_hook
 from surefoot.protection.hooks import known_flags, listing
 from surefoot.protection.hooks import open as open_hook
 
@@ -16,11 +16,11 @@ if TYPE_CHECKING:
 
 
 def install() -> None:
-    importing.after("shutil", _shutil)
-    importing.after("argparse", _argparse)
-    importing.after("pathlib", lambda module: _replace(module.Path, "mkdir", _make_folders))
-    importing.after("os", lambda module: _replace(module, "makedirs", _make_folders))
-    importing.after("multiprocessing.queues", _queues)
+    import_hook.after("shutil", _shutil)
+    import_hook.after("argparse", _argparse)
+    import_hook.after("pathlib", lambda module: _replace(module.Path, "mkdir", _make_folders))
+    import_hook.after("os", lambda module: _replace(module, "makedirs", _make_folders))
+    import_hook.after("multiprocessing.queues", _queues)
 
 
 def _shutil(module: ModuleType) -> None:
@@ -46,26 +46,26 @@ def _replace(owner: Any, name: str, around: Callable[..., Any]) -> None:
         return around(original, *args, **kwargs)
 
     setattr(owner, name, hooked)
-    importing.replacements[id(original)] = hooked
+    import_hook.replacements[id(original)] = hooked
 
 
 def _rmtree(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with listing.Unfiltered():
         try:
-            from surefoot.protection import patching
+            from surefoot.protection import patch
             from surefoot.protection.hooks import shutil
         except ImportError:  # Nothing can be imported once Python is finalizing.
             return original(*args, **kwargs)
-        return patching.call_through(shutil.rmtree, original, args, kwargs)
+        return patch.call_through(shutil.rmtree, original, args, kwargs)
 
 
 def _copyfile(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if "surefoot.protection.stage.transaction" not in sys.modules:  # No save can be waiting.
         return original(*args, **kwargs)
-    from surefoot.protection import patching
+    from surefoot.protection import patch
     from surefoot.protection.hooks import shutil
 
-    return patching.call_through(shutil.copyfile, original, args, kwargs)
+    return patch.call_through(shutil.copyfile, original, args, kwargs)
 
 
 def _make_folders(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

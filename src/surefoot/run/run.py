@@ -17,10 +17,10 @@ from surefoot.catalog import retention
 from surefoot.catalog.retention import Keep
 from surefoot.codec.manifest import Manifest
 from surefoot.errors import SaveError
-from surefoot.run import rescuing
+from surefoot.run import rescue
 from surefoot.run.checkpoint import Checkpoint, plain_metrics
 from surefoot.run.mirror import open_saver
-from surefoot.run.saves import Saves, Timings
+from surefoot.run.queue import Saves, Timings
 from surefoot.run.signals import StopSignals
 from surefoot.runtime import distributed_engines
 from surefoot.runtime.arguments import whole_number
@@ -83,7 +83,7 @@ class Run:
                     path, distributed
                 )  # Its refusal comes before any change.
                 store = outages.wait_out(lambda: open_store(path, writing=True))
-                rescuing.take_back(store, mirror)
+                rescue.take_back(store, mirror)
             opened = open_saver(
                 path, rule, distributed, mirror, self._patience, self._signals.is_ending
             )

@@ -16,8 +16,8 @@ from surefoot.protection.mirror.remote import Remote
 from surefoot.protection.mirror.trees import Kind, Tree
 from surefoot.runtime.logging import log
 from surefoot.runtime.wording import quoted, some
-from surefoot.storage import pinning
-from surefoot.storage.pinning import ChangedError, Pins
+from surefoot.storage import pinned_files
+from surefoot.storage.pinned_files import ChangedError, Pins
 
 LOG_SECONDS = 30.0  # between copies of a log that grows
 _RIVAL_SECONDS = 600.0  # for which another run's upload is not interrupted
@@ -29,7 +29,7 @@ class Copier:
         self.instants = Instants(folder, owner)
         self._logs_due = time.monotonic() + LOG_SECONDS
         self._rival = mirror.number, 0.0  # a record of work under way, and until when it may be
-        self._tried: dict[str, pinning.Stamp] = {}  # the last that were read, sent or not
+        self._tried: dict[str, pinned_files.Stamp] = {}  # the last that were read, sent or not
         self._said: set[str] = set()
         self.files = self.bytes = 0  # that were copied
         self.problem = ""  # why a file was last left out
@@ -114,7 +114,7 @@ class Copier:
     def _is_deleted(self, name: str) -> bool:
         """A listing may lag, so the name itself is looked at."""
         tree = self.instants.tree
-        found = name not in tree.deleted and pinning.stamp(self._store, name)
+        found = name not in tree.deleted and pinned_files.stamp(self._store, name)
         return not found or found.is_folder
 
     def _can_take(self, name: str, pins: Pins, base: Base) -> bool:
@@ -162,7 +162,7 @@ class Copier:
     def _still_there(self, names: set[str]) -> set[str]:
         """These were judged by name, which says nothing of a pin once the name is saved over."""
         files = self.instants.tree.files
-        return {n for n in names if pinning.stamp(self._store, n, follow=True) == files[n]}
+        return {n for n in names if pinned_files.stamp(self._store, n, follow=True) == files[n]}
 
     def _send(self, instant: plans.Instant, base: Base, pins: Pins, is_last: bool) -> None:
         mirror = self.mirror
@@ -200,7 +200,7 @@ class Copier:
             self.bytes += sum(version.size for version in sent.values())
         for name in agreed.keys() - sent.keys():
             if (entry := plan.files[name]).state == OWN and entry.mode:
-                pinning.dress(mirror.store, name, entry.mode | 0o600)
+                pinned_files.dress(mirror.store, name, entry.mode | 0o600)
         self._folder.spared -= agreed.keys()
         dropped = instant.gone - now.keys()
         stamps = base.stamps | {name: self.instants.tree.files[name] for name in agreed}

@@ -7,10 +7,10 @@ from surefoot.catalog import commit, copy
 from surefoot.catalog.entries import Scan
 from surefoot.codec import slices, table
 from surefoot.codec.bundle import Contents, Piece, index_items
-from surefoot.commands import finding
+from surefoot.commands import targets
 from surefoot.commands.progress import Progress
 from surefoot.errors import DamagedError, NotFoundError
-from surefoot.formats import bundle, reading
+from surefoot.formats import bundle, reader_support
 from surefoot.formats.base import Reference
 from surefoot.formats.bundle import BundleReader
 from surefoot.formats.tensorflow import PART_INDEX, TENSORFLOW, state
@@ -38,7 +38,7 @@ def waiting_stages(store: Store) -> list[Stage]:
 def temp_folders(scan: Scan) -> list[str]:
     """Those that hold anything, oldest first."""
     entries, store = scan.listing.entries, scan.listing.store
-    found = [n for n in entries if entries[n].is_folder and finding.is_temp_folder(store, n)]
+    found = [n for n in entries if entries[n].is_folder and targets.is_temp_folder(store, n)]
     return sorted(filter(store.list, found), key=lambda n: (TENSORFLOW.step_in(_prefix_of(n)), n))
 
 
@@ -114,12 +114,12 @@ def _parts(scan: Scan, folder: str, progress: Progress) -> list[_Part]:
         else:
             raise DamagedError(f"The data of {quoted(reader.path)} is missing or damaged.")
     merged = _merge(parts)
-    with reading.explained(store, folder):
+    with reader_support.explained(store, folder):
         for name, pieces in merged.pieces.items():
             if pieces[0].extents is not None:
                 shape = merged.tensors[name].shape
                 regions = [slices.region(piece.extents or (), shape) for piece in pieces]
-                reading.require_cover(name, regions, shape)
+                reader_support.require_cover(name, regions, shape)
     return parts
 
 

@@ -14,10 +14,10 @@ from surefoot.codec.manifest import Manifest
 from surefoot.codec.tensors import stored_bytes
 from surefoot.errors import SaveError
 from surefoot.run.checkpoint import Checkpoint
+from surefoot.run.committer import OvertakenError
 from surefoot.run.job import Job
-from surefoot.run.mirror.opening import Opened
-from surefoot.run.rescuing import Rescuer
-from surefoot.run.saver import OvertakenError
+from surefoot.run.mirror.factory import Opened
+from surefoot.run.rescue import Rescuer
 from surefoot.runtime import exit_status, garbage, threads
 from surefoot.runtime.logging import log
 from surefoot.runtime.wording import cause, quoted, remedy

@@ -14,7 +14,7 @@ from surefoot.codec.wire import MalformedError, NewerFormatError, RefusedError
 from surefoot.errors import DamagedError, NotFoundError, SurefootError
 from surefoot.runtime.wording import quoted
 from surefoot.storage import Store, read_bytes
-from surefoot.storage.explaining import unreadable
+from surefoot.storage.explanations import unreadable
 
 T = TypeVar("T")
 

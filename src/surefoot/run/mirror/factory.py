@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from surefoot.catalog.retention import Keep
 from surefoot.errors import DamagedError, NotFoundError
 from surefoot.run.checkpoint import load
+from surefoot.run.committer import Saver
 from surefoot.run.destination import check_store, open_folder
-from surefoot.run.mirror.savers import MirroredLeader, MirroredSaver
-from surefoot.run.saver import Saver
-from surefoot.run.workers import opening
+from surefoot.run.mirror.committers import MirroredLeader, MirroredSaver
+from surefoot.run.workers import handshake
 from surefoot.run.workers.collectives import together
 from surefoot.run.workers.follower import Follower
 from surefoot.run.workers.team import Team
@@ -42,7 +42,7 @@ def open_saver(
     Its `close` then raises `SaveError` if the mirror is still behind.
     """
     if group := distributed_engines.choose(path, distributed):
-        team, worker = opening.open_together(group, path, keep)
+        team, worker = handshake.open_together(group, path, keep)
 
         def add_mirror() -> Saver | Follower:
             if mirror is None or isinstance(worker, Follower):

@@ -18,8 +18,8 @@ from surefoot.protection.mirror.remote import Remote
 from surefoot.protection.mirror.trees import Kind, Tree
 from surefoot.runtime.logging import log
 from surefoot.runtime.wording import byte_size, counted, quoted, some
-from surefoot.storage import local, pinning, processes, retry, staging, write_bytes
-from surefoot.storage.explaining import explain
+from surefoot.storage import local, pinned_files, processes, retry, staging, write_bytes
+from surefoot.storage.explanations import explain
 from surefoot.storage.local import LocalStore
 from surefoot.storage.protocol import failure
 
@@ -74,7 +74,7 @@ def _restore(folder: Folder, mirror: Remote, doubted: set[str]) -> None:
     survey.survey(mirror, here, base.files, doubted)
     record, there = mirror.record, mirror.record.generation()
     # A log that a shell has opened for this very run could not follow a new file.
-    in_use = pinning.being_written(store)
+    in_use = pinned_files.being_written(store)
     differing = (
         n for n in here.keys() & there.keys() if here[n] not in (there[n], base.files.get(n))
     )
@@ -102,7 +102,7 @@ def _restore(folder: Folder, mirror: Remote, doubted: set[str]) -> None:
             is_proved = name in base.files and here.get(name) == base.files[name]
             changes.put(hidden[name], name, is_proved=is_proved and record.files[name].state == OWN)
         for name in plan.stale:
-            if not changes.in_the_way(name) and pinning.stamp(store, name):
+            if not changes.in_the_way(name) and pinned_files.stamp(store, name):
                 changes.remove(name, is_proved=not store.is_real_folder(name))
 
     _stand_in_for_damage(store, mirror, fetch)
@@ -135,7 +135,7 @@ def _versions(
             here[name] = known
         elif found.link:
             here[name] = Version(0, 0, found.link)
-        elif not (known or name in there or pinning.stamp(mirror.store, name)):
+        elif not (known or name in there or pinned_files.stamp(mirror.store, name)):
             here[name] = None
         else:
             with contextlib.suppress(FileNotFoundError):  # Another rank's script is running.
@@ -171,7 +171,7 @@ def _stand_in_for_damage(store: LocalStore, mirror: Remote, fetched: list[str]) 
         seal = seals.read_seal(store.child(folder))
         for name in (posixpath.join(folder, base) for base in (seal.files if seal else ())):
             is_lost = (entry := mirror.record.files.get(name)) and entry.state == LOST
-            if is_lost and pinning.stamp(mirror.store, name) and not store.find(name):
+            if is_lost and pinned_files.stamp(mirror.store, name) and not store.find(name):
                 write_bytes(store, name, b"")
 
 
@@ -183,20 +183,20 @@ def _download(store: LocalStore, mirror: Remote, name: str) -> str:
     mirrored.require_no_link(store, INCOMING)
     if entry.version.link:
         store.make_folders(INCOMING)
-        pinning.make_link(store, hidden, entry.version.link)
+        pinned_files.make_link(store, hidden, entry.version.link)
         return hidden
     try:
         with store.create(hidden) as sink:
-            pinning.dress(store, hidden, entry.mode)
+            pinned_files.dress(store, hidden, entry.mode)
             parts = mirrored.chunks(mirror.store, mirror.source(name))
             for part in records.checked(parts, entry.version):
                 sink.write(part)
-    except (pinning.ChangedError, FileNotFoundError):
+    except (pinned_files.ChangedError, FileNotFoundError):
         raise _MismatchedFileError(name) from None
     except OSError as error:
         if not retry.is_full(error):
             raise
         advice = "Free some space, or mirror a folder on a larger disk."
         raise explain(PathError, "Cannot bring files back to", store, "", error, advice) from error
-    pinning.dress(store, hidden, None, entry.modified)
+    pinned_files.dress(store, hidden, None, entry.modified)
     return hidden

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from surefoot.catalog.scan import Catalog
 from surefoot.errors import NotFoundError, PathError
-from surefoot.formats import FORMATS, foreign, impostors
+from surefoot.formats import FORMATS, foreign, unclaimed
 from surefoot.formats.base import Listing, Reference
 from surefoot.runtime.wording import quoted
 from surefoot.storage import Store, open_store, retry
@@ -32,7 +32,7 @@ def resolve(path: PathArgument) -> Store | Reference:
     if found := _ask_formats(beside, name):
         return found
     if beside.has_file(name):
-        raise impostors.refusal(foreign.sample_of(parent, name, beside.entries[name].size))
+        raise unclaimed.refusal(foreign.sample_of(parent, name, beside.entries[name].size))
     return store
 
 

@@ -9,7 +9,7 @@ from surefoot.protection.destinations import identity
 from surefoot.protection.session import session
 from surefoot.protection.stage import transaction
 from surefoot.storage import staging
-from surefoot.storage.files import is_special
+from surefoot.storage.file_kinds import is_special
 
 
 def rename(source: str, target: str) -> None:

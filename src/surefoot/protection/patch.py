@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from surefoot.protection import importing
+from surefoot.protection import import_hook
 from surefoot.protection.session import Hook, session
 from surefoot.runtime.wording import cause
 
@@ -29,7 +29,7 @@ def start() -> None:
         for protects, hook in hooks:
             if (name, hook) not in session.started_hooks:
                 session.started_hooks.add((name, hook))
-                importing.after(name, functools.partial(_apply, name, protects, hook))
+                import_hook.after(name, functools.partial(_apply, name, protects, hook))
 
 
 def _apply(name: str, protects: str, hook: Hook, module: ModuleType) -> None:
@@ -56,7 +56,7 @@ def _install(owner: Any, name: str, hooked: Callable[..., Any]) -> None:
     original = getattr(owner, name)
     setattr(owner, name, functools.update_wrapper(hooked, original))
     if isinstance(owner, ModuleType):
-        importing.replacements[id(original)] = hooked
+        import_hook.replacements[id(original)] = hooked
 
 
 class Call:

@@ -13,25 +13,25 @@ from surefoot.codec.dtypes import Array
 from surefoot.codec.tensors import Stored, Window
 from surefoot.errors import SurefootError
 from surefoot.runtime.wording import cause, counted, printable, quoted, some
+from surefoot.state import attributes as extras
 from surefoot.state import (
     containers,
-    differences,
     digests,
     elements,
-    extras,
     frameworks,
     graphs,
     nodes,
     records,
     scalars,
+    second_pass,
     settings,
-    streaming,
+    worker_differences,
 )
 from surefoot.state.adapters import Leaf, ShardedLeaf, Stateful, describe
-from surefoot.state.capturing import can_save
+from surefoot.state.capture import can_save
 from surefoot.state.nodes import ABSENT, Branch, Frozen, Object, Tensor, WorkerItem
 from surefoot.state.places import Place, Refusal
-from surefoot.state.streaming import Stream
+from surefoot.state.second_pass import Stream
 from surefoot.state.workers import PerWorker, Scoped, Worker
 
 # A step does the assignments under one node, and returns the value that goes in its place.
@@ -64,7 +64,7 @@ class Plan:
         self.other_counts: list[tuple[Place, int]] = []
         self._path, self._worker, self._adapters = stored.path, worker, adapters
         # This many workers saved it, if they were found to differ.
-        self._count = stored.count if isinstance(stored, differences.Own) else 1
+        self._count = stored.count if isinstance(stored, worker_differences.Own) else 1
         self._scope = ""  # The scope is set while the match is inside one worker's own entry.
         self._arrays: dict[Any, Array] = {}
         self._revive = nodes.sharing(lambda n, a: frameworks.revive_array(n.origin, n.info, a))
@@ -244,7 +244,7 @@ class Plan:
             self._problem(place, text)
         needed = [Tensor(scope + name, stored.tensors[name]) for name in sorted(loading.needed)]
         self.needed += needed
-        self.later += [node for node in needed if streaming.size_of(node) >= streaming.LARGE]
+        self.later += [node for node in needed if second_pass.size_of(node) >= second_pass.LARGE]
         self._variables.update(loading.variables)
         self._first.append(lambda: loading.assign(lambda name: self._array(scope + name)))
 
@@ -302,7 +302,11 @@ class Plan:
             if convert:
                 self.needed.append(node)
                 is_copied = not leaf.keeps_array or (is_live and leaf.in_place)
-                if is_copied and not node.as_bytes and streaming.size_of(node) >= streaming.LARGE:
+                if (
+                    is_copied
+                    and not node.as_bytes
+                    and second_pass.size_of(node) >= second_pass.LARGE
+                ):
                     self.later.append(node)
                 return lambda: load(convert(self._array(node.name)))
         elif not leaf.shape and (array := elements.from_scalar(node, leaf.dtype)) is not None:

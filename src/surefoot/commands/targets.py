@@ -7,13 +7,13 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-from surefoot.catalog import locating
+from surefoot.catalog import lookup
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.scan import Catalog
 from surefoot.codec import framing
 from surefoot.codec.wire import UnknownFormatError
 from surefoot.errors import DamagedError, NotFoundError, PathError, SurefootError
-from surefoot.formats import bundle, reading
+from surefoot.formats import bundle, reader_support
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.tensorflow import TEMP_FOLDER, state
 from surefoot.records import streams
@@ -31,7 +31,7 @@ _LOOK = 1 << 20
 
 def resolve(path: str) -> Store | Reference | RecordFile:
     try:
-        return locating.resolve(path)
+        return lookup.resolve(path)
     except (DamagedError, UnknownFormatError):
         store, name = open_store(path).parent()
         for file in record_files(Listing(store), only=name):
@@ -53,8 +53,8 @@ def use_entry(path: str, use: Callable[[Entry], T]) -> T:
         reference.open()
         return (entry := Catalog(reference.store).entry(reference)), use(entry)
 
-    used, result = locating.use_path(path, use_reference)
-    meant = used.reference if used.name else locating.resolve(path)
+    used, result = lookup.use_path(path, use_reference)
+    meant = used.reference if used.name else lookup.resolve(path)
     if not isinstance(meant, Reference) and (warning := overlooked(Catalog(meant).scan())):
         log.warning("%s", warning)
     return result
@@ -80,7 +80,7 @@ def overlooked(scan: Scan) -> SurefootError | None:
 def is_temp_folder(store: Store, name: str) -> bool:
     if not TEMP_FOLDER.fullmatch(name):
         return False
-    with reading.explained(store, name):
+    with reader_support.explained(store, name):
         return all(file.startswith("part") for file in store.list(name))
 
 
@@ -103,7 +103,7 @@ def folders(
             scan = Catalog(store).scan()
             for name, info in sorted(scan.listing.entries.items(), reverse=not nearest_first):
                 if info.is_folder and name[0] != "." and not is_temp_folder(store, name):
-                    with reading.explained(store, name):
+                    with reader_support.explained(store, name):
                         add = links.appendleft if store.is_link(name) else add_folder
                     add(f"{below}/{name}".lstrip("/"))
         except SurefootError as error:
@@ -129,7 +129,7 @@ def record_files(
         if count or _RECORD_NAME.search(name) or _starts_with_record(file):
             yield file
         elif only:
-            with reading.explained(listing.store, name):
+            with reader_support.explained(listing.store, name):
                 start = read_bytes(listing.store, name, 0, min(size, _LOOK))
             if framing.find_header(memoryview(start)) is not None:
                 yield file

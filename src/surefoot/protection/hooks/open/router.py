@@ -12,17 +12,10 @@ from typing import Any
 
 from surefoot.protection import destinations, disposal, sets
 from surefoot.protection.hooks import listing
-from surefoot.protection.hooks.open import (
-    diversions,
-    diverted,
-    leftovers,
-    logs,
-    publishing,
-    rewriting,
-)
+from surefoot.protection.hooks.open import diversions, diverted, leftovers, logs, publish, rewrites
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, transaction
-from surefoot.storage import drafts, files, retry, staging
+from surefoot.storage import drafts, file_kinds, retry, staging
 
 _OPTIONS = ("buffering", "encoding", "errors", "newline", "closefd", "opener")
 _TEXT_OPTIONS = _OPTIONS[1:4]
@@ -68,8 +61,8 @@ def route(
             return _read(plain, file, name, mode, options, diversion)
         if diversion and not is_log:
             diversion.reveal()
-        if publishing.withheld and ("a" in mode or "r" in mode):
-            publishing.resume(os.path.realpath(name))
+        if publish.withheld and ("a" in mode or "r" in mode):
+            publish.resume(os.path.realpath(name))
         if options is not None and is_log:
             return _append(plain, file, name, mode, options, diversion)
         if options is not None and is_checkpoint and mode in _REWRITING:
@@ -171,7 +164,7 @@ def _rewrite(file: str | bytes, name: str, mode: str, buffering: int) -> Any:
     _require_mount(os.path.dirname(path))
     listing.leave_seal(path)
     leftovers.settle(path)
-    return rewriting.Rewrite(path, old).open(file, mode, buffering)
+    return rewrites.Rewrite(path, old).open(file, mode, buffering)
 
 
 def _require_mount(folder: str) -> None:
@@ -190,6 +183,6 @@ def _folder_id(folder: str) -> object:
 
 def _may_replace(path: str, old: os.stat_result) -> bool:
     """A rename would get past a file that is read-only. Some mounts refuse a trial `open`."""
-    if not stat.S_ISREG(old.st_mode) or files.is_placeholder(path):
+    if not stat.S_ISREG(old.st_mode) or file_kinds.is_placeholder(path):
         return False
     return bool(os.access(path, os.W_OK, effective_ids=os.access in os.supports_effective_ids))

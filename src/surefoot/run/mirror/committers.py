@@ -16,11 +16,11 @@ from surefoot.errors import NotFoundError, PathError, SurefootError
 from surefoot.formats import native
 from surefoot.formats.base import Reference
 from surefoot.run.checkpoint import Checkpoint
+from surefoot.run.committer import OvertakenError, Resumed, Saver
 from surefoot.run.mirror.background import Background
 from surefoot.run.mirror.backlog import Head
-from surefoot.run.mirror.copying import Copying
+from surefoot.run.mirror.catch_up import Copying
 from surefoot.run.mirror.folder import MirrorFolder
-from surefoot.run.saver import OvertakenError, Resumed, Saver
 from surefoot.run.workers.leader import Leader
 from surefoot.runtime.logging import log
 from surefoot.runtime.wording import cause, quoted, remedy
