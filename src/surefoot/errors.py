@@ -22,10 +22,6 @@ class SurefootError(Exception):
     ) -> None:
         self.reason = str(args[-1]) if args else ""
         if isinstance(path, str) and ("@" in path or "=" in path):
-            from surefoot.runtime.wording import (
-                redacted,  # At the top it would slow every protected start.
-            )
-
             path = redacted(path)
         self.path, self.remedy, self.holders = path, remedy, holders
         super().__init__(*([f"{self.reason} {remedy}"] if remedy else args))
@@ -55,3 +51,19 @@ class MismatchError(SurefootError, ValueError):
 
 class NotFoundError(SurefootError, FileNotFoundError):
     """There is nothing to read at a path."""
+
+
+def redacted(text: str) -> str:
+    """Hides the credentials in any URL. Every message, `.path` and JSON report comes through."""
+    import re  # At the top it would slow every protected start.
+
+    # A URL that has been through pathlib has lost a slash, and a secret key may hold slashes.
+    if not re.search(r"\w\w:[/\\]", text):
+        return text
+    password = r"(\w\w:[/\\]{1,2})[^/\\\s:@]{0,256}:\S{0,2048}@"
+    token = r"(?i)(https?:[/\\]{1,2})[^/\\\s@]{1,2048}@"
+    signature = (
+        r"(?i)([?&](?:sig|[\w-]{0,32}(?:signature|credential|token|secret|password))=)[^&\s'\"]+"
+    )
+    text = re.sub(token, r"\1***@", re.sub(password, r"\1***@", text))
+    return re.sub(signature, r"\1***", text)

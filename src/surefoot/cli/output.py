@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
+from surefoot.errors import redacted
 from surefoot.runtime.compatibility import zip_exactly
-from surefoot.runtime.wording import printable, redacted
+from surefoot.runtime.wording import printable
 
 if TYPE_CHECKING:
     from surefoot.commands.progress import Progress

@@ -9,8 +9,7 @@ from surefoot.catalog.copy import Copier, require_nameable
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.leases import Lease
 from surefoot.catalog.scan import Catalog
-from surefoot.commands import foreign_checkpoints as others
-from surefoot.commands import targets, verify
+from surefoot.commands import foreign_checkpoints, targets, verify
 from surefoot.commands.progress import Progress
 from surefoot.errors import PathError, SaveError, SurefootError
 from surefoot.formats import native
@@ -69,7 +68,7 @@ def copy(source_path: str, target_path: str, progress: Progress) -> Copied:
         destination.check_store(target)
         for job in jobs:
             job.run(whole_folder=not one)
-    survey, arrived = others.Survey(), {file for job in jobs for file in job.arrived}
+    survey, arrived = foreign_checkpoints.Survey(), {file for job in jobs for file in job.arrived}
     for job in jobs:
         job.verify_foreign(survey, arrived)
     return result
@@ -184,14 +183,14 @@ class _Job:
             self._result.others += verify.checkpoint(arrived, self._progress)
             self._result.problems += [line for v in self._result.others for line in v.details]
 
-    def verify_foreign(self, survey: others.Survey, arrived: set[str]) -> None:
+    def verify_foreign(self, survey: foreign_checkpoints.Survey, arrived: set[str]) -> None:
         """It is the copy that is verified, since a run may have rewritten the source meanwhile."""
         if not self._foreign:
             return
         with self._noting_problems(""):
             (catalog := Catalog(self._target)).catch_up()
             for entry in survey.others(catalog.scan()):
-                if not arrived.isdisjoint(others.files_of(entry)):
+                if not arrived.isdisjoint(foreign_checkpoints.files_of(entry)):
                     self._result.others += verify.checkpoint(entry, self._progress)
 
     def _copy_file(self, file: str, size: int, *, may_have_grown: bool) -> None:

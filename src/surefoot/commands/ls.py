@@ -6,13 +6,11 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from surefoot.catalog import leases, retention
-from surefoot.catalog import mirror_record as mirrored
+from surefoot.catalog import leases, mirror_record, retention
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.catalog.other_libraries import series
 from surefoot.catalog.scan import Catalog
-from surefoot.commands import aside, targets, unmerged_saves
-from surefoot.commands import foreign_checkpoints as others
+from surefoot.commands import aside, foreign_checkpoints, targets, unmerged_saves
 from surefoot.commands.aside import Aside
 from surefoot.formats.base import Reference
 from surefoot.records.files import RecordFile
@@ -69,7 +67,7 @@ def _list_folder(store: Store) -> Overview:
     rows, entries = _rows(scan), scan.listing.entries
     if name and not (entries or find(above, name)):
         raise targets.nothing_at(store, "folder or checkpoint")
-    survey = others.Survey()
+    survey = foreign_checkpoints.Survey()
     foreign = survey.others(scan)
     # Telling a record file takes a read, which a run's thousand other files are not worth.
     rest = [] if rows else survey.unclaimed(scan)
@@ -93,14 +91,18 @@ def _list_folder(store: Store) -> Overview:
     if not searched.is_complete:
         notes.append(f"Only the {MOST_FOLDERS} nearest folders were searched for what is aside.")
     found = Overview(store.locate(), rows, records, folders, notes, problems, strays)
-    unknown = [] if rows else [f for f in rest if others.may_hold_weights(f) and f not in records]
+    unknown = (
+        []
+        if rows
+        else [f for f in rest if foreign_checkpoints.may_hold_weights(f) and f not in records]
+    )
     found = found._replace(aside=searched.rows, unknown=unknown)
     return _with_mirror(found, store) if scan.sidecars else found
 
 
 def _with_mirror(overview: Overview, store: Store) -> Overview:
     """It goes by the folder's own record, since the mirror may be slow or out of reach."""
-    if not (found := mirrored.read(store)):
+    if not (found := mirror_record.read(store)):
         return overview
     there = set(found[1].prefixes)
     rows = [row._replace(mirrored=row.name in there) for row in overview.checkpoints]
@@ -121,14 +123,14 @@ def _row(entry: Entry) -> Row:
     return Row(
         entry.prefix,
         entry.path,
-        others.step_of(entry),
+        foreign_checkpoints.step_of(entry),
         entry.about.time,
         entry.size,
         entry.metrics,
         entry.about.history or None,
         [] if entry.is_sound else [entry.trouble],
         _problem(entry),
-        others.kind_of(entry),
+        foreign_checkpoints.kind_of(entry),
     )
 
 

@@ -27,7 +27,7 @@ from surefoot.formats.base import Listing, Reference
 from surefoot.formats.folders import FolderFormat, subfolders, under
 from surefoot.formats.foreign import Deferred, ForeignReader, Summary
 from surefoot.formats.view_reader import ViewReader
-from surefoot.runtime import threads as _threads
+from surefoot.runtime.threads import for_each
 from surefoot.runtime.wording import quoted
 from surefoot.storage import Store, find, read_bytes, retry
 
@@ -434,7 +434,7 @@ class _Runs:
         def read_one(run: str) -> None:
             found[run] = self._owners[run].read(run)
 
-        _threads.for_each(read_one, names, self._threads)
+        for_each(read_one, names, self._threads)
         return [found[name] for name in names]
 
     def chunks(self, name: str) -> Iterator[Array]:

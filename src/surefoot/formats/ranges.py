@@ -25,7 +25,7 @@ from surefoot.codec.wire import MalformedError
 from surefoot.errors import DamagedError
 from surefoot.formats.reader_support import damage, explained
 from surefoot.runtime import distributed_engines
-from surefoot.runtime import threads as _threads
+from surefoot.runtime.threads import cores, for_each
 from surefoot.storage import Store, handles
 from surefoot.storage.local import LocalStore
 from surefoot.storage.protocol import Buffer, Sink
@@ -60,7 +60,7 @@ def stride() -> int:
 
     Every stride also takes turns at the GIL, so more threads need longer ones.
     """
-    return max(2, _threads.cores()) << 18
+    return max(2, cores()) << 18
 
 
 def read(store: Store, files: Files, ranges: Sequence[Placed]) -> list[Array]:
@@ -187,7 +187,7 @@ class _Reading:
         carry = functools.partial(self._carry, keep)
         threads, most = store.read_threads, getattr(store, "most_reads", 0)
         with handles.reused() if len(requests) > threads else contextlib.nullcontext():
-            _threads.for_each(carry, requests, threads, most)
+            for_each(carry, requests, threads, most)
         sums = dict.fromkeys(numbers, 0)
         for request in requests:
             if request.is_part:
@@ -328,12 +328,12 @@ def write(store: Store, files: Sequence[Outgoing], *, threaded: bool = True) -> 
     failures: list[BaseException] = []
 
     def write_file(each: Outgoing) -> None:
-        is_shared = threaded and each.size > 4 * _REQUEST and _threads.cores() > len(files)
+        is_shared = threaded and each.size > 4 * _REQUEST and cores() > len(files)
         with _noting(failures), store.create(each.file, each.size) as sink:
             _relay(each.ranges, sink, 2 if is_shared else 1, failures)
 
     with _noting(failures):
-        _threads.for_each(write_file, files, len(files) if threaded else 1)
+        for_each(write_file, files, len(files) if threaded else 1)
 
 
 def _relay(
@@ -361,7 +361,7 @@ def _relay(
 
     try:
         with _noting(failures):
-            _threads.for_each(carry, range(threads), threads)
+            for_each(carry, range(threads), threads)
     finally:
         with writing:  # After Ctrl-C, the file must not be closed under a thread that writes.
             pass

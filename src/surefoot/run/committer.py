@@ -42,7 +42,7 @@ class HopelessError(Exception):
         self.remedy = remedy
 
 
-class Saver:
+class Committer:
     """It is not for two threads at once; `Run` has one save in flight."""
 
     _workers = 1

@@ -34,7 +34,7 @@ class Timings(NamedTuple):
     bytes: int
 
 
-class Saves:
+class SaveQueue:
     """One save is written at a time. During an outage one more may wait, which is the newest."""
 
     def __init__(
@@ -46,7 +46,7 @@ class Saves:
         patience: float,
         is_preempted: Callable[[], bool],
     ) -> None:
-        store, self._team, self._saver = opened
+        store, self._team, self._committer = opened
         self._path = store.locate()
         self._background, self._max_failures = background, max_failures
         self._is_preempted = is_preempted
@@ -177,7 +177,7 @@ class Saves:
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
         try:
-            with self._saver.turn():
+            with self._committer.turn():
                 yield
         except Exception as error:
             if self._team:  # To the others this is a failed save, and all must count alike.
@@ -221,7 +221,9 @@ class Saves:
             # A job that waits may have been told to stop, and be killed before its patience ends.
             if self._waiter.trouble and (is_awaited or self._awaited is job) and not self._team:
                 self.rescuer.rescue(captured, about)
-            return self._saver.save(captured, about, lambda: job.is_overtaken and is_superseded())
+            return self._committer.save(
+                captured, about, lambda: job.is_overtaken and is_superseded()
+            )
 
         if exit_status.shutting_down() and threading.current_thread() is threading.main_thread():
             # Nothing would wait for the threads that a save from an `atexit` function leads to.

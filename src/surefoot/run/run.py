@@ -19,8 +19,8 @@ from surefoot.codec.manifest import Manifest
 from surefoot.errors import SaveError
 from surefoot.run import rescue
 from surefoot.run.checkpoint import Checkpoint, plain_metrics
-from surefoot.run.mirror import open_saver
-from surefoot.run.queue import Saves, Timings
+from surefoot.run.mirror import open_committer
+from surefoot.run.queue import SaveQueue, Timings
 from surefoot.run.signals import StopSignals
 from surefoot.runtime import distributed_engines
 from surefoot.runtime.arguments import whole_number
@@ -84,13 +84,13 @@ class Run:
                 )  # Its refusal comes before any change.
                 store = outages.wait_out(lambda: open_store(path, writing=True))
                 rescue.take_back(store, mirror)
-            opened = open_saver(
+            opened = open_committer(
                 path, rule, distributed, mirror, self._patience, self._signals.is_ending
             )
-        self._store, self._team, self._saver = opened
+        self._store, self._team, self._committer = opened
         if self._team:
             self._team.waiter = self._waiter(self._store.locate())
-        self._saves = Saves(
+        self._saves = SaveQueue(
             opened,
             background=background,
             max_failures=max_failures,
@@ -178,7 +178,7 @@ class Run:
             if os.getpid() == self._pid:
                 self._saves.settle()
             options = Options(strict, rename)
-            resume = functools.partial(self._saver.resume, state, checkpoint, options)
+            resume = functools.partial(self._committer.resume, state, checkpoint, options)
             with self._waiter(self._store.locate()).watching(), one_target():
                 # Workers cannot each begin again at will, so they wait at each of their reads.
                 found = resume() if self._team else outages.wait_out(resume)
@@ -237,7 +237,7 @@ class Run:
                 self._saves.settle()  # A signal handler may have saved just before that line.
                 self._saves.release()
                 with outages.Waiter(self._store.locate(), 0).watching():
-                    self._saver.close()  # This raises if the mirror is behind.
+                    self._committer.close()  # This raises if the mirror is behind.
             except SaveError:
                 self.wait()  # A save that reached neither place is the worse news.
                 raise

@@ -3,21 +3,7 @@
 import re
 from collections.abc import Sequence
 
-# A URL that has been through pathlib has lost a slash, and a secret key may hold slashes.
-_SCHEME = re.compile(r"\w\w:[/\\]")
-_PASSWORD = re.compile(r"(\w\w:[/\\]{1,2})[^/\\\s:@]{0,256}:\S{0,2048}@")
-_TOKEN = re.compile(r"(https?:[/\\]{1,2})[^/\\\s@]{1,2048}@", re.IGNORECASE)
-_SIGNATURE = re.compile(
-    r"([?&](?:sig|[\w-]{0,32}(?:signature|credential|token|secret|password))=)[^&\s'\"]+",
-    re.IGNORECASE,
-)
-
-
-def redacted(text: str) -> str:
-    """Hides the credentials in any URL. Every message, `.path` and JSON report comes through."""
-    if not _SCHEME.search(text):
-        return text
-    return _SIGNATURE.sub(r"\1***", _TOKEN.sub(r"\1***@", _PASSWORD.sub(r"\1***@", text)))
+from surefoot.errors import redacted
 
 
 def printable(text: object) -> str:

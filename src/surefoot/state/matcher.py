@@ -13,7 +13,6 @@ from surefoot.codec.dtypes import Array
 from surefoot.codec.tensors import Stored, Window
 from surefoot.errors import SurefootError
 from surefoot.runtime.wording import cause, counted, printable, quoted, some
-from surefoot.state import attributes as extras
 from surefoot.state import (
     containers,
     digests,
@@ -28,6 +27,7 @@ from surefoot.state import (
     worker_differences,
 )
 from surefoot.state.adapters import Leaf, ShardedLeaf, Stateful, describe
+from surefoot.state.attributes import buildable_part, is_alike, is_buildable
 from surefoot.state.capture import can_save
 from surefoot.state.nodes import ABSENT, Branch, Frozen, Object, Tensor, WorkerItem
 from surefoot.state.places import Place, Refusal
@@ -480,9 +480,9 @@ class Plan:
             is_a_field = not scalars.is_scalar(live) and any(live is f for f in fields.values())
             if not records.can_hold(target, key):
                 self.warnings.append(f"{inner} is not loaded, since the target cannot hold it.")
-            elif not is_a_field and extras.is_alike(child, live):  # So it stays on its device.
+            elif not is_a_field and is_alike(child, live):  # So it stays on its device.
                 steps[key] = self._entry(child, live, inner, owner)
-            elif not extras.is_buildable(child):
+            elif not is_buildable(child):
                 self.warnings.append(f"{inner} is not loaded, since the target has no such object.")
             elif can_save(live, inner):
                 steps[key] = self._new(child, inner)
@@ -522,7 +522,7 @@ class Plan:
         if not as_stored and (stand_in := nodes.stand_in_within(node)):
             return self._pickled(stand_in, place)
         if not as_stored:
-            node = extras.buildable_part(node, self._warn_of_attribute)
+            node = buildable_part(node, self._warn_of_attribute)
         for part in nodes.descendants(node):
             if isinstance(part, Tensor):
                 self.needed.append(part)

@@ -10,10 +10,10 @@ import re
 import tempfile
 from typing import NamedTuple, Union
 
-from surefoot.errors import PathError
+from surefoot.errors import PathError, redacted
 from surefoot.runtime.compatibility import zip_exactly
 from surefoot.runtime.logging import log
-from surefoot.runtime.wording import quoted, redacted
+from surefoot.runtime.wording import quoted
 
 PathArgument = Union[str, "os.PathLike[str]"]
 Problem = tuple[str, str]  # what is wrong with a path, and the remedy

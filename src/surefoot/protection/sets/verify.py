@@ -10,8 +10,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from surefoot.codec.seal import SEAL, Seal, Unsealed
 from surefoot.errors import DamagedError, NotFoundError, PathError, SurefootError
-from surefoot.formats import FORMATS, folders, sealed_files, seals
-from surefoot.formats import reader_support as reading
+from surefoot.formats import FORMATS, folders, reader_support, sealed_files, seals
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.foreign import ForeignReader
 from surefoot.formats.huggingface import PRETRAINED, WEIGHTS_ONLY
@@ -20,8 +19,7 @@ from surefoot.protection.session import session
 from surefoot.protection.sets.ranks import Workers
 from surefoot.protection.stage import recovery, transaction
 from surefoot.runtime.wording import quoted, some
-from surefoot.storage import FileInfo, patterns, staging
-from surefoot.storage import file_kinds as files
+from surefoot.storage import FileInfo, file_kinds, patterns, staging
 from surefoot.storage.local import LocalStore
 
 T = TypeVar("T")
@@ -60,7 +58,7 @@ def locate(folder: LocalStore) -> LocalStore:
 def _earlier(folder: LocalStore) -> Unsealed | None:
     recovery.readable(folder.locate())  # It finishes a save that is committed.
     marker = seals.unfinished_save(folder)
-    with reading.explained(folder, ""):
+    with reader_support.explained(folder, ""):
         has_earlier = marker and marker.replaces and folder.is_real_folder(marker.previous)
     return marker if marker and has_earlier and not counts(folder, marker) else None
 
@@ -69,7 +67,7 @@ def _located(folder: LocalStore, marker: Unsealed | None) -> LocalStore:
     waiting = transaction.waiting_inside(folder.locate(), pin=True)
     if not (marker or waiting):
         return folder
-    with reading.explained(folder, ""):
+    with reader_support.explained(folder, ""):
         own = patterns.named(marker.patterns) if marker else []
         names = [n for n in patterns.matching(folder, ["*"]) if not patterns.matches(own, n)]
         paths = {name: folder.locate(name) for name in (*names, SEAL)}
@@ -86,7 +84,7 @@ def _view(name: str, paths: dict[str, str]) -> LocalStore:
         for each, path in paths.items():
             if session.disk.find(path):
                 view.make_folders(view.folder_of(each))
-                files.alias(path, view.locate(each))
+                file_kinds.alias(path, view.locate(each))
         _views[key] = view
     return _views[key]
 
@@ -151,7 +149,7 @@ def _look(folder: LocalStore, need: Need) -> _Look:
         kind: Literal["unfinished", "damaged"] = "damaged" if marker.replaces else "unfinished"
         return _Look(None, fault=Fault(kind, seals.unfinished(where, marker)))
     seal = None if marker else seals.read_seal(where)
-    with reading.explained(where, ""):
+    with reader_support.explained(where, ""):
         if lack := _lack(where, need.last):
             return _Look(None, fault=Fault("damaged" if where.find(SEAL) else "unfinished", lack))
         if seal:
@@ -241,7 +239,7 @@ def format_files(folder: LocalStore) -> list[str]:
 
 
 def _stamps(reference: Reference, folder: LocalStore) -> dict[str, FileInfo]:
-    with reading.explained(folder, ""):
+    with reader_support.explained(folder, ""):
         return {name: info for name in folders.names_in(reference) if (info := folder.find(name))}
 
 
@@ -276,7 +274,7 @@ def _by_format(reference: Reference, use: Callable[[ForeignReader], None]) -> No
     kind = reference.format
     assert isinstance(kind, folders.FolderFormat)
     try:
-        reading.twice(lambda: use(kind.reader(reference)))
+        reader_support.twice(lambda: use(kind.reader(reference)))
     except DamagedError as error:
         remedy = "To accept it as it is, name it outright under `surefoot run --warn-only`."
         raise DamagedError(error.reason, path=error.path, remedy=remedy) from None

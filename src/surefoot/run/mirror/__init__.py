@@ -1,5 +1,5 @@
-"""Builds a run's saver: alone or among workers, with a mirror or without."""
+"""Builds a run's committer: alone or among workers, with a mirror or without."""
 
-from surefoot.run.mirror.factory import open_saver, peek
+from surefoot.run.mirror.factory import open_committer, peek
 
-__all__ = ["open_saver", "peek"]
+__all__ = ["open_committer", "peek"]

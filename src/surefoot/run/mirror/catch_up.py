@@ -22,7 +22,7 @@ from surefoot.storage.outages import is_outage
 
 class Copying:
     def __init__(self, home: Store, mirror: MirrorFolder, writer: str, keep: Keep | None) -> None:
-        self._home = Catalog(home, writer)  # The saver's own is busy on another thread.
+        self._home = Catalog(home, writer)  # The committer's own is busy on another thread.
         self._mirror = mirror
         self._writer, self._keep = writer, keep
         self._reported: dict[str, dict[str, float]] = {}  # by prefix

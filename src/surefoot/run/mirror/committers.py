@@ -1,4 +1,4 @@
-"""Savers that keep a mirror beside the run's own folder."""
+"""Committers that keep a mirror beside the run's own folder."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from surefoot.errors import NotFoundError, PathError, SurefootError
 from surefoot.formats import native
 from surefoot.formats.base import Reference
 from surefoot.run.checkpoint import Checkpoint
-from surefoot.run.committer import OvertakenError, Resumed, Saver
+from surefoot.run.committer import Committer, OvertakenError, Resumed
 from surefoot.run.mirror.background import Background
 from surefoot.run.mirror.backlog import Head
 from surefoot.run.mirror.catch_up import Copying
@@ -31,7 +31,7 @@ from surefoot.storage.paths import PathArgument
 T = TypeVar("T")
 
 
-class MirroredSaver(Saver):
+class MirroredCommitter(Committer):
     def open_mirror(
         self,
         path: PathArgument,
@@ -226,5 +226,5 @@ class MirroredSaver(Saver):
             super().close()  # This prunes what the last copy held on to.
 
 
-class MirroredLeader(MirroredSaver, Leader):
+class MirroredLeader(MirroredCommitter, Leader):
     """Worker 0 copies every worker's files, since they are all in one folder."""

@@ -1,4 +1,4 @@
-"""Chooses and opens the saver that a `Run` works through."""
+"""Chooses and opens the committer that a `Run` works through."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from surefoot.catalog.retention import Keep
 from surefoot.errors import DamagedError, NotFoundError
 from surefoot.run.checkpoint import load
-from surefoot.run.committer import Saver
+from surefoot.run.committer import Committer
 from surefoot.run.destination import check_store, open_folder
-from surefoot.run.mirror.committers import MirroredLeader, MirroredSaver
+from surefoot.run.mirror.committers import MirroredCommitter, MirroredLeader
 from surefoot.run.workers import handshake
 from surefoot.run.workers.collectives import together
 from surefoot.run.workers.follower import Follower
@@ -26,10 +26,10 @@ from surefoot.storage.paths import PathArgument
 class Opened(NamedTuple):
     store: Store  # the run's own folder, never the mirror
     team: Team | None
-    saver: Saver | Follower
+    committer: Committer | Follower
 
 
-def open_saver(
+def open_committer(
     path: PathArgument,
     keep: Keep | None,
     distributed: bool | None,
@@ -37,14 +37,14 @@ def open_saver(
     patience: float = 600,
     is_preempted: Callable[[], bool] = lambda: False,
 ) -> Opened:
-    """With a mirror, the saver's `resume` and `close` wait for it, for up to `patience`.
+    """With a mirror, the committer's `resume` and `close` wait for it, for up to `patience`.
 
     Its `close` then raises `SaveError` if the mirror is still behind.
     """
     if group := distributed_engines.choose(path, distributed):
         team, worker = handshake.open_together(group, path, keep)
 
-        def add_mirror() -> Saver | Follower:
+        def add_mirror() -> Committer | Follower:
             if mirror is None or isinstance(worker, Follower):
                 return worker
             worker.close()  # It has done nothing yet.
@@ -58,14 +58,14 @@ def open_saver(
         return Opened(team.store, team, chosen)
     store = open_store(path, writing=True)
     if mirror is None:
-        return Opened(store, None, Saver(open_folder(store), keep))
+        return Opened(store, None, Committer(open_folder(store), keep))
     checked = check_store(store)
     for concern in checked.concerns:
         if concern.topic != "temporary folder":  # That is what the mirror is for.
             log.warning("%s", concern)
-    saver = MirroredSaver(checked.scan, keep)
-    saver.open_mirror(mirror, keep, patience, is_preempted)
-    return Opened(store, None, saver)
+    committer = MirroredCommitter(checked.scan, keep)
+    committer.open_mirror(mirror, keep, patience, is_preempted)
+    return Opened(store, None, committer)
 
 
 def peek(path: PathArgument, mirror: PathArgument | None, into: Any, patience: float = 600) -> None:

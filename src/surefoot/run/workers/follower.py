@@ -20,7 +20,7 @@ from surefoot.state import Captured, Options
 
 
 class Follower:
-    """Has the methods of a `Saver`. It never deletes data: only the leader knows what committed."""
+    """Stands where a single writer has its `Committer`."""
 
     def __init__(self, team: Team) -> None:
         self._team = team

@@ -17,7 +17,7 @@ from surefoot.errors import SaveError
 from surefoot.formats.base import Reference
 from surefoot.formats.native import Name
 from surefoot.run.checkpoint import Checkpoint
-from surefoot.run.committer import HopelessError, Saver
+from surefoot.run.committer import Committer, HopelessError
 from surefoot.run.workers import receipts, resume
 from surefoot.run.workers.collectives import to_json
 from surefoot.run.workers.team import IN_STEP, VERDICT, Found, Team, describe
@@ -29,7 +29,7 @@ from surefoot.storage import progress
 _READERS = 8  # threads for receipts, each of which is a round trip to a bucket
 
 
-class Leader(Saver):
+class Leader(Committer):
     def __init__(self, team: Team, scan: Scan, keep: Keep | None) -> None:
         super().__init__(scan, keep, team.writer)
         self._workers = team.worker.size

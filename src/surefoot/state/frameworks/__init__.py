@@ -17,7 +17,7 @@ from surefoot.state.places import Refusal
 from surefoot.state.random_state import RandomState, RandomStateAdapter
 from surefoot.state.workers import PerWorker
 
-# Each framework's module here, which has an `adapt(value)`. Keras comes before its backends, since a
+# Each framework's module here, with an `adapt(value)`. Keras comes before its backends, since a
 # Keras layer is also a PyTorch module or a TensorFlow trackable.
 _FRAMEWORKS = {
     "numpy": "numpy",

@@ -14,7 +14,7 @@ from surefoot.errors import PathError
 from surefoot.runtime.wording import quoted
 from surefoot.storage import progress
 from surefoot.storage.bucket import errors
-from surefoot.storage.bucket import settings as bucket_settings
+from surefoot.storage.bucket.settings import for_scheme
 from surefoot.storage.paths import Url
 from surefoot.storage.protocol import failure
 
@@ -53,7 +53,7 @@ class Client:
         self.escapes_names = obstore.__version__.startswith("0.8.")  # the last for Python 3.9
         self._for_uploads = None
         try:
-            self._settings = bucket_settings.for_scheme(url.scheme)
+            self._settings = for_scheme(url.scheme)
             self.store = self._build(TIMEOUT_SECONDS)
         except Exception as error:
             raise PathError(

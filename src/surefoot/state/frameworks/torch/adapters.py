@@ -16,7 +16,7 @@ from torch.nn.parameter import is_lazy
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.runtime.compatibility import zip_exactly
 from surefoot.state.adapters import Leaf, Stateful, describe, library_class
-from surefoot.state.frameworks.torch import moments as torch_moments
+from surefoot.state.frameworks.torch import moments as live_moments
 from surefoot.state.frameworks.torch import peft, quantized
 from surefoot.state.frameworks.torch.generators import GeneratorAdapter
 from surefoot.state.frameworks.torch.tensors import (
@@ -365,7 +365,7 @@ class _Optimizer(Stateful):
             return
         parameters = parameters and [parameters[position] for position in self._order]
         is_stock = self._is_stock()
-        fillable = torch_moments.unshared(self.value) if is_stock else set()
+        fillable = live_moments.unshared(self.value) if is_stock else set()
         for i, (key, parameter) in enumerate(self._keyed(state)):
             own = _signature(parameter)
             if _is_sharded(parameter) and key in state["state"]:
@@ -451,7 +451,7 @@ class _Optimizer(Stateful):
         return {**moments, "param_groups": tensors}
 
     def load(self, state: Any) -> Any:
-        in_place = torch_moments.kept_in_place(self.value)
+        in_place = live_moments.kept_in_place(self.value)
         with in_place if self._is_stock() else contextlib.nullcontext():
             self._load(state)
         return self.value
