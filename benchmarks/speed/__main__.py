@@ -1,6 +1,15 @@
 """Saves and loads the same states with Surefoot and its peers, in turns. Linux only.
 
 python benchmarks/speed [--rounds 5] [--folder DIR] [--chart FILE.svg]
+
+Each measurement is made in a new process. `--folder /dev/shm` times a tmpfs.
+
+A flushed save adds an fsync of every file, and a later save is a second one of the same structure.
+A cold load starts with the files out of the page cache. A live load fills arrays that exist, from
+cached files, and its memory counts a mapped file's pages, which the system can take back. The pause
+is how long the second background save keeps the caller.
+
+A load into new arrays varies most, since it depends on how fast the machine hands out huge pages.
 """
 
 import argparse
