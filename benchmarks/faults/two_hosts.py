@@ -28,7 +28,7 @@ WORKER = """
     import numpy as np
     import surefoot
     from support.workers import join_through_files
-    from surefoot import _engines
+    from surefoot.runtime import distributed_engines
 
     def say(*words):
         os.write(1, " ".join(map(str, words)).encode() + b"\\n")
@@ -43,7 +43,7 @@ WORKER = """
             batch = np.random.default_rng(state["position"]).random(len(weights), np.float32)
             state["position"] += 2
             momentum[:] = 0.9 * momentum + weights - batch
-            both = _engines.find().gather(momentum.view(np.int32)).view(np.float32)
+            both = distributed_engines.find().gather(momentum.view(np.int32)).view(np.float32)
             weights -= 0.1 * both.mean(axis=0)
             say("saved", run.save(step, state).result().step)
     say("weights", hashlib.sha256(weights).hexdigest())

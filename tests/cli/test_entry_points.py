@@ -83,7 +83,9 @@ def test_on_a_terminal(tmp_path):
 
     def on_terminal(*arguments, typed=b"", **variables):
         ours, theirs = pty.openpty()
-        code = "from surefoot.cli import bar, main; bar.WORTHWHILE_SIZE = 0; main()"
+        code = (
+            "from surefoot.cli import main, progress_bar; progress_bar.WORTHWHILE_SIZE = 0; main()"
+        )
         environment = {k: v for k, v in os.environ.items() if k != "NO_COLOR"} | {"TERM": "xterm"}
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
         command = [sys.executable, "-c", code, *map(str, arguments)]

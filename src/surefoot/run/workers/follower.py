@@ -20,7 +20,7 @@ from surefoot.state import Captured, Options
 
 
 class Follower:
-    """Stands where a single writer has its `Committer`."""
+    """Stands in for a `Committer`. It never deletes data: only the leader knows what committed."""
 
     def __init__(self, team: Team) -> None:
         self._team = team
