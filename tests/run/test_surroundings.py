@@ -12,7 +12,7 @@ from support.runs import python, steps_in, train
 from support.simulated_disk import os_error
 
 import surefoot
-from surefoot.storage import local, open_store, processes, read_bytes, write_bytes
+from surefoot.storage import open_store, private_names, processes, read_bytes, write_bytes
 
 pytestmark = pytest.mark.portable
 
@@ -104,7 +104,7 @@ def test_a_replacement_survives_a_failure_on_a_mount_with_no_rename(disk):
     with pytest.raises(OSError, match="the new file is whole at"), store.replace("data") as sink:
         sink.write(b"new")
     [kept] = store.list()
-    assert local.is_leftover(kept, of="data") and read_bytes(store, kept, 0, 9) == b"new"
+    assert private_names.is_leftover(kept, of="data") and read_bytes(store, kept, 0, 9) == b"new"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")

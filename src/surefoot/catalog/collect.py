@@ -22,7 +22,7 @@ from surefoot.formats import native
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.bundle import PENDING
 from surefoot.formats.tensorflow import TENSORFLOW, state
-from surefoot.storage import Store, local, write_bytes
+from surefoot.storage import Store, local, private_names, write_bytes
 from surefoot.storage.explanations import explain
 from surefoot.storage.processes import ABANDONED_SECONDS
 
@@ -216,13 +216,17 @@ def _leftovers(scan: Scan, by: Collector) -> Iterator[Removal]:
 
 def is_temporary(file: str) -> bool:
     """Whether it is a probe, or a file that was on its way in or out when its process ended."""
-    return file.startswith(names.PROBE) or local.is_leftover(file, of=state.NAME)
+    return file.startswith(names.PROBE) or private_names.is_leftover(file, of=state.NAME)
 
 
 def interrupted_copies(listing: Listing, targets: Collection[str]) -> list[Removal]:
     """What a killed attempt to write any of `targets` left, which may be large."""
-    staged = (file for file in listing.files if file.endswith(local.STAGED))
-    return [leftover(f) for f in staged if any(local.is_leftover(f, of=name) for name in targets)]
+    staged = (file for file in listing.files if file.endswith(private_names.STAGED))
+    return [
+        leftover(f)
+        for f in staged
+        if any(private_names.is_leftover(f, of=name) for name in targets)
+    ]
 
 
 def spent_messages(found: Mapping[str, names.Message], turn: int, by: Collector) -> list[Removal]:

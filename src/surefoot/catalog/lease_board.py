@@ -13,7 +13,8 @@ from collections.abc import Collection
 
 from surefoot.catalog import names, sidecars
 from surefoot.storage import Store, find
-from surefoot.storage.local import LocalStore, leftover_name
+from surefoot.storage.local import LocalStore
+from surefoot.storage.private_names import leftover_name
 
 _PATH = names.private(names.BOARD)
 _SIZE = 8192  # bytes that count. A cached size cuts the file short, but never below this.

@@ -16,7 +16,7 @@ from surefoot.codec.seal import SEAL, UNSEALED
 from surefoot.formats import folders, foreign, reader_support, seals
 from surefoot.formats.base import Listing
 from surefoot.runtime.wording import quoted, some
-from surefoot.storage import Store, find, processes, staging
+from surefoot.storage import Store, find, private_names, processes, staging
 from surefoot.storage.local import LocalStore
 
 _COMPARED = 3  # folders before the highest, all of which must have what it lacks
@@ -151,7 +151,9 @@ def has_live_writer(folder: Store) -> bool:
     with reader_support.explained(folder, ""):
         if not folder.is_folder(""):
             return False
-        stages = (staging.Stage(folder, n) for n in filter(staging.NAME.fullmatch, folder.names()))
+        stages = (
+            staging.Stage(folder, n) for n in filter(private_names.STAGE.fullmatch, folder.names())
+        )
         if any(stage.is_writer_alive() for stage in stages):
             return True
         if folder.is_folder(PRIVATE) and any(Catalog(folder).scan().writers.values()):

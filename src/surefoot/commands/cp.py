@@ -18,7 +18,7 @@ from surefoot.formats.tensorflow import TENSORFLOW, state
 from surefoot.records.counts import counts_in
 from surefoot.run import destination
 from surefoot.runtime.wording import quoted
-from surefoot.storage import Store, local, open_store
+from surefoot.storage import Store, open_store, private_names
 from surefoot.storage.explanations import explain
 
 
@@ -209,7 +209,7 @@ class _Job:
             for file in sorted(
                 self._scan.other_files, key=lambda f: bool(counts_in([f])) or locate(f) in last
             )
-            if not (collect.is_temporary(file) or file.endswith(local.STAGED))
+            if not (collect.is_temporary(file) or file.endswith(private_names.STAGED))
             and not (file == state.NAME and is_rewritten)
         ]
 

@@ -21,7 +21,8 @@ from surefoot.records.files import RecordFile
 from surefoot.runtime.wording import quoted, some
 from surefoot.storage import Store, find, local, open_store
 from surefoot.storage.explanations import explaining
-from surefoot.storage.staging import PRIVATE, HeldError, Stage, finish, outranked
+from surefoot.storage.private_names import PRIVATE
+from surefoot.storage.staging import HeldError, Stage, finish, outranked
 
 _ADVICE = "Close what holds it, or check permissions and free space."
 

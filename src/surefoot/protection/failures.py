@@ -17,7 +17,7 @@ from surefoot.errors import SaveError, SurefootError
 from surefoot.protection import disposal
 from surefoot.protection.session import session
 from surefoot.runtime.wording import byte_size, cause, quoted, remedy
-from surefoot.storage import local, outages, retry, staging
+from surefoot.storage import outages, private_names, retry
 from surefoot.storage.staging import Stage
 
 E = TypeVar("E", bound=SurefootError)
@@ -160,7 +160,7 @@ def _fault_in_writing(folder: str) -> OSError | None:
         return OSError(errno.ENOSPC, "The disk is full")
     try:
         if disk.is_folder(folder):
-            with disk.create(probe := disk.join(folder, local.leftover_name())) as sink:
+            with disk.create(probe := disk.join(folder, private_names.leftover_name())) as sink:
                 sink.write(b"\0")
             disposal.delete_own(probe)
     except OSError as error:
@@ -180,7 +180,9 @@ def close_files_of(error: BaseException | None, earlier: BaseException | None) -
 def refusal(path: str, error: OSError, kept: Stage | None = None) -> SaveError:
     free = session.disk.child(os.path.dirname(path)).free_space()
     # An inner saver's path leads through the outer one's stage.
-    path = os.sep.join(part for part in path.split(os.sep) if not staging.NAME.fullmatch(part))
+    path = os.sep.join(
+        part for part in path.split(os.sep) if not private_names.STAGE.fullmatch(part)
+    )
     advice = remedy(error, "Check the folder's permissions and its disk, or choose another path.")
     if retry.is_full(error):
         room = "" if free is None else f" ({byte_size(free)} free)"

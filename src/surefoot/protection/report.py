@@ -6,7 +6,7 @@ from surefoot.errors import SurefootError
 from surefoot.protection import launcher
 from surefoot.runtime.logging import log
 from surefoot.runtime.wording import counted, quoted
-from surefoot.storage import local, staging
+from surefoot.storage import local, private_names
 
 _SHOWN = 5  # Also the number of files whose holders are looked up, which is slow.
 
@@ -49,8 +49,10 @@ class Report:
 
     def held(self, path: str) -> None:
         """Records who has a file while they still do."""
-        shown = os.sep.join(part for part in path.split(os.sep) if not staging.NAME.fullmatch(part))
-        if shown not in self._held and not staging.is_private(os.path.basename(path)):
+        shown = os.sep.join(
+            part for part in path.split(os.sep) if not private_names.STAGE.fullmatch(part)
+        )
+        if shown not in self._held and not private_names.is_private(os.path.basename(path)):
             self._held[shown] = _holders(path) if len(self._held) < _SHOWN else ()
 
     def summarize(self) -> None:

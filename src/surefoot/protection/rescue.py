@@ -26,7 +26,7 @@ from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, transaction
 from surefoot.runtime.logging import log
 from surefoot.runtime.wording import cause, quoted
-from surefoot.storage import locks, outages, processes, rescue, staging
+from surefoot.storage import locks, outages, private_names, processes, rescue
 from surefoot.storage.patterns import matching
 from surefoot.storage.protocol import read_bytes
 
@@ -63,7 +63,7 @@ def note_use(path: str, *, is_save: bool = True) -> None:
             inside = disk.list(path).items() if info else ()
             names = [f"{name}/{each}" for each, entry in inside if not entry.is_folder]
             names += [each for each in beside if not info and each.startswith(name + ".")]
-        kept = (each for each in names if each.endswith(SEAL) or not staging.is_private(each))
+        kept = (each for each in names if each.endswith(SEAL) or not private_names.is_private(each))
         seen[path] = {each: _fingerprint(folder, each) for each in kept}
 
 
@@ -272,7 +272,7 @@ def _change(note: _Note, destination: str, rescued: list[str]) -> str | None:
     others = [
         name
         for name in sorted(set(disk.all_names(destination)).difference(note.beside))
-        if not staging.is_private(name)
+        if not private_names.is_private(name)
         if name.endswith(suffixes)
         or (note.name not in rescued and disk.is_folder(disk.join(destination, name)))
     ]

@@ -11,7 +11,7 @@ from surefoot.errors import DamagedError
 from surefoot.protection.backlog import Backlog, Garbage
 from surefoot.protection.report import Report
 from surefoot.runtime import exit_status
-from surefoot.storage import FileInfo, local
+from surefoot.storage import FileInfo, guarded_calls, local
 from surefoot.storage.mounts import KnownMounts
 
 Hook = Callable[[ModuleType], None]
@@ -58,7 +58,7 @@ class Session:
     @property
     def disk(self) -> local.LocalStore:
         """A store for absolute paths. Each is new, so each waits once for a holder that stays."""
-        observer = local.Observer(self._on_held, self._on_leftover)
+        observer = guarded_calls.Observer(self._on_held, self._on_leftover)
         return local.LocalStore("", local.SYSTEM, self._mounts, observer)
 
     def _on_held(self, path: str) -> None:

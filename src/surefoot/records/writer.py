@@ -28,8 +28,8 @@ from surefoot.runtime.logging import log
 from surefoot.runtime.wording import cause, quoted
 from surefoot.storage import Store, open_store, write_bytes
 from surefoot.storage.explanations import explain
-from surefoot.storage.local import STAGED, is_leftover
 from surefoot.storage.paths import PathArgument, as_text
+from surefoot.storage.private_names import STAGED, is_leftover
 
 
 class _Abandoned(Exception):

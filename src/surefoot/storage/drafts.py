@@ -25,7 +25,7 @@ from collections.abc import Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
 from surefoot.storage import file_kinds, local, processes
-from surefoot.storage.staging import PRIVATE
+from surefoot.storage.private_names import PRIVATE
 from surefoot.storage.system import _UNHOOKED as UNHOOKED
 
 if sys.platform == "win32":

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import functools
 import ntpath
 import os
 import posixpath
 import re
 import sys
-import time
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from surefoot.runtime import threads
 from surefoot.runtime.wording import cause, quoted
 from surefoot.storage import handles, paths, privacy, progress, retry
-from surefoot.storage.descriptors import UNSUPPORTED, NewFile
-from surefoot.storage.mounts import Habits, KnownMounts, MountGuard
-from surefoot.storage.protocol import Buffer, FileInfo, Sink, read_bytes, write_bytes
+from surefoot.storage.descriptors import UNSUPPORTED
+from surefoot.storage.file_sink import LARGEST_CALL, FileSink
+from surefoot.storage.guarded_calls import GuardedCalls, Observer
+from surefoot.storage.mounts import Habits, MountGuard
+from surefoot.storage.private_names import DELETED, leftover_name, staged_name
+from surefoot.storage.protocol import FileInfo, Sink, read_bytes, write_bytes
 from surefoot.storage.system import System
 
 if sys.platform == "win32":
@@ -33,40 +33,10 @@ else:
 T = TypeVar("T")
 
 LONGEST_LAG_SECONDS = 120.0  # NFS keeps a listing for up to a minute.
-STAGED = ".surefoot-new"  # ends the name of a file until it is whole
-DELETED = ".surefoot-old"  # ends the name of a file that is only waiting to be removed
 
-_IMPATIENT_SECONDS = 60.0
 _COPY_CHUNK = 4 << 20
-_LARGEST_CALL = 8 << 20  # Network shares on Windows refuse very large reads and writes.
-_GATHER = 256 << 10
-_NAME_KEPT = 50  # characters of a name that go into its staged file's
 # On Windows such a folder stays listed, and unreadable, for as long as an indexer has it open.
 _DELETED_BY_TENSORFLOW = re.compile(r"_temp(_[0-9a-f]+)?$")
-_LEFTOVER = re.compile(
-    rf"\.(?:(?P<target>.+)\.[0-9a-f]{{8}}{re.escape(STAGED)}|[0-9a-f]{{8}}{re.escape(DELETED)})"
-)
-
-
-def is_leftover(name: str, *, of: str) -> bool:
-    """Whether an interrupted `delete`, or an interrupted `replace` of `of`, left this name."""
-    match = _LEFTOVER.fullmatch(name)
-    return match is not None and match["target"] in (None, _shortened(of))
-
-
-def _shortened(name: str) -> str:
-    """Short enough to be added to, and still its own: the names of shards differ at their ends."""
-    digest = zlib.crc32(name.encode("utf-8", "replace"))
-    return name if len(name) <= _NAME_KEPT else f"{name[: _NAME_KEPT - 8]}{digest:08x}"
-
-
-def staged_name(name: str) -> str:
-    """A new, hidden name for what is to become `name`."""
-    return f".{_shortened(name)}.{os.urandom(4).hex()}{STAGED}"
-
-
-def leftover_name() -> str:
-    return f".{os.urandom(4).hex()}{DELETED}"
 
 
 def cannot_rename(error: OSError) -> bool:
@@ -74,45 +44,7 @@ def cannot_rename(error: OSError) -> bool:
     return error.errno in (errno.EXDEV, *UNSUPPORTED)
 
 
-class Observer(NamedTuple):
-    """Hears of each path that a holder blocks, and of each that a deletion had to leave behind."""
-
-    held: Callable[[str], None] = lambda path: None
-    leftover: Callable[[str], None] = lambda path: None
-
-
-class _FileSink:
-    def __init__(self, file: NewFile) -> None:
-        self._file = file
-        self._gathered = bytearray()
-        self.size = 0
-
-    def write(self, data: Buffer) -> None:
-        view = memoryview(data)  # type: ignore[arg-type]
-        self.size += len(view)
-        if len(view) < _GATHER:
-            self._gathered += view
-            if len(self._gathered) >= _GATHER:
-                self.drain()
-        else:
-            self.drain()
-            self._write_all(view)
-
-    def drain(self) -> None:
-        gathered, self._gathered = self._gathered, bytearray()
-        self._write_all(memoryview(gathered))
-
-    def _write_all(self, view: memoryview) -> None:
-        while view:
-            progress.proceed()
-            part = view[:_LARGEST_CALL]
-            count = progress.call(functools.partial(self._file.write, part), len(part))
-            if not count:
-                raise OSError(errno.EIO, "The file system accepted no bytes")
-            view = view[count:]
-
-
-class LocalStore:
+class LocalStore(GuardedCalls):
     """See `Store` for the calls that every store has. The others are what only a disk can do.
 
     A store whose root is empty takes absolute paths for names. It serves files that other code
@@ -121,20 +53,6 @@ class LocalStore:
 
     is_remote = False
     most_reads = 16  # at once, where each mostly waits
-
-    def __init__(
-        self,
-        root: str,
-        system: System,
-        guard: MountGuard | KnownMounts | None = None,
-        observer: Observer | None = None,
-    ) -> None:
-        self._root = root
-        self._system = system
-        self._guard = guard or (MountGuard(system, root) if root else KnownMounts(system))
-        self._observer = observer or Observer()
-        self._flavour = ntpath if system.windows else posixpath
-        self._impatient_until = 0.0
 
     def __reduce__(self) -> tuple[object, ...]:
         return LocalStore, (self._root, self._system)  # Another host has other mounts.
@@ -146,18 +64,6 @@ class LocalStore:
     @property
     def habits(self) -> Habits:
         return self._guard.habits if isinstance(self._guard, MountGuard) else Habits()
-
-    def locate(self, name: str = "") -> str:
-        return self.join(self._root, name) if self._root else name
-
-    def join(self, folder: str, name: str) -> str:
-        return str(self._flavour.join(folder, *name.split("/"))) if name else folder
-
-    def folder_of(self, name: str) -> str:
-        return str(self._flavour.dirname(name))
-
-    def _native(self, name: str) -> str:
-        return paths.extended(self.locate(name)) if self._system.windows else self.locate(name)
 
     def _at(self, root: str) -> LocalStore:
         return LocalStore(root, self._system, self._guard, self._observer)
@@ -172,82 +78,6 @@ class LocalStore:
     def by_path(self) -> LocalStore:
         """The same storage, with absolute paths for names."""
         return self._at("")
-
-    def require_mount(self, name: str, *, writing: bool = True) -> None:
-        """Raises a passing `OSError` unless the storage that `name` belongs on is mounted."""
-        if isinstance(self._guard, KnownMounts):
-            self._guard.require(self._system, self.locate(name), writing=writing)
-        elif not self._guard.require() and not writing:
-            # The look that is being confirmed may have met the bare mount point, so it is repeated.
-            raise OSError(errno.ESTALE, "The storage has just been mounted again")
-
-    def _once(self, name: str, call: Callable[[str], T]) -> T:
-        """Calls the system, and lets `FileNotFoundError` through only where it is the truth."""
-        try:
-            return progress.call(lambda: call(self._native(name)))
-        except OSError as error:
-            if retry.is_absent(error):
-                self.require_mount(name, writing=False)
-            elif isinstance(error, FileNotFoundError):
-                raise OSError(errno.ENOTCONN, error.strerror, error.filename) from error
-            raise
-
-    def is_held(self, error: OSError, name: str) -> bool:
-        """Whether to blame another process. Windows has one error for that and for permissions."""
-        return (
-            retry.may_be_held(error)
-            and not self.is_read_only(self.folder_of(name))
-            and not (self._system.windows and self.is_read_only(name))
-        )
-
-    def retrying(self, name: str, call: Callable[[], T], *, patient: bool = True) -> T:
-        """Repeats `call` through a passing error, and if `patient`, while `name` has a holder."""
-        try:
-            return call()
-        except OSError as error:
-            if self.is_held(error, name):
-                self._observer.held(self.locate(name))
-                if not patient:
-                    raise
-            elif not retry.is_passing(error):
-                raise
-        return retry.briefly(call)
-
-    def _look(self, name: str, call: Callable[[str], T]) -> T | None:
-        """None if the name is absent. Raises if there is no telling."""
-        try:
-            return self.retrying(name, lambda: self._once(name, call))
-        except OSError as error:
-            if not retry.is_absent(error):
-                raise
-            return None
-
-    def _change(self, name: str, call: Callable[[str], None], *, patient: bool = True) -> None:
-        """A holder or a fault that stays, stays on many files, so it is waited for only once."""
-
-        def guarded() -> None:
-            self.require_mount(name)
-            self._once(name, call)
-
-        has_waited = time.monotonic() < self._impatient_until
-        try:
-            guarded() if has_waited else self.retrying(name, guarded, patient=patient)
-        except OSError as error:
-            if has_waited and self.is_held(error, name):
-                self._observer.held(self.locate(name))
-            elif (
-                patient and not has_waited and (retry.may_be_held(error) or retry.is_passing(error))
-            ):
-                self._impatient_until = time.monotonic() + _IMPATIENT_SECONDS
-            raise
-
-    def answers(self, name: str) -> bool:
-        """Whether the storage answers one call at once."""
-        try:
-            self._once(name, self._system.stat)
-        except OSError as error:
-            return not retry.is_passing(error)
-        return True
 
     def find(self, name: str) -> FileInfo | None:
         """Like `stat`, but None if the name is absent."""
@@ -266,14 +96,6 @@ class LocalStore:
 
     def is_real_folder(self, name: str) -> bool:
         return self.is_folder(name) and not self.is_link(name)
-
-    def is_read_only(self, name: str) -> bool:
-        try:
-            return retry.briefly(lambda: self._once(name, self._system.is_read_only))
-        except OSError as error:
-            if not retry.is_absent(error):
-                raise
-            return False
 
     def _listing(self, folder: str, call: Callable[[str], T]) -> T | None:
         def checked(path: str) -> T:
@@ -392,7 +214,7 @@ class LocalStore:
             file.seek(offset + filled)
             while filled < len(view):
                 progress.proceed()
-                count = file.readinto(view[filled : filled + _LARGEST_CALL])
+                count = file.readinto(view[filled : filled + LARGEST_CALL])
                 if not count:
                     break
                 filled += count
@@ -410,7 +232,7 @@ class LocalStore:
             self._once(folder, lambda path: self._make_folders(folder, path))
             file = self._once(name, lambda path: self._system.open_new(path, size))
         try:
-            sink = _FileSink(file)
+            sink = FileSink(file)
             try:
                 yield sink
                 sink.drain()

@@ -7,7 +7,7 @@ import posixpath
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from surefoot.storage import staging
+from surefoot.storage import private_names
 from surefoot.storage.protocol import FileInfo, Store
 
 
@@ -35,7 +35,7 @@ def matching(store: Store, patterns: Sequence[str], folder: str = "") -> dict[st
     found = {}
     for base, info in store.list(folder).items():
         name = posixpath.join(folder, base)
-        if staging.is_private(base):
+        if private_names.is_private(base):
             continue
         if not info.is_folder:
             if matches(patterns, name):

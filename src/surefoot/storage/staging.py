@@ -18,17 +18,14 @@ import errno
 import itertools
 import json
 import os
-import re
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 from surefoot.storage import file_kinds, processes, retry
 from surefoot.storage.local import LocalStore, cannot_rename
+from surefoot.storage.private_names import PRIVATE, SEAL, STAGE, is_private
 
-PRIVATE = ".surefoot-"
-SEAL = ".surefoot-seal"  # the one such name that is published with a set
-NAME = re.compile(r"\.surefoot-[0-9a-f]{8}")
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 GRACE_SECONDS = 3.0  # that a process of another host may stand still on what it has claimed
 
@@ -459,7 +456,7 @@ def sealed_stages(
     `on_error` gets each stage whose journal raises `JournalError` or `OSError`.
     """
     sealed = []
-    for name in filter(NAME.fullmatch, store.names() if names is None else names):
+    for name in filter(STAGE.fullmatch, store.names() if names is None else names):
         stage = Stage(store, name)
         try:
             if stage.read_journal():
@@ -493,7 +490,3 @@ def finish(
     before_publishing()
     stage.publish(patient=patient, keep=keep)
     return "published"
-
-
-def is_private(name: str) -> bool:
-    return any(part.startswith(".") and PRIVATE in part for part in name.split("/"))

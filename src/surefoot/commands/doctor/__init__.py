@@ -25,7 +25,7 @@ from surefoot.formats.base import Reference
 from surefoot.formats.tensorflow import state
 from surefoot.run import destination
 from surefoot.runtime.wording import byte_size, cause, counted, quoted, remedy, some
-from surefoot.storage import Store, local, open_store, rescue
+from surefoot.storage import Store, local, open_store, private_names, rescue
 from surefoot.storage.local import LocalStore
 
 SPEED_TEST_BYTES = 64 << 20
@@ -356,7 +356,7 @@ def _leftovers(scan: Scan) -> Iterator[Finding]:
         flag = " --tensorflow" * (len(found) > len(ours))
         yield Finding("warning", "leftovers", message, f"Run `surefoot prune{flag}` on the folder.")
     for file in scan.other_files:
-        if file.endswith(local.STAGED) and not collect.is_temporary(file):
+        if file.endswith(private_names.STAGED) and not collect.is_temporary(file):
             size = byte_size(scan.listing.entries[file].size)
             message = f"{quoted(file)} ({size}) is a file in the making, or one that was cut off."
             advice = "Delete it, unless a copy, an export or a RecordWriter is at work here."

@@ -12,7 +12,7 @@ from surefoot.errors import PathError
 from surefoot.formats import reader_support
 from surefoot.formats.base import Listing
 from surefoot.runtime.wording import quoted, some
-from surefoot.storage import Sink, Store, find, local
+from surefoot.storage import Sink, Store, find, local, private_names
 from surefoot.storage.processes import ABANDONED_SECONDS
 
 _WRITER, _FILES = "writer", "files"  # in a stage
@@ -25,7 +25,7 @@ def require_free(target: Store, but: Collection[str] = ()) -> None:
         is_file = not target.is_remote and (info := find(above, name)) and not info.is_folder
     ours = {file.partition("/")[0] for file in but}
     there = [] if is_file else sorted(Listing(target).entries.keys() - ours)
-    there = [each for each in there if not local.is_leftover(each, of=name)]
+    there = [each for each in there if not private_names.is_leftover(each, of=name)]
     if is_file or there:
         path, holding = target.locate(), f" with {some(there)} in it" * bool(there)
         reason = f"{quoted(path)} exists{holding}, and is left alone."
@@ -64,7 +64,7 @@ def _staged(target: local.LocalStore) -> Iterator[Create]:
             _clear_dead_stages(folder, name)
     # An empty folder stays itself: it may be a mount, a link, private, or the working folder.
     home = target if above.is_folder(name) else above
-    stage = home.child(stage_name := local.staged_name(name))
+    stage = home.child(stage_name := private_names.staged_name(name))
     written: list[str] = []
 
     def create(file: str, size: int | None) -> AbstractContextManager[Sink]:
@@ -109,7 +109,7 @@ def _move_each(source: local.LocalStore, target: local.LocalStore, files: list[s
 def _clear_dead_stages(folder: local.LocalStore, name: str) -> None:
     """What a killed export left may be as large as the model."""
     for each in folder.names():
-        if local.is_leftover(each, of=name) and folder.is_real_folder(each):
+        if private_names.is_leftover(each, of=name) and folder.is_real_folder(each):
             stage = folder.child(each)
             if (is_alive := sidecars.is_alive(stage, _WRITER)) is None:
                 infos = [folder.stat(each), *stage.list(_FILES).values()]

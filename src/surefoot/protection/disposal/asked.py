@@ -15,7 +15,7 @@ from surefoot.protection.destinations import identity
 from surefoot.protection.report import holder
 from surefoot.protection.session import session
 from surefoot.runtime.wording import quoted
-from surefoot.storage import drafts, local, staging
+from surefoot.storage import drafts, local, private_names, staging
 
 TOMBSTONE = ".surefoot-deleted"  # after a dot and the file's name
 
@@ -80,7 +80,7 @@ def is_deleted(path: str) -> bool:
 
 
 def is_hidden(path: str) -> bool:
-    return staging.is_private(os.path.basename(path)) or is_deleted(path)
+    return private_names.is_private(os.path.basename(path)) or is_deleted(path)
 
 
 def revive_folder(path: str) -> None:
@@ -141,7 +141,7 @@ def delete_tree(folder: str) -> None:
     def delete_entry(path: str) -> None:
         if disk.is_real_folder(path):
             delete_folder(path)
-        elif not staging.is_private(path[len(folder) :].replace(os.sep, "/")):
+        elif not private_names.is_private(path[len(folder) :].replace(os.sep, "/")):
             delete(path, patient=True, trash=trash, disk=disk)
         elif not path.endswith(TOMBSTONE):
             with contextlib.suppress(OSError):
@@ -168,7 +168,9 @@ def delete_hidden(folder: str) -> bool:
     """The script removes a folder in which it sees nothing. False if a save is under way there."""
     disk = session.disk
     names = disk.names(folder)
-    stages = [staging.Stage(disk.child(folder), n) for n in filter(staging.NAME.fullmatch, names)]
+    stages = [
+        staging.Stage(disk.child(folder), n) for n in filter(private_names.STAGE.fullmatch, names)
+    ]
     if any(stage.is_sealed() or stage.is_writer_alive() for stage in stages):
         return False
     if any(draft.is_writer_alive() for draft in drafts.among(folder, names)):

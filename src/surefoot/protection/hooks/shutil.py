@@ -10,7 +10,7 @@ from surefoot.protection import destinations, disposal, patch
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, transaction
 from surefoot.runtime.wording import quoted
-from surefoot.storage import local, retry
+from surefoot.storage import local, private_names, retry
 
 
 def copyfile(call: patch.Call) -> Any:
@@ -63,5 +63,7 @@ def _move_files_out(folder: str, trash: str | None, *, patient: bool) -> None:
         if not is_folder and not disk.is_link(path):
             with contextlib.suppress(OSError):
                 disposal.delete_now(disk, path, patient=patient, trash=trash)
-    if trash and any(name.endswith(local.DELETED) for name in set(disk.names(trash)) - before):
+    if trash and any(
+        name.endswith(private_names.DELETED) for name in set(disk.names(trash)) - before
+    ):
         session.report.averted(f"Deleted {quoted(folder)}, though files in it were still open.")

@@ -14,7 +14,7 @@ from surefoot.protection import destinations, disposal, failures, patch
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, transaction
 from surefoot.runtime.wording import quoted
-from surefoot.storage import processes, retry, staging
+from surefoot.storage import private_names, processes, retry, staging
 
 _MODULE = "tensorflow_hub.resolver"
 _RECORD = b"\nFiles: "  # added to the hub's own description of an entry, which nothing else reads
@@ -64,7 +64,7 @@ def _descriptor(entry: str) -> str:
 def _sizes(folder: str, *, complete: bool) -> dict[str, int]:
     disk = session.disk
     names = (name for name, is_folder in disk.walk(folder, complete=complete) if not is_folder)
-    found = {n: disk.find(disk.join(folder, n)) for n in names if not staging.is_private(n)}
+    found = {n: disk.find(disk.join(folder, n)) for n in names if not private_names.is_private(n)}
     return {name: entry.size for name, entry in found.items() if entry}
 
 

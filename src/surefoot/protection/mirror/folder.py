@@ -10,7 +10,7 @@ from surefoot.protection.mirror import records
 from surefoot.protection.mirror.records import BASE, Base
 from surefoot.protection.mirror.trees import Tree
 from surefoot.protection.stage import recovery
-from surefoot.storage import local, locks, pinned_files, retry, staging
+from surefoot.storage import local, locks, pinned_files, private_names, retry
 
 
 class Folder:
@@ -30,7 +30,7 @@ class Folder:
         """With `recover`, it first finishes the saves that a killed process had committed."""
         store, tree = self.store, Tree(self.store)
         places = (name.rpartition("/") for name in tree.open_saves if recover)
-        if staged := {folder for folder, _, base in places if staging.NAME.fullmatch(base)}:
+        if staged := {folder for folder, _, base in places if private_names.STAGE.fullmatch(base)}:
             for folder in staged:
                 recovery.recover(store.locate(folder), again=True)
             tree = Tree(store)
@@ -56,7 +56,9 @@ class Folder:
         if not (base == self.base and self._base_file) and (names := store.names()):
             self._find_base()
             for name in names:
-                if local.is_leftover(name, of=BASE) and not name.endswith(local.DELETED):
+                if private_names.is_leftover(name, of=BASE) and not name.endswith(
+                    private_names.DELETED
+                ):
                     disposal.delete_own(store.locate(name))
             try:
                 with store.replace(BASE) as sink:

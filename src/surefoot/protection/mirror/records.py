@@ -12,7 +12,7 @@ from surefoot.codec.crc import crc32c
 from surefoot.codec.seal import SEAL
 from surefoot.codec.wire import MalformedError, NewerFormatError
 from surefoot.protection.disposal import ASIDE, SPARED
-from surefoot.storage import staging
+from surefoot.storage import private_names
 from surefoot.storage.pinned_files import ChangedError, Stamp
 
 RECORDS = ".surefoot-mirror"  # a folder in the mirror
@@ -112,7 +112,7 @@ def is_safe(name: str) -> bool:
     """Whether the name stays inside its folder, and is the script's, a seal or a spared set's."""
     parts = name.split("/")
     own = f"/{name}".replace(f"/{SPARED_SETS}/", "/").removesuffix(f"/{SEAL}")
-    is_private = staging.is_private(own)
+    is_private = private_names.is_private(own)
     return {"", ".", ".."}.isdisjoint(parts) and "\0" not in name and not is_private
 
 

@@ -18,7 +18,14 @@ from surefoot.protection.mirror.remote import Remote
 from surefoot.protection.mirror.trees import Kind, Tree
 from surefoot.runtime.logging import log
 from surefoot.runtime.wording import byte_size, counted, quoted, some
-from surefoot.storage import local, pinned_files, processes, retry, staging, write_bytes
+from surefoot.storage import (
+    local,
+    pinned_files,
+    private_names,
+    processes,
+    retry,
+    write_bytes,
+)
 from surefoot.storage.explanations import explain
 from surefoot.storage.local import LocalStore
 from surefoot.storage.protocol import failure
@@ -158,7 +165,7 @@ def _give_way(store: LocalStore, tree: Tree, names: list[str]) -> list[str]:
                 if (
                     is_part
                     or base == SEAL
-                    or (tree.is_unfinished(name) and not staging.is_private(base))
+                    or (tree.is_unfinished(name) and not private_names.is_private(base))
                 ):
                     found.append(name)
             del tree.unfinished[folder]

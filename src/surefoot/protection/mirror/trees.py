@@ -19,7 +19,7 @@ from surefoot.formats.files import IMPOSTOR
 from surefoot.protection.disposal import ASIDE, TOMBSTONE
 from surefoot.protection.hooks.open import SUFFIXES
 from surefoot.protection.mirror import records
-from surefoot.storage import Store, patterns, pinned_files, read_bytes, staging
+from surefoot.storage import Store, patterns, pinned_files, private_names, read_bytes, staging
 from surefoot.storage.local import LocalStore
 from surefoot.storage.pinned_files import Stamp
 
@@ -77,7 +77,7 @@ class Tree:
                 raise
             self.unfinished[folder] = ["**"]
             return self.passed_over.append(folder)
-        if private := [base for base in listing if staging.is_private(base)]:
+        if private := [base for base in listing if private_names.is_private(base)]:
             self._note_saves(folder, private)
         for base, found in listing.items():
             name = posixpath.join(folder, base)

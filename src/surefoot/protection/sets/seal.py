@@ -26,7 +26,8 @@ from surefoot.protection.sets import verify
 from surefoot.runtime import threads
 from surefoot.runtime.wording import quoted
 from surefoot.storage import FileInfo, file_kinds, patterns, processes
-from surefoot.storage.local import LocalStore, cannot_rename, is_leftover
+from surefoot.storage.local import LocalStore, cannot_rename
+from surefoot.storage.private_names import is_leftover
 
 _CONTESTED = ".surefoot-contested"
 _THREADS = 4

@@ -19,7 +19,7 @@ from surefoot.protection.session import session
 from surefoot.protection.sets.ranks import Workers
 from surefoot.protection.stage import recovery, transaction
 from surefoot.runtime.wording import quoted, some
-from surefoot.storage import FileInfo, file_kinds, patterns, staging
+from surefoot.storage import FileInfo, file_kinds, patterns, private_names
 from surefoot.storage.local import LocalStore
 
 T = TypeVar("T")
@@ -244,7 +244,7 @@ def _stamps(reference: Reference, folder: LocalStore) -> dict[str, FileInfo]:
 
 
 def _lack(folder: LocalStore, last: str) -> DamagedError | None:
-    if folder.find(last) if last else not all(map(staging.is_private, folder.names())):
+    if folder.find(last) if last else not all(map(private_names.is_private, folder.names())):
         return None
     path, what = folder.locate(), f"it has no {quoted(last)}" if last else "it is empty"
     return DamagedError(f"{quoted(path)} is incomplete: {what}.", path=path)

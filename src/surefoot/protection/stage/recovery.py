@@ -13,7 +13,7 @@ from surefoot.protection import destinations, disposal, outage
 from surefoot.protection.session import session
 from surefoot.protection.stage import transaction
 from surefoot.runtime.wording import cause, quoted
-from surefoot.storage import drafts, local, retry, staging
+from surefoot.storage import drafts, local, private_names, retry, staging
 from surefoot.storage.explanations import unreadable
 from surefoot.storage.staging import HeldError, Stage
 
@@ -50,15 +50,15 @@ def recover(folder: str, *, again: bool = False, saving: bool = False) -> None:
             session.small_folders.pop(folder, None)
         else:
             session.small_folders[folder] = (
-                None if any(map(staging.NAME.fullmatch, names)) else modified
+                None if any(map(private_names.STAGE.fullmatch, names)) else modified
             )
         for name in names:
             if name.startswith(".") and name.endswith(disposal.TOMBSTONE):
                 # Only the process that left it knows whether the state file is stale.
                 disposal.adopt(folder, name, _is_named_as_latest)
-            elif local.is_leftover(name, of=""):
+            elif private_names.is_leftover(name, of=""):
                 disposal.delete_own(disk.join(folder, name))
-        stages = [n for n in names if staging.NAME.fullmatch(n)]
+        stages = [n for n in names if private_names.STAGE.fullmatch(n)]
         stages = [n for n in stages if not transaction.is_tracked(disk.join(folder, n))]
         unfinished = _finish_committed(disk.child(folder), stages)
         for stage in unfinished if saving else ():

@@ -8,7 +8,7 @@ from surefoot.protection import disposal
 from surefoot.protection.destinations import identity
 from surefoot.protection.session import session
 from surefoot.protection.stage import transaction
-from surefoot.storage import staging
+from surefoot.storage import private_names, staging
 from surefoot.storage.file_kinds import is_special
 
 
@@ -64,7 +64,7 @@ def _copy_folder(source: str, target: str, newer: dict[str, str]) -> None:
     disk, contents = session.disk, {}
     disk.make_folders(target)
     for name, is_folder in disk.walk(source, complete=True):
-        if staging.is_private(name):
+        if private_names.is_private(name):
             continue
         if is_folder:
             disk.make_folders(disk.join(target, name))

@@ -23,7 +23,7 @@ from surefoot.protection.session import session
 from surefoot.protection.stage import room
 from surefoot.runtime import exit_status
 from surefoot.runtime.wording import cause, quoted
-from surefoot.storage import file_kinds, local, retry, staging
+from surefoot.storage import file_kinds, local, private_names, retry, staging
 from surefoot.storage.staging import HeldError, Stage
 
 T = TypeVar("T")
@@ -134,7 +134,7 @@ def waiting_inside(folder: str, *, pin: bool = False) -> dict[str, str]:
 
 
 def is_staged(path: str) -> bool:
-    return any(staging.NAME.fullmatch(part) for part in path.split(os.sep))
+    return any(private_names.STAGE.fullmatch(part) for part in path.split(os.sep))
 
 
 def _publish(stage: Stage) -> None:

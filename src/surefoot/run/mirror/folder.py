@@ -22,11 +22,11 @@ from surefoot.run.housekeeping import Housekeeper
 from surefoot.run.room import Room
 from surefoot.runtime.wording import quoted
 from surefoot.state import Captured
-from surefoot.storage import Store, local, open_store, paths, retry
+from surefoot.storage import Store, local, open_store, paths, private_names, retry
 from surefoot.storage.paths import PathArgument
 from surefoot.storage.protocol import failure
 
-_STAGED_COPY = re.compile(rf"\.(ckpt\.\d+\.\w+-\d+)\..*{re.escape(local.STAGED)}")
+_STAGED_COPY = re.compile(rf"\.(ckpt\.\d+\.\w+-\d+)\..*{re.escape(private_names.STAGED)}")
 
 
 class MirrorFolder:

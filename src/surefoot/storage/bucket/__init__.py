@@ -13,8 +13,8 @@ from surefoot.runtime import threads
 from surefoot.storage import progress
 from surefoot.storage.bucket.client import Client, for_bucket
 from surefoot.storage.bucket.upload import Upload
-from surefoot.storage.local import leftover_name
 from surefoot.storage.paths import Url
+from surefoot.storage.private_names import leftover_name
 from surefoot.storage.protocol import FileInfo, Sink, failure, write_bytes
 
 _RANGE = 8 << 20

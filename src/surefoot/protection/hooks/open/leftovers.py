@@ -10,7 +10,7 @@ from surefoot.protection.hooks.open import logs
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery
 from surefoot.runtime.wording import quoted
-from surefoot.storage import drafts, local, staging
+from surefoot.storage import drafts, local, private_names
 
 _FEW_NAMES = 1000
 
@@ -29,7 +29,7 @@ def visit(name: str) -> bool:
         with contextlib.suppress(OSError, ValueError):  # `open` reports a folder that is unusable.
             names = find(whole := destinations.absolute(folder or "."))
             _visited[folder] = len(names) < _FEW_NAMES or disposal.ASIDE in names
-            if any(staging.PRIVATE in each for each in names):
+            if any(private_names.PRIVATE in each for each in names):
                 recovery.recover(whole)
     return _visited[folder]
 

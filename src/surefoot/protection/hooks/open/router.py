@@ -15,7 +15,7 @@ from surefoot.protection.hooks import listing
 from surefoot.protection.hooks.open import diversions, diverted, leftovers, logs, publish, rewrites
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, transaction
-from surefoot.storage import drafts, file_kinds, retry, staging
+from surefoot.storage import drafts, file_kinds, private_names, retry
 
 _OPTIONS = ("buffering", "encoding", "errors", "newline", "closefd", "opener")
 _TEXT_OPTIONS = _OPTIONS[1:4]
@@ -151,7 +151,7 @@ def _append(
 
 def _rewrite(file: str | bytes, name: str, mode: str, buffering: int) -> Any:
     path = destinations.absolute(name)
-    if (staging.PRIVATE in path and transaction.is_staged(path)) or sets.is_inside(path):
+    if (private_names.PRIVATE in path and transaction.is_staged(path)) or sets.is_inside(path):
         return None  # A saver that is itself protected has opened it.
     if _WINDOWS and len(path) >= _LONGEST_WINDOWS_PATH and not os.path.lexists(name):
         # Windows calls a name that is too long absent, so only making the file shows the error.

@@ -19,7 +19,7 @@ from surefoot.protection import destinations, disposal, failures, outage, patch
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, renames, transaction
 from surefoot.runtime.wording import cause, quoted, remedy
-from surefoot.storage import FileInfo, retry, staging
+from surefoot.storage import FileInfo, private_names, retry
 from surefoot.storage.file_kinds import is_placeholder, is_special
 
 _ERRORS = {
@@ -332,8 +332,8 @@ class _FileSystem:
 
 
 def _is_hidden(match: str) -> bool:
-    if staging.PRIVATE in match and not transaction.is_staged(os.path.dirname(match)):
-        return staging.is_private(os.path.basename(match))
+    if private_names.PRIVATE in match and not transaction.is_staged(os.path.dirname(match)):
+        return private_names.is_private(os.path.basename(match))
     return bool(session.backlog.jobs) and disposal.is_deleted(destinations.absolute(match))
 
 
