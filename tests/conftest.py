@@ -158,12 +158,13 @@ def no_patience(request):
         if request.node.get_closest_marker("patient"):
             patch.delenv("SUREFOOT_PATIENCE")
         else:
+            from support.clock import set_waits
+
             from surefoot import Run
             from surefoot.keras import CheckpointCallback
-            from surefoot.storage import outages
 
             # With no patience, a busy machine's stall would fail a test of something else.
-            patch.setattr(outages, "SILENT_SECONDS", 120.0)
+            set_waits(patch, SILENCE=120.0)
             patch.setenv("SUREFOOT_PATIENCE", "0")  # `protect(patience=...)` changes it.
             for each in (Run, CheckpointCallback):
                 patch.setitem(each.__init__.__kwdefaults__, "patience", 0)

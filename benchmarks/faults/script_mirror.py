@@ -34,6 +34,7 @@ from pathlib import Path
 import surefoot
 from surefoot.protection.mirror import service
 from surefoot.storage import processes
+from tests.support.clock import set_waits
 
 ROOT = Path(__file__).parents[2]
 RANKS = 3
@@ -98,7 +99,7 @@ def _machine(pipe, folder, mirror, seed):
     tempfile.tempdir = str(folder)
     out, (started, starting) = folder / "out", _context.Pipe()
     service._say = lambda **message: starting.send(message)
-    service._LOOK_SECONDS = 0.05  # More kills then meet a generation on its way.
+    set_waits(MIRROR_LOOK=0.05)  # More kills then meet a generation on its way.
     orders = {"local": str(out), "remote": mirror, "owner": processes.identity(), "patience": 0}
     _context.Process(target=service._Service(orders).run).start()
     if not (message := started.recv()).get("started"):

@@ -1,9 +1,9 @@
 import math
-import time
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.clock import Clock
 from support.runs import flip, litter, python, state_at, steps_in, train, warnings_in
 
 import surefoot
@@ -110,8 +110,9 @@ def test_every_so_many_steps(disk, steps, left):
 
 
 def test_every_so_many_seconds(disk, monkeypatch):
+    clock = Clock(monkeypatch)
     for step in range(1, 11):
-        monkeypatch.setattr(time, "time", lambda step=step: 1e9 + 25 * step)
+        clock.advance(25)
         train(disk.folder, [step], keep=Keep(last=0, every_seconds=100))
     assert steps_in(disk.folder) == [1, 5, 9, 10]
 

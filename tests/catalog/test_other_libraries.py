@@ -7,12 +7,12 @@ import os
 import numpy as np
 import pytest
 import safetensors.numpy
+from support.clock import set_waits
 from support.commands import contents
 from support.libraries import checked
 from support.runs import resumed_step, state_at, steps_in, train, warnings_in
 
 import surefoot
-from surefoot.storage import retry
 
 portable = pytest.mark.portable
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 999\n"
@@ -195,7 +195,7 @@ def test_other_files_with_such_suffixes_are_left_out(tmp_path):
 
 @pytest.mark.parametrize("only", [["getattr"], ["open", "read"]])
 def test_a_failing_mount_never_makes_a_load_fall_back(drive, no_pauses, monkeypatch, only):
-    monkeypatch.setattr(retry, "PATIENCE_SECONDS", 0)
+    set_waits(monkeypatch, CALL=0)
     save(drive.backing / "step-1.safetensors", 1)
     save(drive.backing / "last.safetensors", 2, step="2")
     for instant in range(1000):

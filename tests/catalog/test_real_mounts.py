@@ -4,20 +4,21 @@ import time
 
 import numpy as np
 import pytest
+from support.clock import set_waits
 from support.protected import wait_until
 from support.real_mounts import KINDS, served
 from support.runs import assert_state_at, state_at, steps_in, train, warnings_in
 
 import surefoot
-from surefoot.catalog import collect, leases
-from surefoot.storage import processes, retry
+from surefoot.catalog import collect
+from surefoot.storage import processes
 
 
 @pytest.fixture(autouse=True)
 def other_hosts(monkeypatch):
     """Nobody can be proved alive or dead, and nothing waits for an error to pass."""
     monkeypatch.setattr(processes, "is_alive", lambda who: None)
-    monkeypatch.setattr(retry, "PATIENCE_SECONDS", 0)
+    set_waits(monkeypatch, CALL=0)
 
 
 def job(path, saves):
@@ -55,7 +56,7 @@ def test_pruning_leaves_the_server_a_checkpoint_until_later_ones_are_uploaded(
         train(path, [3, 4, 5, 6], keep=1)
         assert steps_in(path) == [2, 3, 6]
         assert surefoot.load(server.backing / "run")["seen"] >= 2
-        monkeypatch.setattr(collect, "UPLOAD_SECONDS", -60)
+        set_waits(monkeypatch, MOUNT_UPLOAD=-60)
         train(path, [7, 8], keep=1)
         assert steps_in(path) == [8]
 
@@ -80,7 +81,7 @@ def test_an_evaluator_that_joins_from_another_host_gets_every_checkpoint(
 
 
 def test_a_lease_is_seen_after_the_file_that_was_listed_has_run_out(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(leases, "LIFE_SECONDS", 4.0)
+    set_waits(monkeypatch, LEASE=4.0)
     with served("rclone", tmp_path) as server:
         train(server.backing / "run", [1])
         watcher = surefoot.watch(server.mount().path / "run", every=True, timeout=0)

@@ -9,17 +9,17 @@ import shutil
 import subprocess
 
 import pytest
+from support.clock import set_waits
 from support.runs import assert_state_at, litter, resumed_step, state_at, steps_in, train
 
 import surefoot
-from surefoot.storage import local, open_store, retry, system
+from surefoot.storage import local, open_store, system
 
 
 @pytest.fixture(autouse=True)
 def no_second_look(no_pauses, monkeypatch):
     """A fault then outlasts every retry, as one of a few seconds would."""
-    monkeypatch.setattr(retry, "PATIENCE_SECONDS", 0)
-    monkeypatch.setattr(local, "LONGEST_LAG_SECONDS", 0)
+    set_waits(monkeypatch, CALL=0, LISTING_LAG=0)
 
 
 @pytest.mark.parametrize("only", [["getattr"], ["readdir", "open", "read"]])
@@ -56,7 +56,7 @@ def test_resume_under_a_fault_gives_the_newest_step_or_raises(drive, times):
 
 @pytest.mark.parametrize("code", [errno.EIO, errno.ENOTCONN, errno.ESTALE])
 def test_a_stutter_is_waited_for(drive, monkeypatch, code):
-    monkeypatch.setattr(retry, "PATIENCE_SECONDS", 30)
+    set_waits(monkeypatch, CALL=30)
     train(drive.backing / "run", [1, 2])
     drive.set(fail=code, after=6, times=8)
     assert_state_at(surefoot.load(drive.path / "run"), 2)
@@ -204,7 +204,7 @@ def test_resume_waits_for_the_listing_where_the_state_file_cannot_help(drive, mo
     (drive.backing / "checkpoint").mkdir()
     drive.set(list_lag=1)
     train(drive.path, [100, 200], resume=False)
-    monkeypatch.setattr(local, "LONGEST_LAG_SECONDS", 120)
+    set_waits(monkeypatch, LISTING_LAG=120)
     assert resumed_step(drive.path) == 200
 
 

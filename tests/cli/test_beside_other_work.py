@@ -7,11 +7,12 @@ import sys
 
 import numpy as np
 import pytest
+from support.clock import set_waits
 from support.commands import contents, stock_run, write_stock
 from support.runs import flip, index_of, python, resumed_step, state_at, steps_in, train
 
 import surefoot
-from surefoot.storage import local, retry
+from surefoot.storage import local
 
 
 @pytest.fixture
@@ -77,7 +78,7 @@ def test_no_fault_makes_prune_delete_a_checkpoint_that_it_should_keep(
 ):
     from surefoot.cli import main
 
-    monkeypatch.setattr(retry, "PATIENCE_SECONDS", 0)
+    set_waits(monkeypatch, CALL=0)
     for instant in itertools.count(0, 3):
         train(drive.backing / str(instant), [1, 2, 3])
         words = ["surefoot", "prune", str(drive.path / str(instant)), "--last=2", "--yes"]

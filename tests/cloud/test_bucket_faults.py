@@ -2,11 +2,10 @@
 
 import base64
 import errno
-import time
-from types import SimpleNamespace
 
 import pytest
 from support.bucket_servers import BUCKET
+from support.clock import Clock
 from support.proxy import Reply
 from support.runs import assert_state_at, litter, resumed_step, state_at, steps_in, train
 
@@ -21,8 +20,7 @@ PART = r"PUT .*(partNumber=|comp=block&)"
 
 
 def let_two_minutes_pass(monkeypatch):
-    later = SimpleNamespace(monotonic=lambda: time.monotonic() + 120, sleep=lambda _: None)
-    monkeypatch.setattr(client, "time", later)
+    Clock(monkeypatch, running=True).advance(120)
 
 
 def entry_points(url):

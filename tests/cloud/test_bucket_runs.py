@@ -7,12 +7,12 @@ import subprocess
 import sys
 import textwrap
 import threading
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from support.bucket_servers import BUCKET, aws_client
 from support.buckets import copy_tree
+from support.clock import Clock, set_waits
 from support.runs import (
     assert_state_at,
     litter,
@@ -27,8 +27,7 @@ from support.store_conformance import content
 
 import surefoot
 from surefoot.codec import state_file
-from surefoot.storage import open_store, retry, write_bytes
-from surefoot.storage.bucket import client
+from surefoot.storage import open_store, write_bytes
 
 
 def named_by_state_file(url):
@@ -74,8 +73,12 @@ def test_an_evaluator_is_waited_for_and_its_scores_count(bucket):
 
 def test_an_idle_watcher_looks_every_ten_seconds(s3, monkeypatch):
     pauses = []
-    clock = SimpleNamespace(monotonic=lambda: sum(pauses), sleep=pauses.append)
-    monkeypatch.setattr(retry, "time", clock)
+
+    def pause(seconds):
+        pauses.append(seconds)
+        clock.advance(seconds)
+
+    clock = Clock(monkeypatch, on_sleep=pause)
     assert list(surefoot.watch(s3.url, timeout=300)) == []
     assert max(pauses) == 10
     assert len(s3.proxy.requests) < 60
@@ -83,7 +86,7 @@ def test_an_idle_watcher_looks_every_ten_seconds(s3, monkeypatch):
 
 @pytest.mark.parametrize("bucket", ["gs"], indirect=True)
 def test_gcs_gets_one_write_a_second_to_a_name(bucket, monkeypatch):
-    monkeypatch.setattr(client, "REWRITE_SECONDS", 1.0)
+    set_waits(monkeypatch, BUCKET_REWRITE=1.0)
     saved = train(bucket.url, [1, 2, 3])
     times = [request.time for request in bucket.proxy.seen("PUT .*/checkpoint$")]
     assert min(later - earlier for earlier, later in zip(times, times[1:])) >= 1

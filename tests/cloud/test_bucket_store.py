@@ -4,12 +4,13 @@ import threading
 
 import pytest
 from support.bucket_servers import BUCKET, SECRET, aws_client, signed_for_azure
+from support.clock import set_waits
 from support.proxy import Reply
 from support.store_conformance import StoreConformance, content
 
 from surefoot.runtime import threads
 from surefoot.storage import open_store, read_bytes, write_bytes
-from surefoot.storage.bucket import client, upload
+from surefoot.storage.bucket import upload
 
 PART = r"PUT .*(partNumber=|comp=block&)"
 COMPLETION = r"POST .*uploadId=|PUT .*comp=blocklist"
@@ -138,7 +139,7 @@ def test_a_download_that_is_cut_is_never_taken_for_the_end_of_the_file(s3):
 
 
 def test_a_server_that_never_answers_times_out(s3, monkeypatch):
-    monkeypatch.setattr(client, "TIMEOUT_SECONDS", 0.05)
+    set_waits(monkeypatch, BUCKET_REQUEST=0.05)
     given_up = threading.Event()
     s3.proxy.on("HEAD", lambda _: given_up.wait() and None)
     with pytest.raises(TimeoutError, match="did not answer"):

@@ -17,6 +17,7 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 from support import simulated_processes
+from support.clock import set_waits
 from support.runs import assert_state_at, litter, state_at
 from support.simulated_disk import File, os_error
 from support.simulated_mount import SimulatedMount
@@ -28,7 +29,7 @@ from surefoot.formats import bundle, native
 from surefoot.run import housekeeping, rescue, watch
 from surefoot.runtime import exit_status, threads
 from surefoot.runtime.logging import log
-from surefoot.storage import local, open_store, processes, retry, write_bytes
+from surefoot.storage import local, open_store, processes, write_bytes
 
 FOREIGN_FILES = {"notes.txt", "ckpt.0001.data", ".surefoot/notes.txt"}
 ALL = 1 << 30
@@ -108,14 +109,12 @@ class Machine(RuleBasedStateMachine):
             (processes, "is_alive", is_alive),
             (threads, "start", lambda *_, **__: None),
             (housekeeping, "_CHECKPOINTS_PER_SKIP", 1),
-            (local, "LONGEST_LAG_SECONDS", 0),
             (rescue.Rescuer, "rescue", lambda *_: None),  # It needs a second disk.
-            (retry, "PAUSES", (0, 0)),
-            (retry, "PATIENCE_SECONDS", 0),
             (watch, "retry", types.SimpleNamespace(attempts=self.while_the_writers_go_on)),
             (log, "isEnabledFor", lambda _: False),
         ]:
             self.patch.setattr(target, name, value)
+        set_waits(self.patch, LISTING_LAG=0, OPERATION_PAUSES=(0, 0), CALL=0)
         self.everyone.append(None)  # The test itself.
         self.keep = last and surefoot.Keep(last, int(best), "score" if best else None)
         self.folder = "C:\\runs\\a" if windows else "/runs/a"
@@ -126,7 +125,7 @@ class Machine(RuleBasedStateMachine):
         self.disk.before = self.before_operation
         self.may_lag = self.disk.lagging = may_lag
 
-    def while_the_writers_go_on(self, seconds, **_):
+    def while_the_writers_go_on(self, seconds, _polls):
         """A watcher's waiting, which lasts as long as the saves that are under way."""
         yield
         if seconds:

@@ -11,12 +11,13 @@ import pytest
 import safetensors.torch
 import torch
 from support import libraries
+from support.clock import set_waits
 from support.libraries import assert_cuts_are_caught, checked, made_by, problem
 from support.runs import steps_in, train
 
 import surefoot
 from surefoot.runtime.compatibility import zip_exactly
-from surefoot.storage import local, retry
+from surefoot.storage import local
 
 TRAINER_RUNS = [libraries.trainer_run, libraries.peft_run, libraries.model_only_run]
 
@@ -318,7 +319,7 @@ def test_a_forbidden_subfolder_is_skipped_but_a_failing_one_is_not(checkpoint, m
 
     original = local.LocalStore.list
     monkeypatch.setattr(local.LocalStore, "list", listed)
-    monkeypatch.setattr(retry, "PAUSES", ())
+    set_waits(monkeypatch, OPERATION_PAUSES=())
     (checkpoint.parent / "lost+found").mkdir()
     if number == errno.EACCES:
         assert steps_in(checkpoint.parent) == [2, 4]

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import itertools
 import math
 import shutil
 import signal
@@ -14,6 +13,7 @@ import pytest
 import tensorflow as tf
 from frameworks import fitting
 from frameworks.fitting import X, Y, fit
+from support.clock import Clock
 from support.runs import warnings_in
 
 import surefoot
@@ -74,12 +74,8 @@ def test_every_few_steps_and_at_the_end(keras, model, tmp_path):
 
 
 def test_every_few_seconds(keras, model, tmp_path, monkeypatch):
-    batches = itertools.count(1)
-    clock = type("Clock", (), {"now": 0, "monotonic": lambda self: self.now})()
-    monkeypatch.setattr(surefoot.keras, "time", clock)
-    tick = keras.callbacks.LambdaCallback(
-        on_batch_end=lambda *_, **__: setattr(clock, "now", next(batches))
-    )
+    clock = Clock(monkeypatch)
+    tick = keras.callbacks.LambdaCallback(on_batch_end=lambda *_, **__: clock.advance(1))
     callback = surefoot.keras.CheckpointCallback(tmp_path, every_seconds=3.5)
     model.fit(X, Y, batch_size=4, epochs=3, verbose=0, callbacks=[tick, callback])
     assert saved(tmp_path) == [(4, 1), (8, 2), (9, 3)]

@@ -140,6 +140,8 @@ def test_a_save_that_is_killed_just_before_its_seal_counts(run, numbered):
 @pytest.mark.parametrize("hooked", [True, False])
 def test_a_reader_on_another_host_does_no_harm_to_a_writer_that_is_suspended(run, hooked):
     run(f"""
+        from support.clock import set_waits
+
         if not (writer := os.fork()):
             (job := Job(False, hooked={hooked})).save(1)
             job.optimizer.register_state_dict_pre_hook(
@@ -148,7 +150,8 @@ def test_a_reader_on_another_host_does_no_harm_to_a_writer_that_is_suspended(run
             job.save(2)
             os._exit(0)
         os.waitpid(writer, os.WUNTRACED)
-        processes.host, processes.ABANDONED_SECONDS = lambda: "evaluator", 0
+        processes.host = lambda: "evaluator"
+        set_waits(ABANDONED=0)
         try:
             assert Job(False).load() == 1
         finally:
@@ -231,11 +234,11 @@ def test_accelerates_ranks_take_the_same_set(run):
 def test_accelerate_on_one_rank_alone_or_on_one_that_is_late(run):
     run(
         """
-        from surefoot.protection.sets import ranks
+        from support.clock import set_waits
 
         job = Job(False)
         job.save(1)
-        ranks.PATIENCE_SECONDS = 0.1
+        set_waits(RANKS=0.1)
         for late in (0, 1):
             for turn in (1 - late, late):
                 if rank == turn:

@@ -24,11 +24,12 @@ fail()
 
 SAVE = """
 import sys
+from support.clock import set_waits
 from support.protected import held
 from surefoot.protection.stage import transaction
-from surefoot.storage import local, retry
+from surefoot.storage import local
 
-retry.PATIENCE_SECONDS = 0.01
+set_waits(CALL=0.01)
 
 def save(text):
     with transaction.staged(sys.argv[1]) as stage, open(stage.staged(stage.subject), "w") as file:

@@ -14,12 +14,13 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from support.clock import length_of, set_waits
 from support.mirrored import Machine, contents
 from support.protected import wait_until
 
 import surefoot
 from surefoot.formats import seals
-from surefoot.protection.mirror import instants, records, uploader
+from surefoot.protection.mirror import records
 from surefoot.storage import local, open_store, pinned_files
 
 portable = pytest.mark.portable
@@ -52,7 +53,7 @@ def flip(path):
 
 
 def a_minute_later(monkeypatch):
-    monkeypatch.setattr(instants, "WAIT_SECONDS", 0)
+    set_waits(monkeypatch, MIRROR_INSTANT=0)
 
 
 # Instants
@@ -81,7 +82,7 @@ def test_a_model_waits_for_its_optimizer_but_not_for_ever(start, monkeypatch):
 
 @portable
 def test_logs_follow_while_a_save_is_waited_for(start, monkeypatch):
-    monkeypatch.setattr(uploader, "LOG_SECONDS", 0)
+    set_waits(monkeypatch, MIRROR_LOG=0)
     first = start().write({"model.pkl": 1, "optimizer.pkl": 1}).copy()
     first.write({"model.pkl": 2, "train.log": "2"}).copy()
     assert start().files() == {"model.pkl": 1, "optimizer.pkl": 1, "train.log": "2"}
@@ -167,7 +168,7 @@ def test_an_unfinished_save_gives_way_to_one_that_was_finished_elsewhere(start):
 
 @linux
 def test_a_file_that_is_kept_open_follows_as_a_log_does(start, monkeypatch):
-    monkeypatch.setattr(uploader, "LOG_SECONDS", 0)
+    set_waits(monkeypatch, MIRROR_LOG=0)
     first = start().write({"last.pkl": 1})
     with open(first.out / "episodes.bin", "ab", buffering=0) as file:
         for text in ("a", "ab"):
@@ -205,7 +206,7 @@ def test_pins_are_let_go_when_the_disk_needs_their_room(tmp_path, monkeypatch):
     with pinned_files.Pins(open_store(tmp_path), gives_way=True) as pins:
         pins.add("old.bin")
         assert b"".join(pins.chunks("old.bin")) == LARGE.encode()
-        time.sleep(3 * pinned_files._ROOM_SECONDS)
+        time.sleep(3 * length_of("MIRROR_ROOM_POLL"))
         assert not pins.gave_way  # It would free nothing.
         (tmp_path / "old.bin").unlink()
         wait_until(lambda: pins.gave_way)

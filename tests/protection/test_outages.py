@@ -176,7 +176,7 @@ def test_nothing_is_written_to_a_bare_mount_point(drive, call):
 def test_a_flush_that_hangs_ends_with_the_patience(drive):
     with script(drive, "safetensors", "--patience", "1") as first:
         first.ask("save(1)")
-        first.ask("setattr(sys.modules['surefoot.storage.outages'], 'SILENT_SECONDS', 1)")
+        first.ask("__import__('support.clock').clock.set_waits(SILENCE=1)")
         drive.set(hang=True, only=["fsync"])
         rescued, _ = first.ask("save(2)").split()
         drive.heal()

@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
+from support.clock import set_waits
 from support.protected import names_in
 from support.runs import flip
 from support.simulated_disk import Crash, SimulatedDisk, os_error
@@ -27,7 +28,7 @@ from surefoot.protection import sets
 from surefoot.protection.session import session
 from surefoot.protection.sets import begin, choose
 from surefoot.protection.sets import seal as sealing
-from surefoot.storage import local, processes, retry
+from surefoot.storage import local, processes
 
 # The first version of the seal, which every later release must read.
 RELEASED = (
@@ -86,7 +87,7 @@ def held(folder):
 def power_cuts(monkeypatch, prepare, work, policies):
     """Restarts from a cut at each operation of `work`, and yields whether it had ended."""
     monkeypatch.setattr(sealing, "_THREADS", 1)
-    monkeypatch.setattr(retry, "PATIENCE_SECONDS", 0)
+    set_waits(monkeypatch, CALL=0)
     for number in itertools.count():
         monkeypatch.setattr(local, "SYSTEM", disk := SimulatedDisk())
         prepare()
@@ -170,7 +171,7 @@ def test_a_folder_that_is_half_pruned_is_never_whole(monkeypatch):
 
 
 def test_an_error_of_storage_is_never_damage(monkeypatch):
-    monkeypatch.setattr(retry, "PATIENCE_SECONDS", 0)
+    set_waits(monkeypatch, CALL=0)
     monkeypatch.setattr(local, "SYSTEM", disk := SimulatedDisk())
     save("/1", OLD)
     save("/2", NEW)

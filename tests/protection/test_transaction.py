@@ -6,9 +6,9 @@ import itertools
 import json
 import os
 import time
-import types
 
 import pytest
+from support.clock import Clock, set_waits
 from support.simulated_disk import Crash, File, SimulatedDisk, os_error
 
 from surefoot import SaveError
@@ -17,7 +17,7 @@ from surefoot.protection import disposal
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, transaction
 from surefoot.runtime import exit_status
-from surefoot.storage import local, processes, retry, staging
+from surefoot.storage import local, processes, staging
 
 pytestmark = pytest.mark.portable
 NAMES = ["saved_model.pb", "variables/variables.data", "variables/variables.index"]
@@ -25,7 +25,7 @@ NAMES = ["saved_model.pb", "variables/variables.data", "variables/variables.inde
 
 @pytest.fixture(autouse=True)
 def no_background(monkeypatch):
-    monkeypatch.setattr(staging, "GRACE_SECONDS", 0)
+    set_waits(monkeypatch, CLAIM=0)
     monkeypatch.setattr(session.backlog, "_has_thread", True)
     yield
     end_process()
@@ -86,7 +86,7 @@ def hold_with_a_save_waiting(disk):
 )
 @pytest.mark.parametrize("names", [NAMES, NAMES[1:2]])
 def test_a_kill_at_each_step_leaves_one_whole_set(disk, mount, monkeypatch, hold, names):
-    monkeypatch.setattr(retry, "PATIENCE_SECONDS", 0)  # Timed retries would renumber the steps.
+    set_waits(monkeypatch, CALL=0)  # Timed retries would renumber the steps.
     save(disk, 1)
     outcomes = []
     for step in itertools.count():
@@ -113,7 +113,7 @@ def test_a_kill_at_each_step_leaves_one_whole_set(disk, mount, monkeypatch, hold
 
 
 def test_a_lone_file_that_waited_for_a_holder_never_lacks_its_name(disk, monkeypatch):
-    monkeypatch.setattr(retry, "PATIENCE_SECONDS", 0)
+    set_waits(monkeypatch, CALL=0)
     names, found = ["last.pt"], []
     save(disk, 1, names)
     disk.hold(target := path(disk, "last.pt"))
@@ -253,18 +253,16 @@ def test_another_hosts_stage_is_left_to_it_while_it_moves(disk, mount, monkeypat
     mount(disk)
     ours = staging.Stage(files.child(disk.folder), theirs.path[-18:])
     assert ours.read_journal()
-    clock = [0]
 
     def a_second_of_their_work(_):
-        clock[0] += 1
+        clock.advance(1)
         files.delete(path(disk, "weights"))
-        files.write(path(disk, "weights"), bytes(clock[0]), flush=False)
-        if clock[0] == 10:
+        files.write(path(disk, "weights"), bytes(int(clock.passed)), flush=False)
+        if clock.passed == 10:
             theirs.unseal()
 
-    fake = types.SimpleNamespace(sleep=a_second_of_their_work, monotonic=lambda: clock[0])
-    monkeypatch.setattr(retry, "time", fake)
-    monkeypatch.setattr(staging, "GRACE_SECONDS", 3)
+    clock = Clock(monkeypatch, on_sleep=a_second_of_their_work)
+    set_waits(monkeypatch, CLAIM=3)
     assert not ours.claim()
 
 
@@ -382,7 +380,7 @@ def test_another_hosts_unfinished_save_goes_after_an_hour(tmp_path, monkeypatch,
 
 def test_the_hour_is_measured_by_the_storages_clock(tmp_path, monkeypatch):
     stage_of_another_host(tmp_path, monkeypatch, minutes_old=0)
-    monkeypatch.setattr(time, "time", lambda real=time.time: real() + 7200)
+    Clock(monkeypatch, running=True).advance(7200)
     recovery.recover(str(tmp_path), saving=True)
     assert len(os.listdir(tmp_path)) == 1
 

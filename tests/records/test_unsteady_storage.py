@@ -3,6 +3,7 @@
 import errno
 
 import pytest
+from support.clock import set_waits
 from support.records import framed, numbered, read, write
 from support.runs import python, warnings_in
 
@@ -27,7 +28,7 @@ def test_a_file_is_read_from_a_folder_that_may_not_be_listed(drive):
 
 @pytest.mark.parametrize("paths", ["a[1]", "f-*", "f", "."])
 def test_a_failure_at_any_call_gives_the_right_records_or_a_path_error(drive, paths, monkeypatch):
-    monkeypatch.setattr("surefoot.storage.retry.PATIENCE_SECONDS", 0)
+    set_waits(monkeypatch, CALL=0)
     write(drive.path / "a[1]", [b"meant"])
     write(drive.path / "a1", [b"another"])
     write(drive.path / "f", numbered(2), shard_records=1)

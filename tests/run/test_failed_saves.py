@@ -149,13 +149,14 @@ ENDS_WITH_A_SAVE_PENDING = """
     import atexit, errno, multiprocessing, os, sys, time
     atexit.register(print, "cleaned up")
     import surefoot
+    from support.clock import set_waits
     from support.runs import state_at
 
     folder, how, outcome = sys.argv[1:]
 
     def train():
         run, write = surefoot.Run(folder), os.write
-        surefoot.storage.outages.EXITING_SECONDS = 0.1
+        set_waits(EXITING=0.1)
 
         def slow(fd, data):
             time.sleep(0.1)

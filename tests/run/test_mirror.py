@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
+from support.clock import set_waits
 from support.commands import command  # noqa: F401
 from support.runs import (
     assert_state_at,
@@ -26,7 +27,6 @@ from support.workers import Cut, on_threads, wait_until
 
 import surefoot
 from surefoot.catalog import copy
-from surefoot.storage import outages
 
 pytestmark = pytest.mark.patient
 portable = pytest.mark.portable
@@ -314,7 +314,7 @@ def test_close_raises_if_the_mirror_stays_behind(drive, local, no_pauses):
 
 
 def test_close_outwaits_a_copy_that_is_slow_but_moving(drive, local, monkeypatch):
-    monkeypatch.setattr(outages, "SILENT_SECONDS", 1)
+    set_waits(monkeypatch, SILENCE=1)
     with surefoot.Run(local, mirror=drive.path / "run", patience=0) as run:
         drive.set(rate=12e6)
         run.save(1, state_at(1, 3 * MB4))
@@ -323,8 +323,8 @@ def test_close_outwaits_a_copy_that_is_slow_but_moving(drive, local, monkeypatch
 
 UNCLOSED = """
     import multiprocessing, sys, numpy as np, surefoot
-    from surefoot.storage import outages
-    outages.SILENT_SECONDS, outages.PREEMPTED_SECONDS = 1, 0.2
+    from support.clock import set_waits
+    set_waits(SILENCE=1, PREEMPTED=0.2)
 
     def train():
         run = surefoot.Run(sys.argv[1], mirror=sys.argv[2])

@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 import pytest
+from support.clock import set_waits
 from support.commands import command  # noqa: F401
 from support.runs import (
     assert_state_at,
@@ -28,7 +29,6 @@ from support.runs import (
 from support.workers import on_threads, wait_until
 
 import surefoot
-from surefoot.storage import outages
 from surefoot.storage import rescue as rescue_folders
 
 pytestmark = [pytest.mark.patient, pytest.mark.usefixtures("no_pauses")]
@@ -81,7 +81,7 @@ def test_training_goes_on_through_an_outage_and_the_last_save_lands(drive, fault
 
 
 def test_an_outage_is_warned_of_again_while_it_lasts(drive, caplog, monkeypatch):
-    monkeypatch.setattr(outages, "REMINDER_SECONDS", 0.2)
+    set_waits(monkeypatch, REMINDER=0.2)
     with surefoot.Run(drive.path / "run", background=False) as run:
         drive.set(fail=errno.ENOTCONN)
         later(1.5, drive.heal)
@@ -104,8 +104,8 @@ def test_opening_and_resuming_wait(drive):
 def test_a_mount_that_hangs_is_reported_and_does_not_hold_the_process(drive):
     code = """
         import atexit, sys, numpy as np, surefoot
-        from surefoot.storage import outages
-        outages.SILENT_SECONDS = 1
+        from support.clock import set_waits
+        set_waits(SILENCE=1)
         atexit.register(print, "ending", flush=True)
         run = surefoot.Run(sys.argv[1] + "/run", patience=2)
         print("open", flush=True)
@@ -128,7 +128,7 @@ def test_a_mount_that_hangs_is_reported_and_does_not_hold_the_process(drive):
 
 
 def test_a_hang_that_ends_costs_nothing(drive, monkeypatch, caplog):
-    monkeypatch.setattr(outages, "SILENT_SECONDS", 0.5)
+    set_waits(monkeypatch, SILENCE=0.5)
     with surefoot.Run(drive.path / "run") as run:
         drive.set(hang=True, only=["fsync"])
         for step in (1, 2, 3):
@@ -301,8 +301,8 @@ def test_a_save_that_the_released_format_rescued_is_taken_in(tmp_path):
 def test_a_job_that_is_ended_while_it_waits_loses_nothing(drive, rescue_root, number):
     code = """
         import signal, sys, numpy as np, surefoot
-        from surefoot.storage import retry
-        retry.PAUSES, retry.PATIENCE_SECONDS = (), 0
+        from support.clock import set_waits
+        set_waits(OPERATION_PAUSES=(), CALL=0)
         signal.signal(signal.SIGTERM, lambda *_: None)
         with surefoot.Run(sys.argv[1] + "/run") as run:
             print("open", flush=True)

@@ -119,11 +119,11 @@ def test_a_handler_saves_while_the_script_holds_a_lock_of_the_standard_library(t
     """The save that it waits for logs a warning, and the handler's own starts threads."""
     code = f"""
         import faulthandler, logging, signal, threading, numpy as np, surefoot
-        from surefoot.runtime import logging as logs, threads
+        from support.clock import set_waits
         from surefoot.storage import system
 
         faulthandler.dump_traceback_later(30, exit=True)
-        threads._START_SECONDS, logs._LONGEST_WAIT_SECONDS = 0.2, 0.1
+        set_waits(THREAD_START=0.2, LOG_LOCK=0.1)
         logging.basicConfig()
         locked, scan = threading.Event(), system.System.scan
         state = {{"w": np.ones(1 << 20, "f4"), "v": np.ones(1 << 20, "f4")}}

@@ -3,6 +3,7 @@ import os
 import time
 
 import pytest
+from support.clock import set_waits
 from support.commands import stock_run
 from support.runs import (
     assert_state_at,
@@ -18,7 +19,6 @@ from support.runs import (
 from support.simulated_disk import os_error
 
 import surefoot
-from surefoot.catalog import leases
 from surefoot.storage import processes
 
 pytestmark = pytest.mark.portable
@@ -142,7 +142,7 @@ def test_the_lease_of_a_killed_evaluator_on_another_host_expires(tmp_path, monke
 
 
 def test_a_lease_is_renewed_while_the_reader_works(tmp_path, monkeypatch):
-    monkeypatch.setattr(leases, "LIFE_SECONDS", 0.2)
+    set_waits(monkeypatch, LEASE=0.2)
     watcher = surefoot.watch(tmp_path, every=True)
     seen, deadline = set(), time.monotonic() + 60
     while len(seen) < 4 and time.monotonic() < deadline:

@@ -8,11 +8,12 @@ import threading
 
 import psutil
 import pytest
+from support.clock import set_waits
 from support.runs import child, resumed_step, train
 from support.simulated_disk import os_error
 from support.store_conformance import StoreConformance, content
 
-from surefoot.storage import local, open_store, processes, retry, write_bytes
+from surefoot.storage import local, open_store, processes, write_bytes
 
 pytestmark = pytest.mark.portable
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
@@ -170,7 +171,7 @@ def test_a_real_save_flushes_the_data_then_the_index(tmp_path, monkeypatch):
 
 
 def test_a_passing_lock_is_outwaited(disk, monkeypatch):
-    monkeypatch.setattr(retry, "PATIENCE_SECONDS", 30)
+    set_waits(monkeypatch, CALL=30)
     store = open_store(disk.folder)
     write_bytes(store, "f", b"x")
     disk.hold(store.locate("f"))

@@ -7,6 +7,7 @@ import threading
 import time
 
 import pytest
+from support.clock import set_waits
 
 from surefoot.errors import PathError
 from surefoot.storage import open_store, outages, progress, rescue, write_bytes
@@ -28,7 +29,7 @@ def failing(*numbers):
 def test_an_outage_is_waited_out_and_reported_at_its_start_now_and_then_and_at_its_end(
     caplog, monkeypatch
 ):
-    monkeypatch.setattr(outages, "REMINDER_SECONDS", 0.15)
+    set_waits(monkeypatch, REMINDER=0.15)
     assert (
         outages.Waiter("/mnt", 60).run(failing(errno.ENOTCONN, errno.EIO, errno.ESTALE)) == "done"
     )
@@ -45,13 +46,13 @@ def test_other_errors_are_not_waited_for(number):
 
 @pytest.mark.parametrize("patience, preempted", [(0, False), (0.2, False), (math.inf, True)])
 def test_waiting_ends_with_the_patience_or_a_preemption(patience, preempted, monkeypatch):
-    monkeypatch.setattr(outages, "PREEMPTED_SECONDS", 0.2)
+    set_waits(monkeypatch, PREEMPTED=0.2)
     with pytest.raises(PathError):
         outages.Waiter("/mnt", patience, lambda: preempted).run(failing(*[errno.EIO] * 6))
 
 
 def test_work_that_hangs_is_abandoned_and_writes_nothing_when_it_wakes(tmp_path, monkeypatch):
-    monkeypatch.setattr(outages, "SILENT_SECONDS", 0.2)
+    set_waits(monkeypatch, SILENCE=0.2)
     wake, ended = threading.Event(), threading.Event()
 
     def work():
@@ -68,7 +69,7 @@ def test_work_that_hangs_is_abandoned_and_writes_nothing_when_it_wakes(tmp_path,
 
 
 def test_slow_work_that_makes_progress_is_no_hang(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(outages, "SILENT_SECONDS", 0.5)
+    set_waits(monkeypatch, SILENCE=0.5)
 
     def work():
         for _ in range(20):

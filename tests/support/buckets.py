@@ -10,6 +10,7 @@ from typing import NamedTuple
 import pytest
 
 from support.bucket_servers import BUCKET, SERVERS, environment
+from support.clock import set_waits
 from support.proxy import Proxy
 from surefoot.storage import open_store, read_bytes, write_bytes
 from surefoot.storage.bucket import client
@@ -44,8 +45,7 @@ def no_real_cloud(monkeypatch):
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
         monkeypatch.setattr(client, "RETRIES", 2)
-        monkeypatch.setattr(client, "FIRST_PAUSE_SECONDS", 0.002)
-        monkeypatch.setattr(client, "REWRITE_SECONDS", 0)
+        set_waits(monkeypatch, BUCKET_FIRST_PAUSE=0.002, BUCKET_REWRITE=0)
         yield
 
 

@@ -5,15 +5,15 @@ import itertools
 import pytest
 
 from support import mounts
+from support.clock import set_waits
 from support.simulated_disk import SimulatedDisk
-from surefoot.storage import local, processes, retry
+from surefoot.storage import local, processes
 
 
 @pytest.fixture
 def no_pauses(monkeypatch):
     """Retries happen, but take no time."""
-    monkeypatch.setattr(retry, "PAUSES", (0, 0))
-    monkeypatch.setattr(retry, "PATIENCE_SECONDS", 0.01)
+    set_waits(monkeypatch, OPERATION_PAUSES=(0, 0), CALL=0.01)
 
 
 @pytest.fixture

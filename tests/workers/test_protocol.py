@@ -3,23 +3,21 @@
 import contextlib
 import errno
 import itertools
-import math
 import re
 import shutil
 import threading
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from support.clock import Clock, set_waits
 from support.runs import flip, steps_in, warnings_in
 from support.workers import Cut, Spied, in_processes, on_threads, spy_on_stores, wait_until
 
 import surefoot
 from surefoot.catalog import names
-from surefoot.run.workers import handshake, team
-from surefoot.storage import retry
+from surefoot.run.workers import team
 
 pytestmark = [pytest.mark.portable, pytest.mark.current]
 
@@ -156,10 +154,8 @@ def test_nothing_is_visible_until_a_late_worker_has_written(tmp_path):
 @pytest.fixture
 def clock(monkeypatch):
     """The workers' time, which passes only as the test says, so that a busy machine is not late."""
-    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(team, "time", clock)
-    monkeypatch.setattr(team, "PATIENCE_SECONDS", 1.0)
-    return clock
+    set_waits(monkeypatch, WORKER_SILENCE=1.0)
+    return Clock(monkeypatch)
 
 
 def wait_for_more(store, count, verb, part=""):
@@ -171,17 +167,17 @@ def wait_for_more(store, count, verb, part=""):
 @pytest.mark.parametrize("slow", [0, 1])
 def test_a_slow_write_is_not_silence(tmp_path, monkeypatch, clock, slow):
     def dawdle(rank, verb, name):
-        while (rank, verb) == (slow, "write") and ".data" in name and clock.now < 1.5:
+        while (rank, verb) == (slow, "write") and ".data" in name and clock.passed < 1.5:
             for busy in {0, slow}:  # When the second begins, the first has been written.
                 wait_for_more(stores[busy], 2, "write", team.HEARTBEAT)
             for waiting in set(range(SIZE)) - {slow}:
                 wait_for_more(stores[waiting], 1, "list")
-            clock.now += 0.2
+            clock.advance(0.2)
 
-    monkeypatch.setattr(team, "polls", lambda: retry.attempts(math.inf, first=0.05, longest=0.05))
+    set_waits(monkeypatch, WORKER_POLLS=(0.05, 0.05))
     stores = spy_on_stores(monkeypatch, dawdle)
     assert outcomes(tmp_path, [1]) == [[1]] * SIZE
-    assert clock.now > 1.5
+    assert clock.passed > 1.5
     assert len(messages(tmp_path)) == 1
 
 
@@ -197,25 +193,25 @@ def test_storage_that_hangs_for_all_is_nobodys_silence(tmp_path, monkeypatch, cl
         elif rank != late and verb == "list" and hanging.is_set():
             # One look takes ten times the patience, and the late worker is the last to recover.
             if (look := next(looks)) == 1:
-                clock.now += 10
+                clock.advance(10)
             elif look == 4:
                 back.set()
 
     monkeypatch.setattr(team.Team, "heartbeats", lambda _: contextlib.nullcontext())  # They hang.
     spy_on_stores(monkeypatch, hang)
     assert outcomes(tmp_path, [1], size=2) == [[1]] * 2
-    assert clock.now == 10
+    assert clock.passed == 10
 
 
 def test_a_receipt_is_sent_again_after_a_look_that_hangs(tmp_path, monkeypatch, clock, no_pauses):
     refused = []
 
     def fail(rank, verb, name):
-        if rank and verb == "write" and ".1.1.1." in name and not clock.now:
+        if rank and verb == "write" and ".1.1.1." in name and not clock.passed:
             refused.append(name)
             raise OSError(errno.EIO, "Injected")
         if rank and verb == "list" and refused:
-            clock.now = max(10, clock.now + 0.02)  # The first takes ten times the patience.
+            clock.passed = max(10, clock.passed + 0.02)  # The first takes ten times the patience.
 
     spy_on_stores(monkeypatch, fail)
     assert outcomes(tmp_path, [1], size=2) == [[1]] * 2
@@ -502,7 +498,7 @@ def test_one_path_that_means_different_folders(tmp_path, monkeypatch, environmen
     shutil.copytree(tmp_path / "shared", tmp_path / "local")  # Equal contents prove nothing.
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(handshake, "SHOW_SECONDS", 0.1)
+    set_waits(monkeypatch, SHOW_ON_OTHER_HOST=0.1)
 
     def work(rank):
         surefoot.Run(tmp_path / ("local" if rank in (1, 3) else "shared"), distributed=True)
@@ -516,7 +512,7 @@ def test_one_path_that_means_different_folders(tmp_path, monkeypatch, environmen
 
 
 def test_folders_that_differ_though_their_paths_are_spelt_alike(tmp_path, monkeypatch):
-    monkeypatch.setattr(handshake, "SHOW_SECONDS", 0.1)
+    set_waits(monkeypatch, SHOW_ON_OTHER_HOST=0.1)
     monkeypatch.setattr(Spied, "locate", lambda _, name="": f"/out/{name}", raising=False)
     spy_on_stores(monkeypatch)
 

@@ -22,13 +22,12 @@ from surefoot.formats import native
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.bundle import PENDING
 from surefoot.formats.tensorflow import TENSORFLOW, state
+from surefoot.runtime import waits
 from surefoot.storage import Store, local, private_names, write_bytes
 from surefoot.storage.explanations import explain
-from surefoot.storage.processes import ABANDONED_SECONDS
 
 CHECKPOINT, UNFINISHED, LEFTOVER = "checkpoint", "unfinished save", "leftover"
 
-UPLOAD_SECONDS = 600.0  # after which a mount that acknowledges early is taken to have uploaded
 
 _TENSORFLOW_LEFTOVER = re.compile(r"checkpoint\.tmp[0-9a-f]{32}|.+\.tempstate\d+")
 
@@ -103,7 +102,7 @@ def _uploaded(entries: Sequence[Entry], by: Collector) -> Sequence[Entry]:
     arrived = [
         position
         for position, entry in enumerate(entries)
-        if entry.prefix in by.at_opening or by.now - entry.modified >= UPLOAD_SECONDS
+        if entry.prefix in by.at_opening or by.now - entry.modified >= waits.MOUNT_UPLOAD
     ]
     return entries[arrived[-1] : arrived[-1] + 2] if arrived else entries[:1]
 
@@ -156,7 +155,7 @@ def _may_touch(entry: Entry, by: Collector) -> bool:
 
 
 def _is_old(modified: float, by: Collector) -> bool:
-    return by.now - modified > ABANDONED_SECONDS
+    return by.now - modified > waits.ABANDONED
 
 
 def _unfinished_saves(

@@ -8,10 +8,10 @@ it at once, one is left out until its next renewal.
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Collection
 
 from surefoot.catalog import names, sidecars
+from surefoot.runtime import clock
 from surefoot.storage import Store, find
 from surefoot.storage.local import LocalStore
 from surefoot.storage.private_names import leftover_name
@@ -62,6 +62,6 @@ def _read(store: Store) -> dict[str, float]:
 def _write(store: Store, posted: dict[str, float]) -> None:
     latest = sorted(posted.items(), key=lambda item: item[1])[-_MOST_LEASES:]
     # A cache of contents may tell a changed file only by its size, so that grows with the time.
-    data = sidecars.encode(dict(latest), _SIZE) + bytes(int(time.time() * 10) % 32768)
+    data = sidecars.encode(dict(latest), _SIZE) + bytes(int(clock.now() * 10) % 32768)
     with store.replace(_PATH, len(data)) as sink:
         sink.write(data)

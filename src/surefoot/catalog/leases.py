@@ -16,11 +16,10 @@ from surefoot.catalog import lease_board, names, sidecars
 from surefoot.catalog.names import Claim
 from surefoot.formats import native
 from surefoot.formats.base import Reference
-from surefoot.runtime import threads
+from surefoot.runtime import threads, waits
 from surefoot.storage import FileInfo, Store, find, retry
 from surefoot.storage.local import LocalStore
 
-LIFE_SECONDS = 60.0
 _RENEWALS_PER_LIFE = 4
 _MOST_FILES = 8  # that a lease goes on trying to delete; any others expire
 
@@ -66,12 +65,12 @@ class Lease:
             self._released.set()
 
     def _renew(self) -> None:
-        while not self._released.wait(LIFE_SECONDS / _RENEWALS_PER_LIFE):
+        while not self._released.wait(waits.LEASE / _RENEWALS_PER_LIFE):
             with self._lock:
                 if self._claim:
                     self._write(self._claim)
         # A file that a scanner had open would hold pruning up until it expired.
-        for _ in retry.attempts(LIFE_SECONDS, first=0.5, longest=0.5):
+        for _ in retry.attempts(waits.LEASE, waits.LEASE_REMOVAL_POLLS):
             with self._lock:
                 self._delete(keep=0)
                 if not self._files:
@@ -121,7 +120,7 @@ class LeaseInfo(NamedTuple):
 
     def holds(self, now: float) -> bool:
         """`now` is by the storage's clock, which dated the lease."""
-        return self.is_alive is not False and now - self.renewed <= LIFE_SECONDS
+        return self.is_alive is not False and now - self.renewed <= waits.LEASE
 
 
 def among(store: Store, files: Mapping[str, FileInfo]) -> dict[str, LeaseInfo]:

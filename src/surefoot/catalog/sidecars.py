@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,6 +14,7 @@ from surefoot.errors import SaveError
 from surefoot.formats.base import Reference
 from surefoot.formats.reader_support import explained
 from surefoot.formats.tensorflow.v1 import stem
+from surefoot.runtime import clock
 from surefoot.runtime.wording import cause, quoted
 from surefoot.storage import FileInfo, Store, processes, read_bytes, write_bytes
 
@@ -103,7 +103,7 @@ def report(reference: Reference, metrics: Mapping[str, float]) -> None:
     try:
         earlier = filter(None, map(names.parse_report, store.list(names.PRIVATE)))
         # It orders above every report that can be seen, whatever this host's clock says.
-        order = max([time.time_ns(), *(n + 1 for subject, n in earlier if subject == prefix)])
+        order = max([clock.now_ns(), *(n + 1 for subject, n in earlier if subject == prefix)])
         write(store, names.report_file(prefix, order), encode_metrics(metrics))
     except OSError as error:
         raise SaveError(

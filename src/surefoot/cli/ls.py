@@ -1,7 +1,6 @@
 """`surefoot ls`: its arguments and its report."""
 
 import math
-import time
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -9,6 +8,7 @@ import typer
 from surefoot.cli import output
 from surefoot.cli.aside import print_aside
 from surefoot.cli.limits import MOST_FILES, All, say_hidden
+from surefoot.runtime import clock
 from surefoot.runtime.wording import byte_size, counted, some
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def _print_checkpoints(rows: "list[Row]", most: "int | None") -> None:
     metrics = list(dict.fromkeys(name for row in rows for name in row.metrics))
     known = dict.fromkeys(row.history for row in rows if row.history or not row.problem)
     histories = {history: str(number) for number, history in enumerate(known, 1)}
-    now, titles = time.time(), [f">{name}" for name in metrics]
+    now, titles = clock.now(), [f">{name}" for name in metrics]
     output.table(
         [">step", ">age", ">size", *titles, "format", "kept", "mirrored", ">history", "name"],
         [

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from surefoot.commands import aside, foreign_checkpoints, targets, unmerged_save
 from surefoot.commands.aside import Aside
 from surefoot.formats.base import Reference
 from surefoot.records.files import RecordFile
+from surefoot.runtime import clock
 from surefoot.runtime.wording import quoted
 from surefoot.storage import Store, find
 
@@ -151,7 +151,7 @@ def _reasons(scan: Scan, entries: list[Entry]) -> dict[Entry, list[str]]:
         else:  # Nothing is pruned, but it is worth knowing which to go back to.
             kept |= {entry: ["before NaN"] for entry in retention.before_nan(history).values()}
     for entry in entries:
-        if leases.cover(scan.leases, entry.name, time.time()):
+        if leases.cover(scan.leases, entry.name, clock.now()):
             kept.setdefault(entry, []).append("in use")
     for latest in [entry for entry in entries if entry.is_sound][-1:]:
         kept[latest] = ["latest", *(why for why in kept.get(latest, []) if why != "last")]

@@ -1,7 +1,6 @@
 """`prune`: first a plan, which can be shown, and then the deleting."""
 
 import dataclasses
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +16,7 @@ from surefoot.errors import DamagedError, PathError, SurefootError
 from surefoot.formats.base import Reference
 from surefoot.formats.native import NATIVE
 from surefoot.formats.tensorflow import TENSORFLOW
+from surefoot.runtime import clock
 from surefoot.runtime.wording import quoted
 
 
@@ -89,7 +89,7 @@ class Pruning:
         try:
             return self._catalog.store.now()
         except OSError:
-            return time.time()  # A full disk is just when pruning is wanted.
+            return clock.now()  # A full disk is just when pruning is wanted.
 
     def _require_metric(self, scan: Scan) -> None:
         metric = self._changes.get("metric")

@@ -24,7 +24,7 @@ from surefoot.codec.tensors import Memory
 from surefoot.codec.wire import MalformedError
 from surefoot.errors import DamagedError
 from surefoot.formats.reader_support import damage, explained
-from surefoot.runtime import distributed_engines
+from surefoot.runtime import distributed_engines, waits
 from surefoot.runtime.threads import cores, for_each
 from surefoot.storage import Store, handles
 from surefoot.storage.local import LocalStore
@@ -348,7 +348,7 @@ def _relay(
                 with fetching:
                     if (data := next(ranges, None)) is None:
                         return
-                    while not writing.acquire(timeout=0.05):  # Ctrl-C may have left it held.
+                    while not writing.acquire(timeout=waits.WAKE):  # Ctrl-C may have left it held.
                         if failures:
                             return
                 try:

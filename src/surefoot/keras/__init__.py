@@ -8,7 +8,6 @@ import math
 import random
 import sys
 import threading
-import time
 import traceback
 import weakref
 from collections.abc import Iterable, Mapping
@@ -23,6 +22,7 @@ from surefoot.keras import callback_state, skipped_batches
 from surefoot.run.checkpoint import plain_metrics
 from surefoot.run.mirror import peek
 from surefoot.run.run import Run
+from surefoot.runtime import clock, waits
 from surefoot.runtime.arguments import whole_number
 from surefoot.runtime.logging import log
 from surefoot.runtime.wording import quoted
@@ -66,7 +66,7 @@ class CheckpointCallback:
         keep: int | Keep | None = 5,
         background: bool = True,
         max_failures: int | None = 3,
-        patience: float = outages.PATIENCE,
+        patience: float = waits.PATIENCE,
         distributed: bool | None = None,
         mirror: PathArgument | None = None,
     ) -> None:
@@ -132,7 +132,7 @@ class CheckpointCallback:
         except BaseException:
             self._close()
             raise
-        self._saved_step, self._saved_at = self._step, time.monotonic()
+        self._saved_step, self._saved_at = self._step, clock.monotonic()
         self._logs: Any = None
         self._preempted = self._metric_checked = False
         run._signals.listen()
@@ -314,7 +314,7 @@ class CheckpointCallback:
         if not (seconds and self._run):
             return False
         # Each worker has a clock of its own, and `due` tells all if one is late.
-        return self._run.due(0 if time.monotonic() - self._saved_at >= seconds else math.inf)
+        return self._run.due(0 if clock.monotonic() - self._saved_at >= seconds else math.inf)
 
     def _stop_if_asked(self) -> bool:
         if self._run and self._run.stop_requested and not self._preempted:
@@ -331,7 +331,7 @@ class CheckpointCallback:
             with contextlib.suppress(TypeError):  # Logs may hold arrays.
                 metrics.update(plain_metrics({name: value}))
         self._run.save(self._step, self._state, metrics=metrics)
-        self._saved_step, self._saved_at = self._step, time.monotonic()
+        self._saved_step, self._saved_at = self._step, clock.monotonic()
 
     def _close(self) -> None:
         _begun.pop(self, None)

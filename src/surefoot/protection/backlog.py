@@ -9,10 +9,8 @@ from collections.abc import Callable
 from typing import Protocol
 
 from surefoot.protection.report import Report
-from surefoot.runtime import exit_status
+from surefoot.runtime import exit_status, waits
 from surefoot.storage import retry
-
-RETRY_SECONDS = 0.5
 
 
 class Job(Protocol):
@@ -75,7 +73,7 @@ class Backlog:
                     return
 
     def _work(self) -> None:
-        rounds = retry.attempts(first=RETRY_SECONDS, longest=RETRY_SECONDS)
+        rounds = retry.attempts(polls=waits.BACKLOG_POLLS)
         for _ in itertools.islice(rounds, 1, None):  # The script has just made the first try.
             with self.lock:
                 self.retry()
@@ -85,7 +83,7 @@ class Backlog:
 
     def finish(self) -> None:
         with self.lock:
-            for _ in retry.attempts(retry.PATIENCE_SECONDS, first=0.1, longest=0.1):
+            for _ in retry.attempts(waits.CALL, waits.BACKLOG_EXIT_POLLS):
                 self.retry(last=True)
                 if not self.jobs:
                     break

@@ -43,7 +43,9 @@ def patience() -> float:
     try:
         return _seconds(float(os.environ[_PATIENCE]))
     except (KeyError, ValueError):
-        return 600.0
+        from surefoot.runtime import waits  # An empty script does not need it.
+
+        return float(waits.PATIENCE)
 
 
 def set_patience(seconds: float) -> None:

@@ -8,7 +8,6 @@ import os
 import signal
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NoReturn
@@ -17,9 +16,7 @@ from surefoot import protection
 from surefoot.protection import launcher
 from surefoot.protection.session import session
 from surefoot.run.loader_workers import sparing_loader_workers
-
-# A launcher passes on the signal that the whole job has had, which must not count as a second one.
-_ECHO_SECONDS = 5.0
+from surefoot.runtime import clock, waits
 
 
 class Notice:
@@ -116,7 +113,7 @@ def _handling(earlier: dict[Any, Any], notice: Notice) -> Iterator[None]:
                         os.write(earlier_pipe, number)
                 is_ours = notice.number or signal.getsignal(signal.SIGTERM) == notice._handle
                 if number[0] == signal.SIGTERM and signal.SIGTERM in earlier and is_ours:
-                    time.sleep(_ECHO_SECONDS)
+                    clock.sleep(waits.NOTICE_ECHO)
                     # `signal.signal` is for the main thread, which may be stuck in a collective.
                     ctypes.pythonapi.PyOS_setsig(int(signal.SIGTERM), None)
 

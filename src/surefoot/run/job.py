@@ -9,10 +9,8 @@ from concurrent.futures import Future
 
 from surefoot.errors import SaveError
 from surefoot.run.checkpoint import Checkpoint
-from surefoot.runtime import exit_status
+from surefoot.runtime import exit_status, waits
 from surefoot.runtime.threads import Latch
-
-_POLL_SECONDS = 0.05
 
 
 class Job(Future[Checkpoint]):
@@ -85,7 +83,7 @@ class Job(Future[Checkpoint]):
         while not (self.done() or self.is_interrupted() or enough()):
             if any(job.is_interrupted() for job in self._ahead):
                 break
-            if not (self._announced.wait(_POLL_SECONDS) or self._next_ahead()):
+            if not (self._announced.wait(waits.WAKE) or self._next_ahead()):
                 self._run()  # An interruption may have kept the job's thread from starting.
         return self._outcome if isinstance(self._outcome, BaseException) else None
 
@@ -113,7 +111,7 @@ class Job(Future[Checkpoint]):
 
     def _wait(self, timeout: float | None) -> Checkpoint | BaseException:
         while self._outcome is None and timeout is None:
-            self._announced.wait(_POLL_SECONDS)
+            self._announced.wait(waits.WAKE)
         if self._outcome is None:
             self._announced.wait(timeout)
         if self._outcome is None:

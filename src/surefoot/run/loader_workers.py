@@ -14,17 +14,14 @@ import os
 import signal
 import sys
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from surefoot.runtime import threads
+from surefoot.runtime import clock, threads, waits
 from surefoot.storage.outages import PREEMPTIONS
 
 _TORCH_HANDLERS = "torch.utils.data._utils.signal_handling"
-_POLL_SECONDS = 0.1
-_DYING_SECONDS = 5.0
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
@@ -170,10 +167,13 @@ if sys.platform != "win32":
 
     def _end(popen: Any) -> None:
         """Stands for `terminate`, which PyTorch and `multiprocessing` count on to end a worker."""
-        for number in (signal.SIGTERM, signal.SIGKILL):  # The first is for a script's own handler.
+        for number, seconds in (
+            (signal.SIGTERM, waits.LOADER_TERMINATION),
+            (signal.SIGKILL, waits.LOADER_DEATH),
+        ):
             with contextlib.suppress(RuntimeError):  # from PyTorch's handler of SIGCHLD
                 popen._send_signal(number)
-                popen.wait(_POLL_SECONDS if number == signal.SIGTERM else _DYING_SECONDS)
+                popen.wait(seconds)
 
     def _work(
         loop: Callable[..., None],
@@ -216,7 +216,7 @@ if sys.platform != "win32":
 
         def watch() -> None:
             while parent and parent.is_alive() and os.getppid() == parent_pid:
-                time.sleep(_POLL_SECONDS)
+                clock.sleep(waits.LOADER_PARENT_POLL)
             os._exit(0)
 
         threads.start(watch, "parent", daemon=True)

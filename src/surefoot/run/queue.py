@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from surefoot.run.committer import OvertakenError
 from surefoot.run.job import Job
 from surefoot.run.mirror.factory import Opened
 from surefoot.run.rescue import Rescuer
-from surefoot.runtime import exit_status, garbage, threads
+from surefoot.runtime import clock, exit_status, garbage, threads
 from surefoot.runtime.logging import log
 from surefoot.runtime.wording import cause, quoted, remedy
 from surefoot.state import Captured, Snapshotter, capture
@@ -72,7 +71,7 @@ class SaveQueue:
 
     def add(self, state: Any, about: Manifest, interrupting: bool) -> Future[Checkpoint]:
         """`interrupting` is true in a signal handler that has interrupted another `save`."""
-        began, before = time.perf_counter(), self._last
+        began, before = clock.stopwatch(), self._last
         # Workers cannot skip a save without agreeing on it, so they wait even during an outage.
         self.settle(lambda: not self._team and self._waiter.trouble is not None)
         interrupting = interrupting or any(job.is_interrupted() for job in self._unfinished)
@@ -115,7 +114,7 @@ class SaveQueue:
             raise
         if job.done():  # A signal handler may have finished the job before it was owed.
             exit_status.settle(job.key)
-        job.paused = time.perf_counter() - began
+        job.paused = clock.stopwatch() - began
         return job
 
     def settle(self, enough: Callable[[], bool] = lambda: False) -> BaseException | None:
@@ -186,7 +185,7 @@ class SaveQueue:
             raise
 
     def _write(self, captured: Captured, about: Manifest, job: Job) -> Checkpoint:
-        began = time.perf_counter()
+        began = clock.stopwatch()
         try:
             self.rescuer.note_try(about)
             checkpoint = self._commit(captured, about, job)
@@ -200,7 +199,7 @@ class SaveQueue:
             log.error("%s", failure)
             raise failure from failure.__cause__
         else:
-            job.writing, job.bytes = time.perf_counter() - began, self._size(captured, checkpoint)
+            job.writing, job.bytes = clock.stopwatch() - began, self._size(captured, checkpoint)
             self._failures = self._raised_at = 0
             self._committed = job
             exit_status.settle(self._unreported)

@@ -7,7 +7,6 @@ import functools
 import numbers
 import os
 import threading
-import time
 from collections.abc import Mapping
 from concurrent.futures import Future
 from types import TracebackType
@@ -22,7 +21,7 @@ from surefoot.run.checkpoint import Checkpoint, plain_metrics
 from surefoot.run.mirror import open_committer
 from surefoot.run.queue import SaveQueue, Timings
 from surefoot.run.signals import StopSignals
-from surefoot.runtime import distributed_engines
+from surefoot.runtime import clock, distributed_engines, waits
 from surefoot.runtime.arguments import whole_number
 from surefoot.runtime.wording import quoted
 from surefoot.state import Options, Rename, note_resume, one_target, stops
@@ -68,7 +67,7 @@ class Run:
         keep: int | Keep | None = 5,
         background: bool = True,
         max_failures: int | None = 3,
-        patience: float = outages.PATIENCE,
+        patience: float = waits.PATIENCE,
         distributed: bool | None = None,
         mirror: PathArgument | None = None,
     ) -> None:
@@ -101,7 +100,7 @@ class Run:
         self._lock = threading.RLock()  # Reentrant, for a signal handler that saves.
         self._pid = os.getpid()
         self._saving = False
-        self._saved_at = time.monotonic()
+        self._saved_at = clock.monotonic()
         self._closed = False
         self._resumed: Checkpoint | None = None
 
@@ -152,10 +151,10 @@ class Run:
         if not float(seconds) >= 0:
             raise ValueError(f"due takes 0 or more seconds, not {seconds!r}.")
         if self._closed or not self._team:
-            return self.stop_requested or time.monotonic() - self._saved_at >= seconds
+            return self.stop_requested or clock.monotonic() - self._saved_at >= seconds
         self._signals.listen()
         # Each worker has a clock of its own, and all must save the same step.
-        is_late = bool(time.monotonic() - self._saved_at >= seconds)
+        is_late = bool(clock.monotonic() - self._saved_at >= seconds)
         answers = self._team.ask("due()", [self._signals.received, is_late])
         self._signals.is_agreed |= any(received for received, _ in answers)
         return self._signals.is_agreed or any(late for _, late in answers)
@@ -183,7 +182,7 @@ class Run:
                 # Workers cannot each begin again at will, so they wait at each of their reads.
                 found = resume() if self._team else outages.wait_out(resume)
             note_resume(state)
-            self._saved_at = time.monotonic()
+            self._saved_at = clock.monotonic()
             if found is None:
                 return state, 0
             self._resumed, restored = found
@@ -205,14 +204,14 @@ class Run:
         # A Keras variable, such as `optimizer.iterations`, is no index but converts to one.
         number = step if hasattr(step, "__index__") else getattr(step, "numpy", lambda: step)()
         step = whole_number("step", number, 0)
-        about = Manifest("", step, time.time(), plain_metrics(metrics), (), self._keep)
+        about = Manifest("", step, clock.now(), plain_metrics(metrics), (), self._keep)
         with self._lock:
             self._require_open()
             interrupting = self._saving
             try:
                 self._saving = True
                 future = self._saves.add(state, about, interrupting)
-                self._saved_at = time.monotonic()
+                self._saved_at = clock.monotonic()
                 return future
             finally:
                 self._saving = interrupting

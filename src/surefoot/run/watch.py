@@ -18,13 +18,12 @@ from surefoot.formats.base import Reference
 from surefoot.formats.bundle import INDEX
 from surefoot.formats.tensorflow import TENSORFLOW
 from surefoot.run.checkpoint import Checkpoint
+from surefoot.runtime import waits
 from surefoot.runtime.logging import log
 from surefoot.runtime.wording import cause, natural, quoted
 from surefoot.storage import Store, retry
 from surefoot.storage.paths import PathArgument
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
-_PRUNING_SECONDS = 2.0
 _STEP_MARK = "/step-"  # No prefix starts with a slash.
 _BUCKET_SLOWNESS = 10  # Every look at a bucket is charged for, and its writer prunes more slowly.
 
@@ -132,8 +131,8 @@ class _Watcher:
         Its save stays marked as pending until it is done, or for good if it was killed. Whoever
         prunes outside a save has a mark of its own.
         """
-        first, pause = None, _FIRST_PAUSE * self._slowness
-        for _ in retry.attempts(_PRUNING_SECONDS * self._slowness, first=pause, longest=pause):
+        first, pause = None, waits.WATCH_FIRST_PAUSE * self._slowness
+        for _ in retry.attempts(waits.PRUNING * self._slowness, (pause, pause)):
             busy = {entry.prefix for entry in self._scan().checkpoints if entry.pending}
             with contextlib.suppress(PathError):  # A reader need not be able to list it.
                 busy.update(
@@ -143,11 +142,12 @@ class _Watcher:
                 return
 
     def _wait_for_next(self, timeout: float | None) -> Checkpoint | None:
-        first, longest = _FIRST_PAUSE * self._slowness, _LONGEST_PAUSE * self._slowness
+        first, longest = (
+            waits.WATCH_FIRST_PAUSE * self._slowness,
+            waits.WATCH_LONGEST_PAUSE * self._slowness,
+        )
         failure = None
-        for _ in retry.attempts(
-            math.inf if timeout is None else timeout, first=first, longest=longest
-        ):
+        for _ in retry.attempts(math.inf if timeout is None else timeout, (first, longest)):
             if failure:
                 self._say(f"{failure} Still watching.")
             try:

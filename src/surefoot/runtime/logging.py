@@ -4,9 +4,7 @@ import functools
 import logging
 from typing import Any
 
-from surefoot.runtime import threads
-
-_LONGEST_WAIT_SECONDS = 1.0
+from surefoot.runtime import threads, waits
 
 
 class _Logger(logging.LoggerAdapter):  # type: ignore[type-arg]
@@ -21,7 +19,7 @@ class _Logger(logging.LoggerAdapter):  # type: ignore[type-arg]
         # A signal handler may be waiting for this thread, having interrupted the script while it
         # held a lock of `logging`. Another thread waits for that lock, so that this one can go on.
         if threads.in_task() and (task := threads.start(write, "log")):
-            task.join(_LONGEST_WAIT_SECONDS)
+            task.join(waits.LOG_LOCK)
         else:
             write()
 

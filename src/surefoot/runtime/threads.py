@@ -16,15 +16,13 @@ import math
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+from surefoot.runtime import clock, waits
+
 T = TypeVar("T")
 
-_POLL_SECONDS = 0.05  # Waits are short, because on Windows Ctrl-C cannot end a long one.
-_START_SECONDS = 2.0
-_SAMPLE_SECONDS = 0.03  # Some systems count a thread's time in ticks of half as long.
 _MOST_CORES = 16  # More threads would only wait for the GIL.
 _this_thread = threading.local()
 
@@ -43,9 +41,9 @@ class Latch:
             self._wake.release()
 
     def wait(self, timeout: float | None = None) -> bool:
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
-        while not self.is_set and (left := deadline - time.monotonic()) > 0:
-            if self._wake.acquire(timeout=min(left, _POLL_SECONDS)):
+        deadline = math.inf if timeout is None else clock.real_monotonic() + timeout
+        while not self.is_set and (left := deadline - clock.real_monotonic()) > 0:
+            if self._wake.acquire(timeout=min(left, waits.WAKE)):
                 self.set()  # This wakes the next waiter.
         return self.is_set
 
@@ -97,7 +95,7 @@ def start(work: Callable[[], object], name: str, daemon: bool = False) -> Task |
     except RuntimeError:
         return None
     # No thread can begin while a handler has interrupted the script's own `Thread.start`.
-    task._begun.wait(_START_SECONDS)
+    task._begun.wait(waits.THREAD_START)
     return None if task._cancel() else task
 
 
@@ -161,11 +159,11 @@ class _Pool:
 
     def drain(self) -> None:
         try:
-            began, used = time.monotonic(), _busy_seconds() if self._tickets else 0.0
+            began, used = clock.real_monotonic(), _busy_seconds() if self._tickets else 0.0
             while not self.errors and (item := _pop(self.waiting)):
                 self._work(item[0])
-                spent = time.monotonic() - began
-                if self._tickets and self.waiting and spent > _SAMPLE_SECONDS:
+                spent = clock.real_monotonic() - began
+                if self._tickets and self.waiting and spent > waits.THREAD_SAMPLE:
                     busy = (_busy_seconds() - used) / spent
                     while (len(self.helpers) + 2) * busy < self._cores / 2 and _pop(self._tickets):
                         self.add_helper()
@@ -175,8 +173,7 @@ class _Pool:
 
 def _busy_seconds() -> float:
     """For how long this thread has run or waited for a core. More threads would not help that."""
-    # Python 3.9 on macOS may have no such clock. A thread then counts as always busy.
-    running = getattr(time, "thread_time", time.monotonic)()
+    running = clock.thread_seconds()
     try:
         with io.FileIO("/proc/thread-self/schedstat") as file:
             return running + int(file.read(100).split()[1]) / 1e9

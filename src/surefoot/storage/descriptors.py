@@ -10,16 +10,14 @@ import functools
 import io
 import os
 import sys
-import time
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+from surefoot.runtime import clock, waits
 from surefoot.storage import privacy
 
 UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
 
-# A fork waits no longer than this for a call on a slow mount, nor such a call for a fork.
-_LONGEST_WAIT_SECONDS = 0.5
 
 _open: set[int] = set()
 # These are sets and not a lock, since a signal handler may wait for a thread that needs the lock.
@@ -30,12 +28,12 @@ _forks: list[None] = []
 @contextlib.contextmanager
 def no_fork() -> Iterator[None]:
     """Keeps other threads from forking, while a descriptor is open that is not on record."""
-    call, deadline = object(), time.monotonic() + _LONGEST_WAIT_SECONDS
+    call, deadline = object(), clock.monotonic() + waits.FORK
     try:
         _calls.add(call)
-        while _forks and time.monotonic() < deadline:
+        while _forks and clock.monotonic() < deadline:
             _calls.discard(call)
-            time.sleep(0.001)
+            clock.sleep(waits.FORK_POLL)
             _calls.add(call)
         yield
     finally:
@@ -151,9 +149,9 @@ def flush_and_close(descriptor: int) -> None:
 
 def _before_fork() -> None:
     _forks.append(None)
-    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
-    while _calls and time.monotonic() < deadline:
-        time.sleep(0.001)
+    deadline = clock.monotonic() + waits.FORK
+    while _calls and clock.monotonic() < deadline:
+        clock.sleep(waits.FORK_POLL)
 
 
 def _after_fork_in_parent() -> None:

@@ -8,17 +8,15 @@ from __future__ import annotations
 import errno
 import ntpath
 import posixpath
-import time
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
+from surefoot.runtime import clock, waits
 from surefoot.storage import paths, progress, retry
 from surefoot.storage.mounts import KnownMounts, MountGuard
 from surefoot.storage.system import System
 
 T = TypeVar("T")
-
-_IMPATIENT_SECONDS = 60.0
 
 
 class Observer(NamedTuple):
@@ -113,7 +111,7 @@ class GuardedCalls:
             self.require_mount(name)
             self._once(name, call)
 
-        has_waited = time.monotonic() < self._impatient_until
+        has_waited = clock.monotonic() < self._impatient_until
         try:
             guarded() if has_waited else self.retrying(name, guarded, patient=patient)
         except OSError as error:
@@ -122,7 +120,7 @@ class GuardedCalls:
             elif (
                 patient and not has_waited and (retry.may_be_held(error) or retry.is_passing(error))
             ):
-                self._impatient_until = time.monotonic() + _IMPATIENT_SECONDS
+                self._impatient_until = clock.monotonic() + waits.IMPATIENT
             raise
 
     def answers(self, name: str) -> bool:

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from surefoot.runtime import threads
+from surefoot.runtime import threads, waits
 from surefoot.runtime.wording import cause, quoted
 from surefoot.storage import handles, paths, privacy, progress, retry
 from surefoot.storage.descriptors import UNSUPPORTED
@@ -32,7 +32,6 @@ else:
 
 T = TypeVar("T")
 
-LONGEST_LAG_SECONDS = 120.0  # NFS keeps a listing for up to a minute.
 
 _COPY_CHUNK = 4 << 20
 # On Windows such a folder stays listed, and unreadable, for as long as an indexer has it open.
@@ -116,7 +115,7 @@ class LocalStore(GuardedCalls):
             # A collector that has deleted the file as litter has seen it listed.
             return any(
                 marker in self.names(folder) or not self.find(self.join(folder, marker))
-                for _ in retry.attempts(LONGEST_LAG_SECONDS)
+                for _ in retry.attempts(waits.LISTING_LAG)
             )
 
     def ask_server(self, name: str, aside: str) -> None:

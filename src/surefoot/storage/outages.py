@@ -12,11 +12,10 @@ import re
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
-from surefoot.runtime import exit_status, threads
+from surefoot.runtime import clock, exit_status, threads, waits
 from surefoot.runtime.logging import log
 from surefoot.runtime.wording import cause, quoted
 from surefoot.storage import local, mounts, paths, progress, retry
@@ -24,17 +23,9 @@ from surefoot.storage.protocol import failure
 
 T = TypeVar("T")
 
-PATIENCE = 600  # seconds, by default
-SILENT_SECONDS = 10.0  # A shorter silence is never taken for a hang, whatever the patience.
-REMINDER_SECONDS = 60.0
-PREEMPTED_SECONDS = 2.0  # the patience that is left to a process that is about to be killed
-EXITING_SECONDS = 30.0  # and to one whose script has ended without waiting
 PREEMPTIONS = [getattr(signal, n) for n in ("SIGTERM", "SIGUSR1", "SIGBREAK") if hasattr(signal, n)]
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
-_POLL_SECONDS = 0.05
 _REMOTE = re.compile(r"fuse(?!ctl)|nfs|cifs|smb|lustre|gpfs|beegfs|ceph|9p|virtiofs|afs|weka|panfs")
 _MOST_STEPS = 1000  # along a path, whose links may form a circle
-_CLEAN_UP_SECONDS = 2.0  # for work that Ctrl-C has ended, to remove its files
 
 
 def check_patience(value: object) -> float:
@@ -153,7 +144,7 @@ class Waiter:
 
         Work that is `exclusive` first ends any such work that a signal or Ctrl-C has left running.
         """
-        pause, goes_on = _FIRST_PAUSE, False
+        pause, goes_on = waits.OUTAGE_FIRST_PAUSE, False
         try:
             while True:
                 attempt = _Attempt(work)
@@ -168,15 +159,15 @@ class Waiter:
                 self._endure(attempt.error)
                 self._is_silent = False
                 _forget_frames(attempt.error)
-                until = time.monotonic() + pause
-                while not (goes_on := is_superseded()) and time.monotonic() < until:
+                until = clock.monotonic() + pause
+                while not (goes_on := is_superseded()) and clock.monotonic() < until:
                     if self._seconds_left() <= 0:
                         break
                     progress.proceed()  # To a waiter further out, this is no hang.
-                    time.sleep(_POLL_SECONDS)
+                    clock.sleep(waits.WAKE)
                 if goes_on:
                     raise SupersededError
-                pause = min(2 * pause, _LONGEST_PAUSE)
+                pause = min(2 * pause, waits.OUTAGE_LONGEST_PAUSE)
         finally:
             if not goes_on:
                 self.trouble = None
@@ -225,40 +216,41 @@ class Waiter:
             self._watch(attempt)
         except BaseException:
             if attempt.abandon() and not attempt.has_hung:
-                attempt.ended.wait(_CLEAN_UP_SECONDS)
+                attempt.ended.wait(waits.CLEAN_UP)
             raise
 
     def _watch(self, attempt: _Attempt[Any]) -> None:
-        calls, silent, then = 0, 0.0, time.monotonic()
-        while not attempt.ended.wait(_POLL_SECONDS):
+        calls, silent, then = 0, 0.0, clock.monotonic()
+        while not attempt.ended.wait(waits.WAKE):
             progress.proceed()  # To a waiter further out, this is no hang.
             # Time for which the whole process stood still, as under Ctrl-Z, is not held against it.
-            silent, then = silent + min(time.monotonic() - then, 1.0), time.monotonic()
+            silent += min(clock.monotonic() - then, waits.STANDSTILL)
+            then = clock.monotonic()
             if calls != attempt.progress.calls:
                 calls, silent, attempt.has_hung = attempt.progress.calls, 0.0, False
                 if self._is_silent:
                     self._recover()
-            elif silent >= SILENT_SECONDS + attempt.progress.allowance:
+            elif silent >= waits.SILENCE + attempt.progress.allowance:
                 attempt.has_hung, self._is_silent = True, self._is_silent or self.trouble is None
                 words = f"The storage has not answered for {silent:.0f} s"
                 hang = failure(errno.ETIMEDOUT, words, "Check the disk or connection.")
-                self._endure(hang, SILENT_SECONDS)
+                self._endure(hang, waits.SILENCE)
 
     def _seconds_left(self) -> float:
-        patience = min(self.patience, EXITING_SECONDS if exit_status.is_ending() else math.inf)
-        patience = min(patience, PREEMPTED_SECONDS if self._is_preempted() else math.inf)
-        return self._since + patience - time.monotonic()
+        patience = min(self.patience, waits.EXITING if exit_status.is_ending() else math.inf)
+        patience = min(patience, waits.PREEMPTED if self._is_preempted() else math.inf)
+        return self._since + patience - clock.monotonic()
 
     def _endure(self, error: BaseException, age: float = 0.0) -> None:
         """Raises the error if the patience is spent. `age` is how long it took to notice."""
-        now = time.monotonic()
+        now = clock.monotonic()
         if self.trouble is None:
             self._since, self._warned_at = now - age, -math.inf
         if (left := self._seconds_left()) <= 0:
             error._waited = self.patience  # type: ignore[attr-defined]
             raise error
         self.trouble = error
-        if now - self._warned_at >= REMINDER_SECONDS:
+        if now - self._warned_at >= waits.REMINDER:
             is_first, self._warned_at = self._warned_at == -math.inf, now
             log.warning(
                 "%s %s: %s. Waiting for it%s.",
@@ -271,7 +263,7 @@ class Waiter:
     def _recover(self) -> None:
         if self.trouble is not None:
             self.trouble = None
-            seconds = time.monotonic() - self._since
+            seconds = clock.monotonic() - self._since
             log.warning("%s is back after %.0f s.", quoted(self._where), seconds)
 
 

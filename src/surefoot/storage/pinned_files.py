@@ -16,13 +16,12 @@ import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from surefoot.runtime import threads
+from surefoot.runtime import threads, waits
 from surefoot.storage import local, paths, progress, retry
 from surefoot.storage.protocol import Store, find
 
 _CHUNK = 1 << 20
 _SMALL = 16 << 10  # A file of this size is copied, which costs less than a descriptor.
-_ROOM_SECONDS = 0.2  # between looks at the disk's free space
 
 
 class ChangedError(Exception):
@@ -149,7 +148,7 @@ class Pins(contextlib.ExitStack):
 
     def _watch_room(self, ended: threads.Latch) -> None:
         """Lets go once the disk has no room for a save like this, and would get a tenth back."""
-        while not ended.wait(_ROOM_SECONDS):
+        while not ended.wait(waits.MIRROR_ROOM_POLL):
             free = self._store.free_space()
             with self._lock, contextlib.suppress(OSError, ValueError):
                 needed = sum(size for _, _, size in self._places.values())

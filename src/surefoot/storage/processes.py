@@ -9,9 +9,6 @@ import socket
 import sys
 from typing import Any
 
-# What a writer on another host has left half-written may go once it has been unchanged so long.
-ABANDONED_SECONDS = 3600.0
-
 
 @functools.cache
 def host() -> str:

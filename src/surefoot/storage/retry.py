@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import errno
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from surefoot.runtime import clock, waits
+
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 1.5  # for one call, which a virus scanner or a stuttering mount has refused
-PAUSES = (0.1, 0.5)  # seconds before the second and the third try of a whole operation
 
 _PASSING = {
     *(errno.EIO, errno.EAGAIN, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN),
@@ -63,21 +62,20 @@ def is_full(error: BaseException) -> bool:
     return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
 
 
-def attempts(
-    seconds: float = math.inf, *, first: float = 0.002, longest: float = 0.05
-) -> Iterator[None]:
+def attempts(seconds: float = math.inf, polls: tuple[float, float] | None = None) -> Iterator[None]:
     """Yields at once, and then after ever longer pauses, for the last time after `seconds`."""
-    deadline, pause = time.monotonic() + seconds, first
+    pause, longest = polls or waits.CALL_POLLS
+    deadline = clock.monotonic() + seconds
     yield
-    while (left := deadline - time.monotonic()) > 0:
-        time.sleep(min(pause, left))
+    while (left := deadline - clock.monotonic()) > 0:
+        clock.sleep(min(pause, left))
         pause = min(pause * 1.6, longest)
         yield
 
 
 def briefly(call: Callable[[], T]) -> T:
     """Repeats one call to the storage while a holder or a passing error makes it fail."""
-    for _ in attempts(PATIENCE_SECONDS):
+    for _ in attempts(waits.CALL):
         try:
             return call()
         except OSError as error:
@@ -94,9 +92,9 @@ def again(
     pauses: Sequence[float] | None = None,
 ) -> T:
     """Tries a whole operation once more after each pause, if it raises `when`."""
-    for pause in PAUSES if pauses is None else pauses:
+    for pause in waits.OPERATION_PAUSES if pauses is None else pauses:
         try:
             return work()
         except when:
-            time.sleep(pause)
+            clock.sleep(pause)
     return work()

@@ -18,16 +18,15 @@ import errno
 import itertools
 import json
 import os
-import time
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
+from surefoot.runtime import clock, waits
 from surefoot.storage import file_kinds, processes, retry
 from surefoot.storage.local import LocalStore, cannot_rename
 from surefoot.storage.private_names import PRIVATE, SEAL, STAGE, is_private
 
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
-GRACE_SECONDS = 3.0  # that a process of another host may stand still on what it has claimed
 
 _CLAIM, _READY, _COPYING, _DONE = (PRIVATE + n for n in ("claim-", "ready", "copying", "done"))
 _OVERWRITE = PRIVATE + "overwrite"
@@ -169,7 +168,7 @@ class Stage:
         old = {name: entry for name in self.sizes if (entry := disk.find(self.target(name)))}
         self._replaced = {name: [entry.size, entry.modified] for name, entry in old.items()}
         self._newest_replaced = max((entry.modified for entry in old.values()), default=0.0)
-        self.sealed_at = time.time()
+        self.sealed_at = clock.now()
         times = [self.sealed_at, self._newest_replaced]
         journal = [2, self.subject, self.sizes, *times, self._replaced]
         disk.write(self.staged(_READY), json.dumps(journal).encode(), flush=True)
@@ -413,8 +412,8 @@ class Stage:
         paths = [self.staged(name) for name, _ in disk.walk(self.path)] or [self.path]
         changed = max((entry.modified for entry in map(disk.find, paths) if entry), default=0.0)
         # The storage's clock set those times, and may be hours behind this host's.
-        deadline = changed + processes.ABANDONED_SECONDS
-        return time.time() > deadline and disk.now(self.folder) > deadline
+        deadline = changed + waits.ABANDONED
+        return clock.now() > deadline and disk.now(self.folder) > deadline
 
     def _progress(self) -> object:
         """Changes while anyone is publishing."""
@@ -424,7 +423,7 @@ class Stage:
     def _has_lapsed(self, claim: int) -> bool | None:
         """Whether the claim's process is dead or stands still. None if it is seen publishing."""
         seen = self._progress()
-        for _ in retry.attempts(GRACE_SECONDS, first=0.05):
+        for _ in retry.attempts(waits.CLAIM, waits.CLAIM_POLLS):
             if (alive := self._is_alive(claim)) is not None or not self.is_sealed():
                 return alive is False
             if self._progress() != seen and self.replaces_files():
@@ -436,7 +435,7 @@ class Stage:
         last = self._last_claim()
         if last == self._claim >= 0:
             return True
-        looks = (self._has_lapsed(last) for _ in retry.attempts(first=0.05))
+        looks = (self._has_lapsed(last) for _ in retry.attempts(polls=waits.CLAIM_POLLS))
         if not next(lapsed for lapsed in looks if lapsed is not None) or not self.is_sealed():
             return False
         try:

@@ -11,10 +11,10 @@ import re
 import shutil
 import stat
 import sys
-import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from surefoot.runtime import clock
 from surefoot.storage import descriptors, retry
 from surefoot.storage.descriptors import UNSUPPORTED, NewFile, PlainFile, flush_and_close
 from surefoot.storage.protocol import FileInfo
@@ -47,7 +47,7 @@ def _listed_entry(entry: os.DirEntry[str]) -> FileInfo | None:
         if retry.is_absent(error) and not entry.is_symlink():
             return None
     # A broken link or a forbidden file must show, and must not look old enough to delete.
-    return FileInfo(0, time.time())
+    return FileInfo(0, clock.now())
 
 
 def _mounts_above(table: str, path: str | None) -> list[Mount]:

@@ -7,7 +7,6 @@ import dataclasses
 import itertools
 import os
 import re
-import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -24,6 +23,7 @@ from surefoot.formats import bundle
 from surefoot.formats.base import Reference
 from surefoot.formats.tensorflow import state
 from surefoot.run import destination
+from surefoot.runtime import clock
 from surefoot.runtime.wording import byte_size, cause, counted, quoted, remedy, some
 from surefoot.storage import Store, local, open_store, private_names, rescue
 from surefoot.storage.local import LocalStore
@@ -188,11 +188,11 @@ def _measure_speed(store: Store, result: Diagnosis) -> Iterator[Finding]:
         return
     name, block = names.probe_file(), os.urandom(SPEED_TEST_BYTES // 16)
     try:
-        start = time.perf_counter()
+        start = clock.stopwatch()
         with store.create(name, SPEED_TEST_BYTES) as sink:
             for _ in range(16):
                 sink.write(block)
-        result.write_bytes_per_second = SPEED_TEST_BYTES / (time.perf_counter() - start)
+        result.write_bytes_per_second = SPEED_TEST_BYTES / (clock.stopwatch() - start)
     except OSError as error:
         message = f"A file of {byte_size(SPEED_TEST_BYTES)} could not be written: {cause(error)}."
         yield Finding("problem", "space", message, remedy(error, "Check the quota and the disk."))
@@ -347,7 +347,7 @@ def _leftovers(scan: Scan) -> Iterator[Finding]:
         message = f"A whole save of {quoted(stage.subject)} waits in {quoted(stage.path)}."
         yield Finding("warning", "leftovers", message, _REPAIR)
     ours, found = (
-        collect.plan(scan, {}, collect.Collector(time.time(), tensorflow=tensorflow)).removals
+        collect.plan(scan, {}, collect.Collector(clock.now(), tensorflow=tensorflow)).removals
         for tensorflow in (False, True)
     )
     if found:

@@ -11,9 +11,9 @@ from surefoot.commands.export.files import Create
 from surefoot.errors import PathError
 from surefoot.formats import reader_support
 from surefoot.formats.base import Listing
+from surefoot.runtime import waits
 from surefoot.runtime.wording import quoted, some
 from surefoot.storage import Sink, Store, find, local, private_names
-from surefoot.storage.processes import ABANDONED_SECONDS
 
 _WRITER, _FILES = "writer", "files"  # in a stage
 
@@ -113,6 +113,6 @@ def _clear_dead_stages(folder: local.LocalStore, name: str) -> None:
             stage = folder.child(each)
             if (is_alive := sidecars.is_alive(stage, _WRITER)) is None:
                 infos = [folder.stat(each), *stage.list(_FILES).values()]
-                is_alive = folder.now() - max(i.modified for i in infos) <= ABANDONED_SECONDS
+                is_alive = folder.now() - max(i.modified for i in infos) <= waits.ABANDONED
             if not is_alive:
                 folder.remove_scratch(each)

@@ -13,6 +13,7 @@ from typing import Any
 from surefoot.protection import destinations, disposal, failures, patch
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, transaction
+from surefoot.runtime import waits
 from surefoot.runtime.wording import quoted
 from surefoot.storage import private_names, processes, retry, staging
 
@@ -112,7 +113,7 @@ def _evict(entry: str, handle: Any) -> None:
         try:
             disk.write(lock, resolver._lock_file_contents("repair").encode(), flush=False)
         except FileExistsError:
-            resolver._wait_for_lock_to_disappear(handle, lock, 600)
+            resolver._wait_for_lock_to_disappear(handle, lock, waits.HUB_LOCK)
             continue
         except OSError as error:
             raise failures.refusal(entry, error) from error
@@ -141,7 +142,7 @@ def _wait(call: patch.Call) -> Any:
     if not (text := destinations.local_text(call["lock_file"])):
         return call()
     disk, lock = session.disk, destinations.absolute(text)
-    for _ in retry.attempts(call["lock_file_timeout_sec"] or 0, first=0.1, longest=0.1):
+    for _ in retry.attempts(call["lock_file_timeout_sec"] or 0, waits.HUB_LOCK_POLLS):
         try:
             content = disk.read(lock, 1000)
             owner = re.fullmatch(r"(.*)\.(\d+)\.\w+", content.decode(errors="replace"))

@@ -14,14 +14,13 @@ import os
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from surefoot import errors
 from surefoot.errors import PathError, SaveError
 from surefoot.protection import launcher
-from surefoot.runtime import exit_status, threads
+from surefoot.runtime import clock, exit_status, threads, waits
 from surefoot.runtime.logging import log
 from surefoot.runtime.wording import quoted
 from surefoot.storage import paths, processes
@@ -75,7 +74,7 @@ class _Service:
             except (ValueError, TypeError):
                 continue  # The environment's own start-up code may print.
             if "signal" in message:
-                self.signalled[message["signal"]] = time.monotonic()
+                self.signalled[message["signal"]] = clock.monotonic()
             elif "log" in message:
                 log.log(message["level"], "%s", message["log"])
             else:
@@ -90,8 +89,8 @@ class _Service:
         self._answered.set()
 
     def _close(self) -> None:
-        with contextlib.suppress(subprocess.TimeoutExpired):  # It may hang on a mount as it ends.
-            self._process.wait(1)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(waits.MIRROR_EXIT)
         for pipe in filter(None, (self._process.stdin, self._process.stdout)):
             pipe.close()
 
@@ -101,7 +100,7 @@ class _Service:
             self._answered.wait()
         except KeyboardInterrupt:
             self._process.kill()
-            self._answered.wait(1)
+            self._answered.wait(waits.MIRROR_EXIT)
             return False
         self._close()
         return self._answer.get("is_behind") is False

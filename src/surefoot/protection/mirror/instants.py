@@ -7,16 +7,15 @@ instant is proved by two looks that agree, one before they are pinned and one af
 from __future__ import annotations
 
 import posixpath
-import time
 from collections.abc import Callable
 
 from surefoot.protection.mirror import trees
 from surefoot.protection.mirror.folder import Folder
 from surefoot.protection.mirror.trees import Kind, Tree
+from surefoot.runtime import clock, waits
 from surefoot.storage import pinned_files
 from surefoot.storage.pinned_files import ChangedError, Pins
 
-WAIT_SECONDS = 60.0  # for an instant between saves
 _TRIES = 8  # A file that changes during each of so many looks in a row is no part of a save.
 
 
@@ -28,7 +27,7 @@ class Instants:
         # What is open before the script has started is no save of its own.
         self._files = self._open_files()
         self.inherited = {*self._files}
-        self._opened = dict.fromkeys([*self.tree.open_saves, *self._files], -WAIT_SECONDS)
+        self._opened = dict.fromkeys([*self.tree.open_saves, *self._files], -waits.MIRROR_INSTANT)
         self._waiting_since: float | None = None
         self.changed: set[str] = set()
         self.streams: set[str] = set()  # files that stay open, and so are copied as logs are
@@ -48,14 +47,16 @@ class Instants:
     def look(self, *, is_last: bool) -> bool:
         """Whether this is an instant to copy more than the logs."""
         self._earlier, self.tree = self.tree, self._folder.look(recover=is_last)
-        self.changed, now = self._folder.changed(self.tree), time.monotonic()
+        self.changed, now = self._folder.changed(self.tree), clock.monotonic()
         files = self._files = self._open_files(is_last=is_last) if self.changed else self._files
         self._opened = {n: self._opened.get(n, now) for n in (*self.tree.open_saves, *files)}
-        recent = {name for name, since in self._opened.items() if now < since + WAIT_SECONDS}
+        recent = {
+            name for name, since in self._opened.items() if now < since + waits.MIRROR_INSTANT
+        }
         self.streams = {n for n, appends in files.items() if appends or n not in recent}
         saved = {name for name in self.changed if not self.is_log(name)}
         since = self._waiting_since = (self._waiting_since or now) if saved else None
-        self.is_overdue = is_last or bool(since and now >= since + WAIT_SECONDS)
+        self.is_overdue = is_last or bool(since and now >= since + waits.MIRROR_INSTANT)
         if self.is_overdue:
             self.streams = {*files}
             return True

@@ -14,7 +14,6 @@ import os
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -24,16 +23,13 @@ from surefoot.protection.mirror.folder import Folder
 from surefoot.protection.mirror.records import INCOMING
 from surefoot.protection.mirror.remote import OvertakenError, Remote
 from surefoot.protection.mirror.uploader import Copier
-from surefoot.runtime import threads
+from surefoot.runtime import clock, threads, waits
 from surefoot.runtime.logging import log
 from surefoot.runtime.wording import byte_size, cause, counted, quoted, remedy, some
 from surefoot.storage import local, open_store, outages, processes, retry
 
 T = TypeVar("T")
 
-_LOOK_SECONDS = 0.5
-_WAITING_SECONDS = 0.1  # between looks for an instant between saves
-_RETRY_SECONDS = 30.0  # after a failure that is no outage
 _RESTING = 10  # times as long as a look took, so that a folder of many files costs little
 _SIGNALS = ("SIGTERM", "SIGUSR1", "SIGBREAK", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR2")
 
@@ -62,7 +58,7 @@ class _Service:
         self._owner, self._patience = orders["owner"], orders["patience"]
         self._is_preempted = self._is_started = False
         self._ended = threads.Latch()
-        self._round_began = time.monotonic()
+        self._round_began = clock.monotonic()
         self._waiter = outages.Waiter(self._remote, self._patience, self._must_hurry)
 
     def _must_hurry(self) -> bool:
@@ -91,7 +87,7 @@ class _Service:
 
     def _watch_owner(self) -> None:
         """A forked child of a killed script may keep the pipe open."""
-        while not self._ended.wait(1.0):
+        while not self._ended.wait(waits.MIRROR_OWNER_POLL):
             if processes.is_alive(self._owner) is False:
                 self._end()
 
@@ -100,7 +96,7 @@ class _Service:
             os._exit(1)
         if not self._ended.is_set:
             self._ended.set()
-            waited = time.monotonic() - self._round_began if self._waiter.trouble else 0
+            waited = clock.monotonic() - self._round_began if self._waiter.trouble else 0
             self._waiter.patience = waited + self._patience
 
     def _in_turn(self, folder: Folder, work: Callable[[], T]) -> T:
@@ -108,7 +104,7 @@ class _Service:
             with folder.turn():
                 return retry.again(work, OvertakenError)
 
-        self._round_began = time.monotonic()
+        self._round_began = clock.monotonic()
         try:
             return self._waiter.run(attempt)
         except OvertakenError:
@@ -162,20 +158,23 @@ class _Service:
     def _follow(self, folder: Folder, copier: Copier) -> str | None:
         """Copies until the script has ended, and once more. Returns what stopped the last copy."""
         while True:
-            is_last, began = self._ended.is_set, time.process_time()
+            is_last, began = self._ended.is_set, clock.process_seconds()
             try:
                 self._in_turn(folder, functools.partial(copier.copy, is_last=is_last))
-                pause = _WAITING_SECONDS if copier.instants.is_waiting else _LOOK_SECONDS
+                pause = (
+                    waits.MIRROR_INSTANT_POLL if copier.instants.is_waiting else waits.MIRROR_LOOK
+                )
             except (OSError, SurefootError) as error:
                 if is_last or (self._ended.is_set and outages.is_outage(error)):
                     with contextlib.suppress(OSError, SurefootError):
                         copier.instants.look(is_last=True)
                     return self._explained(error)
                 copier.warn(f"Could not copy to the mirror. {self._explained(error)}")
-                pause = _RETRY_SECONDS
+                pause = waits.MIRROR_RETRY
             if is_last:
                 return None
-            self._ended.wait(max(pause, min(_RESTING * (time.process_time() - began), 10)))
+            rest = min(_RESTING * (clock.process_seconds() - began), waits.MIRROR_LONGEST_REST)
+            self._ended.wait(max(pause, rest))
 
     def _explained(self, error: BaseException) -> str:
         if isinstance(error, SurefootError):

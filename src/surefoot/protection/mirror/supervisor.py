@@ -6,11 +6,10 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from collections.abc import Iterable
 
 from surefoot.protection import launcher, mirror
-from surefoot.runtime import threads
+from surefoot.runtime import clock, threads, waits
 
 BEHIND = 120  # the exit status, as for a save that is still waiting
 
@@ -31,7 +30,6 @@ def run_python(arguments: list[str], mirrors: Iterable[tuple[str, str]], *, warn
 
 if sys.platform != "win32":
     _PREEMPTIONS = (signal.SIGTERM, signal.SIGUSR1)
-    _ECHO_SECONDS = 0.3
     _TYPED = (signal.SIGINT, signal.SIGQUIT)
 
     def _supervise(command: list[str]) -> int:
@@ -54,8 +52,8 @@ if sys.platform != "win32":
 
         def pass_on(number: int) -> None:
             """A scheduler signals every process of a job, and the script must not get two."""
-            since = time.monotonic() - _ECHO_SECONDS
-            time.sleep(_ECHO_SECONDS)
+            since = clock.monotonic() - waits.MIRROR_SIGNAL_ECHO
+            clock.sleep(waits.MIRROR_SIGNAL_ECHO)
             if not mirror.was_signalled(number, since):
                 children[0].send_signal(number)
 

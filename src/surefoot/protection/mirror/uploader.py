@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import posixpath
-import time
 
 from surefoot.codec.seal import SEAL
 from surefoot.formats import seals
@@ -14,20 +13,18 @@ from surefoot.protection.mirror.instants import Instants
 from surefoot.protection.mirror.records import OWN, Base, Entry, Version
 from surefoot.protection.mirror.remote import Remote
 from surefoot.protection.mirror.trees import Kind, Tree
+from surefoot.runtime import clock, waits
 from surefoot.runtime.logging import log
 from surefoot.runtime.wording import quoted, some
 from surefoot.storage import pinned_files
 from surefoot.storage.pinned_files import ChangedError, Pins
-
-LOG_SECONDS = 30.0  # between copies of a log that grows
-_RIVAL_SECONDS = 600.0  # for which another run's upload is not interrupted
 
 
 class Copier:
     def __init__(self, folder: Folder, mirror: Remote, owner: int = 0) -> None:
         self._folder, self._store, self.mirror = folder, folder.store, mirror
         self.instants = Instants(folder, owner)
-        self._logs_due = time.monotonic() + LOG_SECONDS
+        self._logs_due = clock.monotonic() + waits.MIRROR_LOG
         self._rival = mirror.number, 0.0  # a record of work under way, and until when it may be
         self._tried: dict[str, pinned_files.Stamp] = {}  # the last that were read, sent or not
         self._said: set[str] = set()
@@ -50,11 +47,11 @@ class Copier:
         if names := instants.tree.passed_over:
             self.warn(f"{quoted(names[0])} is not mirrored: it leads out, or cannot be read.")
             self.problem = ""
-        is_due = is_last or time.monotonic() >= self._logs_due
+        is_due = is_last or clock.monotonic() >= self._logs_due
         is_news = any(self._tried.get(n) != instants.tree.files[n] for n in instants.changed)
         if not (instants.changed and (is_due or (is_whole and is_news))):
             return
-        self._logs_due = time.monotonic() + LOG_SECONDS
+        self._logs_due = clock.monotonic() + waits.MIRROR_LOG
         self.mirror.refresh()
         base = folder.base.against(self.mirror.record, self.mirror.number)
         there = self.mirror.record.generation()
@@ -214,5 +211,5 @@ class Copier:
         if writer in ("", mirror.run) or (instant.is_save() and writer < mirror.run):
             return False
         if self._rival[0] != mirror.number:
-            self._rival = mirror.number, time.monotonic() + _RIVAL_SECONDS
-        return time.monotonic() < self._rival[1]
+            self._rival = mirror.number, clock.monotonic() + waits.MIRROR_RIVAL
+        return clock.monotonic() < self._rival[1]

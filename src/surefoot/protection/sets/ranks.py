@@ -9,12 +9,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from surefoot.errors import SurefootError
+from surefoot.runtime import waits
 from surefoot.storage import retry
 
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 5.0
-_GLANCE_SECONDS = 0.2  # once a call of that kind has turned out not to be made by all
 
 _calls: collections.Counter[tuple[str, str]] = collections.Counter()
 _made_by_some: set[str] = set()
@@ -81,7 +80,7 @@ def all_have_come(kind: str, subject: str) -> bool:
     restart = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # torchrun's store outlives its workers.
     key = f"surefoot/{restart}/{kind}/{subject!a}/{_calls[kind, subject]}"
     store.add(f"{key}/count", 1)
-    for _ in retry.attempts(_GLANCE_SECONDS if kind in _made_by_some else PATIENCE_SECONDS):
+    for _ in retry.attempts(waits.RANKS_GLANCE if kind in _made_by_some else waits.RANKS):
         is_full = store.add(f"{key}/count", 0) >= dist.get_world_size()
         if is_full or store.check([key]):
             break

@@ -12,6 +12,7 @@ from surefoot.errors import SurefootError
 from surefoot.protection import destinations, disposal, outage
 from surefoot.protection.session import session
 from surefoot.protection.stage import transaction
+from surefoot.runtime import waits
 from surefoot.runtime.wording import cause, quoted
 from surefoot.storage import drafts, local, private_names, retry, staging
 from surefoot.storage.explanations import unreadable
@@ -100,7 +101,7 @@ def _finish(stage: Stage) -> None:
     except HeldError as held:
         return transaction.wait(stage, held.path, ours=False)
     if outcome == "claimed":
-        for _ in retry.attempts(2 * retry.PATIENCE_SECONDS):
+        for _ in retry.attempts(2 * waits.CALL):
             if not (stage.is_sealed() and stage.is_half_published()):
                 break
     elif outcome == "outdated":

@@ -9,13 +9,11 @@ from surefoot.errors import SaveError, SurefootError
 from surefoot.run.mirror.backlog import Head
 from surefoot.run.mirror.catch_up import Copying
 from surefoot.run.mirror.folder import MirrorFolder
-from surefoot.runtime import exit_status, threads
+from surefoot.runtime import exit_status, threads, waits
 from surefoot.runtime.logging import log
 from surefoot.runtime.wording import cause, quoted, remedy
 from surefoot.storage import progress, retry
 from surefoot.storage.outages import Waiter
-
-_POLL_SECONDS = 0.05
 
 
 class Background:
@@ -72,7 +70,7 @@ class Background:
 
         The mirror's collector would take another thread's half-written files for garbage.
         """
-        while not self._turn.acquire(timeout=_POLL_SECONDS):
+        while not self._turn.acquire(timeout=waits.WAKE):
             if trouble := self._waiter.trouble:
                 raise trouble
             progress.proceed()

@@ -16,7 +16,7 @@ from surefoot.run.workers import handshake
 from surefoot.run.workers.collectives import together
 from surefoot.run.workers.follower import Follower
 from surefoot.run.workers.team import Team
-from surefoot.runtime import distributed_engines
+from surefoot.runtime import distributed_engines, waits
 from surefoot.runtime.logging import log
 from surefoot.storage import Store, open_store
 from surefoot.storage.outages import Waiter
@@ -34,7 +34,7 @@ def open_committer(
     keep: Keep | None,
     distributed: bool | None,
     mirror: PathArgument | None,
-    patience: float = 600,
+    patience: float = waits.PATIENCE,
     is_preempted: Callable[[], bool] = lambda: False,
 ) -> Opened:
     """With a mirror, the committer's `resume` and `close` wait for it, for up to `patience`.
@@ -68,7 +68,9 @@ def open_committer(
     return Opened(store, None, committer)
 
 
-def peek(path: PathArgument, mirror: PathArgument | None, into: Any, patience: float = 600) -> None:
+def peek(
+    path: PathArgument, mirror: PathArgument | None, into: Any, patience: float = waits.PATIENCE
+) -> None:
     """Loads part of a run's state ahead of `resume`. Raises `NotFoundError` if nothing is saved."""
     try:
         load(path, into)

@@ -18,11 +18,10 @@ from surefoot.run.workers.collectives import together
 from surefoot.run.workers.follower import Follower
 from surefoot.run.workers.leader import Leader
 from surefoot.run.workers.team import HELLO, Team, polls
+from surefoot.runtime import waits
 from surefoot.runtime.distributed_engines import Group
 from surefoot.runtime.wording import cause, quoted
 from surefoot.storage import Store, open_store, outages, processes
-
-SHOW_SECONDS = 70.0  # for a new file to show on another host. NFS caches a listing for up to 60.
 
 
 def open_together(group: Group, path: object, keep: Keep | None) -> tuple[Team, Leader | Follower]:
@@ -56,7 +55,7 @@ def _prove_shared(team: Team) -> None:
     def listen() -> list[int]:
         """Which followers are cut off, as far as this worker can tell."""
         unheard = {0} if team.group.rank else set(range(1, team.group.size))
-        for _ in polls(SHOW_SECONDS):
+        for _ in polls(waits.SHOW_ON_OTHER_HOST):
             unheard -= {
                 f.message.rank
                 for f in team.messages()

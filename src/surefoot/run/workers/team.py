@@ -9,14 +9,13 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
-import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from surefoot.catalog import names, sidecars
 from surefoot.catalog.names import Message
 from surefoot.run.workers import collectives
-from surefoot.runtime import threads
+from surefoot.runtime import clock, threads, waits
 from surefoot.runtime.distributed_engines import Group
 from surefoot.runtime.wording import cause, printable
 from surefoot.state import Captured, capture
@@ -26,8 +25,6 @@ from surefoot.storage.local import LocalStore
 
 T = TypeVar("T")
 
-# How long a worker may be silent. One that is saving sends heartbeats, however long that takes.
-PATIENCE_SECONDS = 300.0
 _HEARTBEATS_PER_PATIENCE = 5
 _MAX_MESSAGE = 1 << 30
 
@@ -51,7 +48,7 @@ class Team:
     def __init__(self, group: Group, store: Store, writer: str, members: list[Any]) -> None:
         self.group, self.store, self.writer = group, store, writer
         self.worker = Worker(group.rank, group.size)
-        self.patience = PATIENCE_SECONDS
+        self.patience = waits.WORKER_SILENCE
         self.waiter = outages.Waiter(store.locate(), 0)  # `Run` gives it one with its patience.
         self._seconds_out = 0.0
         self.listened = 0.0  # seconds in `watch`, of which a look that hangs counts only a few
@@ -70,14 +67,14 @@ class Team:
 
     def clock(self) -> float:
         """It stands still while this worker's storage is out, when nobody could be heard."""
-        return time.monotonic() - self._seconds_out
+        return clock.monotonic() - self._seconds_out
 
     def wait_out(self, work: Callable[[], T]) -> T:
         began = self.clock()
         try:
             return self.waiter.fresh().run(work, abandonable=False)
         finally:
-            self._seconds_out = time.monotonic() - began
+            self._seconds_out = clock.monotonic() - began
 
     def capture(self, state: Any) -> Captured:
         return capture(state, self.worker, lambda answer: self.ask("save() of a Trainable", answer))
@@ -215,7 +212,7 @@ class Team:
 
 
 def polls(seconds: float = math.inf) -> Iterator[None]:
-    return retry.attempts(seconds, first=0.005, longest=1.0)
+    return retry.attempts(seconds, waits.WORKER_POLLS)
 
 
 def describe(error: BaseException) -> str:

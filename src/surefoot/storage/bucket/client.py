@@ -4,13 +4,13 @@ import contextlib
 import errno
 import os
 import re
-import time
 import weakref
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
 from surefoot.errors import PathError
+from surefoot.runtime import clock, waits
 from surefoot.runtime.wording import quoted
 from surefoot.storage import progress
 from surefoot.storage.bucket import errors
@@ -20,12 +20,6 @@ from surefoot.storage.protocol import failure
 
 # obstore's own retries last minutes, longer than a preempted job is given. These last seconds.
 RETRIES = 7
-FIRST_PAUSE_SECONDS = 0.2
-# Each covers one request whole, body included.
-TIMEOUT_SECONDS = 60.0
-UPLOAD_TIMEOUT_SECONDS = 900.0
-DOUBT_SECONDS = 120.0  # how long a put that got no answer is thought able to arrive
-REWRITE_SECONDS = 1.0  # GCS allows one write a second to a name.
 
 _SETTING = re.compile(r"AWS|GOOGLE|CLOUDSDK|AZURE|.*_PROXY$")
 
@@ -54,7 +48,7 @@ class Client:
         self._for_uploads = None
         try:
             self._settings = for_scheme(url.scheme)
-            self.store = self._build(TIMEOUT_SECONDS)
+            self.store = self._build(waits.BUCKET_REQUEST)
         except Exception as error:
             raise PathError(
                 f"Cannot use {quoted(url)}: {errors.summary(error)}.",
@@ -66,7 +60,7 @@ class Client:
         return for_bucket, (self._url,)  # Credentials stay out of a pickled `Checkpoint`.
 
     def _build(self, timeout: float) -> Any:
-        pause = timedelta(seconds=FIRST_PAUSE_SECONDS)
+        pause = timedelta(seconds=waits.BUCKET_FIRST_PAUSE)
         return self._kind(
             self._url.bucket,
             # Every cloud's own endpoint is https, so plain http is only ever the user's choice.
@@ -74,7 +68,7 @@ class Client:
             retry_config={
                 "max_retries": RETRIES,
                 "backoff": {"init_backoff": pause, "max_backoff": 25 * pause, "base": 3},
-                "retry_timeout": timedelta(minutes=3),
+                "retry_timeout": timedelta(seconds=waits.BUCKET_RETRYING),
             },
             **self._settings,
         )
@@ -82,7 +76,7 @@ class Client:
     @property
     def store_for_uploads(self) -> Any:
         """Patient enough for several large parts on a slow link."""
-        self._for_uploads = self._for_uploads or self._build(UPLOAD_TIMEOUT_SECONDS)
+        self._for_uploads = self._for_uploads or self._build(waits.BUCKET_UPLOAD)
         return self._for_uploads
 
     @contextlib.contextmanager
@@ -109,20 +103,20 @@ class Client:
             raise errors.translate(error, scheme, bucket, of_file=of_file) from None
 
     def doubt(self, key: str) -> None:
-        self._doubted[key] = time.monotonic() + DOUBT_SECONDS
+        self._doubted[key] = clock.monotonic() + waits.BUCKET_DOUBT
 
     def is_in_doubt(self, key: str) -> bool:
-        return time.monotonic() < self._doubted.get(key, float("-inf"))
+        return clock.monotonic() < self._doubted.get(key, float("-inf"))
 
     @contextlib.contextmanager
     def paced(self, key: str) -> Iterator[None]:
         """Waits until the name may be written again."""
         if self._url.scheme == "gs" and key in self._rewritten:
-            time.sleep(max(0, self._rewritten[key] + REWRITE_SECONDS - time.monotonic()))
+            clock.sleep(max(0, self._rewritten[key] + waits.BUCKET_REWRITE - clock.monotonic()))
         try:
             yield
         finally:
-            self._rewritten[key] = time.monotonic()
+            self._rewritten[key] = clock.monotonic()
 
 
 _clients: "weakref.WeakValueDictionary[object, Client]" = weakref.WeakValueDictionary()

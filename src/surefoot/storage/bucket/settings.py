@@ -6,6 +6,8 @@ import os
 from datetime import timedelta
 from typing import Any
 
+from surefoot.runtime import waits
+
 _RENEWED = {"role_arn", "sso_session", "sso_start_url", "credential_process", "login_session"}
 _READ_BY_OBSTORE = ("service_account", "authorized_user")
 
@@ -73,8 +75,8 @@ def _renewing_credentials(profile: str) -> Any:
         from obstore.auth.boto3 import Boto3CredentialProvider
     except ImportError:
         raise ValueError(f"the AWS profile {profile!r} needs `pip install boto3`") from None
-    # botocore renews credentials that have under ten minutes left, so these outlast their `ttl`.
-    return Boto3CredentialProvider(boto3.Session(profile_name=profile), ttl=timedelta(minutes=9))
+    ttl = timedelta(seconds=waits.BUCKET_CREDENTIALS)
+    return Boto3CredentialProvider(boto3.Session(profile_name=profile), ttl=ttl)
 
 
 def _google() -> dict[str, Any]:

@@ -22,6 +22,7 @@ from surefoot.protection.hooks import flags
 from surefoot.protection.hooks.tensorflow import gfile
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery, transaction
+from surefoot.runtime import waits
 from surefoot.runtime.wording import quoted
 from surefoot.storage import find, retry
 
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
 
 _MODULE = "tensorflow.python.checkpoint.checkpoint_management"
 _USUAL, _OTHER = transaction.STATE_FILES
-_SETTLING_SECONDS = 0.4  # for a writer that is replacing the state file, or pruning
 
 
 @patch.on_import(_MODULE, protects="the `checkpoint` state file and CheckpointManager")
@@ -128,7 +128,7 @@ def _state_at(path: str) -> State:
 
 def _usable_state(call: patch.Call, given: Any, text: str) -> Any:
     folder, name = destinations.absolute(text), call["latest_filename"] or _USUAL
-    for _ in retry.attempts(_SETTLING_SECONDS, first=0.05, longest=0.2):
+    for _ in retry.attempts(waits.STATE_FILE, waits.STATE_FILE_POLLS):
         recovery.recover(folder, again=True)
         # A writer may put the file in place between the two looks, so tries are counted, not timed.
         state, failure = retry.again(lambda: _ask_tensorflow(call, given))
