@@ -255,11 +255,11 @@ def test_a_save_that_is_pending_at_exit_finishes_or_the_exit_fails(s3, works):
         import atexit, sys, threading, surefoot
         from support.runs import state_at
         from surefoot.run import committer
-        def after_the_script_ends(*arguments, save=committer.Saver.save):
+        def after_the_script_ends(*arguments, save=committer.Committer.save):
             if threading.current_thread() is not threading.main_thread():
                 threading.main_thread().join()
             return save(*arguments)
-        committer.Saver.save = after_the_script_ends
+        committer.Committer.save = after_the_script_ends
         run = surefoot.Run(sys.argv[1])
         run.save(1, state_at(1, 2_200_000))
         atexit.register(run.save, 2, state_at(2, 2_200_000))

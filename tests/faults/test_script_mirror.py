@@ -27,13 +27,13 @@ def test_a_new_machine_receives_exactly_one_instant(tmp_path, place):
 
 def test_files_of_two_instants_do_show(tmp_path):
     before = (
-        "from surefoot.protection.mirror import restore\n"
-        "restore = restore.restore\n"
+        "from surefoot.protection.mirror import restore as module\n"
+        "restore = module.restore\n"
         "def mixing(folder, mirror):\n"
         "    restore(folder, mirror)\n"
         "    folder.store.make_folders('')\n"
         "    __import__('os').symlink('step-0', folder.store.locate(str(mirror.run)))\n"
-        "restore.restore = mixing"
+        "module.restore = mixing"
     )
     status, said = trial(tmp_path, "ranks", "--machines=1", "--to=folder", before=before)
     assert status == 1 and "MIXED" in said
