@@ -87,17 +87,6 @@ def run_python(arguments: list[str], *, warn_only: bool) -> int:
         return status - (1 << 32) if status >= 1 << 31 else status  # `exit` takes it signed.
 
 
-def die_of(number: int) -> int:
-    """Ends by that signal. A container's first process cannot, and gets a shell's code for it."""
-    import contextlib
-    import signal
-
-    with contextlib.suppress(OSError, ValueError):
-        signal.signal(number, signal.SIG_DFL)
-    os.kill(os.getpid(), number)
-    return 128 + number
-
-
 if sys.platform == "win32":
 
     def _end_with_this_process(pid: int) -> None:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from surefoot.errors import SurefootError
 from surefoot.protection import destinations, failures, launcher
 from surefoot.protection.session import session
+from surefoot.runtime.signals import preemptions
 from surefoot.storage import outages
 from surefoot.storage.explanations import unreadable
 
@@ -68,7 +69,7 @@ def outlast(
             if not (failure := _as_outage(error, whole, writing)):
                 raise _NoOutageError(error) from None
         if tries == 1:
-            listening.enter_context(outages.overhearing(_note_preemption))
+            listening.enter_context(preemptions.overhearing(_note_preemption))
             meanwhile()
         raise failure
 

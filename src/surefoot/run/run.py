@@ -20,9 +20,9 @@ from surefoot.run import rescue
 from surefoot.run.checkpoint import Checkpoint, plain_metrics
 from surefoot.run.mirror import open_committer
 from surefoot.run.queue import SaveQueue, Timings
-from surefoot.run.signals import StopSignals
 from surefoot.runtime import clock, distributed_engines, waits
 from surefoot.runtime.arguments import whole_number
+from surefoot.runtime.signals.stop_flag import StopSignals
 from surefoot.runtime.wording import quoted
 from surefoot.state import Options, Rename, note_resume, one_target, stops
 from surefoot.storage import open_store, outages

@@ -9,9 +9,7 @@ import math
 import numbers
 import os
 import re
-import signal
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
@@ -23,7 +21,6 @@ from surefoot.storage.protocol import failure
 
 T = TypeVar("T")
 
-PREEMPTIONS = [getattr(signal, n) for n in ("SIGTERM", "SIGUSR1", "SIGBREAK") if hasattr(signal, n)]
 _REMOTE = re.compile(r"fuse(?!ctl)|nfs|cifs|smb|lustre|gpfs|beegfs|ceph|9p|virtiofs|afs|weka|panfs")
 _MOST_STEPS = 1000  # along a path, whose links may form a circle
 
@@ -78,28 +75,6 @@ def may_hang(path: str) -> bool:
                 parts[:0] = os.path.join(os.path.dirname(here), os.readlink(here)).split("/")
                 here = "/"
     return False
-
-
-@contextlib.contextmanager
-def overhearing(note: Callable[[], None]) -> Iterator[None]:
-    """Calls `note` before the script's own handler of a preemption. Any other ends the process."""
-    earlier: dict[int, Any] = {}
-
-    def handle(number: int, frame: object) -> None:
-        note()
-        earlier[number](number, frame)
-
-    if threading.current_thread() is threading.main_thread():
-        for number in PREEMPTIONS:
-            if callable(handler := signal.getsignal(number)):
-                earlier[number] = handler
-                signal.signal(number, handle)
-    try:
-        yield
-    finally:
-        for each, handler in earlier.items():
-            if signal.getsignal(each) is handle:
-                signal.signal(each, handler)
 
 
 class SupersededError(Exception):

@@ -6,7 +6,8 @@ import threading
 from types import ModuleType
 from typing import Any
 
-from surefoot.protection import launcher, patch
+from surefoot.protection import patch
+from surefoot.runtime.signals import preemptions
 
 
 @patch.on_import("torch.distributed.elastic.multiprocessing.api", protects="SIGUSR1 to torchrun")
@@ -37,6 +38,6 @@ def _launcher(module: ModuleType) -> None:
         except signalled as error:
             if sys.platform == "win32" or error.sigval != signal.SIGUSR1:
                 raise
-            sys.exit(launcher.die_of(error.sigval))
+            sys.exit(preemptions.die_of(error.sigval))
 
     patch.intercept(module, "launch_agent", launch)

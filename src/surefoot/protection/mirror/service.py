@@ -25,6 +25,7 @@ from surefoot.protection.mirror.remote import OvertakenError, Remote
 from surefoot.protection.mirror.uploader import Copier
 from surefoot.runtime import clock, threads, waits
 from surefoot.runtime.logging import log
+from surefoot.runtime.signals import preemptions
 from surefoot.runtime.wording import byte_size, cause, counted, quoted, remedy, some
 from surefoot.storage import local, open_store, outages, processes, retry
 
@@ -74,7 +75,7 @@ class _Service:
         threads.start(self._watch_owner, "owner", daemon=True)
 
     def _on_signal(self, number: int, _: object) -> None:
-        self._is_preempted |= number in outages.PREEMPTIONS
+        self._is_preempted |= number in preemptions.PREEMPTIONS
         threads.start(lambda: _say(signal=number), "signal", daemon=True)
 
     def _read_orders(self) -> None:

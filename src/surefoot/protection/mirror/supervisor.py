@@ -10,6 +10,7 @@ from collections.abc import Iterable
 
 from surefoot.protection import launcher, mirror
 from surefoot.runtime import clock, threads, waits
+from surefoot.runtime.signals import preemptions
 
 BEHIND = 120  # the exit status, as for a save that is still waiting
 
@@ -76,4 +77,4 @@ if sys.platform != "win32":
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # It would replace the script's own core.
-        return launcher.die_of(number)
+        return preemptions.die_of(number)

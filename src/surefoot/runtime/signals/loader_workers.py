@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from surefoot.runtime import clock, threads, waits
-from surefoot.storage.outages import PREEMPTIONS
+from surefoot.runtime.signals.preemptions import PREEMPTIONS
 
 _TORCH_HANDLERS = "torch.utils.data._utils.signal_handling"
 _SET_PARENT_DEATH_SIGNAL = 1

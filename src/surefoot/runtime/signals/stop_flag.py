@@ -10,9 +10,9 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from surefoot.run.loader_workers import sparing_loader_workers
 from surefoot.runtime.logging import log
-from surefoot.storage import outages
+from surefoot.runtime.signals import preemptions
+from surefoot.runtime.signals.loader_workers import sparing_loader_workers
 
 
 class StopSignals:
@@ -36,7 +36,7 @@ class StopSignals:
         """Whether the process has no time left to wait for its storage. Asked in an outage."""
         if not (self._earlier or self._is_overhearing) and _is_main():
             self._is_overhearing = True
-            self._overhearing.enter_context(outages.overhearing(self._hurry))
+            self._overhearing.enter_context(preemptions.overhearing(self._hurry))
         return self.received or self.is_agreed or self.is_hurried
 
     def _hurry(self) -> None:
@@ -48,7 +48,7 @@ class StopSignals:
         if _is_main():
             self._active = True
             self._sparing.enter_context(sparing_loader_workers(has_heard=lambda: self.received))
-            for number in outages.PREEMPTIONS:
+            for number in preemptions.PREEMPTIONS:
                 # None stands for a handler that was not set from Python, which cannot be called.
                 self._earlier[number] = signal.getsignal(number) or signal.SIG_DFL
                 signal.signal(number, self._handle)
