@@ -1,6 +1,9 @@
 """transformers, PEFT and the Hub: their checkpoints, and Trainer's save on notice."""
 
 # The order matters: `--resume` must choose a checkpoint before `train` looks for one.
-from surefoot.protection.hooks.transformers import checkpoints, preemption
+from surefoot.protection.hooks.transformers import pretrained, trainer
 
-__all__ = ["checkpoints", "preemption"]
+# isort: split
+from surefoot.protection.hooks.transformers import preemption
+
+__all__ = ["preemption", "pretrained", "trainer"]

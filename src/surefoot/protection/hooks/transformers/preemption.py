@@ -54,12 +54,12 @@ def _trainer(module: ModuleType) -> None:
 
 def _train(call: Call) -> Any:
     trainer = call["self"]
-    arguments, workers = trainer.args, checkpoints._workers(trainer)
+    arguments, workers = trainer.args, checkpoints.workers_of(trainer)
     found = None
     is_first = call["trial"] is None and resume.is_first_call(arguments.output_dir)
     if launcher.resumes() and is_first and not call["resume_from_checkpoint"]:
-        saved = checkpoints._checkpoints(arguments.output_dir)
-        found = sets.newest(saved, last=checkpoints._STATE, workers=workers)
+        saved = checkpoints.checkpoints_in(arguments.output_dir)
+        found = sets.newest(saved, last=checkpoints.STATE, workers=workers)
         if workers.leads:
             resume.announce(found, arguments.output_dir)
             if found and arguments.save_only_model:
@@ -77,7 +77,7 @@ def _train(call: Call) -> Any:
         stack.callback(_training.reset, _training.set(training))
         if not found:
             return call()
-        state = json.loads(Path(sets.readable(found), checkpoints._STATE).read_bytes())
+        state = json.loads(Path(sets.readable(found), checkpoints.STATE).read_bytes())
         plan = functools.partial(_plan, trainer, state["global_step"])
         with _overriding(trainer, set_initial_training_values=plan):
             return call(resume_from_checkpoint=found)
