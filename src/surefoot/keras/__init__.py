@@ -5,20 +5,18 @@ from __future__ import annotations
 import contextlib
 import json
 import math
-import random
 import sys
 import threading
-import traceback
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
-
-import numpy as np
 
 from surefoot.catalog import retention
 from surefoot.catalog.retention import Keep
 from surefoot.errors import MismatchError, NotFoundError, SaveError
 from surefoot.keras import callback_state, skipped_batches
+from surefoot.keras.fit_frame import fit_locals, is_fitting, listing_of
+from surefoot.keras.progress import Progress
 from surefoot.run.checkpoint import plain_metrics
 from surefoot.run.mirror import peek
 from surefoot.run.run import Run
@@ -31,7 +29,7 @@ from surefoot.state.workers import PerWorker
 from surefoot.storage import outages
 from surefoot.storage.paths import PathArgument
 
-__all__ = ["CheckpointCallback"]
+__all__ = ["CheckpointCallback", "PerWorker", "adapted_state"]
 
 
 # The callbacks whose `fit` has begun and not ended, each with its thread. Keras does not tell a
@@ -107,11 +105,11 @@ class CheckpointCallback:
         self._loggers += callback_state.spare_logs(getattr(listing, "callbacks", ()))
 
     def on_train_begin(self, logs: Any = None) -> None:
-        listing = _listing_of(self)
+        listing = listing_of(self)
         if listing and self._let_others_go_first(listing):
             return
         for other, thread in list(_begun.items()):
-            if thread == threading.get_ident() and not _is_fitting(other):
+            if thread == threading.get_ident() and not is_fitting(other):
                 with contextlib.suppress(SaveError):  # It has been logged.
                     other._close()  # Or its `Run` would pass for a second writer.
         self._close()
@@ -119,9 +117,9 @@ class CheckpointCallback:
         if listing:  # Rather than called from a loop of the user's own.
             _begun[self] = threading.get_ident()
             callback = weakref.ref(self)  # A handler must not keep the model in memory.
-            run._signals.is_heeded = lambda: _is_fitting(callback())
+            run._signals.is_heeded = lambda: is_fitting(callback())
         others = listing.callbacks if listing else ()
-        self._progress = _Progress(self._model, others, self._params.get("epochs"))
+        self._progress = Progress(self._model, others, self._params.get("epochs"))
         self._state = {"model": self._model, "fit": self._progress}
         try:
             self._folder = run._store.locate()
@@ -138,7 +136,7 @@ class CheckpointCallback:
         run._signals.listen()
         self._steps: Any = self._params.get("steps") or math.inf
         self._data: skipped_batches.Batches | None = None
-        self._shuffler = skipped_batches.shuffler_of(_fit_locals(self))
+        self._shuffler = skipped_batches.shuffler_of(fit_locals(self))
         loggers, self._loggers = self._loggers, []
         if not run.resumed:
             callback_state.empty_logs(loggers)
@@ -179,7 +177,7 @@ class CheckpointCallback:
         self._start_at(None)
         data, self._data, self._batches = self._data, None, 0
         if data and epoch == self._progress.epochs:
-            self._batches = data.skip(_fit_locals(self), self._progress.set_generators)
+            self._batches = data.skip(fit_locals(self), self._progress.set_generators)
         self._progress.epochs, self._progress.batches = epoch, self._batches
         self._note_passes()
 
@@ -278,7 +276,7 @@ class CheckpointCallback:
 
     def _plan_to_skip(self, others: Iterable[Any]) -> None:
         progress = self._progress
-        data = skipped_batches.Batches.of(_fit_locals(self), progress.batches)
+        data = skipped_batches.Batches.of(fit_locals(self), progress.batches)
         if not data or progress.epochs >= (self._params.get("epochs") or math.inf):
             return
         if data.are_all(self._steps):
@@ -341,109 +339,10 @@ class CheckpointCallback:
             run.close()
 
 
-def _listing_of(callback: CheckpointCallback | None) -> Any:
-    """The `CallbackList` that has the callback, of a `fit` that this thread is inside."""
-    return _fit_locals(callback).get("callbacks")
-
-
-def _fit_locals(callback: CheckpointCallback | None) -> Mapping[str, Any]:
-    """The variables of that `fit`. Keras hands a callback neither the others nor the data."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_name == "fit":
-            listing = frame.f_locals.get("callbacks")
-            if any(each is callback for each in getattr(listing, "callbacks", ())):
-                return frame.f_locals
-    return {}
-
-
 def _compilation(model: Any) -> Any:
     """An object that each `compile` makes anew, in Keras 3 and in Keras 2."""
     is_keras_3 = hasattr(model, "_initial_epoch")
     return getattr(model, "_compile_config" if is_keras_3 else "compiled_loss", None)
-
-
-def _is_fitting(callback: CheckpointCallback | None) -> bool:
-    return _listing_of(callback) is not None
-
-
-class _Progress:
-    """How far `fit` has come, the other callbacks, and the generators that dropout draws from.
-
-    All of it is plain values and NumPy's arrays, so that it loads whichever backend saved it.
-    """
-
-    def __init__(self, model: Any, callbacks: Iterable[Any], planned: int | None) -> None:
-        self.epochs = 0  # that are complete
-        self.batches = 0  # that are done of the next one
-        self.passes: int | None = None  # by which the count that seeds a shuffle exceeds `epochs`
-        self._planned, self._saved_planned = planned, None
-        self.others = callback_state.Memories(callbacks)
-        self._saved_vocabularies: list[str | None] = []
-        self.saved_build = "null"
-        self._model = model
-
-    def state_dict(self) -> dict[str, Any]:
-        name, keys, *rest = np.random.get_state()
-        generators = {
-            "python": random.getstate(),
-            "numpy": (name, np.asarray(keys).tolist(), *rest),
-        }
-        for device, generator in self._torch_generators().items():
-            generators[device] = generator.get_state().numpy().tobytes()
-        is_keras_3 = hasattr(self._model, "_initial_epoch")
-        build = json.dumps(self._model.get_build_config() if is_keras_3 else None, default=list)
-        return {
-            "epochs": self.epochs,
-            "batches": self.batches,
-            "passes": self.passes,
-            "planned": self._planned,
-            "build": build,
-            "generators": PerWorker(generators),
-            "callbacks": self.others.state(),
-            "vocabularies": self._vocabularies(),
-        }
-
-    def has_only_averages(self) -> bool:
-        is_extended = self._saved_planned == self.epochs < (self._planned or 0)
-        return is_extended and self.others.has_swapped()
-
-    def _vocabularies(self) -> list[str | None]:
-        """Keras 3's are saved with the model. Keras 2's are not in TensorFlow's object graph."""
-        layers = () if hasattr(self._model, "_initial_epoch") else self._model._flatten_layers()
-        adapted = filter(adapted_state.is_adapted, layers)
-        return [adapted_state.learnt(layer)["digest"] for layer in adapted]
-
-    def require_same_vocabularies(self, path: str) -> None:
-        if self._saved_vocabularies and self._saved_vocabularies != self._vocabularies():
-            raise MismatchError(
-                f"Cannot go on from {quoted(path)}: a layer of the model was adapted differently "
-                "then, so the saved weights do not belong to its words or bins.",
-                path=path,
-                remedy="Adapt it to the same data, or give this fit a folder of its own.",
-            )
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.epochs, self.batches = state["epochs"], state.get("batches", 0)
-        self._saved_generators = state["generators"].value
-        self.saved_build, self._saved_vocabularies = state["build"], state.get("vocabularies", [])
-        self._saved_planned, self.passes = state.get("planned"), state.get("passes")
-        self.others.load(state.get("callbacks", {}))
-        self.set_generators()
-
-    def set_generators(self) -> None:
-        """Puts them as they were saved. Reading the batches that are skipped may draw from them."""
-        generators = self._saved_generators
-        random.setstate(generators["python"])
-        np.random.set_state(generators["numpy"])
-        for device, generator in self._torch_generators().items():
-            if device in generators:
-                generator.set_state(generator.get_state().new_tensor(list(generators[device])))
-
-    def _torch_generators(self) -> dict[str, Any]:
-        torch = sys.modules.get("torch")
-        if not (torch and isinstance(self._model, torch.nn.Module)):
-            return {}
-        return {str(g.device): g for g in (torch.default_generator, *torch.cuda.default_generators)}
 
 
 class _Counters:
