@@ -6,7 +6,6 @@ import pytest
 from support.commands import contents, stock_run
 from support.runs import child, data_of, flip, train
 
-from surefoot.commands import doctor
 from surefoot.storage import local
 
 pytestmark = pytest.mark.portable
@@ -70,7 +69,7 @@ def test_holders_are_named_with_what_they_will_break(tmp_path, findings, monkeyp
 def test_only_the_nearest_files_of_a_huge_tree_are_asked_about(tmp_path, findings, monkeypatch):
     stock_run(stock_run(tmp_path, [1]) / "a", [1])
     asked = []
-    monkeypatch.setattr(doctor, "MOST_FILES", 3)
+    monkeypatch.setattr("surefoot.commands.doctor.holders.MOST_FILES", 3)
     monkeypatch.setattr(local.SYSTEM, "holders_of", lambda paths: asked.extend(paths) or {})
     assert "Only the 3 nearest" in findings(tmp_path / "checkpoint", "held file")[0]
     assert sorted(asked) == sorted(str(path) for path in tmp_path.iterdir() if path.is_file())

@@ -9,7 +9,7 @@ from surefoot.cli.aside import print_aside
 from surefoot.runtime.wording import byte_size, counted
 
 if TYPE_CHECKING:
-    from surefoot.commands.doctor import Diagnosis
+    from surefoot.commands.doctor.findings import Diagnosis
 
 
 def doctor(
