@@ -7,7 +7,7 @@ from support.commands import command, contents  # noqa: F401
 import surefoot
 from surefoot.codec.dtypes import TensorInfo
 from surefoot.codec.manifest import Manifest
-from surefoot.formats import FORMATS, reader_support
+from surefoot.formats import FORMATS, read_errors
 from surefoot.formats.base import Format, Reference
 from surefoot.storage import read_bytes
 
@@ -49,7 +49,7 @@ class DoubledReader:
         _, store, name, _ = self.reference
         data = read_bytes(store, name, 0, 8)
         if data[:4] != data[4:]:
-            raise reader_support.damage(store, name, "its halves differ")
+            raise read_errors.damage(store, name, "its halves differ")
         return {"w": np.array(list(data[:4]), np.uint8)}
 
     def verify(self, copy=None):

@@ -11,7 +11,7 @@ from surefoot.catalog import collect, commit, names, sidecars
 from surefoot.catalog.entries import Entry
 from surefoot.codec.crc import crc32c
 from surefoot.errors import DamagedError, NotFoundError, PathError
-from surefoot.formats import reader_support
+from surefoot.formats import read_errors
 from surefoot.formats.base import Listing
 from surefoot.formats.bundle import PENDING
 from surefoot.runtime.compatibility import zip_exactly
@@ -133,7 +133,7 @@ def copy_reports(entry: Entry, target: Store, present: Collection[str]) -> bool:
     source, copied = entry.reference.store, False
     for file in (names.private(each) for each in entry.reports if each not in present):
         with contextlib.suppress(NotFoundError):  # It has been pruned, with its checkpoint.
-            with reader_support.explained(source, file):
+            with read_errors.explained(source, file):
                 size = source.stat(file).size
             # One that does not verify may still be being written, and is copied the next time.
             if sidecars.read(source, file.removeprefix(names.private("")), size) is not None:
@@ -144,7 +144,7 @@ def copy_reports(entry: Entry, target: Store, present: Collection[str]) -> bool:
 
 def require_absent(store: Store, name: str, remedy: str) -> None:
     """It asks by name, since a listing may lag and a disk may take `W.npz` for `w.npz`."""
-    with reader_support.explained(store, name):
+    with read_errors.explained(store, name):
         if not name or find(store, name):
             path = store.locate(name)
             raise PathError(f"{quoted(path)} exists, and is left alone.", path=path, remedy=remedy)
@@ -161,7 +161,7 @@ def _chunks(store: Store, name: str, size: int) -> Iterator[memoryview]:
     buffer = memoryview(bytearray(min(size, _CHUNK)))
     for offset in range(0, size, _CHUNK):
         chunk = buffer[: size - offset]
-        with reader_support.explained(store, name):
+        with read_errors.explained(store, name):
             if store.read_into(name, offset, chunk) < len(chunk):
                 raise OSError(errno.EIO, "It shrank while it was being read")
         yield chunk

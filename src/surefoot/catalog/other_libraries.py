@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.codec.manifest import Manifest
 from surefoot.errors import DamagedError, NotFoundError, SurefootError
-from surefoot.formats import FORMATS, foreign, reader_support
+from surefoot.formats import FORMATS, foreign, read_errors
 from surefoot.formats.base import Reference
 from surefoot.runtime.wording import natural, quoted, some
 from surefoot.storage import FileInfo, Store, find, retry
@@ -111,7 +111,7 @@ def _references(scan: Scan) -> Iterator[Reference]:
 
 
 def _infos(reference: Reference, listed: dict[str, FileInfo]) -> dict[str, FileInfo]:
-    with reader_support.explained(reference.store, reference.prefix):
+    with read_errors.explained(reference.store, reference.prefix):
         found = {file: listed.get(file) or find(reference.store, file) for file in reference.files}
     return {file: info for file, info in found.items() if info}
 

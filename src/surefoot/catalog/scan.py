@@ -11,7 +11,7 @@ from surefoot.catalog import leases, listing_stamps, names, order, other_librari
 from surefoot.catalog.entries import Entry, Scan
 from surefoot.codec.manifest import Manifest
 from surefoot.errors import DamagedError, NotFoundError, PathError, SurefootError
-from surefoot.formats import FORMATS, bundle, native, reader_support, tensorflow
+from surefoot.formats import FORMATS, bundle, native, read_errors, tensorflow
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.bundle import PENDING
 from surefoot.formats.tensorflow import state
@@ -100,7 +100,7 @@ class Catalog:
 
     def catch_up(self, folder: str = "", *, resuming: bool = False) -> None:
         """Waits for a listing that lags, before a decision that needs all that is there."""
-        with reader_support.explained(self.store, folder):
+        with read_errors.explained(self.store, folder):
             try:
                 is_current = self.store.catch_up(folder)
                 listing_stamps.require_current(self.store)
@@ -214,15 +214,15 @@ class Catalog:
         for number, shard in enumerate(entry.about.shards):
             file = bundle.data_file(entry.prefix, number, len(entry.about.shards))
             if not (info := listing.find(file, shard.size)):
-                with reader_support.explained(self.store, index):
+                with read_errors.explained(self.store, index):
                     self.store.stat(index)  # Pruning takes the index first, and that is no damage.
-                raise reader_support.damage(self.store, file, "it is missing")
+                raise read_errors.damage(self.store, file, "it is missing")
             if file not in entry.sizes:
                 entry.sizes = {file: 0} | entry.sizes
                 entry.reference = entry.reference._replace(files=tuple(entry.sizes))
             entry.sizes[file] = info.size
             if info.size < shard.size:
-                raise reader_support.damage(self.store, file, "it is cut short")
+                raise read_errors.damage(self.store, file, "it is cut short")
 
     @staticmethod
     def _may_be_unfinished(scan: Scan, entry: Entry) -> bool:

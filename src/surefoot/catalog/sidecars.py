@@ -12,7 +12,7 @@ from surefoot.codec.manifest import decode_metrics, dump_json, encode_metrics, p
 from surefoot.codec.wire import MalformedError
 from surefoot.errors import SaveError
 from surefoot.formats.base import Reference
-from surefoot.formats.reader_support import explained
+from surefoot.formats.read_errors import explained
 from surefoot.formats.tensorflow.v1 import stem
 from surefoot.runtime import clock
 from surefoot.runtime.wording import cause, quoted

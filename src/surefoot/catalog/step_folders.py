@@ -13,7 +13,7 @@ from typing import NamedTuple
 from surefoot.catalog.names import PRIVATE
 from surefoot.catalog.scan import Catalog
 from surefoot.codec.seal import SEAL, UNSEALED
-from surefoot.formats import folders, foreign, reader_support, seals
+from surefoot.formats import folders, foreign, read_errors, seals
 from surefoot.formats.base import Listing
 from surefoot.runtime.wording import quoted, some
 from surefoot.storage import Store, find, private_names, processes, staging
@@ -140,7 +140,7 @@ def _sealed(last: _Step, before: _Step) -> set[str]:
 
 def _is_missing(folder: Store, name: str) -> bool:
     """A listing may lag, so the name itself is asked for."""
-    with reader_support.explained(folder, name):
+    with read_errors.explained(folder, name):
         return not ((info := find(folder, name)) and info.size)
 
 
@@ -148,7 +148,7 @@ def has_live_writer(folder: Store) -> bool:
     """Whether a Run or a protected script that is provably alive has begun a save here."""
     if not isinstance(folder, LocalStore):
         return False
-    with reader_support.explained(folder, ""):
+    with read_errors.explained(folder, ""):
         if not folder.is_folder(""):
             return False
         stages = (

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from surefoot.codec.dtypes import Array
+from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.wire import MalformedError
 from surefoot.runtime.compatibility import zip_exactly
+from surefoot.runtime.wording import quoted
 
 Extents = tuple[tuple[int, int], ...]  # start and length in each dimension; length -1 means all
 Region = tuple[slice, ...]
@@ -83,3 +84,20 @@ def cover(parts: Sequence[Region], shape: tuple[int, ...]) -> bool:
     for part in parts:
         covered[tuple(slice(c[s.start], c[s.stop]) for c, s in zip_exactly(cells, part))] = 1
     return bool(covered.all())
+
+
+def require_cover(name: str, regions: Sequence[Region], shape: tuple[int, ...]) -> None:
+    if not (regions and cover(regions, shape)):
+        raise MalformedError(f"the slices of {quoted(name)} leave part of it out")
+
+
+def assemble(name: str, parts: Sequence[tuple[Region, Array]], info: TensorInfo) -> Array:
+    """A tensor from its slices, which have been read, so its size is known to be real."""
+    require_cover(name, [region for region, _ in parts], info.shape)
+    first = parts[0][1]
+    if first.size == math.prod(info.shape):
+        return first.reshape(info.shape)
+    whole = np.empty(info.shape, first.dtype)
+    for region, values in parts:
+        whole[region] = values
+    return whole

@@ -15,7 +15,7 @@ from surefoot.commands import drafts
 from surefoot.commands.progress import Progress
 from surefoot.commands.targets import nothing_at
 from surefoot.errors import PathError, SaveError, SurefootError
-from surefoot.formats import reader_support
+from surefoot.formats import read_errors
 from surefoot.formats.base import Listing, Reference
 from surefoot.protection.disposal import ASIDE, EARLIER, clearing
 from surefoot.protection.disposal.clearing import Item
@@ -57,7 +57,7 @@ def search(top: Listing, most: int | None = None) -> Search:
             break
         try:
             listing = Listing(top.store.child(below)) if below else top
-            with reader_support.explained(listing.store, ""):
+            with read_errors.explained(listing.store, ""):
                 folders += (f"{below}/{name}".lstrip("/") for name in _real_folders(listing))
                 for item in clearing.items_in(listing.store) if ASIDE in listing.entries else ():
                     found.items[f"{below}/{item.place}".lstrip("/")] = item
@@ -92,7 +92,7 @@ class Clearing:
             remedy = f"Pass the folder that holds {quoted(ASIDE)}."
             raise PathError(reason, path=self.path, remedy=remedy)
         if not (top := Listing(self._store)).entries:
-            with reader_support.explained(self._store, ""):
+            with read_errors.explained(self._store, ""):
                 if self._store.is_remote or not (own := find(self._store, "")) or not own.is_folder:
                     raise nothing_at(self._store, "folder")
         found = search(top)

@@ -14,7 +14,7 @@ from surefoot.codec.wire import MalformedError
 from surefoot.commands import targets
 from surefoot.commands.progress import Progress
 from surefoot.errors import PathError
-from surefoot.formats import reader_support
+from surefoot.formats import read_errors
 from surefoot.formats.base import Reference
 from surefoot.records import scanner
 from surefoot.records.files import RecordFile
@@ -116,7 +116,7 @@ def show_records(file: RecordFile, progress: Progress, first: int) -> Records:
 
 
 def _compression_of(file: RecordFile) -> str | None:
-    with reader_support.explained(file.store, file.name):
+    with read_errors.explained(file.store, file.name):
         return framing.compression_of(read_bytes(file.store, file.name, 0, framing.HEADER))
 
 

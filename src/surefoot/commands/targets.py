@@ -13,7 +13,7 @@ from surefoot.catalog.scan import Catalog
 from surefoot.codec import framing
 from surefoot.codec.wire import UnknownFormatError
 from surefoot.errors import DamagedError, NotFoundError, PathError, SurefootError
-from surefoot.formats import bundle, reader_support
+from surefoot.formats import bundle, read_errors
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.tensorflow import TEMP_FOLDER, state
 from surefoot.records import streams
@@ -80,7 +80,7 @@ def overlooked(scan: Scan) -> SurefootError | None:
 def is_temp_folder(store: Store, name: str) -> bool:
     if not TEMP_FOLDER.fullmatch(name):
         return False
-    with reader_support.explained(store, name):
+    with read_errors.explained(store, name):
         return all(file.startswith("part") for file in store.list(name))
 
 
@@ -103,7 +103,7 @@ def folders(
             scan = Catalog(store).scan()
             for name, info in sorted(scan.listing.entries.items(), reverse=not nearest_first):
                 if info.is_folder and name[0] != "." and not is_temp_folder(store, name):
-                    with reader_support.explained(store, name):
+                    with read_errors.explained(store, name):
                         add = links.appendleft if store.is_link(name) else add_folder
                     add(f"{below}/{name}".lstrip("/"))
         except SurefootError as error:
@@ -129,7 +129,7 @@ def record_files(
         if count or _RECORD_NAME.search(name) or _starts_with_record(file):
             yield file
         elif only:
-            with reader_support.explained(listing.store, name):
+            with read_errors.explained(listing.store, name):
                 start = read_bytes(listing.store, name, 0, min(size, _LOOK))
             if framing.find_header(memoryview(start)) is not None:
                 yield file

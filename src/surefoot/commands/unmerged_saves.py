@@ -10,7 +10,7 @@ from surefoot.codec.bundle import Contents, Piece, index_items
 from surefoot.commands import targets
 from surefoot.commands.progress import Progress
 from surefoot.errors import DamagedError, NotFoundError
-from surefoot.formats import bundle, reader_support
+from surefoot.formats import bundle, read_errors
 from surefoot.formats.base import Reference
 from surefoot.formats.bundle import BundleReader
 from surefoot.formats.tensorflow import PART_INDEX, TENSORFLOW, state
@@ -114,12 +114,12 @@ def _parts(scan: Scan, folder: str, progress: Progress) -> list[_Part]:
         else:
             raise DamagedError(f"The data of {quoted(reader.path)} is missing or damaged.")
     merged = _merge(parts)
-    with reader_support.explained(store, folder):
+    with read_errors.explained(store, folder):
         for name, pieces in merged.pieces.items():
             if pieces[0].extents is not None:
                 shape = merged.tensors[name].shape
                 regions = [slices.region(piece.extents or (), shape) for piece in pieces]
-                reader_support.require_cover(name, regions, shape)
+                slices.require_cover(name, regions, shape)
     return parts
 
 

@@ -19,7 +19,7 @@ from surefoot.codec.wire import MalformedError, RefusedError
 from surefoot.errors import DamagedError, SurefootError
 from surefoot.formats import ranges
 from surefoot.formats.ranges import Range
-from surefoot.formats.reader_support import explained, twice
+from surefoot.formats.read_errors import explained, twice
 from surefoot.runtime.compatibility import zip_exactly
 from surefoot.runtime.wording import byte_size, cause, quoted
 from surefoot.storage import Store

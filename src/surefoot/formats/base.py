@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from surefoot.codec.dtypes import Array
 from surefoot.codec.manifest import Manifest
 from surefoot.codec.tensors import Stored
-from surefoot.formats.reader_support import explained
+from surefoot.formats.read_errors import explained
 from surefoot.storage import FileInfo, Store, find
 
 T = TypeVar("T")

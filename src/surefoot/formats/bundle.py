@@ -20,7 +20,7 @@ from surefoot.codec.table import Table
 from surefoot.codec.tensors import Memory, Window
 from surefoot.codec.wire import MalformedError
 from surefoot.errors import SurefootError
-from surefoot.formats import ranges, reader_support
+from surefoot.formats import ranges, read_errors, table_files
 from surefoot.formats.base import Format, Listing, Reader, Reference
 from surefoot.runtime.wording import quoted
 from surefoot.storage import Store, find, outages
@@ -71,14 +71,14 @@ class BundleFormat(Format):
                 return self.reference(listing, prefix)
         prefix, suffix = split(name)
         if suffix.startswith(DATA) and self.owns(prefix) and listing.has_file(name):
-            raise reader_support.damage(listing.store, name, "its index is missing")
+            raise read_errors.damage(listing.store, name, "its index is missing")
         return None
 
     def describe(self, reference: Reference) -> Manifest:
         store, index = reference.store, reference.index_file
-        if found := reader_support.from_table(store, index, manifest.read):
+        if found := table_files.from_table(store, index, manifest.read):
             return found
-        with reader_support.explained(store, index):
+        with read_errors.explained(store, index):
             return Manifest("", self.step_in(reference.prefix), store.stat(index).modified, {}, ())
 
     def open(self, reference: Reference) -> Reader:
@@ -100,18 +100,16 @@ class BundleReader:
         self._store = store
         self._index = prefix + INDEX
         self.path = store.locate(prefix)
-        self.manifest, self.tree, self.contents = reader_support.from_table(
-            store, self._index, _parse
-        )
+        self.manifest, self.tree, self.contents = table_files.from_table(store, self._index, _parse)
         self.tensors = self.contents.tensors
         count = self.contents.shard_count
         self.data_files = [data_file(prefix, shard, count) for shard in range(count)]
 
     def read(self, names: Iterable[str]) -> dict[str, Array]:
-        wanted = reader_support.known_names(self.path, names, self.tensors)
+        wanted = read_errors.known_names(self.path, names, self.tensors)
         firsts = self._firsts(wanted)
         values = self._fetch(self._store, self._pieces_of(firsts), keep=True)
-        with reader_support.explained(self._store, self._index):
+        with read_errors.explained(self._store, self._index):
             arrays = {name: self._whole(name, values) for name in firsts}
         return self._under_each_name(wanted, arrays) if self._ties else arrays
 
@@ -145,7 +143,7 @@ class BundleReader:
         return self._store.is_remote or outages.may_hang(self.path)
 
     def check(self, names: Iterable[str]) -> None:
-        wanted = self._firsts(reader_support.known_names(self.path, names, self.tensors))
+        wanted = self._firsts(read_errors.known_names(self.path, names, self.tensors))
         pieces = self._pieces_of(wanted)
         self._require_room(self._store, pieces, keep=True)
         swapped = self.contents.big_endian
@@ -193,8 +191,8 @@ class BundleReader:
                 parts.append((slices.within(both, box), part))
             shape = slices.shape_of(box)
             if 0 not in shape:
-                with reader_support.explained(self._store, self._index):
-                    reader_support.require_cover(window[0], [region for region, _ in parts], shape)
+                with read_errors.explained(self._store, self._index):
+                    slices.require_cover(window[0], [region for region, _ in parts], shape)
             # Always a copy, since a view would keep all that was read with it.
             found[window] = np.empty(shape, dtypes.numpy_dtype(self.tensors[window[0]].dtype))
             for region, part in parts:
@@ -212,11 +210,11 @@ class BundleReader:
         self._require_cover(self.tensors)
 
     def _require_cover(self, names: Iterable[str]) -> None:
-        with reader_support.explained(self._store, self._index):
+        with read_errors.explained(self._store, self._index):
             for name in names:
                 if (pieces := self.contents.pieces[name])[0].extents is not None:
                     regions = [self._region(piece) for piece in pieces]
-                    reader_support.require_cover(name, regions, self.tensors[name].shape)
+                    slices.require_cover(name, regions, self.tensors[name].shape)
 
     def stored_size(self, name: str) -> int:
         return sum(piece.size for piece in self.contents.pieces[name])
@@ -228,8 +226,8 @@ class BundleReader:
             return
         self._require_sizes(self._store, _ends(pieces))
         regions = [self._region(piece) for piece in pieces]
-        with reader_support.explained(self._store, self._index):
-            reader_support.require_cover(name, regions, shape)
+        with read_errors.explained(self._store, self._index):
+            slices.require_cover(name, regions, shape)
         # What successive blocks take from one slice lies back to back, so each is read in order.
         cursors = [ranges.Cursor(self._store, self.data_files, piece) for piece in pieces]
         for box in blocks.boxes(shape):
@@ -241,7 +239,7 @@ class BundleReader:
                     [values] = _typed([raw], [part], self.contents.big_endian)
                     parts.append((slices.within(both, box), values))
             info = dtypes.TensorInfo(dtype, slices.shape_of(box))
-            yield reader_support.assemble(name, parts, info).reshape(-1)
+            yield slices.assemble(name, parts, info).reshape(-1)
         for cursor in cursors:
             cursor.check()
 
@@ -253,7 +251,7 @@ class BundleReader:
         if pieces[0].extents is None:
             return values[pieces[0]]
         parts = [(self._region(piece), values[piece]) for piece in pieces]
-        return reader_support.assemble(name, parts, self.tensors[name])
+        return slices.assemble(name, parts, self.tensors[name])
 
     def _fetch(self, store: Store, pieces: list[Piece], *, keep: bool) -> dict[Piece, Array]:
         self._require_room(store, pieces, keep=keep)
@@ -270,16 +268,16 @@ class BundleReader:
         needed |= {n: max(end, needed.get(n, 0)) for n, end in _ends(pieces).items()}
         # Tied names are read once. Pieces that overlap in any other way each get memory.
         if keep and sum(piece.size for piece in pieces) > _MAX_SHARING * sum(needed.values()):
-            raise reader_support.damage(store, self._index, "its tensors overlap")
+            raise read_errors.damage(store, self._index, "its tensors overlap")
         self._require_sizes(store, needed)  # No memory is allocated on the index's word alone.
 
     def _require_sizes(self, store: Store, needed: dict[int, int]) -> None:
         for number, size in needed.items():
-            with reader_support.explained(store, file := self.data_files[number]):
+            with read_errors.explained(store, file := self.data_files[number]):
                 if (entry := find(store, file)) and entry.size < size:
                     raise MalformedError(f"it is cut short, at {entry.size} bytes of {size}")
             if not entry:
-                with reader_support.explained(store, self._index):
+                with read_errors.explained(store, self._index):
                     store.stat(self._index)  # Pruning takes the index first, and that is no damage.
                     raise MalformedError(f"{quoted(file)} is missing")
 
@@ -303,9 +301,7 @@ def read_pieces(
         ranges.verify(store, files, fixed, cached=cached)
     for piece in pieces if len(fixed) < len(pieces) else ():
         if not dtypes.BY_NAME[piece.dtype].width:
-            items = reader_support.twice(
-                functools.partial(_strings, store, files, piece, big_endian)
-            )
+            items = read_errors.twice(functools.partial(_strings, store, files, piece, big_endian))
             if keep:
                 values[piece] = items
     return values

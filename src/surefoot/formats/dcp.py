@@ -18,7 +18,7 @@ from surefoot.codec.dcp_metadata import Chunk, Item, Tensor
 from surefoot.codec.dtypes import TensorInfo
 from surefoot.codec.views import View
 from surefoot.codec.wire import MalformedError, RefusedError
-from surefoot.formats import archive, folders, pytorch, ranges, reader_support
+from surefoot.formats import archive, folders, pytorch, ranges, read_errors
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.files import open_file
 from surefoot.formats.folders import FolderFormat
@@ -62,7 +62,7 @@ def _is_metadata(folder: Listing) -> bool:
     """Other programs use the name too, so one that is gone or forbidden fails no scan."""
     if not folder.lists_file(METADATA):
         return False
-    with reader_support.explained(folder.store, METADATA):
+    with read_errors.explained(folder.store, METADATA):
         try:
             return b"torch.distributed.checkpoint" in read_bytes(folder.store, METADATA, 0, 64)
         except OSError as error:
@@ -105,7 +105,7 @@ class _Reader(JoinedReader):
         limit = _instruction_limit(self._folder)
         for name in sorted(names, key=lambda name: (len(name), name)):
             folders.require(self.reference, DCP.name, [name])
-            with reader_support.explained(self._folder, name):
+            with read_errors.explained(self._folder, name):
                 pickled = folders.read_whole(self._folder, name, pickles.MAX_SIZE)
                 metadata = dcp_metadata.parse(pickled, limit)
                 for key, entry in metadata.entries.items():
@@ -124,7 +124,7 @@ class _Reader(JoinedReader):
 
     def _check_shard(self, items: list[Item]) -> None:
         file, end = items[0].file, max(item.offset + item.size for item in items)
-        with reader_support.explained(self._folder, file):
+        with read_errors.explained(self._folder, file):
             if not (info := find(self._folder, file)) or info.is_folder:
                 raise folders.incomplete(self.reference, DCP.name, f"it has no {quoted(file)}")
             if info.size < end:
@@ -150,7 +150,7 @@ class _Reader(JoinedReader):
 
     def _require_tiling(self) -> None:
         """Chunks in the very same place are replicas. No others may overlap."""
-        with reader_support.explained(self._store, self.reference.index_file):
+        with read_errors.explained(self._store, self.reference.index_file):
             for name, (_, shape, chunks) in self._tensors.items():
                 boxes = {(chunk.start, chunk.shape): chunk for chunk in chunks}
                 spare = sum(math.prod(sizes) for _, sizes in boxes) - math.prod(shape)
@@ -176,7 +176,7 @@ class _Reader(JoinedReader):
             return None
         window = cast(Store, _Window(self._folder, item))
         if not item.is_tensor:  # A planner may store other objects in any way.
-            with reader_support.explained(window, item.file):
+            with read_errors.explained(window, item.file):
                 head = read_bytes(window, item.file, 0, len(archive.MAGIC))
                 end = read_bytes(window, item.file, max(0, item.size - _ZIP_END), 4)
             if head != archive.MAGIC and end != b"PK\5\6" and any(head):
@@ -186,7 +186,7 @@ class _Reader(JoinedReader):
     def _open(self, zipped: archive.Archive, key: str = "value") -> ViewReader:
         """A reader whose tree has the item under `key`."""
         reference = Reference(pytorch.TORCH, zipped.store, zipped.file, (zipped.file,))
-        with reader_support.explained(zipped.store, zipped.file):
+        with read_errors.explained(zipped.store, zipped.file):
             return ViewReader(reference, zipped, {key: pytorch.value_in(zipped)})
 
     def value(self) -> dict[Any, Any]:
@@ -225,7 +225,7 @@ class _Reader(JoinedReader):
     def _raw(self, item: Item) -> bytes:
         if item.is_transformed or item.file in self._unzipped:
             raise RefusedError(f"{quoted(item.name)} is compressed", remedy=_REMEDY)
-        with reader_support.explained(self._folder, item.file):
+        with read_errors.explained(self._folder, item.file):
             return read_bytes(self._folder, item.file, item.offset, item.size)
 
     def _are_alike(self, items: Sequence[Item]) -> bool:
@@ -254,7 +254,7 @@ class _Reader(JoinedReader):
     def _open_piece(self, replicas: Sequence[Item], info: TensorInfo) -> tuple[ForeignReader, str]:
         zipped = self._archive(replicas[0])
         assert zipped  # Otherwise the checkpoint would not be loadable.
-        with reader_support.explained(zipped.store, zipped.file):
+        with read_errors.explained(zipped.store, zipped.file):
             if not self._are_alike(replicas):
                 raise RefusedError("each rank saved a tensor of its own there", remedy=_REMEDY)
             if not (reader := self._open_chunk(zipped, info)):
@@ -268,7 +268,7 @@ class _Reader(JoinedReader):
             return None
         if reader.tensors.get("value") != info:
             reason = "it is not the chunk that the metadata describes"
-            raise reader_support.damage(zipped.store, zipped.file, reason)
+            raise read_errors.damage(zipped.store, zipped.file, reason)
         return reader
 
     def verify(self, copy: Store | None = None) -> None:

@@ -20,7 +20,7 @@ from surefoot.codec import torch_pickles, trees, unpickler
 from surefoot.codec.dtypes import TensorInfo, byte_count
 from surefoot.codec.wire import MalformedError, RefusedError
 from surefoot.errors import SurefootError
-from surefoot.formats import archive, folders, reader_support
+from surefoot.formats import archive, folders, read_errors
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.files import open_file
 from surefoot.formats.folders import FolderFormat
@@ -120,7 +120,7 @@ class _Reader(JoinedReader):
         self._weights: dict[Any, Any] = {}
         self._unloadable = ""
         try:
-            with reader_support.explained(self._folder, posixpath.join(self._tag, self._model)):
+            with read_errors.explained(self._folder, posixpath.join(self._tag, self._model)):
                 self._join(state)
         except _Unloadable as error:
             self._unloadable = str(error)

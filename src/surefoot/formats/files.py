@@ -1,7 +1,7 @@
 """Opens one file of another library's by its contents, whichever format it is in."""
 
 from surefoot import formats
-from surefoot.formats import reader_support, unclaimed
+from surefoot.formats import read_errors, unclaimed
 from surefoot.formats.base import Reference
 from surefoot.formats.foreign import FileFormat, ForeignReader, Sample, sample_of
 from surefoot.storage import Store, find
@@ -12,10 +12,10 @@ def open_file(store: Store, name: str, *, is_expected: bool = True) -> ForeignRe
 
     Unless the caller knows that one is expected there, the last may be `UnknownFormatError`.
     """
-    with reader_support.explained(store, name):
+    with read_errors.explained(store, name):
         info = find(store, name)
     if not info or info.is_folder:
-        raise reader_support.damage(store, name, "it is missing")
+        raise read_errors.damage(store, name, "it is missing")
     sample = sample_of(store, name, info.size)
     for format in formats.FORMATS.values():
         if isinstance(format, FileFormat) and format is not IMPOSTOR and format.claims(sample):
@@ -33,7 +33,7 @@ class _Impostor(FileFormat):
 
     def open(self, reference: Reference) -> ForeignReader:
         # The file may have been written, or have become readable, since it was claimed.
-        with reader_support.explained(reference.store, reference.index_file):
+        with read_errors.explained(reference.store, reference.index_file):
             reference.store.stat(reference.index_file)
         return open_file(reference.store, reference.index_file, is_expected=False)
 

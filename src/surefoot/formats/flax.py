@@ -20,7 +20,7 @@ from surefoot.errors import SurefootError
 from surefoot.formats import foreign, ranges
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.foreign import FileFormat, ForeignReader, Sample, Summary
-from surefoot.formats.reader_support import explained, twice
+from surefoot.formats.read_errors import explained, twice
 from surefoot.formats.view_reader import PlainRuns, ViewReader
 from surefoot.runtime.wording import byte_size, quoted
 from surefoot.storage import Store, read_bytes

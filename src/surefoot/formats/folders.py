@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from surefoot.codec.seal import SEAL, UNSEALED
 from surefoot.codec.wire import MalformedError, RefusedError
 from surefoot.errors import DamagedError, PathError
-from surefoot.formats import reader_support, seals
+from surefoot.formats import read_errors, seals
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.foreign import ForeignFormat, ForeignReader
 from surefoot.runtime.wording import byte_size, quoted, some
@@ -36,7 +36,7 @@ class FolderFormat(ForeignFormat):
         """Lists the folder anew, since its save may have gone on, or its library pruned it."""
         store, name = reference.store, reference.prefix
         folder = Listing(store.child(name))
-        with reader_support.explained(store, name):
+        with read_errors.explained(store, name):
             if not _exists(reference, folder):
                 raise FileNotFoundError
         reference = self.reference(store, name, folder) or reference
@@ -63,7 +63,7 @@ class FolderFormat(ForeignFormat):
 
 def _exists(reference: Reference, folder: Listing) -> bool:
     """A folder that is absent lists like one that is empty."""
-    with reader_support.explained(reference.store, reference.prefix):
+    with read_errors.explained(reference.store, reference.prefix):
         return bool(folder.entries or find(reference.store, reference.prefix))
 
 
@@ -105,7 +105,7 @@ def with_last(names: Iterable[str], last: str) -> list[str]:
 
 def _is_present(reference: Reference, name: str) -> bool:
     file = posixpath.join(reference.prefix, name)
-    with reader_support.explained(reference.store, file):
+    with read_errors.explained(reference.store, file):
         return bool((info := find(reference.store, file)) and not info.is_folder)
 
 

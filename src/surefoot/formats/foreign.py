@@ -14,7 +14,7 @@ from surefoot.codec.dtypes import Array, TensorInfo, byte_count
 from surefoot.codec.manifest import Manifest
 from surefoot.codec.trees import Plain
 from surefoot.errors import NotFoundError, PathError, SurefootError
-from surefoot.formats import reader_support
+from surefoot.formats import read_errors
 from surefoot.formats.base import Format, Listing, Reference
 from surefoot.runtime.wording import quoted
 from surefoot.storage import Store, read_bytes
@@ -104,7 +104,7 @@ class Deferred(ForeignReader):
 
     @functools.cached_property
     def contents(self) -> ForeignReader:
-        with reader_support.explained(self.reference.store, self.reference.prefix):
+        with read_errors.explained(self.reference.store, self.reference.prefix):
             return self.open_contents()
 
     @property
@@ -137,7 +137,7 @@ class ForeignFormat(Format):
         return self.named_step(prefix) or 0
 
     def describe(self, reference: Reference) -> Manifest:
-        with reader_support.explained(reference.store, reference.index_file):
+        with read_errors.explained(reference.store, reference.index_file):
             summary = self.open(reference).summary
             modified = reference.store.stat(reference.index_file).modified
         return Manifest("", step_of(reference, summary) or 0, modified, {}, ())
@@ -200,7 +200,7 @@ def _samples(listing: Listing) -> dict[str, Sample]:
 
 
 def sample_of(store: Store, name: str, size: int) -> Sample:
-    with reader_support.explained(store, name):
+    with read_errors.explained(store, name):
         return Sample(store, name, size, read_bytes(store, name, 0, min(size, _HEAD)))
 
 

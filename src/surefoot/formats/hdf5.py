@@ -15,7 +15,7 @@ from surefoot.codec import hdf5, optional_imports, trees, views
 from surefoot.codec.dtypes import Array
 from surefoot.codec.wire import MalformedError, RefusedError
 from surefoot.errors import SurefootError
-from surefoot.formats import archive, ranges, reader_support
+from surefoot.formats import archive, ranges, read_errors
 from surefoot.formats.base import Reference
 from surefoot.formats.foreign import Deferred, FileFormat, ForeignReader, Sample, Summary
 from surefoot.formats.view_reader import ViewReader
@@ -35,7 +35,7 @@ class _Hdf5(FileFormat):
     def claims(self, sample: Sample) -> bool:
         if not sample.ends_with(".h5", ".hdf5"):
             return sample.head.startswith(hdf5.SIGNATURE)
-        with reader_support.explained(sample.store, sample.name):
+        with read_errors.explained(sample.store, sample.name):
             read = functools.partial(read_bytes, sample.store, sample.name)
             return hdf5.find_superblock(read, sample.size) is not None
 
@@ -52,7 +52,7 @@ class _Reader(Deferred):
         super().__init__(reference)
         store, file = reference.store, reference.index_file
         self._read = functools.partial(read_bytes, store, file)
-        with reader_support.explained(store, file):
+        with read_errors.explained(store, file):
             self._size = store.stat(file).size
             hdf5.check(self._read, self._size)
 
@@ -72,7 +72,7 @@ class Contents(ViewReader):
 
     def __init__(self, reference: Reference, read: hdf5.Read, size: int) -> None:
         datasets = _Datasets(reference, read, size)
-        super().__init__(reference, datasets, reader_support.twice(datasets.walk))
+        super().__init__(reference, datasets, read_errors.twice(datasets.walk))
 
 
 class _Datasets:
@@ -86,7 +86,7 @@ class _Datasets:
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Any]:
         source = _File(self._read, self.size)
-        with reader_support.explained(self._reference.store, self._reference.index_file):
+        with read_errors.explained(self._reference.store, self._reference.index_file):
             try:
                 with self._h5py.File(source, "r") as file:
                     yield file

@@ -17,7 +17,7 @@ from surefoot.codec.dtypes import Array, TensorInfo, numpy_dtype
 from surefoot.codec.slices import Region
 from surefoot.codec.wire import RefusedError
 from surefoot.formats.foreign import ForeignReader
-from surefoot.formats.reader_support import explained, known_names
+from surefoot.formats.read_errors import explained, known_names
 from surefoot.formats.view_reader import MAX_NAMES
 from surefoot.runtime import threads
 from surefoot.runtime.compatibility import zip_exactly

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from surefoot.codec import hdf5
 from surefoot.codec.wire import MalformedError, RefusedError
-from surefoot.formats import archive, reader_support
+from surefoot.formats import archive, read_errors
 from surefoot.formats.base import Reference
 from surefoot.formats.foreign import Deferred, FileFormat, ForeignReader, Sample, Summary
 from surefoot.formats.hdf5 import Contents
@@ -33,7 +33,7 @@ class _Reader(Deferred):
         store, file = reference.store, reference.index_file
         self._archive = archive.Archive(store, file)
         members = self._archive.members
-        with reader_support.explained(store, file):
+        with read_errors.explained(store, file):
             # A save that fails still closes the zip, around whatever it had written.
             for needed in (("config.json",), (_WEIGHTS, "model.weights.npz")):
                 if members.keys().isdisjoint(needed):

@@ -16,7 +16,7 @@ from surefoot.formats import archive, ranges
 from surefoot.formats.archive import Archive
 from surefoot.formats.base import Reference
 from surefoot.formats.foreign import VAGUE_SUFFIXES, FileFormat, ForeignReader, Sample, Summary
-from surefoot.formats.reader_support import explained, twice
+from surefoot.formats.read_errors import explained, twice
 from surefoot.formats.view_reader import PlainRuns, Runs, ViewReader
 from surefoot.runtime.compatibility import zip_exactly
 from surefoot.runtime.wording import byte_size

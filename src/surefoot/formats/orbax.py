@@ -22,7 +22,7 @@ from surefoot.codec.dtypes import Array
 from surefoot.codec.views import View
 from surefoot.codec.wire import MalformedError, RefusedError
 from surefoot.errors import SurefootError
-from surefoot.formats import archive, flax, folders, foreign, ranges, reader_support
+from surefoot.formats import archive, flax, folders, foreign, ranges, read_errors
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.folders import FolderFormat, subfolders, under
 from surefoot.formats.foreign import Deferred, ForeignReader, Summary
@@ -92,7 +92,7 @@ def _tree_file(folder: Listing, name: str) -> str | None:
         return None
     # TensorFlow's state file has the same name, and is text.
     try:
-        with reader_support.explained(folder.store, _OLD_TREE):
+        with read_errors.explained(folder.store, _OLD_TREE):
             head = read_bytes(folder.store, _OLD_TREE, 0, 64)
     except OSError as error:
         if isinstance(error, FileNotFoundError) or not retry.is_passing(retry.origin(error)):
@@ -121,7 +121,7 @@ class _Folder:
         return folders.incomplete(self.reference, "Orbax", reason)
 
     def explained(self, name: str) -> contextlib.AbstractContextManager[None]:
-        return reader_support.explained(self.store, self.file(name))
+        return read_errors.explained(self.store, self.file(name))
 
     def file(self, name: str) -> str:
         return posixpath.join(self.reference.prefix, name)
@@ -393,7 +393,7 @@ class _Reader(Deferred):
 
     def _check_size(self) -> int:
         size = sum(map(self._folder.size, self._folder.names))
-        with reader_support.explained(self.reference.store, self.reference.prefix):
+        with read_errors.explained(self.reference.store, self.reference.prefix):
             archive.check_expansion(self._padded_size, size, MAX_RATIO)
         return size
 

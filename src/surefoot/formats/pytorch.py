@@ -26,7 +26,7 @@ from surefoot.formats.foreign import (
     Summary,
     sample_of,
 )
-from surefoot.formats.reader_support import explained, twice
+from surefoot.formats.read_errors import explained, twice
 from surefoot.formats.view_reader import PlainRuns, Runs, ViewReader
 from surefoot.runtime.wording import quoted
 from surefoot.storage import Store

@@ -23,7 +23,7 @@ from surefoot.codec.dtypes import Array
 from surefoot.codec.tensors import Memory
 from surefoot.codec.wire import MalformedError
 from surefoot.errors import DamagedError
-from surefoot.formats.reader_support import damage, explained
+from surefoot.formats.read_errors import damage, explained
 from surefoot.runtime import distributed_engines, waits
 from surefoot.runtime.threads import cores, for_each
 from surefoot.storage import Store, handles

@@ -9,7 +9,7 @@ from surefoot.codec.dtypes import Array
 from surefoot.codec.safetensors import LENGTH_BYTES, MAX_HEADER
 from surefoot.codec.trees import Plain, Slot
 from surefoot.codec.wire import MalformedError
-from surefoot.formats import ranges, reader_support
+from surefoot.formats import ranges, read_errors
 from surefoot.formats.base import Reference
 from surefoot.formats.foreign import FileFormat, ForeignReader, Sample, Summary, recorded_step
 from surefoot.runtime.compatibility import zip_exactly
@@ -30,7 +30,7 @@ class _Safetensors(FileFormat):
         return sample.head[LENGTH_BYTES:].startswith(b'{"') or sample.ends_with(".safetensors")
 
     def open(self, reference: Reference) -> ForeignReader:
-        with reader_support.explained(reference.store, reference.index_file):
+        with read_errors.explained(reference.store, reference.index_file):
             return _Reader(reference)
 
 
@@ -61,7 +61,7 @@ class _Reader(ForeignReader):
         self.summary = Summary("safetensors", False, recorded_step(numbers))
 
     def read(self, names: Iterable[str]) -> dict[str, Array]:
-        wanted = reader_support.known_names(self.path, names, self.tensors)
+        wanted = read_errors.known_names(self.path, names, self.tensors)
         if unknown := sorted({self._placed[name].unknown_type or "" for name in wanted} - {""}):
             types = ", ".join(map(quoted, unknown[:3]))
             log.warning(

@@ -11,7 +11,7 @@ from surefoot.codec import seal as codec
 from surefoot.codec.dtypes import Array
 from surefoot.codec.seal import SEAL, UNSEALED, Seal, Unsealed
 from surefoot.errors import DamagedError
-from surefoot.formats import reader_support, sealed_files
+from surefoot.formats import read_errors, sealed_files
 from surefoot.formats.foreign import ForeignReader
 from surefoot.runtime.logging import log
 from surefoot.runtime.wording import quoted
@@ -53,14 +53,14 @@ def read_unsealed(folder: Store) -> Unsealed | None:
 
 def _read(folder: Store, name: str, decode: Callable[[bytes], T]) -> T | None:
     def attempt() -> T | None:
-        with reader_support.explained(folder, name):
+        with read_errors.explained(folder, name):
             try:
                 size = min(folder.stat(name).size, codec.LARGEST)
                 return decode(read_bytes(folder, name, 0, size))
             except FileNotFoundError:
                 return None
 
-    return reader_support.twice(attempt)
+    return read_errors.twice(attempt)
 
 
 def unfinished_save(folder: Store) -> Unsealed | None:
@@ -75,7 +75,7 @@ def has_last_files(folder: Store, marker: Unsealed, last: str) -> bool:
 
     `last` is the one that the folder's format names, for a marker that does not say.
     """
-    with reader_support.explained(folder, ""):
+    with read_errors.explained(folder, ""):
         if marker.needs is not None:
             return bool(marker.needs) and all(find(folder, name) for name in marker.needs)
         if not (marker.writer and last and find(folder, last)):
@@ -107,7 +107,7 @@ def in_force(folder: Store, last: str = "") -> Seal | None:
         return None
     if not (seal := read_seal(folder)):
         return None
-    with reader_support.explained(folder, ""):
+    with read_errors.explained(folder, ""):
         found = {name: info.size for name in seal.files if (info := find(folder, name))}
     files = {n: file for n, file in seal.files.items() if n in found or not is_training_state(n)}
     resized = [name for name, file in files.items() if found.get(name) != file.size]
@@ -119,7 +119,7 @@ def verify(folder: Store, seal: Seal, names: Iterable[str] | None = None) -> boo
     """Reads the files. False if the set has been saved again, so that its format must judge it."""
     for name in seal.files if names is None else names:
         try:
-            reader_support.twice(functools.partial(_verify_file, folder, name, seal))
+            read_errors.twice(functools.partial(_verify_file, folder, name, seal))
         except DamagedError:
             if _is_saved_again(folder, seal):
                 return False
@@ -128,7 +128,7 @@ def verify(folder: Store, seal: Seal, names: Iterable[str] | None = None) -> boo
 
 
 def _verify_file(folder: Store, name: str, seal: Seal) -> None:
-    with reader_support.explained(folder, name):
+    with read_errors.explained(folder, name):
         if not (info := find(folder, name)):
             raise _damage(folder, name, "it is missing")
         if sealed_files.matches(folder, name, seal.files[name]):
@@ -144,7 +144,7 @@ def _verify_file(folder: Store, name: str, seal: Seal) -> None:
 
 
 def _is_saved_again(folder: Store, seal: Seal) -> bool:
-    with reader_support.explained(folder, ""):
+    with read_errors.explained(folder, ""):
         present = [name for name in seal.files if find(folder, name)]
         weights = set(filter(is_weights, seal.files))
         # The weights may have been saved in other shards, or converted to another format.
@@ -155,7 +155,7 @@ def _is_saved_again(folder: Store, seal: Seal) -> bool:
 
 
 def _damage(folder: Store, name: str, reason: str) -> DamagedError:
-    damage = reader_support.damage(folder, name, reason)
+    damage = read_errors.damage(folder, name, reason)
     accept = f"To accept it as it is, run `surefoot repair --accept` on {quoted(folder.locate())}."
     return DamagedError(damage.reason, path=damage.path, remedy=f"{damage.remedy} {accept}")
 

@@ -13,7 +13,7 @@ from surefoot.codec.safetensors import MOST_VALUES
 from surefoot.codec.trees import Plain, Slot
 from surefoot.codec.wire import MalformedError
 from surefoot.errors import DamagedError, NotFoundError, PathError
-from surefoot.formats import files, reader_support
+from surefoot.formats import files, read_errors
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.foreign import FileFormat, ForeignReader, Sample, Summary
 from surefoot.runtime.wording import quoted
@@ -59,7 +59,7 @@ class _ShardIndex(FileFormat):
 
     def open(self, reference: Reference) -> ForeignReader:
         store, index = reference.store, reference.index_file
-        with reader_support.explained(store, index):
+        with read_errors.explained(store, index):
             if not find(store, index) and any(find(store, file) for file in reference.files[:-1]):
                 raise MalformedError("it is missing, though shards that it would list are there")
         return _Reader(reference, _weight_map(store, index))
@@ -74,7 +74,7 @@ def shards_of(store: Store, index: str) -> set[str]:
 
 def _weight_map(store: Store, index: str) -> dict[str, str]:
     """Each tensor's file, which lies beside the index."""
-    with reader_support.explained(store, index):
+    with read_errors.explained(store, index):
         if (size := store.stat(index).size) > _MAX_INDEX:
             raise MalformedError(f"it is larger than an index may be, {_MAX_INDEX >> 20} MiB")
         require_few_values(data := read_bytes(store, index, 0, size), MOST_VALUES)
@@ -101,7 +101,7 @@ class _Reader(ForeignReader):
             tree = self._shards[file].tree.value
             slot = tree.get(name) if isinstance(tree, dict) else None
             if not (isinstance(slot, Slot) and slot.name == name):
-                raise reader_support.damage(
+                raise read_errors.damage(
                     store, file, f"it lacks {quoted(name)}, which its index lists"
                 )
             slots[name], self._homes[name] = slot, self._shards[file]
@@ -112,7 +112,7 @@ class _Reader(ForeignReader):
         self.summary = Summary(kind, bool(summaries) and all(s.checksummed for s in summaries))
 
     def read(self, names: Iterable[str]) -> dict[str, Array]:
-        wanted = reader_support.known_names(self.path, names, self.tensors)
+        wanted = read_errors.known_names(self.path, names, self.tensors)
         found: dict[str, Array] = {}
         for shard in self._shards.values():
             found |= shard.read(name for name in wanted if self._homes[name] is shard)

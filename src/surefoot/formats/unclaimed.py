@@ -6,7 +6,7 @@ import re
 
 from surefoot.codec.wire import UnknownFormatError
 from surefoot.errors import DamagedError, SurefootError
-from surefoot.formats import bundle, flax, foreign, reader_support
+from surefoot.formats import bundle, flax, foreign, read_errors
 from surefoot.formats.foreign import Sample
 from surefoot.runtime.wording import quoted
 from surefoot.storage import read_bytes
@@ -100,7 +100,7 @@ def _has_lost_its_start(sample: Sample) -> bool:
     is_cut = sample.size < 8 and not sample.ends_with(".msgpack")
     if is_cut or not any(sample.head[:8]) or _TRACES.search(sample.head):
         return True
-    with reader_support.explained(sample.store, sample.name):
+    with read_errors.explained(sample.store, sample.name):
         end = read_bytes(sample.store, sample.name, max(0, sample.size - _ZIP_END), _ZIP_END)
     return end.startswith(b"PK\5\6")
 

@@ -17,7 +17,7 @@ from surefoot.codec.wire import MalformedError, RefusedError
 from surefoot.formats import archive, ranges
 from surefoot.formats.base import Reference
 from surefoot.formats.foreign import ForeignReader, recorded_step
-from surefoot.formats.reader_support import explained, known_names
+from surefoot.formats.read_errors import explained, known_names
 from surefoot.runtime.compatibility import zip_exactly
 from surefoot.runtime.wording import byte_size, printable, quoted
 from surefoot.storage import Store

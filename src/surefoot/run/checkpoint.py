@@ -13,7 +13,7 @@ from surefoot.catalog import leases, lookup, sidecars
 from surefoot.catalog.scan import Catalog
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.manifest import Manifest
-from surefoot.formats import reader_support
+from surefoot.formats import read_errors
 from surefoot.formats.base import Reader, Reference
 from surefoot.runtime import garbage
 from surefoot.runtime.logging import log
@@ -92,7 +92,7 @@ class Checkpoint:
             self._reference.store,
             self._reference.index_file,
         )
-        with reader_support.explained(store, index):
+        with read_errors.explained(store, index):
             store.stat(index)  # This raises if it is gone, since the score would be lost with it.
         sidecars.report(self._reference, plain)
         self._metrics = None

@@ -13,7 +13,7 @@ from surefoot.catalog.leases import Lease
 from surefoot.catalog.names import Claim
 from surefoot.catalog.scan import Catalog
 from surefoot.errors import DamagedError, NotFoundError, PathError
-from surefoot.formats import native, reader_support
+from surefoot.formats import native, read_errors
 from surefoot.formats.base import Reference
 from surefoot.formats.bundle import INDEX
 from surefoot.formats.tensorflow import TENSORFLOW
@@ -291,7 +291,7 @@ class _Cursor:
             set()
         )  # saves before that one, which had not ended when it was yielded
         if self._start:
-            with reader_support.explained(store, names.PRIVATE):
+            with read_errors.explained(store, names.PRIVATE):
                 self._files = [f for f in store.list(names.PRIVATE) if f.startswith(self._start)]
                 stored = [sidecars.read(store, file) for file in self._files]
             self.prefix = max(

@@ -9,7 +9,7 @@ from surefoot.catalog.entries import Entry
 from surefoot.codec import documents
 from surefoot.commands.export import files
 from surefoot.errors import DamagedError, NotFoundError, SurefootError
-from surefoot.formats import reader_support
+from surefoot.formats import read_errors
 from surefoot.formats.base import Listing
 from surefoot.formats.folders import FolderFormat, read_whole, subfolder, under
 from surefoot.formats.huggingface.layout import ADAPTER_CONFIG, CONFIG, matching
@@ -113,7 +113,7 @@ def _own_folders(entry: Entry, root: str) -> list[Listing]:
         return [folder]
     # Any project may have a `config.json`, which is not for publishing.
     if _describing_file(folder) == CONFIG:
-        with reader_support.explained(store, CONFIG):
+        with read_errors.explained(store, CONFIG):
             is_models = store.stat(CONFIG).size and b'"model_type"' in read_whole(store, CONFIG)
         if is_models:
             return [folder]
@@ -133,7 +133,7 @@ def _read(folder: Listing, names: list[str]) -> dict[str, Document]:
     found = {}
     for name in names:
         try:
-            with reader_support.explained(folder.store, name):
+            with read_errors.explained(folder.store, name):
                 is_empty = not (name.endswith(".json") or folder.store.stat(name).size)
                 data = b"" if is_empty else read_whole(folder.store, name)
                 if name.endswith(".json"):

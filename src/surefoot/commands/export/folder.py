@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from surefoot.catalog import collect, sidecars
 from surefoot.commands.export.files import Create
 from surefoot.errors import PathError
-from surefoot.formats import reader_support
+from surefoot.formats import read_errors
 from surefoot.formats.base import Listing
 from surefoot.runtime import waits
 from surefoot.runtime.wording import quoted, some
@@ -20,7 +20,7 @@ _WRITER, _FILES = "writer", "files"  # in a stage
 
 def require_free(target: Store, but: Collection[str] = ()) -> None:
     above, name = target.parent()
-    with reader_support.explained(above, name):
+    with read_errors.explained(above, name):
         # In a bucket a file and a folder may share a name, and the folder above may be forbidden.
         is_file = not target.is_remote and (info := find(above, name)) and not info.is_folder
     ours = {file.partition("/")[0] for file in but}

@@ -11,7 +11,7 @@ from surefoot.codec import documents, trees
 from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.wire import MalformedError
 from surefoot.errors import SurefootError
-from surefoot.formats import dcp, deepspeed, metrics, reader_support
+from surefoot.formats import dcp, deepspeed, metrics, read_errors
 from surefoot.formats.base import Reference
 from surefoot.formats.files import open_file
 from surefoot.formats.folders import incomplete, names_in, read_whole, under
@@ -95,12 +95,12 @@ class FolderReader(ForeignReader):
             if not (name.endswith(".json") and _ends_like_indented_json(store, file)):
                 self._check_vocabulary(name)
         elif name.endswith(".json"):
-            with reader_support.explained(store, file):
+            with read_errors.explained(store, file):
                 self._settings[name] = documents.parse_object(read_whole(store, file))
 
     def _check_vocabulary(self, name: str, *, thoroughly: bool = False) -> None:
         store, file = self.reference.store, posixpath.join(self.reference.prefix, name)
-        with reader_support.explained(store, file):
+        with read_errors.explained(store, file):
             data = read_whole(store, file)
             if name.endswith(".json"):
                 documents.parse_object(data)
@@ -117,7 +117,7 @@ class FolderReader(ForeignReader):
         if (whole := posixpath.join(folder, "tokenizer.json")) not in self._names:
             return None
         store, file = self.reference.store, posixpath.join(self.reference.prefix, whole)
-        with reader_support.explained(store, file):
+        with read_errors.explained(store, file):
             model = documents.parse_object(read_whole(store, file)).get("model")
         entries = model.get(base.removesuffix(".txt")) if isinstance(model, dict) else None
         return list(entries) if isinstance(entries, (list, dict)) else None
@@ -189,7 +189,7 @@ class FolderReader(ForeignReader):
         return trees.Plain(tree)
 
     def read(self, names: Iterable[str]) -> dict[str, Array]:
-        wanted = reader_support.known_names(self.path, names, self.tensors)
+        wanted = read_errors.known_names(self.path, names, self.tensors)
         by_reader: dict[ForeignReader, dict[str, str]] = {}
         for name in wanted:
             reader, own = self._places[name]
@@ -230,7 +230,7 @@ def _moved(key: str, leaf: Any, keys: object) -> Any:
 
 def _ends_like_indented_json(store: Store, file: str) -> bool:
     """Only the last brace starts a line, so this spares parsing a vocabulary of many megabytes."""
-    with reader_support.explained(store, file):
+    with read_errors.explained(store, file):
         size = store.stat(file).size
         tail = read_bytes(store, file, max(0, size - _TAIL), min(size, _TAIL))
     return tail.rstrip().endswith(b"\n}")

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from surefoot.codec import table
 from surefoot.codec.manifest import Manifest
 from surefoot.errors import NotFoundError
-from surefoot.formats import bundle, native, reader_support
+from surefoot.formats import bundle, native, read_errors
 from surefoot.formats.base import Listing, Reader, Reference
 from surefoot.formats.tensorflow import state, v1
 from surefoot.runtime.wording import natural
@@ -91,7 +91,7 @@ class _TensorFlow(bundle.BundleFormat):
         there, prefix = store.follow(path.replace("\\", "/")) or (store, "")
         if there.locate() == store.locate():
             return None
-        with reader_support.explained(there, prefix + bundle.INDEX):
+        with read_errors.explained(there, prefix + bundle.INDEX):
             try:
                 exists = find(there, prefix + bundle.INDEX)
             except PermissionError:
@@ -169,7 +169,7 @@ def _is_table(listing: Listing, file: str) -> bool:
     """Whether a file ends as an index or a V1 checkpoint does."""
     offset = listing.entries[file].size - len(table.MAGIC)
     try:
-        with reader_support.explained(listing.store, file):
+        with read_errors.explained(listing.store, file):
             return offset >= 0 and read_bytes(listing.store, file, offset, 8) == table.MAGIC
     except NotFoundError:
         return False

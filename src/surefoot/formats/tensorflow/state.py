@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable
 from surefoot.codec import state_file
 from surefoot.codec.wire import MalformedError
 from surefoot.errors import NotFoundError, PathError
-from surefoot.formats import reader_support
+from surefoot.formats import read_errors
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.tensorflow.v1 import stem
 from surefoot.runtime.wording import quoted
@@ -74,7 +74,7 @@ class State:
 def read(store: Store, name: str = NAME, listed: FileInfo | None = None) -> State:
     """Reads the file by its name. It never raises: `error` says that the storage could not tell."""
     try:
-        with reader_support.explained(store, name):
+        with read_errors.explained(store, name):
             if (entry := listed or store.stat(name)).is_folder:
                 return State(foreign="folder")
             # It may be replaced before it is read, so there is room for a longer one.

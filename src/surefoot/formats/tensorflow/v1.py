@@ -12,7 +12,7 @@ from surefoot.codec.dtypes import Array, TensorInfo
 from surefoot.codec.table import Table
 from surefoot.codec.wire import MalformedError
 from surefoot.errors import NotFoundError
-from surefoot.formats import reader_support
+from surefoot.formats import read_errors, table_files
 from surefoot.runtime.wording import quoted
 from surefoot.storage import Store
 
@@ -56,30 +56,26 @@ class V1Reader:
         self._listings: dict[str, list[v1.Listed]] = {}
         for file in self._files:
             try:
-                self._listings[file] = reader_support.from_table(store, file, _listing)
+                self._listings[file] = table_files.from_table(store, file, _listing)
             except NotFoundError:
                 if len(self._files) == 1:
                     raise
-                raise reader_support.damage(store, pattern, f"{quoted(file)} is missing") from None
+                raise read_errors.damage(store, pattern, f"{quoted(file)} is missing") from None
             for name, info, _ in self._listings[file]:
                 if self.tensors.setdefault(name, info) != info:
-                    raise reader_support.damage(
-                        store, file, f"its files disagree on {quoted(name)}"
-                    )
+                    raise read_errors.damage(store, file, f"its files disagree on {quoted(name)}")
 
     def read(self, names: Iterable[str]) -> dict[str, Array]:
-        wanted = reader_support.known_names(self.path, names, self.tensors)
+        wanted = read_errors.known_names(self.path, names, self.tensors)
         parts: dict[str, dict[bytes, tuple[slices.Region, Array]]] = {name: {} for name in wanted}
 
         def take(name: str, key: bytes, region: slices.Region, values: Array) -> None:
             parts[name][key] = region, values
 
         self._visit(set(wanted), take)
-        with reader_support.explained(self._store, self._files[0]):
+        with read_errors.explained(self._store, self._files[0]):
             return {
-                name: reader_support.assemble(
-                    name, list(parts.pop(name).values()), self.tensors[name]
-                )
+                name: slices.assemble(name, list(parts.pop(name).values()), self.tensors[name])
                 for name in wanted
             }
 
@@ -92,9 +88,9 @@ class V1Reader:
     def verify(self, copy: Store | None = None) -> None:
         regions: dict[str, list[slices.Region]] = {name: [] for name in self.tensors}
         self._visit(set(regions), lambda name, _key, region, _values: regions[name].append(region))
-        with reader_support.explained(self._store, self._files[0]):
+        with read_errors.explained(self._store, self._files[0]):
             for name, info in self.tensors.items():
-                reader_support.require_cover(name, regions[name], info.shape)
+                slices.require_cover(name, regions[name], info.shape)
 
     def _visit(
         self, wanted: set[str], take: Callable[[str, bytes, slices.Region, Array], None]
@@ -114,4 +110,4 @@ class V1Reader:
                 raise MalformedError(f"a slice of {quoted(left.popitem()[1].name)} is missing")
 
         for file, listing in self._listings.items():
-            reader_support.from_table(self._store, file, functools.partial(visit_file, listing))
+            table_files.from_table(self._store, file, functools.partial(visit_file, listing))

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from surefoot.codec.seal import SEAL, Seal, Unsealed
 from surefoot.errors import DamagedError, NotFoundError, PathError, SurefootError
-from surefoot.formats import FORMATS, folders, reader_support, sealed_files, seals
+from surefoot.formats import FORMATS, folders, read_errors, sealed_files, seals
 from surefoot.formats.base import Listing, Reference
 from surefoot.formats.foreign import ForeignReader
 from surefoot.formats.huggingface import PRETRAINED, WEIGHTS_ONLY
@@ -58,7 +58,7 @@ def locate(folder: LocalStore) -> LocalStore:
 def _earlier(folder: LocalStore) -> Unsealed | None:
     recovery.readable(folder.locate())  # It finishes a save that is committed.
     marker = seals.unfinished_save(folder)
-    with reader_support.explained(folder, ""):
+    with read_errors.explained(folder, ""):
         has_earlier = marker and marker.replaces and folder.is_real_folder(marker.previous)
     return marker if marker and has_earlier and not counts(folder, marker) else None
 
@@ -67,7 +67,7 @@ def _located(folder: LocalStore, marker: Unsealed | None) -> LocalStore:
     waiting = transaction.waiting_inside(folder.locate(), pin=True)
     if not (marker or waiting):
         return folder
-    with reader_support.explained(folder, ""):
+    with read_errors.explained(folder, ""):
         own = patterns.named(marker.patterns) if marker else []
         names = [n for n in patterns.matching(folder, ["*"]) if not patterns.matches(own, n)]
         paths = {name: folder.locate(name) for name in (*names, SEAL)}
@@ -149,7 +149,7 @@ def _look(folder: LocalStore, need: Need) -> _Look:
         kind: Literal["unfinished", "damaged"] = "damaged" if marker.replaces else "unfinished"
         return _Look(None, fault=Fault(kind, seals.unfinished(where, marker)))
     seal = None if marker else seals.read_seal(where)
-    with reader_support.explained(where, ""):
+    with read_errors.explained(where, ""):
         if lack := _lack(where, need.last):
             return _Look(None, fault=Fault("damaged" if where.find(SEAL) else "unfinished", lack))
         if seal:
@@ -239,7 +239,7 @@ def format_files(folder: LocalStore) -> list[str]:
 
 
 def _stamps(reference: Reference, folder: LocalStore) -> dict[str, FileInfo]:
-    with reader_support.explained(folder, ""):
+    with read_errors.explained(folder, ""):
         return {name: info for name in folders.names_in(reference) if (info := folder.find(name))}
 
 
@@ -274,7 +274,7 @@ def _by_format(reference: Reference, use: Callable[[ForeignReader], None]) -> No
     kind = reference.format
     assert isinstance(kind, folders.FolderFormat)
     try:
-        reader_support.twice(lambda: use(kind.reader(reference)))
+        read_errors.twice(lambda: use(kind.reader(reference)))
     except DamagedError as error:
         remedy = "To accept it as it is, name it outright under `surefoot run --warn-only`."
         raise DamagedError(error.reason, path=error.path, remedy=remedy) from None

@@ -1,25 +1,17 @@
-"""What the readers of all formats share: explaining failures, opening tables, joining slices."""
+"""The errors that a reader of any format raises, each with its path and its remedy."""
 
 import contextlib
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
-import numpy as np
-
-from surefoot.codec import slices
-from surefoot.codec.dtypes import Array, TensorInfo
-from surefoot.codec.table import Table
+from surefoot.codec.dtypes import TensorInfo
 from surefoot.codec.wire import MalformedError, NewerFormatError, RefusedError
 from surefoot.errors import DamagedError, NotFoundError, SurefootError
 from surefoot.runtime.wording import quoted
-from surefoot.storage import Store, read_bytes
+from surefoot.storage import Store
 from surefoot.storage.explanations import unreadable
 
 T = TypeVar("T")
-
-_TAIL = 64 << 10  # One read serves the footer, the manifest and all of a small index.
-_MAX_BLOCK = 2 << 30  # Protobuf's own limit.
 
 
 def damage(store: Store, name: str, reason: object) -> DamagedError:
@@ -60,29 +52,6 @@ def twice(attempt: Callable[[], T]) -> T:
     return attempt()
 
 
-def from_table(store: Store, name: str, use: Callable[[Table], T]) -> T:
-    """Calls `use` on the table in a file. A fault may lie in one read, so it has to show twice."""
-    with explained(store, name):
-        with contextlib.suppress(MalformedError):
-            return use(_open_table(store, name))
-        return use(_open_table(store, name))
-
-
-def _open_table(store: Store, name: str) -> Table:
-    size = store.stat(name).size
-    tail_start = max(0, size - _TAIL)
-    tail = read_bytes(store, name, tail_start, size - tail_start)
-
-    def read(offset: int, count: int) -> bytes:
-        if count > _MAX_BLOCK:
-            raise MalformedError("it claims a block of over 2 GiB")
-        if offset >= tail_start:
-            return tail[offset - tail_start : offset - tail_start + count]
-        return read_bytes(store, name, offset, count)
-
-    return Table(read, size)
-
-
 def known_names(path: str, names: Iterable[str], tensors: Mapping[str, TensorInfo]) -> list[str]:
     wanted = list(dict.fromkeys(names))
     for name in wanted:
@@ -90,20 +59,3 @@ def known_names(path: str, names: Iterable[str], tensors: Mapping[str, TensorInf
             reason = f"{quoted(path)} has no tensor {quoted(name)}."
             raise NotFoundError(reason, path=path, remedy="Its `tensors` lists those it has.")
     return wanted
-
-
-def require_cover(name: str, regions: Sequence[slices.Region], shape: tuple[int, ...]) -> None:
-    if not (regions and slices.cover(regions, shape)):
-        raise MalformedError(f"the slices of {quoted(name)} leave part of it out")
-
-
-def assemble(name: str, parts: Sequence[tuple[slices.Region, Array]], info: TensorInfo) -> Array:
-    """A tensor from its slices, which have been read, so its size is known to be real."""
-    require_cover(name, [region for region, _ in parts], info.shape)
-    first = parts[0][1]
-    if first.size == math.prod(info.shape):
-        return first.reshape(info.shape)
-    whole = np.empty(info.shape, first.dtype)
-    for region, values in parts:
-        whole[region] = values
-    return whole
