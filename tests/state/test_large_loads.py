@@ -14,7 +14,7 @@ from support.runs import data_of, flip, python
 from support.workers import on_threads
 
 import surefoot
-from surefoot.formats.bundle import BundleReader
+from surefoot.formats.bundle.reader import BundleReader
 from surefoot.storage.local import LocalStore
 
 torch = pytest.importorskip("torch")

@@ -12,7 +12,6 @@ from support.workers import Cut, on_threads, spy_on_stores
 
 import surefoot
 from surefoot import PerWorker
-from surefoot.formats import bundle
 from surefoot.state import restore, workers
 from surefoot.state.adapters import Stateful
 
@@ -44,7 +43,7 @@ def test_any_sharding_resumes_on_any_other_and_loads_whole(
     tmp_path, monkeypatch, before, after, slice_bytes, background
 ):
     monkeypatch.setattr(workers, "SLICE_BYTES", slice_bytes)
-    monkeypatch.setattr(bundle, "_BATCH_BYTES", 10)
+    monkeypatch.setattr("surefoot.formats.bundle.reader._BATCH_BYTES", 10)
     arrays = {"w": WHOLE, "when": WHOLE.astype(np.int64).astype("M8[s]")}  # One is stored as bytes.
 
     def cut(rank, size, axis, blank=False):

@@ -12,7 +12,7 @@ from surefoot.commands.progress import Progress
 from surefoot.errors import DamagedError, NotFoundError
 from surefoot.formats import bundle, read_errors
 from surefoot.formats.base import Reference
-from surefoot.formats.bundle import BundleReader
+from surefoot.formats.bundle.reader import BundleReader, read_pieces
 from surefoot.formats.tensorflow import PART_INDEX, TENSORFLOW, state
 from surefoot.runtime.logging import log
 from surefoot.runtime.wording import cause, quoted
@@ -106,7 +106,7 @@ def _parts(scan: Scan, folder: str, progress: Progress) -> list[_Part]:
         for file in (file for file in places if sizes[file] >= end):
             progress.begin(file, end)
             try:
-                bundle.read_pieces(progress.watching(store), [file], pieces, keep=False)
+                read_pieces(progress.watching(store), [file], pieces, keep=False)
             except (DamagedError, NotFoundError):
                 continue
             parts.append(_Part(file, sizes[file], reader.contents))

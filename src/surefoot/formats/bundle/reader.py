@@ -1,12 +1,10 @@
-"""The bundle, an index and its data files. Surefoot's format and TensorFlow's V2 are bundles."""
+"""Reads a bundle's tensors, and checks each against the checksum in the index."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import math
-import re
-from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,74 +13,18 @@ import numpy as np
 from surefoot.codec import blocks, bundle, dtypes, manifest, slices, strings
 from surefoot.codec.bundle import Piece
 from surefoot.codec.dtypes import Array
-from surefoot.codec.manifest import Manifest
 from surefoot.codec.table import Table
 from surefoot.codec.tensors import Memory, Window
 from surefoot.codec.wire import MalformedError
 from surefoot.errors import SurefootError
 from surefoot.formats import ranges, read_errors, table_files
-from surefoot.formats.base import Format, Listing, Reader, Reference
+from surefoot.formats.bundle import INDEX, data_file
 from surefoot.runtime.wording import quoted
 from surefoot.storage import Store, find, outages
 
-INDEX, META, DATA = ".index", ".meta", ".data-"
-PENDING = ".pending"  # This mark stands from before a save until the pruning after it has ended.
-
-_MEMBER = re.compile(r"(.+)(\.index|\.pending|\.meta|\.data-\d{5}-of-\d{5})", re.ASCII)
 _BATCH_BYTES = 256 << 20  # read at once, of which windows may keep only a little
 _MAX_SHARING = 16  # A read allocates so many times what is stored,
 _FREE_COPIES = 256 << 20  # or else so much for the copies of tied tensors.
-
-
-def data_file(prefix: str, shard: int, count: int) -> str:
-    return f"{prefix}{DATA}{shard:05d}-of-{count:05d}"
-
-
-def split(file: str) -> tuple[str, str]:
-    """The prefix and the suffix of a file of a bundle; otherwise the name and nothing."""
-    match = _MEMBER.fullmatch(file)
-    return (match[1], match[2]) if match else (file, "")
-
-
-def members(listing: Listing) -> dict[str, list[str]]:
-    """The listed files that are named like part of a bundle, by prefix."""
-    found: dict[str, list[str]] = {}
-    for match in filter(None, map(_MEMBER.fullmatch, listing.files)):
-        found.setdefault(match[1], []).append(match[0])
-    return found
-
-
-class BundleFormat(Format):
-    """What the two formats do alike. They differ in which prefixes are theirs."""
-
-    uses_state_file = True
-
-    @abstractmethod
-    def owns(self, prefix: str) -> bool: ...
-
-    def reference(self, listing: Listing, prefix: str) -> Reference:
-        listed = listing.derived(members).get(prefix, ())
-        others = sorted(file for file in listed if not file.endswith((INDEX, PENDING)))
-        return Reference(self, listing.store, prefix, (*others, prefix + INDEX))
-
-    def resolve(self, listing: Listing, name: str) -> Reference | Store | None:
-        for prefix in dict.fromkeys([name, split(name)[0]]):
-            if prefix and self.owns(prefix) and listing.has_file(prefix + INDEX):
-                return self.reference(listing, prefix)
-        prefix, suffix = split(name)
-        if suffix.startswith(DATA) and self.owns(prefix) and listing.has_file(name):
-            raise read_errors.damage(listing.store, name, "its index is missing")
-        return None
-
-    def describe(self, reference: Reference) -> Manifest:
-        store, index = reference.store, reference.index_file
-        if found := table_files.from_table(store, index, manifest.read):
-            return found
-        with read_errors.explained(store, index):
-            return Manifest("", self.step_in(reference.prefix), store.stat(index).modified, {}, ())
-
-    def open(self, reference: Reference) -> Reader:
-        return BundleReader(reference.store, reference.prefix)
 
 
 def _parse(table: Table) -> tuple[manifest.Manifest | None, Any, bundle.Contents]:
