@@ -14,7 +14,7 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
-from support.clock import length_of, set_waits
+from support.clock import Clock, length_of, set_waits
 from support.mirrored import Machine, contents
 from support.protected import wait_until
 
@@ -53,7 +53,7 @@ def flip(path):
 
 
 def a_minute_later(monkeypatch):
-    set_waits(monkeypatch, MIRROR_INSTANT=0)
+    Clock(monkeypatch, running=True).advance(60)
 
 
 # Instants
@@ -82,8 +82,8 @@ def test_a_model_waits_for_its_optimizer_but_not_for_ever(start, monkeypatch):
 
 @portable
 def test_logs_follow_while_a_save_is_waited_for(start, monkeypatch):
-    set_waits(monkeypatch, MIRROR_LOG=0)
     first = start().write({"model.pkl": 1, "optimizer.pkl": 1}).copy()
+    Clock(monkeypatch, running=True).advance(30)
     first.write({"model.pkl": 2, "train.log": "2"}).copy()
     assert start().files() == {"model.pkl": 1, "optimizer.pkl": 1, "train.log": "2"}
 
@@ -149,9 +149,8 @@ def test_a_save_that_stays_open_blocks_nothing_for_good(start, monkeypatch, left
         first.write({"last/model.pkl": None, "last/half.pkl": 2})
     first.copy()
     assert start().files() == {"last/model.pkl": 1, "step-1.pkl": 1}
-    with monkeypatch.context() as patch:
-        a_minute_later(patch)
-        first.copy()
+    a_minute_later(monkeypatch)
+    first.copy()
     assert start().files() == {"last/model.pkl": 1, "step-2.pkl": 2}
     start("a").write({"step-2.pkl": None, "step-3.pkl": 3}).copy()  # The next run does not wait.
     assert start().files() == {"last/model.pkl": 1, "step-3.pkl": 3}
@@ -180,9 +179,10 @@ def test_a_file_that_is_kept_open_follows_as_a_log_does(start, monkeypatch):
 @linux
 def test_a_slow_save_in_place_does_not_replace_a_whole_one(start, monkeypatch):
     first = start().write({"weights.dat": "whole"}).copy()
-    a_minute_later(monkeypatch)
     with open(first.out / "weights.dat", "wb", buffering=0) as file:
         file.write(b"half of it")
+        first.copy()
+        a_minute_later(monkeypatch)
         first.copy()
         assert start().files() == {"weights.dat": "whole"}
 

@@ -7,7 +7,7 @@ import threading
 import time
 
 import pytest
-from support.clock import set_waits
+from support.clock import Clock, set_waits
 
 from surefoot.errors import PathError
 from surefoot.storage import open_store, outages, progress, rescue, write_bytes
@@ -26,13 +26,16 @@ def failing(*numbers):
     return work
 
 
+@pytest.fixture
+def pauses_take_no_time(monkeypatch):
+    clock = Clock(monkeypatch, on_sleep=lambda seconds: clock.advance(seconds))
+
+
 def test_an_outage_is_waited_out_and_reported_at_its_start_now_and_then_and_at_its_end(
-    caplog, monkeypatch
+    caplog, pauses_take_no_time
 ):
-    set_waits(monkeypatch, REMINDER=0.15)
-    assert (
-        outages.Waiter("/mnt", 60).run(failing(errno.ENOTCONN, errno.EIO, errno.ESTALE)) == "done"
-    )
+    for_over_a_minute = failing(*[errno.ENOTCONN, errno.EIO, errno.ESTALE] * 13)
+    assert outages.Waiter("/mnt", 600).run(for_over_a_minute) == "done"
     first, *reminders, last = caplog.messages
     assert "'/mnt' is unreachable: It failed" in first and "is back" in last
     assert reminders and all("still" in each for each in reminders)
@@ -45,8 +48,7 @@ def test_other_errors_are_not_waited_for(number):
 
 
 @pytest.mark.parametrize("patience, preempted", [(0, False), (0.2, False), (math.inf, True)])
-def test_waiting_ends_with_the_patience_or_a_preemption(patience, preempted, monkeypatch):
-    set_waits(monkeypatch, PREEMPTED=0.2)
+def test_waiting_ends_with_the_patience_or_a_preemption(patience, preempted, pauses_take_no_time):
     with pytest.raises(PathError):
         outages.Waiter("/mnt", patience, lambda: preempted).run(failing(*[errno.EIO] * 6))
 
