@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any, NamedTuple
 
-from surefoot.codec.crc import crc32c
-from surefoot.codec.wire import MalformedError, NewerFormatError
+from surefoot.codec import checked_json
+from surefoot.codec.wire import MalformedError
 
 SEAL, UNSEALED, PREVIOUS = ".surefoot-seal", ".surefoot-unsealed", ".surefoot-previous"
 VERSION = 2
@@ -45,12 +44,11 @@ class Unsealed(NamedTuple):
 
 
 def encode(marker: Seal | Unsealed) -> bytes:
-    body = {"version": VERSION, **marker._asdict()}
-    return json.dumps({**body, "crc32c": _checksum(body)}).encode() + b"\n"
+    return checked_json.encode(VERSION, marker._asdict())
 
 
 def decode_seal(data: bytes) -> Seal:
-    body = _body(data)
+    body = checked_json.decode(data, (1, VERSION))
     try:
         files = {_name(name): _sealed_file(*file) for name, file in body["files"].items()}
         return Seal(str(body["save"]), files)
@@ -63,7 +61,7 @@ def _sealed_file(size: int, checksum: int, blocks: Any = ()) -> SealedFile:
 
 
 def decode_unsealed(data: bytes) -> Unsealed:
-    body = _body(data)
+    body = checked_json.decode(data, (1, VERSION))
     try:
         if not body["save"].isalnum():  # It is part of a folder's name.
             raise ValueError
@@ -73,24 +71,6 @@ def decode_unsealed(data: bytes) -> Unsealed:
         return Unsealed(body["save"], body["writer"], patterns, before, *facts)
     except (AttributeError, LookupError, TypeError, ValueError, OverflowError):
         raise MalformedError("it is not the marker of a save") from None
-
-
-def _body(data: bytes) -> dict[str, Any]:
-    try:
-        body = json.loads(data)
-        is_intact = body.pop("crc32c") == _checksum(body)
-    except (AttributeError, LookupError, TypeError, ValueError, RecursionError):
-        is_intact = False
-    if not is_intact:
-        raise MalformedError("it is cut short, or fails its checksum")
-    if body.get("version") not in (1, VERSION):
-        raise NewerFormatError("it has a later version of the format")
-    return dict(body)
-
-
-def _checksum(body: dict[str, Any]) -> int:
-    """Of the values, so that a change of line ends or indentation is no damage."""
-    return crc32c(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())
 
 
 def _name(name: str) -> str:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import os
 import posixpath
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from surefoot.codec import checked_json
 from surefoot.codec.crc import crc32c
 from surefoot.codec.seal import SEAL
-from surefoot.codec.wire import MalformedError, NewerFormatError
+from surefoot.codec.wire import MalformedError
 from surefoot.protection.disposal import ASIDE, SPARED
 from surefoot.storage import private_names
 from surefoot.storage.pinned_files import ChangedError, Stamp
@@ -124,12 +124,11 @@ def is_safe_link(name: str, link: str) -> bool:
 
 
 def encode(value: Record | Base) -> bytes:
-    body = {"version": _FORMAT, **value._asdict()}
-    return json.dumps({**body, "crc32c": _checksum(body)}).encode() + b"\n"
+    return checked_json.encode(_FORMAT, value._asdict())
 
 
 def decode_record(data: bytes) -> Record:
-    body = _body(data)
+    body = checked_json.decode(data, (1, _FORMAT))
     try:
         body = _upgraded(body) if body["version"] == 1 else body
         files, outgoing, pending = (
@@ -161,7 +160,7 @@ def _upgraded(body: dict[str, Any]) -> dict[str, Any]:
 
 
 def decode_base(data: bytes) -> Base:
-    body = _body(data)
+    body = checked_json.decode(data, (1, _FORMAT))
     try:
         files, sent = ({n: _version(*v) for n, v in body[k].items()} for k in ("files", "sent"))
         stamps = {name: Stamp(*fields) for name, fields in body.get("stamps", {}).items()}
@@ -180,20 +179,3 @@ def _entry(*fields: Any) -> Entry:
     version, earlier = _version(*raw.version), raw.earlier and _version(*raw.earlier)
     mode = raw.mode and int(raw.mode) & 0o777
     return Entry(version, float(raw.modified), mode, raw.state, int(raw.number), earlier, raw.seen)
-
-
-def _body(data: bytes) -> dict[str, Any]:
-    try:
-        body = json.loads(data)
-        is_intact = body.pop("crc32c") == _checksum(body)
-    except _MALFORMED:
-        is_intact = False
-    if not is_intact:
-        raise MalformedError("it is cut short, or fails its checksum")
-    if body.get("version") not in (1, _FORMAT):
-        raise NewerFormatError("it has a later version of the format")
-    return dict(body)
-
-
-def _checksum(body: dict[str, Any]) -> int:
-    return crc32c(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())
