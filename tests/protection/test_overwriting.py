@@ -136,9 +136,9 @@ def test_the_place_is_chosen_before_anything_is_written(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     with mounts.mounted(tmp_path / "disk") as disk:
         path = str(disk / "c")
-        assert room.place_for(path) is None
+        assert next(room.places(path)) is None
         (disk / "c").write_bytes(bytes(5 << 20))
-        assert (room.place_for(path), room.place_for(path, size=9)) == (str(tmp_path), None)
+        assert (next(room.places(path)), next(room.places(path, size=9))) == (str(tmp_path), None)
         assert room.fits_in_place(path, 8 << 20) and not room.fits_in_place(path, (8 << 20) + 1)
 
 

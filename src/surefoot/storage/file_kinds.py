@@ -9,7 +9,6 @@ import shutil
 import stat
 import sys
 import tempfile
-from collections.abc import Callable
 
 from surefoot.storage import retry
 
@@ -121,12 +120,6 @@ def overwrite(source: str, target: str) -> None:
         shutil.copyfileobj(new, old, _CHUNK)
 
 
-def pour(source: str, write: Callable[[bytes], object]) -> None:
-    with io.FileIO(source) as file:
-        while chunk := file.read(_CHUNK):
-            write(chunk)
-
-
 def is_start_of(part: str, whole: str) -> bool:
     with io.BufferedReader(io.FileIO(part)) as one, io.BufferedReader(io.FileIO(whole)) as other:
         chunks = iter(lambda: one.read(_CHUNK), b"")
@@ -150,9 +143,3 @@ def hard_link(source: str, target: str) -> bool:
     except OSError:
         return False
     return True
-
-
-def set_modified(path: str, moment: float | None = None) -> None:
-    """Without a `moment`, the storage's own clock gives the time."""
-    with contextlib.suppress(OSError):  # Many mounts keep their own times.
-        os.utime(path, None if moment is None else (moment, moment))

@@ -15,6 +15,7 @@ import contextlib
 import functools
 import os
 import posixpath
+import shutil
 from collections.abc import Callable, Iterable, Sequence
 
 from surefoot.codec import seal as codec
@@ -25,7 +26,7 @@ from surefoot.protection.session import session
 from surefoot.protection.sets import verify
 from surefoot.runtime import threads
 from surefoot.runtime.wording import quoted
-from surefoot.storage import FileInfo, file_kinds, patterns, processes
+from surefoot.storage import FileInfo, drafts, file_kinds, patterns, processes
 from surefoot.storage.local import LocalStore, cannot_rename
 from surefoot.storage.private_names import is_leftover
 
@@ -122,8 +123,11 @@ def move_earlier(folder: LocalStore, previous: str, names: Iterable[str]) -> set
             if not (cannot_rename(error) or folder.is_held(error, name)):
                 raise
             stay.add(name)
-            with folder.replace(f"{previous}/{name}") as sink:
-                file_kinds.pour(folder.locate(name), sink.write)
+            with (
+                folder.replace(f"{previous}/{name}") as sink,
+                drafts.reading(folder.locate(name)) as file,
+            ):
+                shutil.copyfileobj(file, sink, 4 << 20)
         moved.append(name)
     _flush_folders(folder, [f"{previous}/{name}" for name in moved])
     _flush_folders(folder, moved)

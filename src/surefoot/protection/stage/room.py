@@ -27,11 +27,6 @@ def places(path: str, size: int | None = None) -> Iterator[str | None]:
         yield None  # The size is only a guess.
 
 
-def place_for(path: str, size: int | None = None) -> str | None:
-    """The best of `places`, for a write that cannot be repeated."""
-    return next(places(path, size))
-
-
 def _has_room(folder: str, size: int) -> bool:
     free = session.disk.child(folder).free_space()
     return free is None or free > size

@@ -263,7 +263,7 @@ def begin(
     `inside` is for a folder that exists, which may be a mount or have a parent that is read-only.
     `lone_file` says that only the subject is written, so that no listing is needed.
     `makes_folders` says whether the saver would have made a missing folder by itself.
-    `place` is a folder on another disk to stage in, from `room.place_for`.
+    `place` is a folder on another disk to stage in, from `room.places`.
     """
     folder, subject = (path, "") if inside else os.path.split(path)
     stage = Stage(session.disk.child(folder))
