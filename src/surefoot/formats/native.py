@@ -17,7 +17,7 @@ from surefoot.codec.manifest import Shard
 from surefoot.codec.tensors import Dense, Source, untie
 from surefoot.formats import bundle, ranges
 from surefoot.formats.base import Listing, Reference
-from surefoot.formats.bundle import format
+from surefoot.formats.bundle.format import BundleFormat
 from surefoot.formats.layout import Layout, layout_of
 from surefoot.runtime import threads
 from surefoot.storage import Store
@@ -50,7 +50,7 @@ def parse(prefix: str) -> Name | None:
     return Name(int(match[1]), match[2], int(match[3])) if match else None
 
 
-class _Native(format.BundleFormat):
+class _Native(BundleFormat):
     name = "Surefoot"
 
     def discover(self, listing: Listing) -> list[Reference]:

@@ -27,7 +27,7 @@ class Job(Future[Checkpoint]):
         super().__init__()
         self.set_running_or_notify_cancel()
         self.step = step
-        self.key = object()  # for `_exit`
+        self.key = object()  # for `exit_status`
         self.is_overtaken = False  # whether a signal handler has saved without waiting for it
         self.paused = self.writing = 0.0
         self.bytes = 0

@@ -61,7 +61,7 @@ class SaveQueue:
         self._remedy = ""  # for the last failure
         self._raised_at = 0  # the count of failures when `save` last raised for them
         self._refusal: BaseException | None = None  # why this worker last kept all from saving
-        # The process exits non-zero while this key, or a job's, is registered with `_exit`.
+        # The process exits non-zero while this key, or a job's, is owed to `exit_status`.
         self._unreported = object()  # The last save failed, and no call has raised that.
 
     @property

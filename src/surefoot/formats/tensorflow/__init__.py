@@ -10,7 +10,7 @@ from surefoot.codec.manifest import Manifest
 from surefoot.errors import NotFoundError
 from surefoot.formats import bundle, native, read_errors
 from surefoot.formats.base import Listing, Reader, Reference
-from surefoot.formats.bundle import format
+from surefoot.formats.bundle.format import BundleFormat
 from surefoot.formats.tensorflow import state, v1
 from surefoot.runtime.wording import natural
 from surefoot.storage import Store, find, read_bytes
@@ -25,7 +25,7 @@ _STEP = re.compile(r"-(\d{1,18})(?:\.ckpt)?$", re.ASCII)
 _COUNTER = re.compile(r"(?<![0-9])(?<![0-9]\.)[0-9]+(?=[^0-9]*$)")
 
 
-class _TensorFlow(format.BundleFormat):
+class _TensorFlow(BundleFormat):
     name = "TensorFlow"
 
     def owns(self, prefix: str) -> bool:

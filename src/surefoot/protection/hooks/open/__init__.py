@@ -1,6 +1,6 @@
 """The hook on `open`. Every protected process loads this module, so it only sorts the calls.
 
-`routing` takes those that may matter. A checkpoint that is being rewritten goes to `rewriting`, and
+`router` takes those that may matter. A checkpoint that is being rewritten goes to `rewrites`, and
 a log that is held to `logs`. Both write to a hidden file, which `diversions` passes off as the real
 one.
 """
