@@ -52,11 +52,6 @@ def identity(path: str) -> str:
     return os.path.normcase(os.path.join(os.path.realpath(folder), name))
 
 
-def series(name: str) -> str:
-    """Equal for `step-5.pt` and `step-10.pt`."""
-    return re.sub(r"[0-9]+", "0", name)
-
-
 def respelt(path: Any, *, is_pattern: bool = False) -> Any:
     """The path itself, unless Windows forbids it, or it is relative to a drive.
 
