@@ -1,6 +1,17 @@
 """Decides which tests run on which Python, and prepares the environment for their children.
 
-The markers are declared in pyproject.toml and explained in docs/development.md.
+The markers are declared in pyproject.toml.
+
+- Spell a marker out in the test's own file, as `pytest.mark.portable`. Windows Python imports a
+  file only if its text names a marker for Windows, and its `pytestmark` does not rule it out.
+- PyTorch and JAX are not installed on Windows, so a file with such a marker must not import them
+  at the top. Linux imports every file, so the same goes for `msvcrt` and its like.
+- `scripts/test` runs most tests that need no TensorFlow in only one of the two Windows
+  environments. `scripts/test windows` leaves nothing out.
+- `tests/` is on the path, in child processes too, so never name a folder or module there after a
+  real package, such as `keras`.
+- Tests run with `patience=0`, so that a failure shows at once. A call counts as hung only after two
+  minutes, so that a busy machine does not look like an outage. The marker `patient` restores both.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""The tests in this folder need protection, so one child under `surefoot run` runs them all."""
+"""The tests in this folder need protection, so one child under `surefoot run` runs them all.
+
+To debug one in place: `python -m surefoot run -m pytest tests/protection/hooks/test_keras.py`.
+"""
 
 from pathlib import Path
 
