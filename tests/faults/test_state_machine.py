@@ -70,7 +70,7 @@ class Program(Process):
 
     def end(self):
         watchers = [self.watcher.close] if self.watcher else []
-        self.kill(*watchers, *(run._saver._withdraw for run in self.runs))
+        self.kill(*watchers, *(run._committer._withdraw for run in self.runs))
 
 
 class Machine(RuleBasedStateMachine):
