@@ -1,4 +1,15 @@
-"""Walks a live state, and gives its tree and its tensors."""
+"""Walks a live state, and gives its tree and its tensors.
+
+A checkpoint leaves these out, and one warning for each `Run` names them:
+
+- An attribute that is no field or item, if it cannot be saved or belongs to a dataclass that is
+  registered with JAX.
+- The repeats of such an attribute that many records share, once they pass 16 MiB. One of up to 4 kB
+  is always saved.
+- An item of a dataclass that is also a dict, unless it is a field.
+- The class of a subclass of a plain value, or of a `tuple` with no attributes.
+- A time zone of pytz or dateutil, which comes back as a fixed offset.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,26 @@
-"""Matches a stored tree against a live target, and works out every assignment in advance."""
+"""Matches a stored tree against a live target, and works out every assignment in advance.
+
+docs/state.md has the general rules. These are the particular ones:
+
+- An array is replaced, not filled, if it is read-only, expanded, sparse or quantized, or holds
+  strings of another width. A number and a 0-d array match each other.
+- `None` takes an object as its state, and PyTorch's tensors on the CPU.
+- An enum is replaced by its class's member of the saved name.
+- A dataclass needs the same fields. Its other attributes, and those of a container's subclass, take
+  what was saved, and keep their values where nothing was.
+- A `Namespace` takes the saved flags, and keeps those that it has gained since.
+- An OmegaConf config is filled in place, even if it is read-only or structured.
+- A container may leave out an optimizer.
+- An object's `state_dict` may have gained entries, and its empty arrays may have grown.
+- A PyTorch module's keys match with or without its wrappers' prefixes, and one name will do for
+  tied weights. Lazy parameters and extra state take what was saved.
+- A Keras 3 layer takes a vocabulary or bins if it was never adapted, and otherwise needs the same.
+  A Keras optimizer is built first, and stays built if the load then fails.
+- A JAX target may be a donated array, a `ShapeDtypeStruct`, or an NNX object from `nnx.eval_shape`.
+- Another library's pickled object is a dict of its fields. Outside any object, it can fill a dict
+  or a dataclass, or replace a `None`.
+- With no target, a type that NumPy lacks comes back as `uint8`.
+"""
 
 from __future__ import annotations
 

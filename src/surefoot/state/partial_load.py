@@ -1,4 +1,9 @@
-"""`strict=False`: an entry that does not fit is left as it is, and the rest is loaded."""
+"""`strict=False`: an entry that does not fit is left as it is, and the rest is loaded.
+
+Only floats are cast, with a warning if a value overflows. A bare `state_dict()` of a PyTorch
+optimizer is left if any array below the top level was. If any TensorFlow variable differs, every
+optimizer in its graph is left, and a variable that is made later and does not fit still raises.
+"""
 
 from __future__ import annotations
 

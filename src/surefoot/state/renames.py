@@ -2,6 +2,9 @@
 
 Only the tree changes. A tensor is still read under the name that it was stored with, and so the
 names that an optimizer recorded for its variables still find them.
+
+The empty prefix adds to the keys of dicts of weights, or to every name if its replacement has a
+`/`. A PyTorch optimizer moves as one, and the names inside it do not change.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""The second pass of a large load, which takes verified tensors straight to their targets."""
+"""The second pass of a large load, which takes verified tensors straight to their targets.
+
+If it fails, the target is partly filled. A fallback to an earlier checkpoint then succeeds only if
+it replaces all that the failed pass may have written.
+"""
 
 from __future__ import annotations
 

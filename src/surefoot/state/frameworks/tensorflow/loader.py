@@ -2,6 +2,9 @@
 
 TensorFlow's own `restore` reads the file again whenever a variable appears. Here all is read and
 verified first, and what has no variable yet waits in memory, where TensorFlow will look for it.
+
+A Keras 2 optimizer's class is checked only if it is an entry of the state, and not inside a model.
+An iterator refuses another pipeline's state only as it is loaded, which is before any variable.
 """
 
 import collections

@@ -1,4 +1,9 @@
-"""Gives a state's TensorFlow objects the keys and graph of `tf.train.Checkpoint(**state)`."""
+"""Gives a state's TensorFlow objects the keys and graph of `tf.train.Checkpoint(**state)`.
+
+Keras 3's objects keep their own names, except those inside a `tf.Module` and an optimizer that
+trains plain variables. The random state of Keras's layers is added to the graph, and TensorFlow's
+`assert_consumed` reports that of Keras 3's as unused.
+"""
 
 from typing import Any
 
