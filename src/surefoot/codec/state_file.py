@@ -1,4 +1,9 @@
-"""TensorFlow's `checkpoint` file, read as people leave it."""
+"""TensorFlow's `checkpoint` file, read as people leave it.
+
+It may be UTF-8, UTF-16 or Windows-1252, with any line endings and unescaped backslashes. The
+encoding is told from the file's start, so a file that opens with a comment in letters beyond ASCII
+can be misread, and then counts as broken.
+"""
 
 import codecs
 import logging

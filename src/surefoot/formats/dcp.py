@@ -2,6 +2,9 @@
 
 Each item is a file of `torch.save`'s in its own right, with that format's checksums. Lightning puts
 the rest of its checkpoint in one more file beside them.
+
+DCP turns a dict's keys into text, and only an optimizer's become numbers again. Plain values that
+differ between ranks load as a list.
 """
 
 from __future__ import annotations

@@ -1,6 +1,10 @@
 """Tells a failure of storage from an error of the script's own, and explains a failed save.
 
 The explanation is an error that the script's own `except` clause catches too.
+
+A saver runs the script's code too, so its error is one of storage only if it has a file system's
+code and names no file elsewhere, or if the storage fails when it is then tried. A fault that is
+over by then, from a library that hides its code as PyTorch does, is therefore raised as it is.
 """
 
 from __future__ import annotations

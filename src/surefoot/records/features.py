@@ -1,4 +1,9 @@
-"""A feature specification, and fitting what a record holds to it."""
+"""A feature specification, and fitting what a record holds to it.
+
+A feature of any length, such as `("int64", (None,))`, comes in a batch as a list of arrays. A
+SequenceExample's feature lists stand beside its context, with the step as their first dimension.
+One that shares its name with a context feature is called `name[]`.
+"""
 
 import math
 import operator

@@ -1,4 +1,9 @@
-"""Walks one file, giving its good records and every gap between them."""
+"""Walks one file, giving its good records and every gap between them.
+
+Where a length is damaged, nobody can tell how many records the gap held. It counts as one, and
+later numbers follow from that. The search for the next record can land on TFRecord data that is
+nested inside the damaged one.
+"""
 
 from __future__ import annotations
 

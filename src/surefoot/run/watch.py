@@ -1,4 +1,12 @@
-"""`watch`: the evaluator's side of a run."""
+"""`watch`: the evaluator's side of a run.
+
+Of other libraries' checkpoints it takes those with a step. A file must also be named like a save:
+with a word such as `step`, `epoch`, `last` or `ckpt`, or, unless it is `.npy` or `.npz`, with a
+number at the end. A file with `pretrained` in its name is never taken.
+
+A named watcher that finds only saves from before its place warns and starts over. Without write
+access a watcher has no lease, and skips what was pruned, with a warning.
+"""
 
 from __future__ import annotations
 

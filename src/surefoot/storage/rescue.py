@@ -1,6 +1,13 @@
 """The private folders, on a local disk, for saves that could not reach their destination.
 
 A destination is an absolute path or a URL. It is taken as text, since its storage may hang.
+
+Each destination has a folder, and beside it a file that ends in `.destination` and holds its path.
+The folder holds:
+
+    run-ID/     one checkpoint of a Run, and `.surefoot/continues.PREFIX`, which lists by step and
+                time the checkpoint that it continues (`base`) and the run's own `tries` since
+    script-ID/  a sealed set that a script saved, and its note `.surefoot-rescued`, written last
 """
 
 from __future__ import annotations

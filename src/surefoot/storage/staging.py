@@ -9,6 +9,10 @@ A stage is a hidden folder beside the files that it will replace. Besides the ne
     .surefoot-old-*     the files that were moved aside
     .surefoot-overwrite the old files are written into. If the new ones are on another disk, it
                         holds the path of their folder, which has the same name as the stage
+
+The journal is the JSON list `[2, subject, {name: size}, time sealed, newest time among the files
+replaced, {replaced name: [size, time]}]`. Version 1 lacks the last item. A stage stays if its
+journal has another version, or names a path outside the folder.
 """
 
 from __future__ import annotations

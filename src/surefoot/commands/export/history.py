@@ -1,4 +1,8 @@
-"""Which checkpoints an average takes: the last few that led up to one."""
+"""Which checkpoints an average takes: the last few that led up to one.
+
+Each step counts once. A damaged checkpoint is passed over with a warning, unless it was named, and
+one that cannot be read is an error. The final model in Trainer's output folder is not among them.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""What `from_pretrained` needs of the names and the types of a folder's weights."""
+"""What `from_pretrained` needs of the names and the types of a folder's weights.
+
+LoRA's weights with a whole model's config are refused, and so is the reverse. What ZeRO's stage 2
+or 3 saved with `exclude_frozen_parameters` becomes only one file or an adapter's folder.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""TensorFlow's own checkpoints, V1 and V2, and the order that its state file puts them in."""
+"""TensorFlow's own checkpoints, V1 and V2, and the order that its state file puts them in.
+
+A checkpoint of the same name in the folder wins over the path that the state file gives. A V1 file
+is found in a folder only if it is sharded, has `ckpt` in its name, or is listed.
+"""
 
 from __future__ import annotations
 

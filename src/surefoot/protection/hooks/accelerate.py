@@ -1,4 +1,10 @@
-"""Accelerate: `save_state` and `load_state`, with one folder or numbered ones."""
+"""Accelerate: `save_state` and `load_state`, with one folder or numbered ones.
+
+After `load_state`, a save whose number is taken goes on after the highest number, with a warning.
+If only some ranks make a call, rank 0 seals its own files, and the other ranks' random states are
+saved singly. Spared sets go to `.surefoot-aside/spared/checkpoints` in `project_dir`, or inside
+`checkpoints` if that is a link or a mount, or has a mirror of its own.
+"""
 
 from __future__ import annotations
 

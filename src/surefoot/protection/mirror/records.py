@@ -1,4 +1,13 @@
-"""What the mirror holds, and what the local folder last had in common with it. No I/O."""
+"""What the mirror holds, and what the local folder last had in common with it. No I/O.
+
+    .surefoot-mirror/NUMBER.json    in the mirror, a `Record`; the highest that is whole counts
+    .surefoot-mirror/run-NUMBER-ID  empty; runs are ordered by these names
+    .surefoot-mirrored              in the local folder, a `Base`
+
+Each record is a JSON object of its class's fields, with a `version` and a `crc32c` as a seal has.
+An `Entry` or a `Version` is a list of its fields. Without any record, the mirror's files are
+`found`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Before the script starts, makes the local folder the mirror's generation, unless it is ahead."""
+"""Before the script starts, makes the local folder the mirror's generation, unless it is ahead.
+
+If a file in the mirror is missing or damaged, the others are brought back, with a warning. But if
+it is the only checkpoint, or one that the script saves over, the script is not started.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,10 @@
 
 A save that a holder keeps out waits in its stage. `staged` is for a block that writes once, `begin`
 for a write that ends in a later call, and `save` for a saver that can be called again.
+
+A replaced file is a new file, so hard links to the old one keep the old contents. While several
+files are renamed, an unprotected reader may find nothing, but never a mix. Near Windows' limit of
+260 characters, a saver of several files needs room for 19 more.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Turns a preemption signal into a flag that the training loop reads between steps."""
+"""Turns a preemption signal into a flag that the training loop reads between steps.
+
+An earlier Python handler is still called at once, but what it raises waits until `close` has
+committed the save. A handler that was set from C is replaced, and not called.
+"""
 
 from __future__ import annotations
 

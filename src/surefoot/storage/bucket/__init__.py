@@ -1,4 +1,8 @@
-"""A folder in a bucket: the objects whose keys begin with its path and a slash."""
+"""A folder in a bucket: the objects whose keys begin with its path and a slash.
+
+Objects are deleted one at a time, so a provider need not have S3's call for several. obstore cannot
+list a folder in which another program has put a name with a control character or `//`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""How Lightning and Fabric save, link, delete and load their checkpoints."""
+"""How Lightning and Fabric save, link, delete and load their checkpoints.
+
+For a damaged `"last"`, rank 0 picks the most recently written file that verifies, and `fit` passes
+over those with weights only. In a sharded folder, only the part that `torch.distributed.checkpoint`
+writes is a set.
+"""
 
 from __future__ import annotations
 

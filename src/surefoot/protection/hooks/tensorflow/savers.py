@@ -1,6 +1,10 @@
 """TensorFlow's savers and loaders: `Saver`, `Checkpoint`, SavedModel and Estimator.
 
 Its save operations rename files in C++, out of reach. All that can be changed is their prefix.
+
+Once TensorFlow has failed in a folder, as when a scanner opens every new file, saves there go
+through memory, which costs one copy of the checkpoint. TensorFlow 2.10 for Windows cannot do that,
+and goes through the temporary folder.
 """
 
 import atexit
