@@ -1,4 +1,19 @@
-"""Short, seeded versions of the campaign in benchmarks/faults, each in a process of its own."""
+"""Short, seeded versions of the campaign in benchmarks/faults, each in a process of its own.
+
+The guarantees in docs/guarantees.md are also tested with these:
+
+- Kills and power cuts: a simulated crash at every storage operation, and SIGKILL at every file
+  operation.
+- Damage: every byte of both files in turn.
+- Held files: 200 saves on Windows Python beside a process that holds every file.
+- A full disk: a small tmpfs.
+- Leases: `keep=1` and an evaluator that is five times slower, on Linux and Windows Python.
+- Outages: errors at every operation of a real FUSE mount, and a simulated lost share on Windows.
+- Old listings and late uploads: real rclone mounts.
+- A job that is submitted twice: two writers, interleaved at every operation.
+- Buckets: a faulty proxy before local servers.
+- Privacy: files of mode 0600.
+"""
 
 import os
 import subprocess

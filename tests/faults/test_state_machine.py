@@ -2,6 +2,10 @@
 
 Their storage is a mount that fails in bursts, lags in its listings, drops and comes back.
 SUREFOOT_EXAMPLES=2000 searches for longer, and at random.
+
+Two things are allowed. A power cut may leave the index of a save that was never acknowledged torn.
+While listings lag, a reader may get an earlier save than the newest, or hold a lease that no writer
+sees.
 """
 
 import contextlib
