@@ -1,10 +1,9 @@
 import pytest
 from support.commands import command  # noqa: F401
 from support.fixtures import drive, no_pauses  # noqa: F401
-
-from surefoot.commands import doctor
+from support.thresholds import set_thresholds
 
 
 @pytest.fixture(autouse=True)
 def short_speed_test(monkeypatch):
-    monkeypatch.setattr(doctor, "SPEED_TEST_BYTES", 1 << 16)
+    set_thresholds(monkeypatch, speed_test_bytes=1 << 16)

@@ -1,18 +1,15 @@
 """What protection has set aside, as the commands see it."""
 
 import os
+import re
 import sys
 
 import numpy as np
 import pytest
-from support.commands import contents
+from support.commands import contents, use_terminal
+from support.forgeries import begin_a_save, set_aside
 from support.runs import steps_in, train
-
-from surefoot.commands import ls
-from surefoot.commands.aside import Clearing
-from surefoot.commands.progress import Progress
-from surefoot.protection import disposal
-from surefoot.storage import open_store, staging
+from support.thresholds import set_thresholds
 
 pytestmark = pytest.mark.portable
 
@@ -24,7 +21,7 @@ def save(path, value):
 
 
 def put_aside(path, kind, value):
-    return disposal.set_aside(str(save(path, value)), kind)
+    return set_aside(save(path, value), kind)
 
 
 @pytest.fixture
@@ -32,11 +29,11 @@ def out(tmp_path):
     """A script's folder with a run below it, and something of each kind aside."""
     out = tmp_path / "out"
     train(out / "run", [1, 2])
-    put_aside(out / "step-1.npz", disposal.EARLIER, 0)
-    put_aside(out / "step-8.npz", disposal.UNFINISHED, 8)
+    put_aside(out / "step-1.npz", "earlier", 0)
+    put_aside(out / "step-8.npz", "unfinished", 8)
     save(out / "step-1.npz", 1)
     save(out / "run/9/w.npz", 9)
-    disposal.set_aside(str(out / "run/9"), disposal.KEPT)
+    set_aside(out / "run/9", "kept")
     save(out / ".surefoot-aside/0a1b2c3d/old/step-7.npz", 7)  # as the first release's mirror did
     return out
 
@@ -60,7 +57,7 @@ def test_it_is_listed_with_its_kind_and_size(out, command, name):
 
 
 def test_ls_says_when_it_has_not_searched_everywhere(out, command, monkeypatch):
-    monkeypatch.setattr(ls, "MOST_FOLDERS", 1)
+    set_thresholds(monkeypatch, folders_searched_by_ls=1)
     report = command("ls", out, "--json").json
     assert len(report["aside"]) == 3
     assert "nearest folders" in report["notes"][0]
@@ -106,7 +103,7 @@ def test_only_prune_aside_clears_it_and_it_clears_nothing_else(out, command):
 
 @pytest.mark.parametrize("successor", [None, b"", b"PK\3\4 cut", b"of no known format"])
 def test_the_plan_says_when_an_earlier_version_may_be_the_only_one(tmp_path, command, successor):
-    where = put_aside(tmp_path / "last.npz", disposal.EARLIER, 1)
+    where = put_aside(tmp_path / "last.npz", "earlier", 1)
     if successor is not None:
         (tmp_path / "last.npz").write_bytes(successor)
     [note] = command("prune", tmp_path, "--aside", "--dry-run", "--json").json["notes"]
@@ -115,23 +112,25 @@ def test_the_plan_says_when_an_earlier_version_may_be_the_only_one(tmp_path, com
     assert said.index("may be the only whole version") < said.index("Deleted 1 item")
 
 
-def test_what_has_changed_since_the_plan_stays(out):
-    plan = Clearing(str(out), Progress())
-    (out / "step-1.npz").write_bytes(b"")
-    save(out / "run/.surefoot-aside/kept-1/9/more.npz", 1)
-    late = put_aside(out / "late.npz", disposal.KEPT, 1)
-    removed, problems = plan.carry_out(Progress())
-    assert ([removal.kind for removal in removed], problems) == (["kept", "unfinished"], [])
-    assert sorted(plan.kept) == [
-        ".surefoot-aside/earlier/step-1.npz",
-        "run/.surefoot-aside/kept-1/9",
-    ]
-    assert all((out / name).exists() for name in [*plan.kept, late])
+def test_what_has_changed_since_the_plan_stays(out, command, monkeypatch):
+    def change_and_confirm():
+        (out / "step-1.npz").write_bytes(b"")
+        save(out / "run/.surefoot-aside/kept-1/9/more.npz", 1)
+        put_aside(out / "late.npz", "kept", 1)
+        return "y"
+
+    use_terminal(monkeypatch, answer=change_and_confirm)
+    said = command("prune", out, "--aside").out
+    kept = [".surefoot-aside/earlier/step-1.npz", "run/.surefoot-aside/kept-1/9"]
+    assert sorted(re.findall("'(.*)' stays after all", said)) == kept
+    assert "Deleted 2 items" in said
+    assert all((out / name).exists() for name in kept)
+    assert not list(out.rglob("step-[78].npz")) and list(out.rglob("late.npz"))
 
 
 def test_an_earlier_version_stays_while_a_save_is_under_way(tmp_path, command):
-    where = put_aside(tmp_path / "last.npz", disposal.EARLIER, 1)
-    staging.Stage(open_store(tmp_path)).begin("last.npz")
+    where = put_aside(tmp_path / "last.npz", "earlier", 1)
+    begin_a_save(tmp_path / "last.npz")
     assert "under way" in command("prune", tmp_path, "--aside", "--yes").out
     assert os.path.exists(where)
 
@@ -139,7 +138,7 @@ def test_an_earlier_version_stays_while_a_save_is_under_way(tmp_path, command):
 @pytest.mark.skipif(sys.platform == "win32", reason="Making links takes a privilege")
 def test_no_link_is_followed(tmp_path, command):
     out, outside = tmp_path / "out", tmp_path / "outside"
-    put_aside(outside / "w.npz", disposal.KEPT, 1)
+    put_aside(outside / "w.npz", "kept", 1)
     save(outside / "w.npz", 2)
     links = {
         "linked": outside,

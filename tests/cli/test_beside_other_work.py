@@ -3,16 +3,17 @@
 import errno
 import itertools
 import os
+import runpy
 import sys
 
 import numpy as np
 import pytest
+from support import failpoints
 from support.clock import set_waits
-from support.commands import contents, stock_run, write_stock
+from support.commands import MAIN, contents, stock_run, write_stock
 from support.runs import flip, index_of, python, resumed_step, state_at, steps_in, train
 
 import surefoot
-from surefoot.storage import local
 
 
 @pytest.fixture
@@ -20,14 +21,13 @@ def meanwhile(monkeypatch):
     """Runs `action` just before the first data file is read."""
 
     def arrange(action):
-        open_existing, actions = local.SYSTEM.open_existing, [action]
+        actions = [action]
 
         def interrupted(path):
             if ".data-" in path and actions:
                 actions.pop()()
-            return open_existing(path)
 
-        monkeypatch.setattr(local.SYSTEM, "open_existing", interrupted)
+        failpoints.before("open to read", interrupted, monkeypatch)
 
     return arrange
 
@@ -38,7 +38,7 @@ def test_prune_spares_what_cp_is_reading(tmp_path, command, meanwhile, make):
     make(run := tmp_path / "run", [1, 2, 3])
     before = contents(run)
     prune = ["prune", run, "--last=1", "--tensorflow", "--yes"]
-    meanwhile(lambda: python("from surefoot.cli import main; main()", *prune, check=True))
+    meanwhile(lambda: python(MAIN, *prune, check=True))
     command("cp", run, tmp_path / "copy")
     assert (steps_in(tmp_path / "copy"), contents(run)) == ([1, 2, 3], before)
     command(*prune)
@@ -76,8 +76,6 @@ def test_a_damaged_first_save_is_damage_beside_a_folder_named_checkpoint(tmp_pat
 def test_no_fault_makes_prune_delete_a_checkpoint_that_it_should_keep(
     drive, monkeypatch, no_pauses
 ):
-    from surefoot.cli import main
-
     set_waits(monkeypatch, CALL=0)
     for instant in itertools.count(0, 3):
         train(drive.backing / str(instant), [1, 2, 3])
@@ -85,7 +83,7 @@ def test_no_fault_makes_prune_delete_a_checkpoint_that_it_should_keep(
         monkeypatch.setattr(sys, "argv", words)
         drive.set(fail=errno.EIO, only=["getattr"], after=instant, times=4)
         with pytest.raises(SystemExit):
-            main()
+            runpy.run_module("surefoot", run_name="__main__")
         kept = surefoot.checkpoints(drive.backing / str(instant))
         assert [each.load()["seen"] for each in kept[-2:]] == [2, 3], instant
         if not drive.heal():
@@ -98,14 +96,11 @@ def unreachable(monkeypatch, no_pauses):
     """Makes one file fail to open, as on a mount that stutters."""
 
     def arrange(file):
-        open_existing = local.SYSTEM.open_existing
-
         def failing(path):
             if path.endswith(str(file)):
                 raise OSError(errno.EIO, "Input/output error")
-            return open_existing(path)
 
-        monkeypatch.setattr(local.SYSTEM, "open_existing", failing)
+        failpoints.before("open to read", failing, monkeypatch)
 
     return arrange
 

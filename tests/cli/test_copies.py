@@ -7,12 +7,11 @@ import sys
 import ml_dtypes
 import numpy as np
 import pytest
+from support import failpoints
 from support.commands import contents, stock_run, write_stock
 from support.runs import data_of, flip, litter, resumed_step, state_at, steps_in, train
 
 import surefoot
-from surefoot.catalog import copy as transfer
-from surefoot.storage import local
 
 pytestmark = pytest.mark.portable
 
@@ -112,8 +111,7 @@ def test_a_live_run_does_not_prune_what_is_yet_to_be_copied(tmp_path, command, m
                 run.save(step, state_at(step))
 
         save_twice()
-        copy = transfer._copy
-        monkeypatch.setattr(transfer, "_copy", lambda *given: save_twice() or copy(*given))
+        failpoints.before("copy a file", lambda *_: save_twice(), monkeypatch)
         command("cp", tmp_path / "run", tmp_path / "copy")
     assert (steps_in(tmp_path / "copy"), litter(tmp_path / "copy")) == ([1, 2], [])
     assert len(steps_in(tmp_path / "run")) == 2
@@ -145,13 +143,13 @@ def test_damage_is_blamed_on_the_side_that_has_it(tmp_path, command, monkeypatch
     assert f"{data_of(second)}' is damaged" in out
     assert (steps_in(tmp_path / "a"), litter(tmp_path / "a")) == ([1, 3], [])
 
-    def spoiling(source, name, size, target, new_name, copy=transfer._copy):
+    def spoiling(copy, source, name, size, target, new_name):
         crc = copy(source, name, size, target, new_name)
         if name.endswith(spoilt):
             flip(tmp_path / "b" / new_name, -1)
         return crc
 
-    monkeypatch.setattr(transfer, "_copy", spoiling)
+    failpoints.intercept("copy a file", spoiling, monkeypatch)
     for spoilt in ("-of-00001", ".index"):  # noqa: B007
         assert (
             "reads back differently"
@@ -163,15 +161,14 @@ def test_damage_is_blamed_on_the_side_that_has_it(tmp_path, command, monkeypatch
 def test_an_interrupted_copy_shows_no_damage_and_resumes(tmp_path, command, monkeypatch):
     run = tmp_path / "run"
     train(run, [1, 2])[1].report({"acc": 1})
-    open_new, left = local.SYSTEM.open_new, [0]
+    left = [0]
 
     def failing(path, size):
         left[0] -= (is_copy := str(copy) in path)
         if is_copy and left[0] == -1:
             raise OSError(errno.ENOSPC, "No space left on device")
-        return open_new(path, size)
 
-    monkeypatch.setattr(local.SYSTEM, "open_new", failing)
+    failpoints.before("open to write", failing, monkeypatch)
     for allowed in range(2, 11):
         copy, left[0] = tmp_path / str(allowed), allowed
         assert "No space left" in command("cp", run, copy, status=1).err

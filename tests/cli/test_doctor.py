@@ -3,10 +3,10 @@ import sys
 
 import psutil
 import pytest
+from support import failpoints
 from support.commands import contents, stock_run
 from support.runs import child, data_of, flip, train
-
-from surefoot.storage import local
+from support.thresholds import set_thresholds
 
 pytestmark = pytest.mark.portable
 
@@ -22,7 +22,7 @@ HOLDER = """
 def findings(command, monkeypatch):
     def findings(path, topic, status=0):
         if topic != "held file":  # Looking through every process is slow.
-            monkeypatch.setattr(local.SYSTEM, "holders_of", lambda paths: {})
+            failpoints.replace("find holders", lambda paths: {}, monkeypatch)
         found = command("doctor", path, "--json", status=status).json["findings"]
         assert all(finding["remedy"] for finding in found)
         return [f"{f['message']} {f['remedy']}" for f in found if f["topic"] == topic]
@@ -43,8 +43,10 @@ def stand_in_for_the_restart_manager(monkeypatch, pid):
     """Wine's names nobody. psutil can list the open files of one known process there."""
     is_open = {file.path for file in psutil.Process(pid).open_files()}
     who = (f"python.exe (pid {pid})",)
-    monkeypatch.setattr(
-        local.SYSTEM, "_holders_of_any", lambda paths: () if is_open.isdisjoint(paths) else who
+    failpoints.replace(
+        "ask the restart manager",
+        lambda paths: () if is_open.isdisjoint(paths) else who,
+        monkeypatch,
     )
 
 
@@ -69,8 +71,8 @@ def test_holders_are_named_with_what_they_will_break(tmp_path, findings, monkeyp
 def test_only_the_nearest_files_of_a_huge_tree_are_asked_about(tmp_path, findings, monkeypatch):
     stock_run(stock_run(tmp_path, [1]) / "a", [1])
     asked = []
-    monkeypatch.setattr("surefoot.commands.doctor.holders.MOST_FILES", 3)
-    monkeypatch.setattr(local.SYSTEM, "holders_of", lambda paths: asked.extend(paths) or {})
+    set_thresholds(monkeypatch, files_asked_about=3)
+    failpoints.replace("find holders", lambda paths: asked.extend(paths) or {}, monkeypatch)
     assert "Only the 3 nearest" in findings(tmp_path / "checkpoint", "held file")[0]
     assert sorted(asked) == sorted(str(path) for path in tmp_path.iterdir() if path.is_file())
 
@@ -113,5 +115,5 @@ def test_damage_leftovers_and_the_state_file(tmp_path, findings):
 
 def test_too_little_room_for_a_stock_checkpoint(tmp_path, findings, monkeypatch):
     stock_run(tmp_path, [1])
-    monkeypatch.setattr(local.SYSTEM, "free_space", lambda path: 20)
+    failpoints.replace("free space", lambda path: 20, monkeypatch)
     assert "only 20 B is free" in findings(tmp_path, "space", status=1)[0]

@@ -6,13 +6,8 @@ import shutil
 from pathlib import Path
 
 import pytest
+from support.forgeries import draft_of
 from support.scripts import protected
-
-from surefoot.commands import ls
-from surefoot.commands.aside import Clearing
-from surefoot.commands.progress import Progress
-from surefoot.commands.repair import repair
-from surefoot.storage import drafts, open_store
 
 pytestmark = pytest.mark.portable
 
@@ -21,7 +16,7 @@ def visible(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.name[0] != "."}
 
 
-def test_a_killed_draft_is_listed_and_named_and_a_live_one_is_left_alone(tmp_path):
+def test_a_killed_draft_is_listed_and_named_and_a_live_one_is_left_alone(tmp_path, command):
     code = """
         import os, pickle
         whole, files = pickle.dumps(bytes(99_999)), []
@@ -33,19 +28,20 @@ def test_a_killed_draft_is_listed_and_named_and_a_live_one_is_left_alone(tmp_pat
     (out := tmp_path / "out").mkdir()
     (out / "last.pkl").write_bytes(b"old")
     assert protected(code, tmp_path).returncode
-    (live := Path(drafts.new_path(str(out / "live.pkl")))).write_bytes(b"live")
-    listed = [(row.kind, os.path.basename(row.original)) for row in ls.list_path(str(out)).aside]
+    (live := draft_of(out / "live.pkl")).write_bytes(b"live")
+    aside = command("ls", out, "--json").json["aside"]
+    listed = [(row["kind"], os.path.basename(row["original"])) for row in aside]
     assert sorted(listed) == [("draft", f"{name}.pkl") for name in ("last", "new", "torn")]
-    result, whole = repair(open_store(out), None, Progress()), pickle.dumps(bytes(99_999))
+    result, whole = command("repair", out, "--json").json, pickle.dumps(bytes(99_999))
     assert visible(out) == {"last.pkl": b"old", "new.pkl": whole, "recovered-1-last.pkl": whole}
-    assert (len(result.done), len(result.notes), result.problems) == (2, 1, [])
-    Clearing(str(out), Progress()).carry_out(Progress())
+    assert (len(result["done"]), len(result["notes"]), result["problems"]) == (2, 1, [])
+    command("prune", out, "--aside", "--yes")
     assert list(out.glob(".*")) == [live]
 
 
-def test_the_first_releases_drafts_from_another_host_are_copied_once(tmp_path):
+def test_the_first_releases_drafts_from_another_host_are_copied_once(tmp_path, command):
     shutil.copytree(Path(__file__).parents[1] / "fixtures/drafts-1", out := tmp_path / "out")
     for expected in (2, 0):
-        assert len(repair(open_store(out), None, Progress()).done) == expected
+        assert len(command("repair", out, "--json").json["done"]) == expected
     recovered = {content for name, content in visible(out).items() if "recovered" in name}
     assert recovered == {b"kept episodes", b"raw tokens"} and len(list(out.glob(".*"))) == 4

@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+from support.commands import MAIN
 from support.runs import python, state_at, steps_in, train
 
 import surefoot
@@ -66,11 +67,10 @@ def test_piped_tables_are_aligned_unwrapped_and_free_of_markup(tmp_path, command
 
 def test_help_imports_nothing_slow():
     code = """
-        import atexit, sys
+        import atexit, runpy, sys
         slow = {"numpy", "rich", "google.protobuf", "psutil", "surefoot.commands"}
         atexit.register(lambda: print("imported", sorted(slow & set(sys.modules))))
-        from surefoot.cli import main
-        main()
+        runpy.run_module("surefoot", run_name="__main__")
     """
     out = python(code, "--help").stdout
     assert "imported []" in out
@@ -83,9 +83,8 @@ def test_on_a_terminal(tmp_path):
 
     def on_terminal(*arguments, typed=b"", **variables):
         ours, theirs = pty.openpty()
-        code = (
-            "from surefoot.cli import main, progress_bar; progress_bar.WORTHWHILE_SIZE = 0; main()"
-        )
+        code = "from support import thresholds; thresholds.set_thresholds(progress_bar_bytes=0)\n"
+        code += MAIN
         environment = {k: v for k, v in os.environ.items() if k != "NO_COLOR"} | {"TERM": "xterm"}
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
         command = [sys.executable, "-c", code, *map(str, arguments)]

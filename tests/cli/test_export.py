@@ -268,8 +268,7 @@ def test_a_mount_that_cannot_rename_gets_the_folder_too(tmp_path, command, drive
 
 # It waits in the middle of writing, as it makes the second shard.
 PAUSING = """
-import sys
-from surefoot.cli import main
+import runpy, sys
 
 def pause(event, arguments, done=[]):
     if event == "open" and "-00002-of-" in str(arguments[0]) and not done:
@@ -278,7 +277,7 @@ def pause(event, arguments, done=[]):
 
 sys.addaudithook(pause)
 sys.stderr = sys.stdout
-main()
+runpy.run_module("surefoot", run_name="__main__")
 """
 
 

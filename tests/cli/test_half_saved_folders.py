@@ -3,13 +3,14 @@
 import json
 import os
 import pickle
+import sys
 
 import pytest
 from support.commands import contents
+from support.forgeries import begin_a_save
 from support.scripts import finish, protected, said, start
 
 import surefoot
-from surefoot.storage import local, open_store, staging
 
 pytestmark = pytest.mark.portable
 
@@ -79,7 +80,7 @@ def test_folders_that_differ_for_other_reasons_are_left_alone(tmp_path, command,
 def test_a_folder_in_which_a_save_is_under_way_is_left_alone(tmp_path, command):
     for writer in ("protected", "run"):
         lay_out(tmp_path / writer, {"1": BOTH, "2": "model.pkl"})
-    staging.Stage(open_store(tmp_path / "protected/2")).begin("optimizer.pkl")
+    begin_a_save(tmp_path / "protected/2/optimizer.pkl")
     with surefoot.Run(tmp_path / "run/2") as run:
         run.save(1, {"a": 1})
         run.wait()
@@ -92,7 +93,7 @@ def test_a_folder_in_which_a_save_is_under_way_is_left_alone(tmp_path, command):
             assert (tmp_path / writer / "2/model.pkl").exists()
 
 
-@pytest.mark.skipif(local.SYSTEM.windows, reason="Wine names no holder")
+@pytest.mark.skipif(sys.platform == "win32", reason="Wine names no holder")
 def test_a_folder_that_a_plain_script_is_writing_to_is_left_alone(tmp_path, command):
     out = lay_out(tmp_path / "out", {"1": BOTH, "2": "model.pkl"})
     code = "file = open('out/2/optimizer.pkl', 'wb'); print(flush=True); input()"

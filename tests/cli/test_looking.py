@@ -6,13 +6,12 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from support.commands import contents, stock_run, write_stock
+from support.commands import contents, stock_run, use_terminal, write_stock
+from support.forgeries import as_a_later_release
 from support.runs import data_of, flip, index_of, state_at, train
+from support.thresholds import set_thresholds
 
 import surefoot
-from surefoot.catalog import copy
-from surefoot.cli import output
-from surefoot.codec import blocks, manifest
 
 pytestmark = pytest.mark.portable
 
@@ -77,17 +76,16 @@ def test_the_save_that_a_run_died_in_is_shown(tmp_path, command):
 def test_a_narrow_terminal_still_gets_tables(tmp_path, command, monkeypatch):
     metrics = dict.fromkeys(["loss", "accuracy", "val_loss", "val_accuracy"], 0.12345)
     name = save(tmp_path, {}, **metrics).path[-18:]
-    monkeypatch.setattr(output, "width", lambda: 79)
+    use_terminal(monkeypatch, columns=80)
     lines = command("ls", tmp_path).out.splitlines()
     assert lines[0].split() == ["step", "age", "size", *metrics, "kept"]
     assert lines[3:5] == ["step  name", f"   1  {name}"]
-    monkeypatch.setattr(output, "width", lambda: 20)
+    use_terminal(monkeypatch, columns=21)
     assert "val_loss: 0.1235" in " ".join(command("ls", tmp_path).out.split())
 
 
-def test_a_newer_format_is_not_called_damaged(tmp_path, command, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(manifest, "FORMAT_VERSION", 99)
+def test_a_newer_format_is_not_called_damaged(tmp_path, command):
+    with as_a_later_release():
         save(tmp_path, {})
     assert command("ls", tmp_path, "--json", status=1).json["checkpoints"][0]["kept"] == [
         "unreadable"
@@ -134,7 +132,7 @@ def test_names_from_files_stay_text(tmp_path, command):
 
 @pytest.mark.parametrize("block", [1, 5, 12, 30, 1000])
 def test_sliced_tensors_stream_in_order(tmp_path, command, monkeypatch, block):
-    monkeypatch.setattr(blocks, "BLOCK", block)
+    set_thresholds(monkeypatch, tensor_block_bytes=block)
     whole = np.random.default_rng(0).normal(1e6, 1, (7, 5, 4))
     write_stock(tmp_path / "sliced", {"m": whole}, CUTS)
     write_stock(tmp_path / "whole", {"m": whole})
@@ -152,8 +150,8 @@ def test_sliced_tensors_stream_in_order(tmp_path, command, monkeypatch, block):
 
 
 def test_memory_does_not_grow_with_a_tensor(tmp_path, command, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK", 1 << 16)
-    monkeypatch.setattr(copy, "_CHUNK", 1 << 20)
+    set_thresholds(monkeypatch, tensor_block_bytes=1 << 16)
+    set_thresholds(monkeypatch, copy_chunk_bytes=1 << 20)
     run = tmp_path / "run"
     save(run, {"w": np.ones(6_000_000, np.float64)})
     for words in (

@@ -12,20 +12,18 @@ import pytest
 import safetensors.numpy
 import safetensors.torch
 import torch
-from support import libraries
+from support import failpoints, libraries
 from support.buckets import no_real_cloud, s3, servers  # noqa: F401
 from support.commands import contents
 from support.runs import flip, steps_in, train
+from support.thresholds import set_thresholds
 
 import surefoot
-from surefoot.commands.doctor import resume_point
-from surefoot.storage import local
-from surefoot.storage.local import LocalStore
 
 
 @pytest.fixture(autouse=True)
 def no_holders(monkeypatch):
-    monkeypatch.setattr(local.SYSTEM, "holders_of", lambda paths: {})  # Asking is slow.
+    failpoints.replace("find holders", lambda paths: {}, monkeypatch)  # Asking is slow.
 
 
 def save(path, value=None, **extra):
@@ -181,7 +179,7 @@ def test_doctor_says_when_none_is_whole_or_it_stopped_early(tmp_path, command, m
     assert "No checkpoint in" in command("doctor", tmp_path, status=1).out
     broken = trainer_run(tmp_path / "lightning_logs/version_0/run") / "checkpoint-1500"
     assert "start over" not in command("doctor", broken, status=1).out
-    monkeypatch.setattr(resume_point, "MOST_FOLDERS", 2)
+    set_thresholds(monkeypatch, folders_searched_by_doctor=2)
     assert "Only the 2 nearest folders" in command("doctor", tmp_path).out
 
 
@@ -200,8 +198,8 @@ def test_doctor_takes_a_last_file_only_if_it_is_later_and_whole(tmp_path, comman
 
 
 def test_a_data_set_does_not_keep_doctor_from_the_run(tmp_path, command, monkeypatch):
-    monkeypatch.setattr(resume_point, "MOST_FOLDERS", 8)
-    monkeypatch.setattr(resume_point, "MOST_IN_A_FOLDER", 2)
+    set_thresholds(monkeypatch, folders_searched_by_doctor=8)
+    set_thresholds(monkeypatch, names_searched_by_doctor=2)
     (tmp_path / "data" / "/".join("abcdefghij")).mkdir(parents=True)
     for number in range(3):
         np.save(tmp_path / f"data/{number}.npy", np.ones(2))
@@ -239,13 +237,8 @@ def test_show_reads_headers_only_and_names_objects_by_type(tmp_path, command, mo
     weights = torch.zeros(2_000_000)
     weights[5] = torch.nan
     path = save(tmp_path / "x.pt", {"w": weights, "args": argparse.Namespace(lr=0.25)})
-    sizes, read_into = [], LocalStore.read_into
-
-    def counting(store, name, offset, buffer):
-        sizes.append(len(buffer))
-        return read_into(store, name, offset, buffer)
-
-    monkeypatch.setattr(LocalStore, "read_into", counting)
+    sizes = []
+    failpoints.before("store: read", lambda name, at, into: sizes.append(len(into)), monkeypatch)
     shown = command("show", path, "--json").json
     assert 0 < sum(sizes) < 1_000_000
     assert shown["values"] == {"args": "<argparse.Namespace>", "args/lr": 0.25}

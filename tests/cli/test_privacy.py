@@ -7,6 +7,7 @@ import traceback
 
 import numpy as np
 import pytest
+from support.places import forbid_clients
 
 import surefoot
 
@@ -59,7 +60,7 @@ def test_files_that_only_their_folder_kept_private_stay_private(tmp_path, comman
 
 @pytest.mark.parametrize("url", URLS, ids=range(len(URLS)))
 def test_a_url_that_is_refused_is_not_repeated_with_its_secret(command, monkeypatch, caplog, url):
-    monkeypatch.setitem(sys.modules, "surefoot.storage.bucket", None)  # No client can be made.
+    forbid_clients(monkeypatch)
     with pytest.raises(surefoot.PathError) as refused:
         surefoot.Run(url)
     shown = traceback.format_exception(refused.type, refused.value, refused.tb)

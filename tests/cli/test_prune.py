@@ -1,15 +1,12 @@
 import os
 
 import pytest
-from support.commands import contents, stock_run
-from support.protected import held
+from support.commands import contents, stock_run, use_terminal
+from support.compatibility import zip_exactly
+from support.protected import held, undo_holding_afterwards
 from support.runs import data_of, flip, index_of, litter, python, state_at, steps_in, train
 
 import surefoot
-from surefoot.commands.progress import Progress
-from surefoot.commands.prune import Pruning
-from surefoot.runtime.compatibility import zip_exactly
-from surefoot.storage import local
 
 pytestmark = pytest.mark.portable
 
@@ -64,23 +61,26 @@ def test_a_damaged_newest_does_not_count(tmp_path, command):
     assert steps_in(tmp_path) == [2, 3]
 
 
-def test_a_lease_counts_even_if_taken_after_the_plan(tmp_path, command):
+def test_a_lease_counts_even_if_taken_after_the_plan(tmp_path, command, monkeypatch):
+    def read_and_confirm():
+        watchers.append(watcher := surefoot.watch(tmp_path, every=True, timeout=0))
+        assert (next(watcher).step, next(watcher).step) == (1, 2)
+        return "y"
+
     train(tmp_path, [1, 2, 3])
-    plan = Pruning(str(tmp_path), {"last": 1}, Progress(), tensorflow=False)
-    assert len(plan.removals) == 2
-    watcher = surefoot.watch(tmp_path, every=True, timeout=0)
-    assert (next(watcher).step, next(watcher).step) == (1, 2)
-    plan.carry_out(Progress())
+    watchers = []
+    use_terminal(monkeypatch, answer=read_and_confirm)
+    assert "Delete 2 items" in command("prune", tmp_path, "--last=1").out
     assert "in use" in command("prune", tmp_path, "--last=1", "--yes").out
     assert steps_in(tmp_path) == [2, 3]
-    watcher.close()
+    watchers.pop().close()
 
 
 def test_only_leftovers_that_nobody_will_finish_go(tmp_path, command):
     die_before_the_index = """
-        import os, sys, surefoot
-        from surefoot.codec import table
-        table.build = lambda *_: os._exit(0)
+        import sys, surefoot
+        from support import failpoints
+        failpoints.die_at("build the index", status=0)
         surefoot.Run(sys.argv[1]).save(2, {}).result()
     """
     train(tmp_path, [1])
@@ -126,16 +126,19 @@ def test_nothing_is_pruned_by_a_metric_that_it_lacks(tmp_path, command):
     assert steps_in(tmp_path) == [*range(20), 2, 4]
 
 
-def test_a_score_counts_even_if_reported_after_the_plan(tmp_path):
+def test_a_score_counts_even_if_reported_after_the_plan(tmp_path, command, monkeypatch):
+    def report_and_confirm():
+        surefoot.checkpoints(tmp_path)[1].report({"loss": 0})
+        return "y"
+
     scored(tmp_path, [5, 4, 3, 2], surefoot.Keep(last=4, best=1, metric="loss"))
-    plan = Pruning(str(tmp_path), {"last": 1}, Progress(), tensorflow=False)
-    surefoot.checkpoints(tmp_path)[1].report({"loss": 0})
-    plan.carry_out(Progress())
+    use_terminal(monkeypatch, answer=report_and_confirm)
+    command("prune", tmp_path, "--last=1")
     assert steps_in(tmp_path) == [2, 4]
 
 
 def test_a_held_checkpoint_stays_whole(tmp_path, command, no_pauses, monkeypatch):
-    monkeypatch.setattr(local, "SYSTEM", local.SYSTEM)  # `held` swaps it.
+    undo_holding_afterwards(monkeypatch)
     first = train(tmp_path, [1, 2, 3])[0]
     with held(index_of(first)):
         assert "Cannot delete" in command("prune", tmp_path, "--last=1", "--yes", status=1).out

@@ -6,12 +6,13 @@ import shutil
 
 import numpy as np
 import pytest
+from support import failpoints
 from support.commands import contents, stock_run, write_stock
+from support.forgeries import state_file_naming
+from support.places import named_as_latest
 from support.runs import data_of, flip, python, train
 
 import surefoot
-from surefoot.codec import state_file
-from surefoot.storage import local
 
 pytestmark = pytest.mark.portable
 
@@ -80,10 +81,10 @@ def test_tensorflow_restores_after_repair(tf, tmp_path, command, case):
 
 def test_a_copied_run_is_pointed_at_its_own_files(tmp_path, command):
     run = stock_run(tmp_path / "run", [1])
-    (run / "checkpoint").write_bytes(state_file.render([str(run / "ckpt-1")]))
+    (run / "checkpoint").write_bytes(state_file_naming(run / "ckpt-1"))
     assert "nothing to repair" in command("repair", run).out
     repair_losing_nothing(command, copy := shutil.copytree(run, tmp_path / "copy"))
-    assert (copy / "checkpoint").read_bytes() == state_file.render(["ckpt-1"])
+    assert (copy / "checkpoint").read_bytes() == state_file_naming("ckpt-1")
 
 
 def test_a_save_that_the_state_file_missed_is_found(tmp_path, command):
@@ -128,7 +129,7 @@ def test_only_what_verifies_is_named(tmp_path, command):
     first, second = train(tmp_path, [1, 2])
     flip(data_of(second), -1)
     repair_losing_nothing(command, tmp_path)
-    assert first.path.endswith(state_file.parse((tmp_path / "checkpoint").read_bytes()).latest)
+    assert first.path.endswith(named_as_latest(tmp_path))
     flip(data_of(first), -1)
     assert "No checkpoint there verifies" in repair_losing_nothing(command, tmp_path, status=1)
 
@@ -175,12 +176,9 @@ def test_an_old_stranded_save_does_not_become_the_latest(tmp_path, command):
 LEAVES_A_STAGE = """
     import pathlib, sys, numpy
     from support.commands import write_stock
-    from surefoot.storage import open_store, staging
-    stage = staging.Stage(open_store(sys.argv[1]))
-    stage.begin("ckpt-1")
-    write_stock(pathlib.Path(stage.staged("ckpt-1")), {"w": numpy.array([float(sys.argv[2])])})
-    stage.flush()
-    stage.seal()
+    from support.forgeries import leave_a_whole_save
+    arrays = {"w": numpy.array([float(sys.argv[2])])}
+    leave_a_whole_save(pathlib.Path(sys.argv[1], "ckpt-1"), lambda to: write_stock(to, arrays))
 """
 
 
@@ -198,7 +196,7 @@ def test_of_two_saves_left_for_one_name_the_later_is_finished(tmp_path, command,
 
     for value in "78":
         assert python(LEAVES_A_STAGE, tmp_path, value).returncode == 0
-    monkeypatch.setattr(local.SYSTEM, "rename", no_rename)
+    failpoints.replace("rename", no_rename, monkeypatch)
     command("repair", tmp_path)
     assert surefoot.load(tmp_path)["w"][0] == 8
 

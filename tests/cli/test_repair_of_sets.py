@@ -14,10 +14,10 @@ pytestmark = pytest.mark.portable
 # Each argument is `folder:value`. The last save is cut off, or with `wait` stands still.
 SAVES = """
     import os, pathlib, sys, numpy as np, safetensors.numpy
-    from surefoot.protection import sets
+    from support.toy_library import saving_a_checkpoint
     *saves, ending = sys.argv[1:]
     for number, (folder, value) in enumerate(each.split(":") for each in saves):
-        with sets.writing(folder, "test", needs=["model.safetensors"]):
+        with saving_a_checkpoint(folder, needs=["model.safetensors"]):
             os.makedirs(folder, exist_ok=True)
             pathlib.Path(folder, "config.json").write_text('{"model_type": "%s"}' % value)
             if number == len(saves) - 1 and ending != "finish":

@@ -6,12 +6,12 @@ import errno
 import pytest
 from support.bucket_servers import BUCKET
 from support.clock import Clock
+from support.places import write_file
 from support.proxy import Reply
 from support.runs import assert_state_at, litter, resumed_step, state_at, steps_in, train
+from support.thresholds import set_thresholds
 
 import surefoot
-from surefoot.storage import open_store, write_bytes
-from surefoot.storage.bucket import client
 
 pytestmark = pytest.mark.usefixtures("no_pauses")
 
@@ -43,7 +43,7 @@ def assert_all_refuse(url, number, words):
         assert len(str(caught.value)) < 600
         assert caught.value.__cause__.errno == number
     with pytest.raises(OSError) as caught:
-        write_bytes(open_store(url), "f", b"x")
+        write_file(url, "f", b"x")
     assert caught.value.errno == number
 
 
@@ -171,7 +171,7 @@ def test_a_service_that_acknowledges_and_discards_fails_the_save(s3):
 
 @pytest.mark.parametrize("fault", ["refuse", "lose_reply"])
 def test_an_outage_from_any_request_on_loses_nothing_acknowledged(s3, fault, monkeypatch):
-    monkeypatch.setattr(client, "RETRIES", 0)
+    set_thresholds(monkeypatch, bucket_retries=0)
     outcomes = set()
     for healthy in range(1, 100):
         url = f"{s3.url}/{healthy}"

@@ -6,6 +6,7 @@ import pytest
 from support.bucket_servers import BUCKET
 from support.mirrored import COUNTER, PRUNER, Machine, Machines
 from support.mounts import mounted
+from support.places import names_at
 from support.runs import (
     assert_state_at,
     data_of,
@@ -18,7 +19,6 @@ from support.runs import (
 )
 
 import surefoot
-from surefoot.storage import open_store
 
 pytestmark = pytest.mark.patient
 
@@ -75,7 +75,7 @@ def test_a_bucket_that_does_not_exist_is_refused_at_once(s3, tmp_path):
 def test_an_unchanged_script_goes_on_from_the_bucket_on_any_machine(bucket, tmp_path):
     machines = Machines(tmp_path, bucket.url)
     assert [machines.says(name, PRUNER + COUNTER) for name in "aba"] == ["1\n1", "2\n2", "3\n3"]
-    names = [name for name in open_store(bucket.url).list() if not name.startswith(".")]
+    names = [name for name in names_at(bucket.url) if not name.startswith(".")]
     assert sorted(names) == ["last.pkl", "step-2.pkl", "step-3.pkl", "train.log"]
 
 
@@ -85,4 +85,4 @@ def test_of_what_is_aside_only_a_spared_set_reaches_the_next_machine(bucket, tmp
     second = Machine(tmp_path / "b", bucket.url)
     assert (second.out / spared).exists() and not (second.out / kept).exists()
     second.write({spared: None, "step-8/model.pkl": 9}).end()
-    assert not open_store(bucket.url).list(".surefoot-aside/spared/step-8")
+    assert not names_at(bucket.url, ".surefoot-aside/spared/step-8")

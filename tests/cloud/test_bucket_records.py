@@ -4,7 +4,6 @@ import pytest
 from support.buckets import copy_tree
 
 import surefoot
-from surefoot.storage import open_store
 
 RECORDS = [b"%03d" % number * 50 for number in range(100)]
 
@@ -45,11 +44,6 @@ def test_a_write_that_fails_leaves_the_old_file(s3):
     with pytest.raises(surefoot.SaveError, match=r"503.*busy or down"):
         write(path, [b"new"])
     assert list(surefoot.read_records(path)) == RECORDS
-
-
-def test_a_list_of_urls_shares_one_client():
-    stores = [open_store(f"s3://b/{name}") for name in "ab"]
-    assert stores[0]._client is stores[1]._client
 
 
 def test_tensorflows_files_read_from_a_bucket(s3, corpus):

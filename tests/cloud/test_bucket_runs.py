@@ -13,6 +13,8 @@ import pytest
 from support.bucket_servers import BUCKET, aws_client
 from support.buckets import copy_tree
 from support.clock import Clock, set_waits
+from support.forgeries import state_file_naming
+from support.places import delete_file, named_as_latest, read_file, write_file
 from support.runs import (
     assert_state_at,
     litter,
@@ -23,15 +25,12 @@ from support.runs import (
     train,
     warnings_in,
 )
-from support.store_conformance import content
 
 import surefoot
-from surefoot.codec import state_file
-from surefoot.storage import open_store, write_bytes
 
 
 def named_by_state_file(url):
-    return f"{url}/{state_file.parse(content(open_store(url), 'checkpoint')).latest}"
+    return f"{url}/{named_as_latest(url)}"
 
 
 def test_save_prune_resume_and_load(bucket, caplog):
@@ -112,10 +111,9 @@ def test_a_large_checkpoint_is_read_on_many_connections(s3):
 
 def test_damage_falls_back(s3, caplog):
     saved = train(s3.url, [1, 2, 3])
-    store = open_store(s3.url)
     flipped, lost = (f"{c.path.rpartition('/')[2]}.data-00000-of-00001" for c in saved[1:])
-    store.delete(lost)
-    write_bytes(store, flipped, content(store, flipped)[:-1] + b"\xff")
+    delete_file(s3.url, lost)
+    write_file(s3.url, flipped, read_file(s3.url, flipped)[:-1] + b"\xff")
     assert resumed_step(s3.url) == 1
     assert [("is missing" in w, "checksum" in w) for w in warnings_in(caplog)] == [(1, 0), (0, 1)]
 
@@ -123,13 +121,12 @@ def test_damage_falls_back(s3, caplog):
 def test_a_run_copied_to_a_bucket_and_back_resumes_and_strangers_survive(bucket, tmp_path):
     train(tmp_path / "first", [1, 2], keep=2)
     copy_tree(tmp_path / "first", bucket.url)
-    store = open_store(bucket.url)
     strangers = ["tmp/part.data-00000-of-00001", "notes.txt"]
     for name in strangers:
-        write_bytes(store, name, b"mine")
+        write_file(bucket.url, name, b"mine")
     train(bucket.url, [3], keep=2)
     assert steps_in(bucket.url) == [2, 3]
-    assert [content(store, name) for name in strangers] == [b"mine", b"mine"]
+    assert [read_file(bucket.url, name) for name in strangers] == [b"mine", b"mine"]
     copy_tree(bucket.url, tmp_path / "back")
     assert resumed_step(tmp_path / "back") == 3
 
@@ -149,11 +146,10 @@ def test_a_state_file_leads_only_to_folders_below(s3, tmp_path):
     (local,) = train(tmp_path, [1])
     (below,) = train(f"{s3.url}/sub", [2])
     name = below.path.rpartition("/")[2]
-    store = open_store(s3.url)
     for path in (local.path, f"../run/sub/{name}", below.path):
-        write_bytes(store, "checkpoint", state_file.render([path]))
+        write_file(s3.url, "checkpoint", state_file_naming(path))
         assert surefoot.checkpoints(s3.url) == []
-    write_bytes(store, "checkpoint", state_file.render([f"./sub/{name}"]))
+    write_file(s3.url, "checkpoint", state_file_naming(f"./sub/{name}"))
     assert surefoot.checkpoints(s3.url) == [below]
     s3.proxy.refuse("HEAD")
     with pytest.raises(surefoot.PathError, match="503"):
@@ -254,12 +250,11 @@ def test_a_save_that_is_pending_at_exit_finishes_or_the_exit_fails(s3, works):
     code = """
         import atexit, sys, threading, surefoot
         from support.runs import state_at
-        from surefoot.run import committer
-        def after_the_script_ends(*arguments, save=committer.Committer.save):
+        from support import failpoints
+        def after_the_script_ends(*arguments):
             if threading.current_thread() is not threading.main_thread():
                 threading.main_thread().join()
-            return save(*arguments)
-        committer.Committer.save = after_the_script_ends
+        failpoints.before("save", after_the_script_ends)
         run = surefoot.Run(sys.argv[1])
         run.save(1, state_at(1, 2_200_000))
         atexit.register(run.save, 2, state_at(2, 2_200_000))

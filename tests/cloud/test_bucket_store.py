@@ -163,3 +163,8 @@ def test_a_pickled_store_holds_no_credentials(s3):
     data = pickle.dumps(store)
     assert SECRET.encode() not in data
     assert content(pickle.loads(data), "f") == b"x"
+
+
+def test_a_list_of_urls_shares_one_client():
+    stores = [open_store(f"s3://b/{name}") for name in "ab"]
+    assert stores[0]._client is stores[1]._client

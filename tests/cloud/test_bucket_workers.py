@@ -3,11 +3,11 @@
 import re
 
 import numpy as np
+from support.places import names_at
 from support.runs import steps_in, warnings_in
 from support.workers import Cut, in_processes, on_threads
 
 import surefoot
-from surefoot.storage import open_store
 
 
 def state_at(step, rank, size):
@@ -29,7 +29,7 @@ def train(url, steps, size=2):
 
 
 def files_in(url):
-    return sum(name.startswith("ckpt.") for name in open_store(url).list())
+    return sum(name.startswith("ckpt.") for name in names_at(url))
 
 
 def test_two_save_and_prune_and_three_resume(bucket, caplog):
@@ -52,17 +52,17 @@ def test_one_worker_s_outage_fails_all_alike_and_lost_replies_cost_nothing(s3, n
 
 def test_a_process_killed_in_mid_save(s3, tmp_path):
     code = """
-        import os, sys
+        import sys
         import surefoot
         from cloud.test_bucket_workers import state_at
         from support.workers import join_through_files
-        from surefoot.formats import native
+        from support import failpoints
 
         rank = join_through_files()
         with surefoot.Run(sys.argv[4], distributed=True) as run:
             run.save(1, state_at(1, rank, 2)).result()
             if rank:
-                native.crc32c = lambda *_: os._exit(9)
+                failpoints.die_at("checksum a tensor")
             run.save(2, state_at(2, rank, 2))
     """
     (status, output), (killed, _) = in_processes(2, code, tmp_path / "group", s3.url)

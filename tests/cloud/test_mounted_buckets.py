@@ -14,7 +14,7 @@ def test_keras_saves_where_files_can_only_be_written_in_order(tmp_path):
         import errno, os, sys
         import keras, numpy as np, surefoot
         from support.runs import litter, steps_in
-        from surefoot.storage import direct
+        from support import failpoints
 
         def model():
             return keras.Sequential([keras.Input([2100]), keras.layers.Dense(2100)])
@@ -25,7 +25,7 @@ def test_keras_saves_where_files_can_only_be_written_in_order(tmp_path):
         first, second, reserving = model(), model(), []
         for name in ("rename", "replace", "link", "symlink", "lseek", "pwrite", "ftruncate"):
             setattr(os, name, refuse)
-        direct._reserve = lambda *arguments: reserving.append(arguments)  # as if unsupported
+        failpoints.replace("reserve space", lambda *given: reserving.append(given))  # unsupported
 
         with surefoot.Run(sys.argv[1], keep=1) as run:
             for step in (1, 2):

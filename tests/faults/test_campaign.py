@@ -71,10 +71,7 @@ def test_a_save_that_is_acknowledged_unfinished_does_show(tmp_path, fault, count
 
 
 def test_the_damage_does_show_without_checksums(tmp_path):
-    before = (
-        "from unittest.mock import ANY, Mock; from surefoot.formats import ranges as reader\n"
-        "reader.crc = Mock(wraps=reader.crc, mask=lambda _: ANY)"
-    )
+    before = "from support import sabotage; sabotage.accept_any_checksum()"
     status, outcomes = campaign(tmp_path, before, damage=48)
     assert status == 1 and "WRONG VALUES" in outcomes
 
@@ -93,10 +90,7 @@ def test_no_run_dies_of_an_outage_or_with_its_machine(tmp_path, fault, count):
 
 
 def test_a_mirror_that_is_ignored_does_show(tmp_path):
-    before = (
-        "from surefoot.run.mirror.committers import MirroredSaver, Saver\n"
-        "MirroredSaver._resume = Saver._resume"
-    )
+    before = "from support import sabotage; sabotage.resume_without_the_mirror()"
     status, outcomes = campaign(tmp_path, before, lost_machines=3)
     assert status == 1 and "STARTED OVER" in outcomes
 

@@ -1,16 +1,14 @@
 """Inputs whose checksums are right, and that once crashed a reader or took its memory."""
 
 import gzip
-import struct
 import tracemalloc
 
 import numpy as np
 import pytest
-from support.runs import index_of
+from support.forgeries import forged
+from support.records import header
 
 import surefoot
-from surefoot.codec import bundle, manifest, table
-from surefoot.codec.crc import masked_crc
 
 pytestmark = pytest.mark.portable
 
@@ -23,17 +21,6 @@ def little_memory():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 32 << 20
-
-
-def forged(folder, state, tree, change=lambda contents: None):
-    """A checkpoint of `state`, with another tree and perhaps other entries in its index."""
-    with surefoot.Run(folder) as run:
-        checkpoint = run.save(1, state).result()
-    reader = checkpoint._reference.open()
-    change(reader.contents)
-    blocks = manifest.blocks(reader.manifest, tree)
-    index_of(checkpoint).write_bytes(table.build(bundle.index_items(reader.contents), blocks))
-    return checkpoint
 
 
 @pytest.mark.parametrize(
@@ -75,8 +62,7 @@ def test_a_width_of_zero_does_not_mean_that_of_the_longest(tmp_path):
 
 
 def test_a_small_compressed_file_cannot_claim_a_large_record(tmp_path):
-    length = struct.pack("<Q", 200 << 20)
-    (tmp_path / "a").write_bytes(gzip.compress(length + struct.pack("<I", masked_crc(length))))
+    (tmp_path / "a").write_bytes(gzip.compress(header(200 << 20)))
     with pytest.raises(surefoot.DamagedError, match="ends inside the record"):
         list(surefoot.read_records(tmp_path / "a"))
 

@@ -27,13 +27,12 @@ def test_a_new_machine_receives_exactly_one_instant(tmp_path, place):
 
 def test_files_of_two_instants_do_show(tmp_path):
     before = (
-        "from surefoot.protection.mirror import restore as module\n"
-        "restore = module.restore\n"
-        "def mixing(folder, mirror):\n"
+        "from support import failpoints\n"
+        "def mixing(restore, folder, mirror):\n"
         "    restore(folder, mirror)\n"
         "    folder.store.make_folders('')\n"
         "    __import__('os').symlink('step-0', folder.store.locate(str(mirror.run)))\n"
-        "module.restore = mixing"
+        "failpoints.intercept('restore a mirrored folder', mixing)"
     )
     status, said = trial(tmp_path, "ranks", "--machines=1", "--to=folder", before=before)
     assert status == 1 and "MIXED" in said

@@ -12,11 +12,11 @@ import safetensors.torch
 import torch
 from support import libraries
 from support.clock import set_waits
+from support.compatibility import zip_exactly
 from support.libraries import assert_cuts_are_caught, checked, made_by, problem
 from support.runs import steps_in, train
 
 import surefoot
-from surefoot.runtime.compatibility import zip_exactly
 from surefoot.storage import local
 
 TRAINER_RUNS = [libraries.trainer_run, libraries.peft_run, libraries.model_only_run]

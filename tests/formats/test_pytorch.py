@@ -13,12 +13,12 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from support.compatibility import zip_exactly
 
 import surefoot
 from surefoot.catalog.lookup import resolve
 from surefoot.codec import blocks
 from surefoot.codec.trees import StandIn
-from surefoot.runtime.compatibility import zip_exactly
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

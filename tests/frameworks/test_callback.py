@@ -13,11 +13,11 @@ import pytest
 import tensorflow as tf
 from frameworks import fitting
 from frameworks.fitting import X, Y, fit
+from support import failpoints
 from support.clock import Clock
 from support.runs import warnings_in
 
 import surefoot
-from surefoot.state.frameworks.keras import adapted_state
 
 pytestmark = pytest.mark.portable
 
@@ -298,7 +298,7 @@ def test_a_layer_that_was_never_adapted_takes_what_was_saved(tmp_path, monkeypat
     with surefoot.Run(tmp_path) as run:
         saved = run.save(1, adapted).result()
         with monkeypatch.context() as patch:
-            patch.setattr(adapted_state, "is_adapted", lambda _: False)
+            failpoints.replace("find adapted layers", lambda _: False, patch)
             as_first_released = run.save(2, adapted).result()
     as_first_released.load(adapted)
     for layer, back, each in zip(adapted, saved.load(layers()), data):

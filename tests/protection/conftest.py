@@ -5,8 +5,7 @@ from support.fixtures import disk, drive, mount, no_pauses, small_disk  # noqa: 
 @pytest.fixture
 def said(caplog):
     """What protection has said during this test."""
-    from surefoot.protection.session import session
+    from support import background
 
-    session.report.said.clear()
-    session.report.forget()
+    background.forget_what_was_said()
     return lambda: "\n".join(r.getMessage() for r in caplog.records if r.name == "surefoot")

@@ -38,8 +38,8 @@ FORKS_IN_AN_IMPORT = """
             if not (pid := os.fork()):
                 signal.alarm(60)
                 use(f"child{number}")
-                from surefoot.protection.session import session
-                os._exit(session.report._saves != {"open": 1})
+                from support import background
+                os._exit(background.saves_counted() != {"open": 1})
             statuses.append(os.waitpid(pid, 0)[1])
         go_on.release()
     print(len(statuses) > 2, *set(statuses))

@@ -18,8 +18,7 @@ import os, pathlib, resource, signal, sys, warnings
 import accelerate, pytest, surefoot, torch
 import torch.distributed as dist, torch.distributed.checkpoint as dcp
 from support import runs
-from surefoot.protection.hooks import listing
-from surefoot.storage import processes
+from support import background, failpoints
 
 surefoot.protect()
 warnings.simplefilter("ignore")
@@ -67,7 +66,7 @@ class Job:
 @pytest.fixture(scope="module")
 def launch():
     modules = ("pytest", "accelerate", "torch.distributed.checkpoint", "lightning")
-    modules += ("support.runs", "surefoot.catalog.scan", "surefoot.protection.sets.verify")
+    modules += ("support.runs", "support.warm")
     with having_imported(*modules, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo") as launch:
         yield launch
 
@@ -132,7 +131,7 @@ def test_a_save_that_is_killed_just_before_its_seal_counts(run, numbered):
         dies(train)
         assert (job := Job({numbered}, hooked=True)).load() == 2
         job.save(3)
-        with listing.Unfiltered():
+        with background.listing_as_others_do():
             assert [path.name for path in pathlib.Path("out").rglob(".*")] == [".surefoot-seal"]
     """)
 
@@ -150,7 +149,7 @@ def test_a_reader_on_another_host_does_no_harm_to_a_writer_that_is_suspended(run
             job.save(2)
             os._exit(0)
         os.waitpid(writer, os.WUNTRACED)
-        processes.host = lambda: "evaluator"
+        failpoints.replace("host name", lambda: "evaluator")
         set_waits(ABANDONED=0)
         try:
             assert Job(False).load() == 1
@@ -307,7 +306,7 @@ def test_two_hosts_that_save_over_one_folder_leave_the_shards_of_one_step(run, t
         run(
             f"""
             dist.init_process_group("gloo")
-            processes.host = lambda: f"host {{rank}}"
+            failpoints.replace("host name", lambda: f"host {{rank}}")
             for step in (1, 2, 3):
                 state = {{f"w{{rank}}": torch.full([400_000], step)}}
                 dcp.save(state, checkpoint_id={paths}[rank])

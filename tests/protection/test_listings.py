@@ -57,9 +57,9 @@ def test_a_seal_does_not_keep_a_folder_that_was_emptied_by_a_pattern(out):
 def test_an_unfinished_folder_is_listed_once_any_process_has_finished_it(tmp_path):
     code = """
         import os
-        from surefoot.protection.hooks import listing
+        from support import background
         os.makedirs("out/step-1/.surefoot-0123abcd")  # a killed save's stage
-        listing.unfinished["step-1"] = {os.path.realpath("out/step-1")}
+        background.remember_as_unfinished("out/step-1")
         seen = [os.listdir("out")]
         for name in (".surefoot-unsealed", "model.dat"):
             open(f"out/step-1/{name}", "w").close()
@@ -89,12 +89,12 @@ def test_a_folder_that_looks_empty_can_be_renamed_onto_and_no_other(out):
 def test_a_sealed_file_that_the_script_replaces_in_any_way_is_no_damage(tmp_path):
     code = """
         import os, pathlib, shutil
-        from surefoot.protection import sets
+        from support.toy_library import saving_a_checkpoint, sealed_in
 
         def write(path, last):
             pathlib.Path(path).write_bytes(b"1" * 500 + last)
 
-        with sets.writing("out", None):
+        with saving_a_checkpoint("out", None):
             for name in "abcd":
                 write(f"out/{name}.bin", b"1")
         for name, move in (("a", os.replace), ("b", shutil.move)):
@@ -102,7 +102,7 @@ def test_a_sealed_file_that_the_script_replaces_in_any_way_is_no_damage(tmp_path
             move("new", f"out/{name}.bin")
         os.remove("out/c.bin")
         write("out/c.bin", b"2")
-        print(*sets.sealed_names(sets.require("out")))
+        print(*sealed_in("out"))
     """
     assert said(protected(code, tmp_path)) == "d.bin"
 
@@ -112,7 +112,7 @@ def test_a_listing_finishes_a_save_that_was_killed_between_its_renames(tmp_path,
     """A script that found the folder empty would start over."""
     saver = """
         import os, pathlib, sys
-        from surefoot.protection import sets
+        from support.toy_library import save_pretrained
 
         def save(text):
             def write(to):
@@ -120,7 +120,7 @@ def test_a_listing_finishes_a_save_that_was_killed_between_its_renames(tmp_path,
                 for name in "ab":
                     pathlib.Path(to, name).write_text(text)
 
-            sets.save_staged("out", None, write, files=["?"], needs=["a"])
+            save_pretrained("out", write, files=["?"], needs=["a"])
 
         save("old")
         is_arrival = lambda event, args: event == "os.rename" and args[1][-2:] in ("/a", "\\\\a")

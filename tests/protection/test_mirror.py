@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.forgeries import rename_in_the_mirrors_record
 from support.mirrored import COUNTER, PRUNER, Machines
 from support.protected import RUN, as_script, run, wait_until
 
@@ -122,9 +123,9 @@ def test_a_script_that_resumes_by_a_link_to_its_newest_folder_keeps_its_run(mach
 def test_sets_travel_whole_with_their_seals(machines, tmp_path):
     code = """
         import glob, os, shutil
-        from surefoot.protection import sets
+        from support.toy_library import saving_a_checkpoint
         step = max([int(path.split("-")[-1]) for path in glob.glob("out/checkpoint-*")] + [0]) + 1
-        with sets.writing(f"out/checkpoint-{step}", "test") as opened:
+        with saving_a_checkpoint(f"out/checkpoint-{step}"):
             for name in ("a.bin", "b.json"):
                 with open(f"out/checkpoint-{step}/{name}", "w") as file:
                     file.write(str(step))
@@ -190,12 +191,8 @@ input()
 
 
 def test_a_record_cannot_name_a_file_outside_the_folder(machines, tmp_path):
-    from surefoot.protection.mirror import records
-
     machines.says("a", COUNTER)
-    newest = max((machines.mirror / records.RECORDS).glob("*.json"))
-    record = records.decode_record(newest.read_bytes())
-    newest.write_bytes(records.encode(record._replace(files={"../x": record.files["last.pkl"]})))
+    newest = rename_in_the_mirrors_record(machines.mirror, "last.pkl", "../x")
     done = machines.run("b", COUNTER)
     assert done.returncode and "outside the folder" in done.stderr
     assert json.loads(newest.read_text())["version"] == 2 and not (tmp_path / "b/x").exists()

@@ -7,10 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
+from support.forgeries import rescue_folder_of
 from support.mounts import mounted
 from support.scripts import protected, said
-
-from surefoot.storage import rescue
 
 SAVES = """
     import sys, numpy as np, safetensors.numpy
@@ -82,13 +81,13 @@ def test_ever_new_names_do_not_fill_the_local_disk(tmp_path, small_disk, monkeyp
 def test_a_save_that_an_earlier_release_rescued_is_named_and_never_lost(tmp_path):
     code = """
         import os
-        from surefoot.protection import rescue
+        from support import background
         path = os.path.abspath("out/last.pkl")
-        rescue.take_back(os.path.dirname(path))
-        print(rescue.put_aside(path, lambda to: open(to, "w").close(), None) is not None)
+        background.take_back_rescued(os.path.dirname(path))
+        print(background.rescue_a_save(path, lambda to: open(to, "w").close()) is not None)
     """
     (folder := tmp_path / "out").mkdir()
-    kept = Path(rescue.make(str(folder)), "script-abcdef01")
+    kept = rescue_folder_of(folder) / "script-abcdef01"
     shutil.copytree(Path(__file__).parents[1] / "fixtures/rescued-1/script", kept)
     done = protected(code, tmp_path)
     assert said(done) == "True" and "To go on from it, copy" in done.stderr
@@ -100,15 +99,15 @@ def test_a_save_that_an_earlier_release_rescued_is_named_and_never_lost(tmp_path
 def test_a_rescued_set_never_deletes_a_file_that_its_save_would_only_have_updated(tmp_path):
     code = """
         import os, pathlib
-        from surefoot.protection import rescue
+        from support import background
 
         def write(to):  # as PEFT does where it finds no model card
             os.makedirs(to)
             pathlib.Path(to, "adapter.dat").write_text("2")
             pathlib.Path(to, "README.md").write_text("a template")
 
-        rescue.note_use(path := os.path.abspath("out"))
-        print(rescue.put_aside(path, write, ["adapter.dat"]))
+        background.note_as_used(path := os.path.abspath("out"))
+        print(background.rescue_a_save(path, write, ["adapter.dat"]))
     """
     (folder := tmp_path / "out").mkdir()
     (folder / "adapter.dat").write_text("1")

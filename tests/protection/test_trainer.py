@@ -11,9 +11,9 @@ import pytest
 from support import forking, mounts, protected
 from support.commands import command  # noqa: F401
 from support.runs import flip
+from support.toy_library import whole_among
 
 import surefoot
-from surefoot.protection import sets
 
 EXAMPLE = Path(__file__).parents[2] / "examples/trainer.py"
 PROGRAM = Path(forking.__file__).with_name("trainers.py")
@@ -136,11 +136,11 @@ def test_a_flipped_byte_is_passed_over_and_saved_over(run, out, unbroken, comman
     assert "2 verified" in command("verify", out).out
 
 
-def test_a_damaged_one_that_is_named_is_an_error_until_it_is_accepted(run, out, unbroken):
+def test_a_damaged_one_that_is_named_is_an_error_until_it_is_accepted(run, out, unbroken, command):  # noqa: F811
     damage(out / "checkpoint-8")
     with pytest.raises(AssertionError, match=r"DamagedError.*verifies is 'out/checkpoint-6'"):
         run("train(resume='out/checkpoint-8')")
-    sets.accept(str(out / "checkpoint-8"))
+    command("repair", "--accept", out / "checkpoint-8")
     run("train(resume='out/checkpoint-8')")
 
 
@@ -501,7 +501,7 @@ def test_a_full_disk_costs_neither_the_newest_checkpoint_nor_one_that_must_be_ke
 ):
     with pytest.raises(AssertionError, match=r"SaveError.*full"):
         run(f"os.environ['SUREFOOT_RESCUE'] = 'rescue'; train({options})")
-    assert len(sets.whole([room_for_two / f"checkpoint-{step}" for step in (2, 4)])) == 2
+    assert len(whole_among([room_for_two / f"checkpoint-{step}" for step in (2, 4)])) == 2
 
 
 def test_two_ranks_make_room_and_spare_the_last_finite_checkpoint(on_both, room_for_two, tmp_path):

@@ -4,12 +4,12 @@ import sys
 import zlib
 
 import pytest
-from support.records import COMPRESS, framed, header, numbered, read, write
+from support import failpoints
+from support.records import COMPRESS, framed, header, losses_in, numbered, read, write
 from support.runs import flip, python, warnings_in
+from support.thresholds import set_thresholds
 
 import surefoot
-from surefoot.records import files, scanner, streams
-from surefoot.storage.local import LocalStore
 
 pytestmark = pytest.mark.portable
 each_compression = pytest.mark.parametrize("compression", COMPRESS)
@@ -84,17 +84,17 @@ def test_records_lost_in_one_long_gap_count_against_the_limit(tmp_path):
 def test_a_fault_in_one_read_loses_nothing(tmp_path, monkeypatch, compression):
     records = numbered(300)
     path = write(tmp_path / "f", records, compression=compression)
-    monkeypatch.setattr(streams, "BLOCK", 256)
-    real, calls = LocalStore.read_into, []
+    set_thresholds(monkeypatch, record_block_bytes=256)
+    calls = []
 
-    def read_into(self, name, offset, buffer):
-        count = real(self, name, offset, buffer)
+    def read_into(real, name, offset, buffer):
+        count = real(name, offset, buffer)
         calls.append(offset)
         if len(calls) == faulty:
             buffer[0] ^= 1
         return count
 
-    monkeypatch.setattr(LocalStore, "read_into", read_into)
+    failpoints.intercept("store: read", read_into, monkeypatch)
     for faulty in (1, 2, 4):
         calls.clear()
         assert read(path) == records
@@ -110,9 +110,7 @@ def test_a_shard_cut_at_a_record_boundary_has_the_wrong_count(tmp_path, compress
         for paths in (path, tmp_path, tmp_path / "f*"):
             with pytest.raises(surefoot.DamagedError, match="written with 10 records"):
                 read(paths)
-        (file,) = files.find_files(path)
-        gaps = [item for item in scanner.scan(file) if isinstance(item, scanner.Gap)]
-        assert [(gap.record, gap.lost) for gap in gaps] == [(kept, 10 - kept)]
+        assert losses_in(path) == [(kept, 10 - kept)]
     path.write_bytes(framed([b"by another program"]))
     assert read(path) == [b"by another program"]
     assert read(write(path, records[:3])) == records[:3]
@@ -179,7 +177,7 @@ def test_huge_lengths_and_bombs_are_refused_under_a_memory_cap(tmp_path):
 
 @pytest.mark.parametrize("change", ["delete", "cut", "grow", "replace"])
 def test_a_file_that_changes_meanwhile_is_an_error(tmp_path, monkeypatch, change):
-    monkeypatch.setattr(streams, "BLOCK", 256)
+    set_thresholds(monkeypatch, record_block_bytes=256)
     path = write(tmp_path / "f", numbered(100))
     os.utime(path, (1e9, 1e9))
     reader, data = surefoot.read_records(path), path.read_bytes()
@@ -209,12 +207,9 @@ def test_a_kill_between_a_surplus_shard_and_its_count_draws_no_warning(tmp_path,
                 writer.write(b"x")
 
     code = """
-        import os, sys, surefoot
-        from surefoot.storage.local import LocalStore
-        delete = LocalStore.delete
-        def or_die(store, name, **options):
-            os._exit(9) if name.startswith(".set-00002.1-") else delete(store, name, **options)
-        LocalStore.delete = or_die
+        import sys, surefoot
+        from support import failpoints
+        failpoints.die_at("store: delete", lambda name: name.startswith(".set-00002.1-"))
         with surefoot.RecordWriter(sys.argv[1], shard_records=1) as writer:
             writer.write(b"y"), writer.write(b"y")
     """

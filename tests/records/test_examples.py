@@ -2,14 +2,12 @@ import random
 
 import numpy as np
 import pytest
+from support.examples import entry, field, ints, plain
 from support.records import framed, write
 from support.runs import flip
+from support.thresholds import set_thresholds
 
 import surefoot
-from surefoot.codec import example, example_batch
-from surefoot.codec.wire import MalformedError, varint
-from surefoot.records import examples
-from surefoot.runtime.compatibility import zip_exactly
 
 pytestmark = pytest.mark.portable
 
@@ -17,37 +15,7 @@ pytestmark = pytest.mark.portable
 @pytest.fixture(params=[20, 2500, 1 << 20])
 def piece(request, monkeypatch):
     """Batches are parsed in pieces of this many bytes."""
-    monkeypatch.setattr(examples, "_PIECE", request.param)
-
-
-def field(number, *parts):
-    data = b"".join(parts)
-    return bytes([number << 3 | 2]) + varint(len(data)) + data
-
-
-def entry(key, *value):
-    return field(1, field(1, key), field(2, *value))
-
-
-def ints(*values):
-    return field(3, field(1, bytes(values)))
-
-
-def plain(value):
-    """Comparable, types included."""
-    if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [plain(item) for item in value]
-    if isinstance(value, np.ndarray):
-        return str(value.dtype), value.tolist() if value.dtype == object else value.tobytes()
-    return value
-
-
-def test_the_wire_form_is_tensorflows():
-    assert example.encode({"k": [1, -1]}) == bytes.fromhex(
-        "0a16 0a14 0a016b 120f 1a0d 0a0b 01 ffffffffffffffffff01"
-    )
+    set_thresholds(monkeypatch, example_piece=request.param)
 
 
 @pytest.mark.parametrize("count", [3, 40])  # Parsed one by one, and in step.
@@ -111,7 +79,7 @@ def test_reading_goes_on_after_the_batch_with_a_misfit(tmp_path, piece):
 
 
 def test_damage_inside_a_batch_leaves_the_position_before_it(tmp_path, piece):
-    records = [example.encode({"n": n}) for n in range(10)]
+    records = [field(1, entry(b"n", ints(n))) for n in range(10)]
     path = write(tmp_path / "f", records)
     flip(path, len(framed(records[:6])))
     reader = surefoot.read_examples(path, {"n": int}, batch_size=4)
@@ -150,22 +118,6 @@ def test_whole_numbers_of_every_width(tmp_path, bits):
     assert plain(batch["n"]) == plain(rows)
 
 
-@pytest.mark.parametrize("piece_bytes", [1, 7, 64, 1 << 16])
-def test_numbers_and_records_may_straddle_the_pieces_decoded(monkeypatch, piece_bytes):
-    monkeypatch.setattr(example_batch, "_PIECE", piece_bytes)
-    chance = random.Random(0)
-    edges = [0, -1, -(2**63), 2**63 - 1] + [2**n - k for n in (7, 14, 21, 28) for k in (0, 1)] * 3
-    rows = [[], *(chance.choices(edges, k=chance.randrange(6)) for _ in range(60)), []]
-    records = [example.encode({"n": np.array(row, np.int64)}) for row in rows]
-    padded = field(1, entry(b"n", ints(0x81, 0x80, 0, 0x82, 0x80, 0x80, 0x80, 0)))
-    column = example_batch.columns([*records, padded], None)["n"]
-    assert column.counts.tolist() == [*map(len, rows), 2]
-    assert column.values.tolist() == [n for row in rows for n in row] + [1, 2]
-    for malformed in (ints(1, 0x80), ints(*[0x80] * 20, 1)):
-        with pytest.raises(example_batch.Irregular):
-            example_batch.columns([field(1, entry(b"n", malformed)), padded], None)
-
-
 def test_records_of_differing_layout_in_one_batch(tmp_path):
     chance, rows = random.Random(0), []
     for n in range(40):
@@ -178,40 +130,14 @@ def test_records_of_differing_layout_in_one_batch(tmp_path):
         rows.append(dict(chance.sample(list(row.items()), chance.randint(1, 4))))
     path = write(tmp_path / "f", rows)
     (batch,) = surefoot.read_examples(path, batch_size=40)
+    dtypes = {"i": np.int64, "f": np.float32, "g": np.float32, "b": object}
     assert plain(batch) == {
-        name: [plain(example.flat(row[name])) if name in row else None for row in rows]
+        name: [
+            plain(np.array(row[name], dtypes[name]).reshape(-1)) if name in row else None
+            for row in rows
+        ]
         for name in "ifgb"
     }
-
-
-@pytest.mark.parametrize(
-    "keys", [("a", "b"), ("b", "a"), ("a", "c"), ("a", "bb"), ("a",), ("a", "b", "c", "")]
-)
-@pytest.mark.parametrize("usual", [("a", "b"), ("", "b")])
-def test_one_record_with_other_keys_keeps_its_own_values(usual, keys):
-    rows = [
-        {key: 10 * n + place for place, key in enumerate(keys if n == 1 else usual)}
-        for n in range(3)
-    ]
-    found = [{}, {}, {}]
-    for name, column in example_batch.columns(list(map(example.encode, rows)), None).items():
-        for row, value in zip_exactly(column.rows, column.values):
-            found[row][name] = value
-    assert found == rows
-
-
-def test_a_key_that_every_record_repeats_is_left_to_protobuf():
-    with pytest.raises(example_batch.Irregular):
-        example_batch.columns([field(1, entry(b"n", ints(1)), entry(b"n", ints(2)))] * 3, None)
-
-
-@pytest.mark.parametrize("last", [[0], [2**56 - 1], [2**56], [-1], [1, 2], []])
-def test_labels_of_every_width(last):
-    rows = [*([2**bits - less] for bits in range(56) for less in (0, 1)), last]
-    records = [example.encode({"n": np.array(row, np.int64)}) for row in rows]
-    column = example_batch.columns(records, None)["n"]
-    assert column.counts.tolist() == list(map(len, rows))
-    assert column.values.tolist() == [n for row in rows for n in row]
 
 
 def test_feature_lists(tmp_path):
@@ -224,32 +150,6 @@ def test_feature_lists(tmp_path):
     assert [step.tolist() for step in row["id[]"]] == [[5], []]
     with pytest.raises(surefoot.MismatchError, match="0 values in step 1, not 1"):
         next(surefoot.read_examples(path, {"id[]": (int, None)}))
-
-
-@pytest.mark.filterwarnings("ignore:Unexpected end-group tag")
-def test_parsing_in_step_agrees_with_protobuf_on_mangled_records():
-    chance, agreed = random.Random(0), 0
-    good = example.encode(
-        {"a": [1, 300, -1], "b": [0.5, 2], "c": b"xy", "d": [b"p", b""], "e": [200, 5]}
-    )
-    for _ in range(1000):
-        odd, place = bytearray(good), chance.randrange(len(good))
-        odd[place] = chance.choice([0, 10, 18, 26, 128, odd[place] ^ 1, chance.randrange(256)])
-        records = chance.sample([good, bytes(odd), good], 3)
-        try:
-            columns = example_batch.columns(records, None)
-        except example_batch.Irregular:
-            continue
-        rows = [{}, {}, {}]
-        for name, column in columns.items():
-            pieces = np.split(column.values, column.counts.cumsum()[:-1])
-            for row, values in zip_exactly(column.rows, pieces):
-                rows[row][name] = values
-        assert plain(rows) == plain([example.decode(record) for record in records])
-        agreed += 1
-    assert agreed > 200
-    with pytest.raises(MalformedError):
-        example.decode(good[:-1])
 
 
 def test_what_cannot_be_written_or_specified_is_refused(tmp_path):

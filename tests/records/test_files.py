@@ -6,13 +6,13 @@ import shutil
 
 import psutil
 import pytest
+from support import failpoints
+from support.places import path_of, treat_folders_as_remote
 from support.records import COMPRESS, framed, numbered, read, write
 from support.runs import child, warnings_in
+from support.thresholds import set_thresholds
 
 import surefoot
-from surefoot.records import streams
-from surefoot.storage import open_store
-from surefoot.storage.local import LocalStore
 
 pytestmark = pytest.mark.portable
 
@@ -104,27 +104,25 @@ def test_a_bucket_gets_few_requests(tmp_path, monkeypatch):
     calls = []
 
     def counted(name):
-        real = getattr(LocalStore, name)
-
-        def call(*arguments):
+        def call(real, *arguments):
             calls.append(name)
             result = real(*arguments)
             if name == "stat" and result.is_folder:
                 raise FileNotFoundError
             return result
 
-        monkeypatch.setattr(LocalStore, name, call)
+        failpoints.intercept(f"store: {name}", call, monkeypatch)
 
-    monkeypatch.setattr(LocalStore, "is_remote", True)
-    for name in ("stat", "list", "read_into"):
+    treat_folders_as_remote(monkeypatch)
+    for name in ("stat", "list", "read"):
         counted(name)
     assert read(tmp_path / "d") == numbered(30)
-    assert calls == ["stat", "list"] + ["read_into", "stat"] * 3
+    assert calls == ["stat", "list"] + ["read", "stat"] * 3
 
 
 @pytest.mark.parametrize("compression", COMPRESS)
 def test_an_abandoned_reader_locks_nothing(tmp_path, monkeypatch, compression):
-    monkeypatch.setattr(streams, "BLOCK", 256)
+    set_thresholds(monkeypatch, record_block_bytes=256)
     folder = tmp_path / "data"
     write(folder / "f", [{"n": n} for n in range(400)], shard_records=200, compression=compression)
     readers = [surefoot.read_records(folder), surefoot.read_examples(folder, shuffle=4)]
@@ -204,7 +202,7 @@ def test_an_exception_or_a_forgotten_close_keeps_the_old_file(tmp_path, caplog):
 
 
 def test_a_closed_file_survives_a_power_cut_and_a_failed_one_never_shows(disk, mount):
-    path = open_store(disk.folder).locate("f")
+    path = path_of(disk.folder, "f")
     write(path, numbered(5))
     disk = mount(disk.restarted(lambda: False))
     assert read(path) == numbered(5)

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.records import COMPRESS, framed, numbered, read, write
 from support.runs import flip, python, warnings_in
+from support.thresholds import set_thresholds
 
 import surefoot
-from surefoot.records import order, scanner, streams
 
 
 @pytest.fixture(scope="module")
@@ -61,15 +61,15 @@ def test_workers_get_each_record_once_and_resume_anywhere(
 ):
     everything = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(order, "WINDOW_BYTES", window_bytes)
+        set_thresholds(patch, shuffle_window_bytes=window_bytes)
         for worker in range(workers):
             options = {"shuffle": shuffle, "epochs": 2, "worker": (worker, workers)}
             unbroken, joined = read(shards, **options), []
             everything += unbroken
             reader = surefoot.read_records(shards, **options)
             with pytest.MonkeyPatch.context() as small:
-                small.setattr(streams, "BLOCK", block)
-                small.setattr(scanner, "_SPAN", block)
+                set_thresholds(small, record_block_bytes=block)
+                set_thresholds(small, record_span_bytes=block)
                 while more := list(islice(reader, step)):
                     joined += more
                     state = json.loads(json.dumps(reader.state_dict()))

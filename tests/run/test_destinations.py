@@ -8,7 +8,6 @@ from support.runs import resumed_step, state_at, steps_in, train, warnings_in
 from support.simulated_disk import Directory, SimulatedDisk, os_error
 
 import surefoot
-from surefoot.storage import paths
 
 pytestmark = pytest.mark.portable
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
@@ -130,8 +129,6 @@ def test_long_and_unc_paths_under_windows_rules(mount):
         (_, saved) = train(path, [1, 2], keep=1)
         assert saved.path.startswith(path.replace("/", "\\"))
         assert (resumed_step(path), steps_in(path)) == (2, [2])
-    assert paths.extended(r"\\srv\share\run") == r"\\?\UNC\srv\share\run"
-    assert paths.extended(r"\\?\C:\run") == r"\\?\C:\run"
 
 
 @pytest.mark.windows

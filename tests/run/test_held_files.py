@@ -2,6 +2,7 @@ import errno
 import os
 
 import pytest
+from support.places import named_as_latest, names_at, path_of
 from support.protected import wait_until
 from support.runs import (
     assert_state_at,
@@ -16,8 +17,6 @@ from support.runs import (
 from support.simulated_disk import File, os_error
 
 import surefoot
-from surefoot.codec import state_file
-from surefoot.storage import open_store, read_bytes
 
 pytestmark = pytest.mark.portable
 
@@ -55,7 +54,7 @@ HOLDER = """
 
 
 def named_step(folder):
-    latest = state_file.parse(read_bytes(open_store(folder), "checkpoint", 0, 999)).latest
+    latest = named_as_latest(folder)
     return int(latest.split("-")[1])
 
 
@@ -111,9 +110,8 @@ def test_holds_under_windows_and_smb_rules(disk, caplog, shares_delete):
 def test_a_lease_that_was_held_when_it_ended_goes_once_it_is_free(disk):
     train(disk.folder, [1])
     watcher = surefoot.watch(disk.folder, every=True)
-    store = open_store(disk.folder)
-    (lease,) = store.list(".surefoot")
-    disk.hold(store.locate(f".surefoot/{lease}"))
+    (lease,) = names_at(disk.folder, ".surefoot")
+    disk.hold(path_of(disk.folder, f".surefoot/{lease}"))
     watcher.close()
     assert litter(disk.folder) == [lease]
     disk.release_all()

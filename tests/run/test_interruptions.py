@@ -6,11 +6,11 @@ import itertools
 import sys
 
 import pytest
+from support.compatibility import zip_exactly
 from support.runs import assert_state_at, python, resumed_step, state_at
 from support.simulated_disk import SimulatedDisk
 
 import surefoot
-from surefoot.runtime.compatibility import zip_exactly
 
 pytestmark = pytest.mark.portable
 

@@ -57,7 +57,7 @@ if __name__ == "__main__":
 
 @pytest.fixture(scope="module")
 def launch():
-    with having_imported("torch", "surefoot.run") as launch:
+    with having_imported("torch", "support.runs") as launch:
         yield launch
 
 

@@ -3,7 +3,7 @@ import sys
 
 import numpy as np
 import pytest
-from support.limits import memory_limit
+from support.limits import imitate_control_groups, memory_limit
 from support.runs import python, steps_in
 
 import surefoot
@@ -73,16 +73,13 @@ def test_a_limit_on_a_parent_in_cgroup_v2(
     tmp_path, monkeypatch, caplog, limit, cached, workers, waits
 ):
     """The files are imitated, since a machine has its memory under only one version."""
-    from surefoot.runtime import resources
-
     for group, most in [("job", limit), ("job/step", "max")]:
         (tmp_path / group).mkdir()
         (tmp_path / group / "memory.max").write_text(f"{most}\n")
         (tmp_path / group / "memory.current").write_text(f"{1000 << 20}\n")
         (tmp_path / group / "memory.stat").write_text(f"anon 1\ninactive_file {cached}\n")
     (tmp_path / "membership").write_text("0::/job/step\n")
-    monkeypatch.setattr(resources, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(resources, "_GROUPS", tmp_path)
+    imitate_control_groups(monkeypatch, tmp_path / "membership", tmp_path)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(workers))
     with surefoot.Run(tmp_path / "run") as run:
         run.save(1, {"w": np.ones(20 << 20, np.uint8)})

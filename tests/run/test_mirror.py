@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
+from support import failpoints
 from support.clock import set_waits
 from support.commands import command  # noqa: F401
 from support.runs import (
@@ -26,7 +27,6 @@ from support.runs import (
 from support.workers import Cut, on_threads, wait_until
 
 import surefoot
-from surefoot.catalog import copy
 
 pytestmark = pytest.mark.patient
 portable = pytest.mark.portable
@@ -49,14 +49,12 @@ class Gate:
 
     def __init__(self, monkeypatch):
         self.steps, self._permits = [], threading.Semaphore(0)
-        checkpoint = copy.Copier.checkpoint
 
-        def held(copier, entry):
+        def hold(entry):
             self.steps.append(entry.about.step)
             assert self._permits.acquire(timeout=60)
-            return checkpoint(copier, entry)
 
-        monkeypatch.setattr(copy.Copier, "checkpoint", held)
+        failpoints.before("copy a checkpoint", hold, monkeypatch)
 
     def wait_for_copy(self, number):
         wait_until(lambda: len(self.steps) >= number)
@@ -368,10 +366,9 @@ def test_a_mirror_that_is_out_holds_neither_saves_nor_exit_and_is_reported(drive
 
 def test_what_a_killed_copy_left_in_the_mirror_is_cleared_away(local, mirror):
     code = """
-        import os, sys, numpy as np, surefoot
-        from surefoot.storage.local import LocalStore
-        rename = LocalStore.rename
-        LocalStore.rename = lambda s, a, b: os._exit(9) if ".data-" in b else rename(s, a, b)
+        import sys, numpy as np, surefoot
+        from support import failpoints
+        failpoints.die_at("store: rename", lambda old, new: ".data-" in new)
         with surefoot.Run(sys.argv[1], mirror=sys.argv[2]) as run:
             run.save(1, {"w": np.ones(9)})
     """

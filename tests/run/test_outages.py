@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 from support.clock import set_waits
 from support.commands import command  # noqa: F401
+from support.forgeries import rescue_folder_of
 from support.runs import (
     assert_state_at,
     data_of,
@@ -29,7 +30,6 @@ from support.runs import (
 from support.workers import on_threads, wait_until
 
 import surefoot
-from surefoot.storage import rescue as rescue_folders
 
 pytestmark = [pytest.mark.patient, pytest.mark.usefixtures("no_pauses")]
 portable = pytest.mark.portable
@@ -293,7 +293,7 @@ def test_timings_are_those_of_the_last_save(tmp_path):
 def test_a_save_that_the_released_format_rescued_is_taken_in(tmp_path):
     (folder := tmp_path / "run").mkdir()
     released = Path(__file__).parents[1] / "fixtures/rescued-1/run"
-    shutil.copytree(released, Path(rescue_folders.make(str(folder)), "run-abcdef"))
+    shutil.copytree(released, rescue_folder_of(folder) / "run-abcdef")
     assert resumed_step(folder) == 7
 
 

@@ -120,17 +120,17 @@ def test_a_handler_saves_while_the_script_holds_a_lock_of_the_standard_library(t
     code = f"""
         import faulthandler, logging, signal, threading, numpy as np, surefoot
         from support.clock import set_waits
-        from surefoot.storage import system
+        from support import failpoints
 
         faulthandler.dump_traceback_later(30, exit=True)
         set_waits(THREAD_START=0.2, LOG_LOCK=0.1)
         logging.basicConfig()
-        locked, scan = threading.Event(), system.System.scan
+        locked = threading.Event()
         state = {{"w": np.ones(1 << 20, "f4"), "v": np.ones(1 << 20, "f4")}}
         signal.signal(signal.SIGALRM, lambda *_: print(run.save(3, state).result().step))
         with surefoot.Run("run") as run:
             run.save(1, state).result()
-            system.System.scan = lambda *arguments: locked.wait() and scan(*arguments)
+            failpoints.before("list folder", lambda *_: locked.wait())
             logging.root.setLevel(logging.DEBUG)  # Loggers must now look their levels up again.
             saving = run.save(2, state)
             with {lock}:
@@ -143,17 +143,14 @@ def test_a_handler_saves_while_the_script_holds_a_lock_of_the_standard_library(t
 def test_ctrl_c_during_a_snapshot_leaves_no_thread_writing_into_the_next(tmp_path):
     code = """
         import signal, threading, numpy as np, surefoot
-        from surefoot.state import capture
-        from surefoot.storage import system
+        from support import failpoints
 
         def state(step):
             return {f"w{i}": np.full(1 << 16, step, "f4") for i in range(4)}
 
         copying, copied, writing = (threading.Event() for _ in range(3))
-        source = type(capture(np.ones(1)).tensors["value"])
-        copy, open_new = source.copy, system.System.open_new
 
-        def slow_copy(*arguments):
+        def slow_copy(copy, *arguments):
             if threading.current_thread() is threading.main_thread():
                 copying.wait()
             elif not copying.is_set():
@@ -167,11 +164,11 @@ def test_ctrl_c_during_a_snapshot_leaves_no_thread_writing_into_the_next(tmp_pat
         def slow_open(*arguments):
             writing.set()
             copied.wait()
-            return open_new(*arguments)
 
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         with surefoot.Run("run") as run:
-            source.copy, system.System.open_new = slow_copy, slow_open
+            failpoints.intercept("snapshot an array", slow_copy)
+            failpoints.before("open to write", slow_open)
             try:
                 run.save(1, state(1))
             except KeyboardInterrupt:

@@ -5,14 +5,13 @@ import os
 import sys
 
 import numpy as np
-import psutil
 import pytest
 from support.commands import write_stock
+from support.places import read_file, write_file
 from support.runs import python, steps_in, train
 from support.simulated_disk import os_error
 
 import surefoot
-from surefoot.storage import open_store, private_names, processes, read_bytes, write_bytes
 
 pytestmark = pytest.mark.portable
 
@@ -25,8 +24,7 @@ def test_settings_named_checkpoint_are_not_taken_for_a_state_file(tmp_path):
 
 
 def test_a_file_named_checkpoint_that_cannot_be_read_is_not_replaced(disk):
-    store = open_store(disk.folder)
-    write_bytes(store, "checkpoint", b"my notes")
+    write_file(disk.folder, "checkpoint", b"my notes")
 
     def before(operation, path):
         if operation.startswith("open") and path.endswith("checkpoint"):
@@ -36,7 +34,7 @@ def test_a_file_named_checkpoint_that_cannot_be_read_is_not_replaced(disk):
     train(disk.folder, [1], resume=False)
     disk.before = lambda operation, path: None
     assert steps_in(disk.folder) == [1]
-    assert read_bytes(store, "checkpoint", 0, 99) == b"my notes"
+    assert read_file(disk.folder, "checkpoint") == b"my notes"
 
 
 @pytest.mark.parametrize(
@@ -71,40 +69,6 @@ def test_configuring_logging_does_not_hide_a_warning(tmp_path):
             run.save(1, {})
     """
     assert "starts a new history" in python(code, tmp_path).stderr
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="hidepid is Linux's")
-def test_a_process_that_is_hidden_is_not_proved_dead(monkeypatch):
-    """Simulated, since nothing is hidden from root."""
-    who = processes.identity()
-
-    def hidden(pid):
-        raise psutil.NoSuchProcess(pid)
-
-    def forbidden(pid, number):
-        raise os_error(errno.EPERM)
-
-    with monkeypatch.context() as patched:
-        patched.setattr(psutil, "Process", hidden)
-        patched.setattr(os, "kill", forbidden)
-        assert processes.is_alive(who) is None
-
-
-def test_a_replacement_survives_a_failure_on_a_mount_with_no_rename(disk):
-    store = open_store(disk.folder)
-    write_bytes(store, "data", b"old")
-
-    def before(operation, path):
-        if operation == "rename":
-            raise os_error(errno.ENOTSUP)
-        if operation == "write" and path.endswith("data"):
-            raise os_error(errno.ENOSPC)
-
-    disk.before = before
-    with pytest.raises(OSError, match="the new file is whole at"), store.replace("data") as sink:
-        sink.write(b"new")
-    [kept] = store.list()
-    assert private_names.is_leftover(kept, of="data") and read_bytes(store, kept, 0, 9) == b"new"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")

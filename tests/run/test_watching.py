@@ -3,6 +3,7 @@ import os
 import time
 
 import pytest
+from support import failpoints
 from support.clock import set_waits
 from support.commands import stock_run
 from support.runs import (
@@ -19,7 +20,6 @@ from support.runs import (
 from support.simulated_disk import os_error
 
 import surefoot
-from surefoot.storage import processes
 
 pytestmark = pytest.mark.portable
 
@@ -132,7 +132,7 @@ def test_the_lease_of_a_killed_evaluator_on_another_host_expires(tmp_path, monke
     train(tmp_path, [1])
     with child(READS_FOR_GOOD, tmp_path) as process:
         process.kill()
-    monkeypatch.setattr(processes, "host", lambda: "another")
+    failpoints.replace("host name", lambda: "another", monkeypatch)
     (lease,) = (tmp_path / ".surefoot").iterdir()
     for step, age, left in [(2, 10, [1, 2]), (3, 61, [3])]:
         os.utime(lease, (time.time() - age,) * 2)

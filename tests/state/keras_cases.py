@@ -9,10 +9,8 @@ import numpy as np
 import psutil
 import pytest
 from frameworks import fitting
-from state.saving import InMemory, checkpoint_of, mismatch, round_trip, save
-
-from surefoot.runtime.compatibility import zip_exactly
-from surefoot.state import capture, restore
+from support.compatibility import zip_exactly
+from support.states import InMemory, checkpoint_of, chunks_of, mismatch, round_trip, save
 
 BACKEND = keras.backend.backend()
 X = np.random.default_rng(0).normal(size=(8, 3)).astype("f4")
@@ -86,7 +84,7 @@ def test_every_backend_has_the_same_names_and_types():
             expected[f"m/optimizer/{name}/{i}"] = ("float32", shape)
     assert stored.tensors == expected
     sevens = {name: np.full(shape, 7, dtype) for name, (dtype, shape) in expected.items()}
-    target = restore(InMemory(stored.tree, sevens), {"m": network(1)})["m"]
+    target = InMemory(stored.tree, sevens).load({"m": network(1)})["m"]
     assert all((numpy(v) == 7).all() for v in target.variables + target.optimizer.variables)
 
 
@@ -103,16 +101,16 @@ def test_saving_and_loading_in_the_middle_of_fit():
     class Loader(keras.callbacks.Callback):
         def on_train_batch_end(self, batch, logs=None):
             if batch == 0:
-                restore(saves[0], {"optimizer": second.optimizer, "model": second})
+                saves[0].load({"optimizer": second.optimizer, "model": second})
 
     fit(first, Saver())
     fit(second, Loader())
     assert [stored.arrays["optimizer/iterations"] for stored in saves] == [1, 2]
     assert_equal(first, second)
 
-    fresh = restore(saves[1], {"model": network(2)})["model"]
+    fresh = saves[1].load({"model": network(2)})["model"]
     assert_equal(first.optimizer, fresh.optimizer)
-    assert_equal(first, restore(saves[1], {"model": network(3, compiled=False)})["model"])
+    assert_equal(first, saves[1].load({"model": network(3, compiled=False)})["model"])
 
 
 @pytest.mark.parametrize("scaled", [False, True])
@@ -229,7 +227,7 @@ def test_a_large_variable_is_not_copied():
         variable.value.block_until_ready()
     memory = psutil.Process().memory_info
     before = memory().rss
-    for chunk in capture(variable).tensors["value"].chunks():
+    for chunk in chunks_of(variable):
         zlib.crc32(chunk)
         assert memory().rss - before < 40e6
 

@@ -4,7 +4,7 @@ import bitsandbytes as bnb
 import pytest
 import torch
 import torchao.optim
-from state.saving import checkpoint_of
+from support.states import checkpoint_of
 from torchao import quantization
 
 import surefoot

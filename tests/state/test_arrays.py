@@ -4,9 +4,8 @@ import zlib
 import ml_dtypes
 import numpy as np
 import pytest
-from state.saving import gather, round_trip, save
-
-from surefoot.state import Snapshotter, capture, restore, sources
+from support.states import Snapshots, chunks_of, gather, round_trip, save, snapshot_of
+from support.thresholds import set_thresholds
 
 pytestmark = pytest.mark.portable
 
@@ -26,15 +25,15 @@ LAYOUTS = [np.s_[...], np.s_[::-1, :, ::2], np.s_[0, 0, ::2], np.s_[1, 1, 1, ...
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("block_bytes", [3, 40, 1 << 20])
 def test_every_type_and_layout(dtype, block_bytes, monkeypatch):
-    monkeypatch.setattr(sources, "BLOCK_BYTES", block_bytes)
+    set_thresholds(monkeypatch, array_block_bytes=block_bytes)
     for layout in LAYOUTS:
         array = GRID.astype(dtype)[layout].T
-        for stored in (save(array), save(Snapshotter().take(capture(array)))):
-            loaded = restore(stored)
+        for stored in (save(array), save(snapshot_of(array))):
+            loaded = stored.load()
             assert loaded.shape == array.shape and loaded.dtype.name == array.dtype.name
             assert np.array_equal(loaded, array)
         target = np.zeros_like(array)
-        restore(stored, target)
+        stored.load(target)
         assert np.array_equal(target, array)
 
 
@@ -42,7 +41,7 @@ def test_how_unusual_types_are_stored():
     stored = save({"t": np.zeros(3, "M8[s]"), "s": np.array(["é"]), "v": np.zeros(1, "V3")})
     assert stored.tensors == {"t": ("uint8", (3, 8)), "s": ("string", (1,)), "v": ("uint8", (1, 3))}
     assert stored.arrays["s"][0] == "é".encode()
-    assert restore(stored)["v"].dtype == "V3"
+    assert stored.load()["v"].dtype == "V3"
 
 
 @pytest.mark.parametrize("items", [["a\0", "\ud800"], [b"a\0", b""]])
@@ -58,7 +57,7 @@ def test_what_cannot_be_filled_is_replaced():
 
 def test_sources_view_the_live_memory():
     array = np.zeros(5_000_000, "f4")
-    assert all(np.shares_memory(c, array) for c in capture(array).tensors["value"].chunks())
+    assert all(np.shares_memory(c, array) for c in chunks_of(array))
 
 
 @pytest.mark.parametrize("shape", [(16_000_000,), (2, 8_000_000), (4000, 4000)])
@@ -68,7 +67,7 @@ def test_a_huge_awkward_array_is_streamed(shape):
     tracemalloc.start()
     try:
         crc = 0
-        for chunk in capture(array).tensors["value"].chunks():
+        for chunk in chunks_of(array):
             crc = zlib.crc32(chunk, crc)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
@@ -79,24 +78,24 @@ def test_a_huge_awkward_array_is_streamed(shape):
 
 def test_a_snapshot_stays_still():
     state = {"big": np.arange(3e6), "small": np.ones(3, "u1"), "text": np.array(["a"], object)}
-    snapshot = Snapshotter().take(capture(state))
+    snapshot = snapshot_of(state)
     for array in state.values():
         array[:] = 0
-    loaded = restore(save(snapshot))
+    loaded = save(snapshot).load()
     assert np.array_equal(loaded["big"], np.arange(3e6))
     assert (loaded["small"].tolist(), loaded["text"].tolist()) == ([1, 1, 1], ["a"])
 
 
 def test_the_buffer_is_reused_grown_and_released():
-    snapshotter = Snapshotter()
+    snapshots = Snapshots()
 
     def take(count):
-        source = snapshotter.take(capture(np.arange(count))).tensors["value"]
+        source = snapshots.take(np.arange(count)).tensors["value"]
         assert gather(source).tolist() == list(range(count))
         return next(source.chunks())
 
     first = take(100)
     assert np.shares_memory(first, take(100)) and np.shares_memory(first, take(50))
     larger = take(1000)
-    snapshotter.release()
+    snapshots.release()
     assert not np.shares_memory(larger, take(1000))

@@ -10,10 +10,8 @@ import optax
 import pytest
 from flax import core, nnx, struct
 from flax.training.train_state import TrainState
-from state.saving import checkpoint_of, mismatch, round_trip, save
 from support.runs import python, warnings_in
-
-from surefoot.state import Snapshotter, capture, restore
+from support.states import checkpoint_of, mismatch, round_trip, save, snapshot_of, uncopied
 
 
 def contents(tree):
@@ -85,23 +83,23 @@ def test_refusals():
     with pytest.raises(TypeError, match=r"'x'.*no values"):
         checkpoint_of({"x": jax.ShapeDtypeStruct((), "f4")})
     with pytest.raises(TypeError, match="outside jit"):
-        jax.jit(capture)(1.0)
+        jax.jit(uncopied)(1.0)
 
 
 def test_a_snapshot_is_no_copy_and_survives_donation():
     step = jax.jit(lambda x: x + 1, donate_argnums=0)
     array = step(jnp.zeros(100_000))
-    snapshot = Snapshotter().take(capture(array))
+    snapshot = snapshot_of(array)
     assert next(snapshot.tensors["value"].chunks()).ctypes.data == array.unsafe_buffer_pointer()
     later = step(step(array)).block_until_ready()
     del array
-    assert set(restore(save(snapshot))) == {1}
+    assert set(save(snapshot).load()) == {1}
 
-    save(Snapshotter().take(capture(later)))
+    save(snapshot_of(later))
     step(later)  # Once the snapshot is gone, donation works again.
     with pytest.raises(TypeError, match="donated"):
-        capture(later)
-    assert set(np.asarray(restore(save(snapshot), later))) == {1}
+        uncopied(later)
+    assert set(np.asarray(save(snapshot).load(later))) == {1}
 
 
 class Net(nnx.Module):
@@ -144,7 +142,7 @@ def test_nnx_objects_are_filled_in_place():
 SHARDED = """
 import jax, numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
-from state.saving import round_trip
+from support.states import round_trip
 
 mesh = Mesh(jax.devices(), ("x",))
 rows, columns = NamedSharding(mesh, P("x")), NamedSharding(mesh, P(None, "x"))
@@ -203,7 +201,7 @@ def test_large_arrays_on_eight_devices_resume_with_their_shardings(tmp_path):
     code = """
         import itertools, sys, jax, numpy as np, surefoot
         from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
-        from surefoot.state.frameworks import jax as adapters
+        from support import jax_devices
 
         values = np.arange(2 << 20, dtype="f4").reshape(-1, 1024)  # 8 MiB, and so two blocks
         with surefoot.Run(sys.argv[1]) as run:
@@ -222,13 +220,8 @@ def test_large_arrays_on_eight_devices_resume_with_their_shardings(tmp_path):
                     for target in (jax.device_put(0 * values, sharding), shape):
                         back = saved.load({"w": target})["w"]
                         assert np.array_equal(back, values) and back.sharding == sharding
-                    # As on a GPU, where the shards are not in the host's memory.
-                    source = adapters._Shards(array, "float32")
-                    shards = [s.data for s in array.addressable_shards if s.replica_id == 0]
-                    source._shards = [(s[0], data) for s, data in zip(source._shards, shards)]
-                    assert b"".join(source.chunks()) == values.tobytes()
-                # As across processes.
-                back = adapters._GlobalLeaf(array).fill(values)
+                    assert jax_devices.saved_as_from_a_gpu(array) == values.tobytes()
+                back = jax_devices.filled_as_across_processes(array, values)
                 assert np.array_equal(back, values) and back.sharding == sharding
     """
     flags = {"XLA_FLAGS": "--xla_force_host_platform_device_count=8", "JAX_PLATFORMS": "cpu"}

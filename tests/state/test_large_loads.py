@@ -9,13 +9,12 @@ import sys
 
 import numpy as np
 import pytest
-from state.saving import checkpoint_of
+from support import failpoints
 from support.runs import data_of, flip, python
+from support.states import checkpoint_of
 from support.workers import on_threads
 
 import surefoot
-from surefoot.formats.bundle.reader import BundleReader
-from surefoot.storage.local import LocalStore
 
 torch = pytest.importorskip("torch")
 
@@ -54,14 +53,14 @@ def test_damage_anywhere_leaves_the_target_untouched(place):
 @pytest.mark.parametrize("name", ["large1", "small7", "strided"])
 def test_damage_between_the_passes_says_that_the_target_is_partly_filled(name, monkeypatch):
     saved = arrays(1)
-    checkpoint, check = checkpoint_of(saved), BundleReader.check
+    checkpoint = checkpoint_of(saved)
     offset = data_of(checkpoint).read_bytes().index(saved[name].tobytes()[:64])
 
-    def check_then_damage(*arguments):
+    def check_then_damage(check, *arguments):
         check(*arguments)
         flip(data_of(checkpoint), offset)
 
-    monkeypatch.setattr(BundleReader, "check", check_then_damage)
+    failpoints.intercept("check before loading", check_then_damage, monkeypatch)
     with pytest.raises(surefoot.DamagedError, match="partly filled"):
         checkpoint.load(arrays(2))
 
@@ -71,14 +70,14 @@ def halves(value, names="ab"):
 
 
 def damage_after_the_first_check(checkpoint, monkeypatch):
-    check = BundleReader.check
+    first = [True]
 
-    def check_then_damage(*arguments):
+    def check_then_damage(check, *arguments):
         check(*arguments)
-        monkeypatch.setattr(BundleReader, "check", check)
-        flip(data := data_of(checkpoint), data.stat().st_size - 100)
+        if first and first.pop():
+            flip(data := data_of(checkpoint), data.stat().st_size - 100)
 
-    monkeypatch.setattr(BundleReader, "check", check_then_damage)
+    failpoints.intercept("check before loading", check_then_damage, monkeypatch)
 
 
 @pytest.mark.parametrize("strict", [True, False])
@@ -113,20 +112,20 @@ def test_a_partly_filled_target_is_never_a_fresh_start(tmp_path, monkeypatch):
 def test_an_outage_in_the_second_pass(tmp_path, monkeypatch, workers, is_over):
     with surefoot.Run(tmp_path) as run:
         run.save(1, halves(1))
-    read_into, tries, leases = BundleReader.read_into, [], []
+    tries, leases = [], []
 
     def disconnected(*arguments):
         raise OSError(errno.ENOTCONN, "Transport endpoint is not connected")
 
-    def read_in_an_outage(reader, targets):
+    def read_in_an_outage(fill, targets):
         leases.append(len(list(tmp_path.glob(".surefoot/*lease*"))))
-        tries.append(reader)
+        tries.append(reader := fill.__self__)
         if tries[0] is reader and tries.count(reader) == 1:
-            monkeypatch.setattr(LocalStore, "_read", disconnected)
-            monkeypatch.setattr(LocalStore, "read_along", lambda *_: False)
+            failpoints.replace("store: read from the disk", disconnected, monkeypatch)
+            failpoints.replace("store: read along", lambda *_: False, monkeypatch)
         elif is_over and tries.count(reader) == 2:
             monkeypatch.undo()
-        read_into(reader, targets)
+        fill(targets)
 
     def work(rank):
         with surefoot.Run(tmp_path, distributed=workers > 1, patience=20 if is_over else 1) as run:
@@ -136,7 +135,7 @@ def test_an_outage_in_the_second_pass(tmp_path, monkeypatch, workers, is_over):
                 monkeypatch.undo()
                 return "partly filled" in str(error)
 
-    monkeypatch.setattr(BundleReader, "read_into", read_in_an_outage)
+    failpoints.intercept("fill the targets", read_in_an_outage, monkeypatch)
     outcomes = on_threads(workers, work)
     assert outcomes == [np.float32(1) if is_over else True] * workers
     assert {type(each) for each in outcomes} == {np.float32 if is_over else bool}

@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 import pytest
-from state.saving import Holder, checkpoint_of
+from support.states import Holder, checkpoint_of
 
 import surefoot
 

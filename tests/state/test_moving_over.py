@@ -5,7 +5,7 @@ import copy
 from collections import OrderedDict
 
 import pytest
-from state.saving import Holder, checkpoint_of
+from support.states import Holder, checkpoint_of
 
 import surefoot
 

@@ -15,12 +15,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from state.saving import checkpoint_of, round_trip, save
 from support.commands import command  # noqa: F401
 from support.runs import python, warnings_in
+from support.states import checkpoint_of, round_trip, save, uncopied
 
 import surefoot
-from surefoot.state import capture, restore
 
 pytestmark = pytest.mark.portable
 
@@ -343,7 +342,7 @@ def test_an_empty_replay_buffer_is_filled_with_the_users_own_class(
     for node in stored.tree[0] if container is list else stored.tree[0]["items"]:
         if is_first_release:
             del node["class"]
-    [back] = restore(stored, [container()])
+    [back] = stored.load([container()])
     assert [type(item) for item in back] == [record, record] and back == buffer
 
 
@@ -362,7 +361,7 @@ def test_a_class_whose_fields_have_changed_is_not_used():
     saved = collections.namedtuple("Transition", "action done", module=__name__)(1, 2)
     stored = save([saved])
     del saved
-    [back] = restore(stored, [])
+    [back] = stored.load([])
     assert type(back) is not Transition and back._fields == ("action", "done")
 
 
@@ -444,11 +443,11 @@ def spelt(value):
 @given(STATES)
 def test_a_mixed_state_comes_back_equal_or_is_refused_or_names_what_it_leaves_out(state):
     try:
-        captured = capture({"state": state})
+        captured = uncopied({"state": state})
     except surefoot.SurefootError as error:
         assert "Cannot checkpoint 'state" in str(error)
         return
-    back = restore(save(captured), {"state": None})["state"]
+    back = save(captured).load({"state": None})["state"]
     assert (spelt(back) == spelt(state)) != bool(captured.omissions)
 
 

@@ -6,11 +6,18 @@ import importlib.util
 import numpy as np
 import pytest
 import tensorflow as tf
-from state.saving import InMemory, checkpoint_of, mismatch, round_trip, save
+from support.compatibility import zip_exactly
+from support.states import (
+    InMemory,
+    checkpoint_of,
+    mismatch,
+    round_trip,
+    save,
+    snapshot_of,
+    uncopied,
+)
 
 import surefoot
-from surefoot.runtime.compatibility import zip_exactly
-from surefoot.state import Snapshotter, capture, graphs, restore
 
 pytestmark = pytest.mark.portable
 
@@ -271,11 +278,11 @@ def test_variables_and_tensors_mix_with_arrays():
 def test_a_snapshot_copies_variables_but_not_tensors():
     variable = tf.Variable(tf.ones(1000))
     tensors = {"read": variable.read_value(), "variable": variable}
-    snapshot = Snapshotter().take(capture(tensors))
+    snapshot = snapshot_of(tensors)
     variable.scatter_add(tf.IndexedSlices([5.0], [0]))
     variable.assign_add(tf.ones(1000))
     assert np.shares_memory(next(snapshot.tensors["read"].chunks()), tensors["read"]._numpy())
-    assert [array.sum() for array in restore(save(snapshot)).values()] == [1000, 1000]
+    assert [array.sum() for array in save(snapshot).load().values()] == [1000, 1000]
 
 
 def test_refusals():
@@ -285,15 +292,15 @@ def test_refusals():
     with pytest.raises(TypeError, match=r"'d'.*cannot save"):
         checkpoint_of({"d": iter(generated)})
     with pytest.raises(TypeError, match=r"outside tf\.function"):
-        tf.function(capture, autograph=False)(tf.ones(1))
+        tf.function(uncopied, autograph=False)(tf.ones(1))
 
 
 @pytest.mark.parametrize("data", [b"\xff", b"", b"\n\x04\n\x02\x08\x07"])
 def test_a_malformed_graph_is_damage(data):
     stored = save(Net(0))
-    arrays = {**stored.arrays, graphs.KEY: np.array(data, object)}
+    arrays = {**stored.arrays, "_CHECKPOINTABLE_OBJECT_GRAPH": np.array(data, object)}
     with pytest.raises(surefoot.DamagedError, match="malformed"):
-        restore(InMemory(stored.tree, arrays), Net(1))
+        InMemory(stored.tree, arrays).load(Net(1))
 
 
 def two_parts(value, outputs=3, dtype="f4", body="body"):

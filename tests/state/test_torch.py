@@ -5,10 +5,21 @@ import time
 
 import numpy as np
 import pytest
-from state.saving import Holder, checkpoint_of, gather, mismatch, round_trip, save
+from support.states import (
+    Holder,
+    Snapshots,
+    checkpoint_of,
+    chunks_of,
+    gather,
+    mismatch,
+    round_trip,
+    save,
+    snapshot_of,
+    uncopied,
+)
+from support.thresholds import set_thresholds
 
 import surefoot
-from surefoot.state import Snapshotter, capture, restore, sources
 
 torch = pytest.importorskip("torch")
 nn, optim, schedules = torch.nn, torch.optim, torch.optim.lr_scheduler
@@ -50,7 +61,7 @@ def assert_resumes_exactly(make):
     stored = save({**first, "rng": torch.default_generator})
     train(first, 4)
     second = make(1)
-    restore(stored, {**second, "rng": torch.default_generator})
+    stored.load({**second, "rng": torch.default_generator})
     train(second, 4)
     assert_equal(first["model"], second["model"])
 
@@ -296,7 +307,7 @@ def test_sparse_tensors(convert):
     stored = save({"s": convert(torch.eye(3))})
     assert "float32[2, 2]" in mismatch(stored, {"s": convert(torch.zeros(2, 2))})
     for target in (None, convert(torch.zeros(3, 3))):
-        assert torch.equal(restore(stored, {"s": target})["s"].to_dense(), torch.eye(3))
+        assert torch.equal(stored.load({"s": target})["s"].to_dense(), torch.eye(3))
 
 
 def test_grad_scaler():
@@ -323,12 +334,12 @@ def test_an_object_that_grew_gets_tensors_back():
     "name", ["bool", "int64", "bfloat16", "float8_e4m3fn", "float8_e8m0fnu", "complex32", "cdouble"]
 )
 def test_every_type_and_layout(name, device, monkeypatch):
-    monkeypatch.setattr(sources, "BLOCK_BYTES", 10)
+    set_thresholds(monkeypatch, array_block_bytes=10)
     grid = torch.arange(1.0, 25).reshape(2, 3, 4).to(getattr(torch, name)).to(device)
     for tensor in (grid, grid.permute(2, 0, 1), grid[1, :, 2], grid[1, 1, 1], grid[:, :0]):
-        for captured in (capture(tensor), Snapshotter().take(capture(tensor))):
+        for captured in (uncopied(tensor), snapshot_of(tensor)):
             target = torch.zeros(tensor.shape, dtype=tensor.dtype, device=device)
-            assert restore(save(captured), target) is target
+            assert save(captured).load(target) is target
             assert torch.equal(target.cpu().to(torch.cdouble), tensor.cpu().to(torch.cdouble))
 
 
@@ -348,7 +359,7 @@ def test_views_leaves_and_numpy():
 
 def test_a_tensor_is_viewed_and_can_still_be_resized():
     tensor = torch.ones(4)
-    assert next(capture(tensor).tensors["value"].chunks()).ctypes.data == tensor.data_ptr()
+    assert next(chunks_of(tensor)).ctypes.data == tensor.data_ptr()
     assert tensor.resize_(1000).shape == (1000,)
 
 
@@ -405,12 +416,12 @@ def test_cuda_copies_on_a_simulated_stream(monkeypatch):
     monkeypatch.setattr(torch.cuda, "stream", use)
     monkeypatch.setattr(torch.cuda, "device", select)
     monkeypatch.setattr(torch._C, "_host_emptyCache", lambda: pins.pop(), raising=False)
-    snapshotter = Snapshotter()
-    snapshotter.take(capture(np.ones(100)))
-    for captured in (capture(state), *(snapshotter.take(capture(state)) for _ in range(2))):
+    snapshots = Snapshots()
+    snapshots.take(np.ones(100))
+    for captured in (uncopied(state), *(snapshots.take(state) for _ in range(2))):
         assert repr(save(captured).arrays) == repr(expected)
     assert (pins, synchronized) == ([True], [2, 2])
-    snapshotter.release()
+    snapshots.release()
     assert pins == [True], "a snapshot still has the buffer"
     del captured
     assert pins == []
@@ -498,7 +509,7 @@ def test_tensors_on_a_simulated_mps_device_are_copied_by_one_thread(monkeypatch)
 
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     monkeypatch.setattr(torch.Tensor, "cpu", cpu)
-    Snapshotter().take(capture([torch.ones(100_000) for _ in range(20)]))
+    snapshot_of([torch.ones(100_000) for _ in range(20)])
     assert len(threads) == 1
 
 
@@ -508,7 +519,7 @@ def test_a_cuda_snapshot_waits_for_its_stream_and_is_pinned():
         tensor = torch.zeros(8_000_000, device="cuda")
         for _ in range(200):
             tensor += 1
-        source = Snapshotter().take(capture(tensor)).tensors["value"]
+        source = snapshot_of(tensor).tensors["value"]
         tensor.zero_()
     assert (gather(source) == 200).all()
     assert torch.from_numpy(next(source.chunks())).is_pinned()
@@ -528,5 +539,5 @@ def test_training_on_cuda_resumes():
 def test_copied_chunks_are_bounded():
     z = torch.zeros(3_000_000, dtype=torch.cfloat)
     for tensor in (z.conj(), z.view(2, -1).T, torch.zeros(1).expand(2, 6_000_000)):
-        sizes = [chunk.size for chunk in capture(tensor).tensors["value"].chunks()]
+        sizes = [chunk.size for chunk in chunks_of(tensor)]
         assert sum(sizes) == tensor.nbytes and max(sizes) <= 16 << 20

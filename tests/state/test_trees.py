@@ -11,11 +11,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from state.saving import Holder, InMemory, checkpoint_of, mismatch, round_trip, save
+from support.states import Holder, InMemory, checkpoint_of, mismatch, round_trip, save, uncopied
 
 import surefoot
-from surefoot.errors import DamagedError, SurefootError
-from surefoot.state import capture, restore
+from surefoot import DamagedError, SurefootError
 
 pytestmark = pytest.mark.portable
 
@@ -80,7 +79,7 @@ def test_tensor_names():
     a = np.zeros(1)
     state = {"a": {"b": a, 1: [a]}, "a/b": a, "\0": a, "": a, "__metadata__": a, "p": Point(a, 0)}
     state["_CHECKPOINTABLE_OBJECT_GRAPH"] = a
-    assert list(capture(state).tensors) == [
+    assert list(uncopied(state).tensors) == [
         *("a/b", "a/1/0", "a/b~2", "\\x00", "value", "__metadata__~2", "p/x"),
         "_CHECKPOINTABLE_OBJECT_GRAPH~2",
     ]
@@ -88,10 +87,10 @@ def test_tensor_names():
 
 def test_the_tree_is_detached():
     state = {"history": [1.0], "object": Holder(seen=[2])}
-    captured = capture(state)
+    captured = uncopied(state)
     state["history"].append(9)
     state["object"].state["seen"].append(9)
-    assert restore(save(captured)) == {"history": [1.0], "object": {"seen": [2]}}
+    assert save(captured).load() == {"history": [1.0], "object": {"seen": [2]}}
 
 
 @pytest.mark.parametrize(
@@ -180,7 +179,7 @@ def test_what_does_not_fit(saved, target):
 
 def test_only_what_the_target_asks_for_is_read():
     stored = save({"a": np.ones(1), "b": np.ones(1), "c": np.ones(1)})
-    assert list(restore(stored, {"c": np.zeros(1), "a": np.zeros(1)})) == ["c", "a"]
+    assert list(stored.load({"c": np.zeros(1), "a": np.zeros(1)})) == ["c", "a"]
     assert stored.reads == [["a", "c"]]
 
 
@@ -193,7 +192,7 @@ def test_damage_leaves_the_target_alone():
     stored.read = read
     target = {"step": 0, "w": np.zeros(1)}
     with pytest.raises(DamagedError, match="checksum"):
-        restore(stored, target)
+        stored.load(target)
     assert target == {"step": 0, "w": 0}
 
 
@@ -263,10 +262,10 @@ def test_a_generator_spawns_the_children_that_it_would_have(seed):
 
     generator = child(np.random.default_rng(seed))
     child(generator)
-    back = restore(save([generator]), [np.random.default_rng()])[0]
+    back = save([generator]).load([np.random.default_rng()])[0]
     assert child(back).random() == child(generator).random()
 
-    restore(save([generator.bit_generator.state]), [back])  # This has no seed sequence.
+    save([generator.bit_generator.state]).load([back])  # This has no seed sequence.
     assert child(back).random() == child(generator).random()
 
 
@@ -285,10 +284,10 @@ def test_a_checkpoint_of_tensorflows():
     def stored():
         return InMemory(None, {"dense/kernel": np.ones(2), "step": np.array(7), "x": np.ones(1)})
 
-    assert list(restore(stored())) == ["dense/kernel", "step", "x"]
-    nested = restore(stored(), {"dense": {"kernel": np.zeros(2)}, "step": 0})
+    assert list(stored().load()) == ["dense/kernel", "step", "x"]
+    nested = stored().load({"dense": {"kernel": np.zeros(2)}, "step": 0})
     assert (nested["dense"]["kernel"].tolist(), nested["step"]) == ([1, 1], 7)
-    assert restore(stored(), {"dense/kernel": np.zeros(2)})["dense/kernel"].tolist() == [1, 1]
+    assert stored().load({"dense/kernel": np.zeros(2)})["dense/kernel"].tolist() == [1, 1]
     message = mismatch(stored(), {"dense": {"bias": np.zeros(2), "kernel": np.zeros(3)}})
     assert "'dense/bias': not in" in message and "'dense/kernel': saved float64[2]" in message
 
@@ -317,7 +316,7 @@ def test_a_checkpoint_of_tensorflows():
 )
 def test_a_malformed_tree_is_damage(tree):
     with pytest.raises(DamagedError, match="ckpt-1"):
-        restore(InMemory(tree, {"t": np.zeros(8, "u1"), "s": np.array([b"\xff"], object)}))
+        InMemory(tree, {"t": np.zeros(8, "u1"), "s": np.array([b"\xff"], object)}).load()
 
 
 def test_a_stored_tree_too_deep_is_damage():
@@ -325,19 +324,19 @@ def test_a_stored_tree_too_deep_is_damage():
     for _ in range(5000):
         stored.tree = [stored.tree]
     with pytest.raises(DamagedError, match="too deeply"):
-        restore(stored)
+        stored.load()
 
 
 def test_an_unknown_kind_is_not_damage():
     with pytest.raises(SurefootError, match="Upgrade") as caught:
-        restore(InMemory([{"kind": "hologram"}], {}))
+        InMemory([{"kind": "hologram"}], {}).load()
     assert not isinstance(caught.value, DamagedError)
 
 
 def test_no_framework_is_imported():
     code = (
         "import sys, numpy, collections, surefoot.state as state\n"
-        "state.capture(collections.OrderedDict(a=numpy.ones(1)))\n"
+        "state.uncopied(collections.OrderedDict(a=numpy.ones(1)))\n"
         "assert not {'torch', 'keras', 'tensorflow', 'jax', 'ml_dtypes'} & set(sys.modules)"
     )
     env = {**os.environ, "PYTHONPATH": str(Path(surefoot.__file__).parents[1])}

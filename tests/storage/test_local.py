@@ -13,7 +13,15 @@ from support.runs import child, resumed_step, train
 from support.simulated_disk import os_error
 from support.store_conformance import StoreConformance, content
 
-from surefoot.storage import local, open_store, processes, write_bytes
+from surefoot.storage import (
+    local,
+    open_store,
+    paths,
+    private_names,
+    processes,
+    read_bytes,
+    write_bytes,
+)
 
 pytestmark = pytest.mark.portable
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
@@ -268,3 +276,42 @@ def test_reading_past_the_cache(tmp_path, monkeypatch, refused, offset, size):
     view = memoryview(mmap.mmap(-1, size + 4096))[offset % 4096 :][:size]
     assert view[: store.read_into("file", offset, view)] == data[offset : offset + size]
     assert direct_reads == [offset + -offset % 4096]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="hidepid is Linux's")
+def test_a_process_that_is_hidden_is_not_proved_dead(monkeypatch):
+    """Simulated, since nothing is hidden from root."""
+    who = processes.identity()
+
+    def hidden(pid):
+        raise psutil.NoSuchProcess(pid)
+
+    def forbidden(pid, number):
+        raise os_error(errno.EPERM)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(psutil, "Process", hidden)
+        patched.setattr(os, "kill", forbidden)
+        assert processes.is_alive(who) is None
+
+
+def test_a_replacement_survives_a_failure_on_a_mount_with_no_rename(disk):
+    store = open_store(disk.folder)
+    write_bytes(store, "data", b"old")
+
+    def before(operation, path):
+        if operation == "rename":
+            raise os_error(errno.ENOTSUP)
+        if operation == "write" and path.endswith("data"):
+            raise os_error(errno.ENOSPC)
+
+    disk.before = before
+    with pytest.raises(OSError, match="the new file is whole at"), store.replace("data") as sink:
+        sink.write(b"new")
+    [kept] = store.list()
+    assert private_names.is_leftover(kept, of="data") and read_bytes(store, kept, 0, 9) == b"new"
+
+
+def test_a_unc_path_is_extended_once():
+    assert paths.extended(r"\\srv\share\run") == r"\\?\UNC\srv\share\run"
+    assert paths.extended(r"\\?\C:\run") == r"\\?\C:\run"

@@ -1,17 +1,21 @@
 """Calls the command line in this process, and makes stock checkpoints without TensorFlow."""
 
 import json
+import runpy
 import sys
+import types
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 
-from surefoot import cli
 from surefoot.codec import bundle, slices, state_file, table
 from surefoot.codec.bundle import Piece
 from surefoot.codec.crc import masked_crc
 from surefoot.codec.dtypes import TensorInfo
+
+# What `python -m surefoot` does, for a script that has something to do first
+MAIN = "import runpy; runpy.run_module('surefoot', run_name='__main__')"
 
 
 class Outcome(NamedTuple):
@@ -33,12 +37,20 @@ def command(monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["surefoot", *map(str, arguments)])
         capsys.readouterr()
         with pytest.raises(SystemExit) as ended:
-            cli.main()
+            runpy.run_module("surefoot", run_name="__main__")
         outcome = Outcome(int(ended.value.code or 0), *capsys.readouterr())
         assert outcome.status == status, outcome.out + outcome.err
         return outcome
 
     return command
+
+
+def use_terminal(monkeypatch, columns=500, answer=None):
+    """`command` then writes to a terminal. `answer()` gives what is typed at a question."""
+    monkeypatch.setenv("COLUMNS", str(columns))
+    monkeypatch.setenv("NO_COLOR", "1")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setattr(sys, "stdin", types.SimpleNamespace(isatty=lambda: True, readline=answer))
 
 
 def contents(folder):

@@ -15,7 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from surefoot.runtime.compatibility import zip_exactly
+from support.compatibility import zip_exactly
 
 
 @contextlib.contextmanager

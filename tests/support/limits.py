@@ -24,3 +24,9 @@ def memory_limit(size):
         yield lambda: (group / "cgroup.procs").write_text(str(os.getpid()))
     finally:
         group.rmdir()
+
+
+def imitate_control_groups(monkeypatch, membership, groups):
+    """Surefoot reads these in place of /proc/self/cgroup and /sys/fs/cgroup."""
+    monkeypatch.setattr("surefoot.runtime.resources._MEMBERSHIP", membership)
+    monkeypatch.setattr("surefoot.runtime.resources._GROUPS", groups)

@@ -71,6 +71,11 @@ def held(*paths):
         yield
 
 
+def undo_holding_afterwards(monkeypatch):
+    """`held` puts the process on a `SharedMount`, and leaves it there."""
+    monkeypatch.setattr(local, "SYSTEM", local.SYSTEM)
+
+
 def seen_by_others(path):
     """A file's bytes. In this process, `open` would give those of a save that is waiting."""
     with io.FileIO(path) as file:

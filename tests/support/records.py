@@ -7,6 +7,7 @@ import zlib
 import surefoot
 from surefoot.codec.crc import masked_crc
 from surefoot.codec.framing import frame
+from surefoot.records import files, scanner
 
 COMPRESS = {None: bytes, "gzip": gzip.compress, "zlib": zlib.compress}
 
@@ -33,3 +34,9 @@ def write(path, records, **options):
 
 def read(paths, **options):
     return list(surefoot.read_records(paths, **options))
+
+
+def losses_in(path):
+    """For each damaged stretch of one file, its first record's number and how many it held."""
+    (file,) = files.find_files(path)
+    return [(gap.record, gap.lost) for gap in scanner.scan(file) if isinstance(gap, scanner.Gap)]

@@ -12,8 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
+from surefoot.catalog import names
 from surefoot.runtime import distributed_engines
-from surefoot.state.adapters import ShardedLeaf
+from surefoot.state.adapters import ShardedLeaf, Stateful
 from surefoot.state.sources import ArraySource, Part, sharded
 
 _here = threading.local()
@@ -201,3 +202,28 @@ def spy_on_stores(monkeypatch, before=None):
 
     monkeypatch.setattr(handshake, "open_store", open_spied)
     return stores
+
+
+class Replicas(Stateful):
+    """A model whose engine keeps it equal, as DDP does."""
+
+    def state(self):
+        return dict(self.value)
+
+    def replicated(self):
+        return self.value.values()
+
+
+def timeout_of_the_group_beside(group):
+    """Of the Gloo group that Surefoot makes for its own messages."""
+    import torch
+
+    return (
+        distributed_engines._gloo_beside(group)._get_backend(torch.device("cpu")).options._timeout
+    )
+
+
+def is_receipt(name):
+    """Whether a worker reports its part of a save in this file."""
+    message = names.parse_message(name.rpartition("/")[2])
+    return bool(message) and message.subject.isdecimal()

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.compatibility import zip_exactly
 from support.forking import having_imported
 from support.runs import python, steps_in
 from support.workers import side_by_side
 
 import surefoot
-from surefoot.runtime.compatibility import zip_exactly
 
 PROGRAMS = Path(__file__).parent / "programs"
 

@@ -11,13 +11,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support import failpoints
 from support.clock import Clock, set_waits
 from support.runs import flip, steps_in, warnings_in
-from support.workers import Cut, Spied, in_processes, on_threads, spy_on_stores, wait_until
+from support.workers import (
+    Cut,
+    Spied,
+    in_processes,
+    is_receipt,
+    on_threads,
+    spy_on_stores,
+    wait_until,
+)
 
 import surefoot
-from surefoot.catalog import names
-from surefoot.run.workers import team
 
 pytestmark = [pytest.mark.portable, pytest.mark.current]
 
@@ -169,7 +176,7 @@ def test_a_slow_write_is_not_silence(tmp_path, monkeypatch, clock, slow):
     def dawdle(rank, verb, name):
         while (rank, verb) == (slow, "write") and ".data" in name and clock.passed < 1.5:
             for busy in {0, slow}:  # When the second begins, the first has been written.
-                wait_for_more(stores[busy], 2, "write", team.HEARTBEAT)
+                wait_for_more(stores[busy], 2, "write", "heartbeat")
             for waiting in set(range(SIZE)) - {slow}:
                 wait_for_more(stores[waiting], 1, "list")
             clock.advance(0.2)
@@ -197,7 +204,7 @@ def test_storage_that_hangs_for_all_is_nobodys_silence(tmp_path, monkeypatch, cl
             elif look == 4:
                 back.set()
 
-    monkeypatch.setattr(team.Team, "heartbeats", lambda _: contextlib.nullcontext())  # They hang.
+    failpoints.replace("send heartbeats", contextlib.nullcontext, monkeypatch)  # They hang.
     spy_on_stores(monkeypatch, hang)
     assert outcomes(tmp_path, [1], size=2) == [[1]] * 2
     assert clock.passed == 10
@@ -359,18 +366,16 @@ KILLED = """
     import numpy as np
     import surefoot
     from support.workers import Cut, join_through_files
-    from surefoot.formats import native
-    from surefoot.run.workers import leader
+    from support import failpoints
 
     rank, path, victim, moment = join_through_files(), sys.argv[4], int(sys.argv[5]), sys.argv[6]
     die = lambda *_: os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
     state = lambda step: {"w": Cut(np.full((12, 4), step, np.float32), rank, 3), "seen": step}
     with surefoot.Run(path, distributed=True) as run:
         run.save(1, state(1)).result()
-        if rank == victim and moment == "writing":
-            native.crc32c = die
-        elif rank == victim:
-            leader.Leader._decide = die
+        if rank == victim:
+            point = "checksum a tensor" if moment == "writing" else "leader decides"
+            failpoints.replace(point, die)
         print("step", run.save(2, state(2)).result().step)
 """
 
@@ -563,9 +568,7 @@ def test_a_receipt_that_cannot_be_sent_hangs_nobody(tmp_path, monkeypatch, failu
     left = iter(range(failures))
 
     def fail(rank, verb, name):
-        message = names.parse_message(name.rpartition("/")[2])
-        is_receipt = rank and verb == "write" and message and message.subject.isdecimal()
-        if is_receipt and next(left, None) is not None:
+        if rank and verb == "write" and is_receipt(name) and next(left, None) is not None:
             raise OSError(errno.EIO, "Input/output error")
 
     def work(rank):

@@ -8,12 +8,11 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 from support.runs import warnings_in
-from support.workers import Cut, on_threads, spy_on_stores
+from support.thresholds import set_thresholds
+from support.workers import Cut, Replicas, on_threads, spy_on_stores
 
 import surefoot
 from surefoot import PerWorker
-from surefoot.state import restore, workers
-from surefoot.state.adapters import Stateful
 
 WHOLE = np.arange(7 * 6 * 5, dtype=np.float32).reshape(7, 6, 5)
 
@@ -42,8 +41,8 @@ def resume(path, size, make, *given, **options):
 def test_any_sharding_resumes_on_any_other_and_loads_whole(
     tmp_path, monkeypatch, before, after, slice_bytes, background
 ):
-    monkeypatch.setattr(workers, "SLICE_BYTES", slice_bytes)
-    monkeypatch.setattr("surefoot.formats.bundle.reader._BATCH_BYTES", 10)
+    set_thresholds(monkeypatch, worker_slice_bytes=slice_bytes)
+    set_thresholds(monkeypatch, read_batch_bytes=10)
     arrays = {"w": WHOLE, "when": WHOLE.astype(np.int64).astype("M8[s]")}  # One is stored as bytes.
 
     def cut(rank, size, axis, blank=False):
@@ -64,16 +63,6 @@ def test_one_process_s_checkpoint_resumes_sharded(tmp_path):
     save(tmp_path, 1, lambda _: {"w": WHOLE})
     states = resume(tmp_path, 3, lambda rank: {"w": Cut(WHOLE * 0, rank, 3, 1)})
     np.testing.assert_array_equal(np.concatenate([s["w"].value for s in states], 1), WHOLE)
-
-
-class Replicas(Stateful):
-    """A model whose engine keeps it equal, as DDP does."""
-
-    def state(self):
-        return dict(self.value)
-
-    def replicated(self):
-        return self.value.values()
 
 
 def held_by_each(path):
@@ -104,7 +93,7 @@ def test_tied_tensors_are_written_once_whether_replicated_or_compared(tmp_path):
 
 
 def test_a_worker_reads_little_more_than_its_part(tmp_path, monkeypatch):
-    monkeypatch.setattr(workers, "SLICE_BYTES", 40_000)
+    set_thresholds(monkeypatch, worker_slice_bytes=40_000)
     whole = np.random.default_rng(0).random((1200, 250), np.float32)
     save(tmp_path, 2, lambda rank: {"w": Cut(whole, rank, 2)})
     stores = spy_on_stores(monkeypatch)
@@ -222,7 +211,7 @@ def plain(state):
 def test_each_worker_gets_back_what_was_its_own_unmarked(
     tmp_path, monkeypatch, caplog, background, held_bytes
 ):
-    monkeypatch.setattr(restore, "_HELD_BYTES", held_bytes)
+    set_thresholds(monkeypatch, one_pass_load_bytes=held_bytes)
 
     def work(rank):
         with surefoot.Run(tmp_path, distributed=True, background=background) as run:

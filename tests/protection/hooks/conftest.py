@@ -6,9 +6,7 @@ To debug one in place: `python -m surefoot run -m pytest tests/protection/hooks/
 from pathlib import Path
 
 import pytest
-from support import protected_child
-
-from surefoot.protection.hooks import listing
+from support import background, protected_child
 
 HERE = Path(__file__).parent
 CHILD = pytest.StashKey[protected_child.Child]()
@@ -39,5 +37,5 @@ def pytest_sessionfinish(session):
 @pytest.fixture(autouse=True)
 def _listings_show_everything():
     """Otherwise no test here could tell that protection had left something behind."""
-    with listing.Unfiltered():
+    with background.listing_as_others_do():
         yield

@@ -5,9 +5,8 @@ import mmap
 import numpy as np
 import pytest
 import safetensors.numpy
+from support import background
 from support.protected import held, wait_until, wait_until_tidy
-
-from surefoot.protection.stage import transaction
 
 pytestmark = pytest.mark.usefixtures("no_pauses")
 
@@ -29,7 +28,7 @@ def test_a_held_safetensors_file(tmp_path):
         safetensors.numpy.save_file(weights(2), filename=path)
         assert value_in_place(path) == 1
         assert safetensors.numpy.load_file(path)["w"][0] == 2
-    wait_until(lambda: not transaction.waiting())
+    wait_until(background.no_save_waits)
     assert value_in_place(path) == 2
 
 
@@ -50,7 +49,7 @@ def test_a_safetensors_file_that_is_still_mapped_can_be_saved_over(tmp_path, map
         old = mapped.get_tensor("w") if is_own else np.frombuffer(mapped[-4:], "f4")
         assert old[0] == 1
     del mapped
-    wait_until(lambda: not transaction.waiting())
+    wait_until(background.no_save_waits)
     assert value_in_place(path) == 2
 
 

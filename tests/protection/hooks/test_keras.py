@@ -6,9 +6,8 @@ import importlib.util
 
 import numpy as np
 import pytest
+from support import background
 from support.protected import files_in, held, names_in, seen_by_others
-
-from surefoot.protection.session import session
 
 pytestmark = [pytest.mark.portable, pytest.mark.usefixtures("no_pauses")]
 X = np.ones((4, 2), "float32")
@@ -50,7 +49,7 @@ def test_model_checkpoint_in_every_format(keras, name, tmp_path):
         model.fit(X, X[:, 0], callbacks=saving, verbose=0)
         assert before == {path: seen_by_others(path) for path in before}
         assert same(load(), model)
-    session.backlog.finish()
+    background.finish_as_at_exit()
     assert same(load(), model)
     gc.collect()  # TensorFlow keeps open what it has restored from.
     assert names_in(tmp_path) == names
@@ -70,7 +69,7 @@ def test_backup_and_restore(keras, tmp_path):
     with held(*files_in(tmp_path)):
         assert fit() == [2, 3]
         assert fit() == [0, 1, 2, 3]
-    session.backlog.finish()
+    background.finish_as_at_exit()
     assert files_in(tmp_path) == []
 
 
@@ -99,5 +98,5 @@ def test_a_tuner_whose_files_are_held(tmp_path):
     search(1)
     with held(*files_in(tmp_path)):
         search(2)
-    session.backlog.finish()
+    background.finish_as_at_exit()
     assert search(2) == ["COMPLETED"] * 2

@@ -14,12 +14,10 @@ from pathlib import Path
 
 import pytest
 import tensorflow as tf
-from support import mounts
+from support import failpoints, mounts
 from support.protected import files_in, names_in
 
 import surefoot
-from surefoot.protection import destinations
-from surefoot.protection.session import session
 
 pytestmark = pytest.mark.usefixtures("no_pauses")
 portable = pytest.mark.portable
@@ -44,7 +42,7 @@ def both_ways(monkeypatch):
     def run(work):
         with monkeypatch.context() as patch:
             # Every hook steps aside for a path that is not local.
-            patch.setattr(destinations, "local_text", lambda path: None)
+            failpoints.replace("find the local path", lambda path: None, patch)
             plain = outcome(work, "plain")
         return plain, outcome(work, "protected")
 
@@ -273,7 +271,7 @@ def test_gfile_renames_a_named_pipe_without_opening_it(both_ways, monkeypatch):
         tf.io.gfile.rename("pipe", "moved")
         return os.listdir()
 
-    monkeypatch.setattr(type(session.disk), "flush", None)  # Opening the pipe would hang.
+    failpoints.replace("store: flush", lambda *_: pytest.fail("it would hang"), monkeypatch)
     assert both_ways(work) == (["moved"], ["moved"])
 
 
@@ -297,6 +295,6 @@ def test_nothing_is_found_in_a_working_folder_that_was_deleted(both_ways, look, 
     indirect=["save"],
 )
 def test_a_save_is_counted_once(save, counted, tmp_path, monkeypatch):
-    monkeypatch.setattr(session.report, "saved", (savers := []).append)
+    failpoints.replace("count a save", (savers := []).append, monkeypatch)
     save(str(tmp_path / "m.keras"))
     assert savers == [counted]

@@ -19,14 +19,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import mounts
+from support import background, failpoints, mounts
+from support.forgeries import draft_of
 from support.protected import files_in, names_in, run, wait_until_tidy
 
 from surefoot.protection import launcher
 from surefoot.protection.hooks.open import diverted, rewrites
 from surefoot.protection.session import session
 from surefoot.protection.stage import recovery
-from surefoot.storage import descriptors, drafts
 
 pytestmark = [
     pytest.mark.portable,
@@ -290,20 +290,15 @@ def test_a_new_file_is_whole_when_its_source_runs_out(tmp_path, take):
 
 
 def test_only_small_new_files_are_spared_the_flush(old, monkeypatch):
-    flushed, real = [], descriptors.flush_descriptor
-
-    def flush(descriptor):
-        flushed.append(os.fstat(descriptor).st_size)
-        real(descriptor)
-
-    monkeypatch.setattr(descriptors, "flush_descriptor", flush)
-    before = session.report._saves["open"]
+    flushed = []
+    failpoints.before("flush", lambda number: flushed.append(os.fstat(number).st_size), monkeypatch)
+    before = background.saves_counted()["open"]
     old.with_name("sample.npy").write_bytes(b"1")
     assert flushed == []
     old.with_name("epoch1.pt").write_bytes(LARGE)
     old.write_bytes(b"12")
     assert len(LARGE) in flushed and 2 in flushed
-    assert session.report._saves["open"] == before + 3
+    assert background.saves_counted()["open"] == before + 3
 
 
 def forks(path, file):
@@ -412,7 +407,7 @@ def test_a_flush_gives_the_name_to_a_whole_record_and_not_to_a_part(old, monkeyp
     with open(old, "wb") as file:
         file.write(TORN)
         file.flush()
-        session.backlog.retry()  # Surefoot's own looks show nothing either.
+        background.retry_now()  # Surefoot's own looks show nothing either.
         assert on_disk(old) == b"old"
         file.write(WHOLE[len(TORN) :])
         file.flush()
@@ -421,7 +416,7 @@ def test_a_flush_gives_the_name_to_a_whole_record_and_not_to_a_part(old, monkeyp
 
 
 def test_without_hard_links_one_flushed_record_waits_and_a_log_does_not(old, monkeypatch):
-    monkeypatch.setattr("surefoot.storage.file_kinds.hard_link", lambda *_: False)
+    failpoints.replace("hard link", lambda *_: False, monkeypatch)
     with open(old, "wb") as file:
         for expected in (b"old", WHOLE * 2):
             file.write(WHOLE)
@@ -702,7 +697,7 @@ def test_records_that_a_daemon_thread_has_written_take_the_name(tmp_path):
 
 @pytest.mark.parametrize("is_this_host", [False, True])
 def test_drafts_of_the_first_release_go_only_on_proof(tmp_path, is_this_host):
-    host = Path(drafts.new_path("any")).name[1:9] if is_this_host else "00000000"
+    host = draft_of("any").name[1:9] if is_this_host else "00000000"
     for path in (Path(__file__).parents[2] / "fixtures/drafts-1").iterdir():
         with plain_open(tmp_path / path.name.replace("00000000", host), "wb") as file:
             file.write(on_disk(path))

@@ -3,12 +3,10 @@
 import contextlib
 import os
 import sys
-import types
 
 import pytest
 from support.protected import names_in, run, wait_until_tidy
-
-from surefoot.protection import path_saver
+from support.toy_library import hooked
 
 pytestmark = [pytest.mark.windows, pytest.mark.usefixtures("no_pauses")]
 
@@ -108,8 +106,5 @@ def test_a_stage_does_not_take_a_saver_past_the_longest_path(tmp_path):
         with open(path, "wb") as file:
             file.write(b"new")
 
-    path_saver.protect_saver(
-        library := types.SimpleNamespace(save=save), "save", "path", lone_file=True
-    )
-    library.save(str(path := tmp_path / ("m" * (250 - len(str(tmp_path))) + ".pt")))
+    hooked(save)(str(path := tmp_path / ("m" * (250 - len(str(tmp_path))) + ".pt")))
     assert path.read_bytes() == b"new"

@@ -11,15 +11,14 @@ import threading
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import mounts
+from support import background, mounts
+from support.compatibility import zip_exactly
 from support.managers import train
 from support.protected import files_in, held, names_in, seen_by_others, wait_until_tidy
 
 import surefoot
-from surefoot.protection.hooks import listing
 from surefoot.protection.hooks.tensorflow import savers as tf_savers
 from surefoot.protection.session import session as protection
-from surefoot.runtime.compatibility import zip_exactly
 
 v1 = tf.compat.v1
 pytestmark = pytest.mark.usefixtures("no_pauses")
@@ -125,7 +124,7 @@ def test_saver_with_one_fixed_path(tmp_path, sharded, suffix):
             saver.restore(session, path)
             assert session.run(weights) == tf.train.load_variable(path, "w") == 3
             assert surefoot.load(path)["w"] == (3 if suffix == ".meta" else 1)
-    protection.backlog.finish()
+    background.finish_as_at_exit()
     assert surefoot.load(path)["w"] == 3
     assert len(names_in(tmp_path / "new" / "parents")) == 4
 
@@ -137,7 +136,7 @@ def test_a_restore_that_is_deferred_past_publishing(tmp_path):
     with held(tmp_path / "c.index"):
         write(tmp_path / "c", 2)
         late.read(str(tmp_path / "c"))
-    protection.backlog.retry()
+    background.retry_now()
     late.w = tf.Variable(0.0)
     assert float(late.w) == on_disk(tmp_path / "c") == 2
 
@@ -211,7 +210,7 @@ def test_a_scanner_that_keeps_every_new_file_open(tmp_path, said):
 
     def scan():
         while not stop.is_set():
-            with listing.Unfiltered():  # A real scanner is not a protected script.
+            with background.listing_as_others_do():  # A real scanner is not a protected script.
                 found = list(os.walk(tmp_path))
             for folder, _, names in found:
                 for path in {os.path.join(folder, name) for name in names} - opened.keys():
@@ -250,7 +249,7 @@ def test_an_export_is_replaced_as_one_set(tmp_path):
         tf.saved_model.save(Model(2.0, 200.0), str(export))
         assert before == {path: seen_by_others(path) for path in before}
         assert float(tf.saved_model.load(str(export))(1.0)) == 202
-    protection.backlog.retry()
+    background.retry_now()
     shutil.copytree(export, tmp_path / "copy", ignore=shutil.ignore_patterns(".*"))
     assert float(tf.saved_model.load(str(tmp_path / "copy"))(1.0)) == 202
 
@@ -456,7 +455,7 @@ def test_a_renamed_folder_takes_along_the_save_that_waits_in_it(tmp_path):
         write(tmp_path / "draft" / "c", 2)
         tf.io.gfile.rename(str(tmp_path / "draft"), str(tmp_path / "final"))
         assert read(tmp_path / "final" / "c") == on_disk(tmp_path / "final" / "c") == 2
-    protection.backlog.finish()
+    background.finish_as_at_exit()
     assert names_in(tmp_path) == ["final", "final/c" + DATA, "final/c.index"]
 
 
@@ -474,7 +473,7 @@ def test_a_deleted_run_stays_deleted_for_the_next_process(tmp_path):
     with held(*files_in(tmp_path / "run")):
         tf.io.gfile.rmtree(str(tmp_path / "run"))
         assert not tf.io.gfile.exists(str(tmp_path / "run"))
-        protection.backlog.jobs.clear()
+        background.forget_what_waits()
         protection.recovered_folders.clear()
         assert train(tmp_path / "run", 1) == 1
     wait_until_tidy(tmp_path)
@@ -583,7 +582,7 @@ def test_train_and_evaluate_with_best_exporter(tmp_path, monkeypatch):
     [first] = (run / "export" / "best").iterdir()
     with held(run / "checkpoint", *run.glob("model.ckpt*"), *files_in(first)):
         train_to(8)
-    protection.backlog.finish()
+    background.finish_as_at_exit()
     [export] = (run / "export" / "best").iterdir()
     assert surefoot.load(run)["global_step"] == surefoot.load(export)["global_step"] == 8
     assert [path.name for path in run.glob("*.index")] == ["model.ckpt-8.index"]

@@ -19,10 +19,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from support import background, failpoints
 from support.protected import files_in, held, names_in
-
-from surefoot.protection.session import session
-from surefoot.storage import local
 
 pytestmark = [pytest.mark.portable, pytest.mark.current, pytest.mark.usefixtures("no_pauses")]
 CONTENTS = {
@@ -116,13 +114,11 @@ def test_an_entry_is_not_evicted_over_errors(fetch, tmp_path, has_record, monkey
     def failing(path):
         if path.endswith("variables.index"):
             raise OSError(errno.EIO, "Input/output error", path)
-        return stat(path)
 
     fetch()
     if not has_record:
         (tmp_path / "entry.descriptor.txt").unlink()
-    stat = local.SYSTEM.stat
-    monkeypatch.setattr(local.SYSTEM, "stat", failing)
+    failpoints.before("stat", failing, monkeypatch)
     with contextlib.suppress(OSError):
         fetch()
     assert fetch.count == 1 and len(files_in(tmp_path / "entry")) == len(CONTENTS)
@@ -183,7 +179,7 @@ def test_a_held_download_folder(fetch, tmp_path):
 
     fetch(hold)
     holding[0]()
-    session.backlog.finish()
+    background.finish_as_at_exit()
     assert sorted(os.listdir(tmp_path)) == ["entry", "entry.descriptor.txt"]
 
 
@@ -211,5 +207,5 @@ def test_eight_at_once(fetch, tmp_path, half_emptied):
     else:
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(lambda _: fetch(), range(8)))
-    session.backlog.finish()
+    background.finish_as_at_exit()
     assert len(files_in(tmp_path)) == len(CONTENTS) + 1

@@ -8,13 +8,11 @@ import tempfile
 
 import pytest
 import torch
-from support import mounts
+from support import background, failpoints, mounts
 from support.protected import held, names_in, wait_until_tidy
 from support.runs import flip
 
 import surefoot
-from surefoot.protection.session import session
-from surefoot.storage import file_kinds
 
 pytestmark = pytest.mark.usefixtures("no_pauses")
 
@@ -77,7 +75,8 @@ def test_a_save_that_fails_spares_the_old_file(tmp_path):
 
 @pytest.mark.parametrize("has_another_disk", [True, False])
 def test_with_room_for_one_and_a_half_copies(tmp_path, monkeypatch, said, has_another_disk):
-    monkeypatch.setattr(file_kinds, "other_disks", lambda _: [str(tmp_path)] * has_another_disk)
+    others = [str(tmp_path)] * has_another_disk
+    failpoints.replace("find other disks", lambda _: others, monkeypatch)
     with mounts.mounted(tmp_path / "disk") as disk:
         # The second fits beside the first, the third is expected to, and the fourth is not.
         for size in (500_000, 700_000, 1_500_000, 1_600_000):
@@ -194,7 +193,7 @@ def test_torchscript_is_staged_and_checked(tmp_path, make):
         assert torch.jit.load.__wrapped__(path).weight[0, 0] == 1
         torch.jit.save(module(3), path)
         assert torch.jit.load(path).weight[0, 0] == 3
-    session.backlog.retry()  # Polling could fall between the renames.
+    background.retry_now()  # Polling could fall between the renames.
     assert torch.jit.load.__wrapped__(path).weight[0, 0] == 3
     flip(path, path.stat().st_size // 2)
     with pytest.raises(surefoot.DamagedError):

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
+from support import background
 from support.managers import train
 from support.protected import held, names_in, wait_until_tidy
 
 import surefoot
-from surefoot.protection.session import session
 
 pytestmark = pytest.mark.usefixtures("no_pauses")
 LAG = 0.3
@@ -24,7 +24,7 @@ FAILURES = (OSError, RuntimeError, tf.errors.OpError)
 @pytest.fixture(autouse=True)
 def nothing_left_for_the_next_test(drive):
     yield
-    session.backlog.jobs.clear()
+    background.forget_what_waits()
 
 
 def outages(drive, times, only=()):
@@ -35,7 +35,7 @@ def outages(drive, times, only=()):
         if not drive.heal():
             assert instant
             return
-        session.backlog.retry()
+        background.retry_now()
 
 
 def test_a_manager_keeps_its_saves_where_listings_lag(drive):
@@ -74,7 +74,7 @@ def test_a_held_folder_is_renamed_whole_where_listings_lag(drive):
     (drive.path / "draft" / "weights").write_text("new")
     with held(drive.path / "draft"):
         tf.io.gfile.rename(str(drive.path / "draft"), str(drive.path / "final"))
-    session.backlog.finish()
+    background.finish_as_at_exit()
     assert names_in(drive.backing) == ["final", "final/weights"]
 
 
@@ -171,7 +171,7 @@ def test_a_waiting_save_outlasts_a_dropped_mount(drive):
     with held(path):
         torch.save(2, path)
         drive.unmount()
-    session.backlog.retry()
+    background.retry_now()
     drive.mount()
     wait_until_tidy(drive.backing)
     assert torch.load.__wrapped__(path) == 2

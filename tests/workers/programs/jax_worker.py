@@ -11,10 +11,10 @@ import optax
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from support.compatibility import zip_exactly
+from support.thresholds import set_thresholds
 
 import surefoot
-from surefoot.runtime.compatibility import zip_exactly
-from surefoot.state import workers
 
 folder, saving, port, rank = Path(sys.argv[1]), sys.argv[2] == "save", sys.argv[3], int(sys.argv[4])
 jax.config.update("jax_num_cpu_devices", 2)
@@ -23,7 +23,7 @@ jax.distributed.initialize(
     address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
 )
 mesh = Mesh(np.array(jax.devices()).reshape(2, 2), ("hosts", "devices"))
-workers.SLICE_BYTES = 40
+set_thresholds(worker_slice_bytes=40)
 TABLE = np.arange(96, dtype=np.float32).reshape(8, 12)
 
 

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from support.thresholds import set_thresholds
+from support.workers import timeout_of_the_group_beside
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -18,15 +20,13 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils._pytree import tree_map
 
 import surefoot
-from surefoot.runtime import distributed_engines
-from surefoot.state import workers
 
 folder, saving = Path(sys.argv[1]), sys.argv[2] == "save"
 dist.init_process_group("gloo", timeout=timedelta(hours=3))
 rank, size = dist.get_rank(), dist.get_world_size()
 line = init_device_mesh("cpu", (size,))
 grid = init_device_mesh("cpu", (size // 2, 2), mesh_dim_names=("outer", "inner"))
-workers.SLICE_BYTES = 100
+set_thresholds(worker_slice_bytes=100)
 
 
 def network(*middle):
@@ -167,8 +167,7 @@ for name, mesh in (("frozen-fsdp", line), ("frozen-ddp", None)):
     expected = torch.load(folder / f"{name}.{rank}.pt")
     torch.testing.assert_close(values(model, state["optimizer"]), expected, rtol=0, atol=0)
 
-beside = distributed_engines._gloo_beside(dist.group.WORLD)._get_backend(torch.device("cpu"))
-assert beside.options._timeout == timedelta(hours=3)
+assert timeout_of_the_group_beside(dist.group.WORLD) == timedelta(hours=3)
 alone = surefoot.Run(folder / f"alone.{rank}", distributed=False)
 with alone, pytest.raises(TypeError, match="sharded across workers"):
     alone.save(1, distribute_tensor(table, line, [Shard(0)]))

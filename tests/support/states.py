@@ -8,8 +8,7 @@ import pytest
 
 import surefoot
 from surefoot.codec.dtypes import TensorInfo, numpy_dtype
-from surefoot.errors import MismatchError
-from surefoot.state import Captured, capture, restore
+from surefoot.state import Captured, Snapshotter, capture, restore
 
 _SCRATCH = tempfile.TemporaryDirectory()
 
@@ -37,6 +36,9 @@ class InMemory:
         }
         self.reads = []
 
+    def load(self, *into):
+        return restore(self, *into)
+
     def read(self, names):
         self.reads.append(list(names))
         return {name: self.arrays[name].copy() for name in self.reads[-1]}
@@ -55,6 +57,33 @@ def gather(source):
     return np.frombuffer(data, numpy_dtype(source.dtype)).reshape(source.shape)
 
 
+def uncopied(state):
+    """What a save takes from `state`: its `tree`, and `tensors` that still point into it."""
+    return capture(state)
+
+
+def chunks_of(array):
+    """The pieces in which a save writes it."""
+    return capture(array).tensors["value"].chunks()
+
+
+class Snapshots:
+    """Copies states as a background save does, into a buffer that it reuses."""
+
+    def __init__(self):
+        self._snapshotter = Snapshotter()
+
+    def take(self, state):
+        return self._snapshotter.take(capture(state))
+
+    def release(self):
+        self._snapshotter.release()
+
+
+def snapshot_of(state):
+    return Snapshots().take(state)
+
+
 def save(state):
     captured = state if isinstance(state, Captured) else capture(state)
     assert captured.tree is not None
@@ -63,8 +92,8 @@ def save(state):
 
 def mismatch(stored, into):
     """The error's message, having checked that nothing was read."""
-    with pytest.raises(MismatchError) as caught:
-        restore(stored, into)
+    with pytest.raises(surefoot.MismatchError) as caught:
+        stored.load(into)
     assert stored.reads == []
     assert stored.path in str(caught.value)
     return str(caught.value)
