@@ -26,13 +26,12 @@ SAVE = """
 import sys
 from support.clock import set_waits
 from support.protected import held
-from surefoot.protection.stage import transaction
-from surefoot.storage import local
+from support.toy_library import saving_files
 
 set_waits(CALL=0.01)
 
 def save(text):
-    with transaction.staged(sys.argv[1]) as stage, open(stage.staged(stage.subject), "w") as file:
+    with saving_files(sys.argv[1]) as staged, open(staged(), "w") as file:
         file.write(text)
 
 def main():
@@ -42,9 +41,7 @@ def main():
     holder.__enter__()
     save("new")
 """
-READ = (
-    "import sys; from surefoot.protection.stage import recovery as r; p = r.readable(sys.argv[1])"
-)
+READ = "import sys; from support.toy_library import path_to_load; p = path_to_load(sys.argv[1])"
 
 
 def script(folder, text, name="script.py"):
@@ -79,7 +76,7 @@ def test_wrong_usage(tmp_path):
 def test_patience_reaches_children_and_outlasts_a_bare_protect(tmp_path):
     text = """
 import subprocess, sys, surefoot
-SHOW = "from surefoot.protection import launcher; print(launcher.patience())"
+SHOW = "from support import background; print(background.patience())"
 for options in ({}, {"patience": 7}):
     surefoot.protect(**options)
     subprocess.run([sys.executable, "-c", SHOW])

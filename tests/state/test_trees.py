@@ -333,12 +333,14 @@ def test_an_unknown_kind_is_not_damage():
     assert not isinstance(caught.value, DamagedError)
 
 
-def test_no_framework_is_imported():
+def test_no_framework_is_imported(tmp_path):
     code = (
-        "import sys, numpy, collections, surefoot.state as state\n"
-        "state.uncopied(collections.OrderedDict(a=numpy.ones(1)))\n"
+        "import sys, numpy, collections, surefoot\n"
+        "with surefoot.Run(sys.argv[1]) as run:\n"
+        "    run.save(1, collections.OrderedDict(a=numpy.ones(1)))\n"
         "assert not {'torch', 'keras', 'tensorflow', 'jax', 'ml_dtypes'} & set(sys.modules)"
     )
     env = {**os.environ, "PYTHONPATH": str(Path(surefoot.__file__).parents[1])}
-    done = subprocess.run([sys.executable, "-c", code], env=env, input=b"", capture_output=True)
+    command = [sys.executable, "-c", code, str(tmp_path)]
+    done = subprocess.run(command, env=env, input=b"", capture_output=True)
     assert done.returncode == 0, done.stderr

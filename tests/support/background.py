@@ -1,9 +1,11 @@
 """Hurries or observes what protection does by itself in this process."""
 
+import contextlib
 import os
 
-from surefoot.protection import rescue
+from surefoot.protection import launcher, rescue
 from surefoot.protection.hooks import listing
+from surefoot.protection.hooks.open import diverted
 from surefoot.protection.session import session
 from surefoot.protection.stage import transaction
 
@@ -59,3 +61,34 @@ def rescue_a_save(path, write, needs=None):
 def take_back_rescued(folder):
     """As when a script first touches `folder`."""
     rescue.take_back(folder)
+
+
+def patience():
+    return launcher.patience()
+
+
+def folders_that_refused_renames():
+    """A test may add to this set. TensorFlow's saves to them go through memory."""
+    return session.unrenamable_folders
+
+
+def start_as_a_new_process():
+    """With nothing waiting, and every folder still to be checked for interrupted saves."""
+    forget_what_waits()
+    session.recovered_folders.clear()
+
+
+@contextlib.contextmanager
+def diverting_nothing():
+    """Meanwhile a path means the file on the disk, even if this process is rewriting it."""
+    saved = dict(diverted)
+    diverted.clear()
+    try:
+        yield
+    finally:
+        diverted.update(saved)
+
+
+def is_rewriting():
+    """Whether any file that this process has open is a draft that will replace another."""
+    return bool(diverted)

@@ -19,13 +19,18 @@ _THRESHOLDS = {
     "folders_searched_by_ls": "commands.ls:MOST_FOLDERS",
     "folders_searched_by_doctor": "commands.doctor.resume_point:MOST_FOLDERS",
     "names_searched_by_doctor": "commands.doctor.resume_point:MOST_IN_A_FOLDER",
+    "small_file_bytes": "protection.hooks.open.rewrites:SMALL",
     "bucket_retries": "storage.bucket.client:RETRIES",
 }
 
 
 def set_thresholds(monkeypatch=None, **values):
     """A child process may leave `monkeypatch` out."""
-    for threshold, value in values.items():
-        owner, name = locate(_THRESHOLDS[threshold])
-        assert hasattr(owner, name), threshold
+    for key, value in values.items():
+        owner, name = locate(_THRESHOLDS[key])
+        assert hasattr(owner, name), key
         (monkeypatch.setattr if monkeypatch else setattr)(owner, name, value)
+
+
+def threshold(name):
+    return getattr(*locate(_THRESHOLDS[name]))

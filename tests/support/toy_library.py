@@ -1,8 +1,10 @@
 """Stands in for a library that protection hooks, where a real one would be slow or absent."""
 
+import contextlib
 import types
 
 from surefoot.protection import path_saver, sets
+from surefoot.protection.stage import recovery, transaction
 
 
 def saving_a_checkpoint(folder, saver="test", **options):
@@ -13,6 +15,18 @@ def saving_a_checkpoint(folder, saver="test", **options):
 def save_pretrained(folder, write, files, needs):
     """`write(to)` makes the files elsewhere, and they then move into `folder` together."""
     sets.save_staged(folder, None, write, files=files, needs=needs)
+
+
+@contextlib.contextmanager
+def saving_files(prefix):
+    """Yields a function from a suffix to where that file is written. All are published together."""
+    with transaction.staged(prefix) as stage:
+        yield lambda suffix="": stage.staged(stage.subject + suffix)
+
+
+def path_to_load(path):
+    """Where a hooked loader would read `path`, once interrupted saves have been dealt with."""
+    return recovery.readable(path)
 
 
 def sealed_in(folder):

@@ -22,11 +22,8 @@ import pytest
 from support import background, failpoints, mounts
 from support.forgeries import draft_of
 from support.protected import files_in, names_in, run, wait_until_tidy
-
-from surefoot.protection import launcher
-from surefoot.protection.hooks.open import diverted, rewrites
-from surefoot.protection.session import session
-from surefoot.protection.stage import recovery
+from support.thresholds import threshold
+from support.toy_library import path_to_load
 
 pytestmark = [
     pytest.mark.portable,
@@ -35,7 +32,7 @@ pytestmark = [
 ]
 posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows refuses this to plain Python")
 
-LARGE = bytes(rewrites.SMALL)
+LARGE = bytes(threshold("small_file_bytes"))
 WHOLE = pickle.dumps([b"row" * 50_000, b"end"])
 TORN = WHOLE[:100_000]
 
@@ -46,15 +43,11 @@ def plain_open(*args, **kwargs):
 
 def on_disk(path):
     """What another process would find. The hooks do not know the file by this name."""
-    saved = dict(diverted)
-    diverted.clear()
     try:
-        with plain_open(path, "rb") as file:
+        with background.diverting_nothing(), plain_open(path, "rb") as file:
             return file.read()
     except FileNotFoundError:
         return None
-    finally:
-        diverted.update(saved)
 
 
 def aside(path, kind="earlier"):
@@ -291,7 +284,9 @@ def test_a_new_file_is_whole_when_its_source_runs_out(tmp_path, take):
 
 def test_only_small_new_files_are_spared_the_flush(old, monkeypatch):
     flushed = []
-    failpoints.before("flush", lambda number: flushed.append(os.fstat(number).st_size), monkeypatch)
+    failpoints.before(
+        "flush descriptor", lambda n: flushed.append(os.fstat(n).st_size), monkeypatch
+    )
     before = background.saves_counted()["open"]
     old.with_name("sample.npy").write_bytes(b"1")
     assert flushed == []
@@ -403,7 +398,7 @@ def test_a_save_in_the_background_stays_protected_while_the_folder_is_listed(old
 
 
 def test_a_flush_gives_the_name_to_a_whole_record_and_not_to_a_part(old, monkeypatch):
-    monkeypatch.setattr(session.backlog, "_answers", os.path.realpath)  # as it does now and then
+    failpoints.replace("probe the storage", os.path.realpath, monkeypatch)  # as now and then
     with open(old, "wb") as file:
         file.write(TORN)
         file.flush()
@@ -440,12 +435,12 @@ def test_a_reader_takes_the_earlier_file_in_place_of_a_torn_one(old, said):
         assert old.exists() and old.read_bytes() == TORN  # Its writer finds what it has written.
         raise KeyError
     assert (old.read_bytes(), on_disk(old)) == (b"old", TORN) and "is unfinished" in said()
-    assert Path(recovery.readable(old)).read_bytes() == b"old"
+    assert Path(path_to_load(old)).read_bytes() == b"old"
 
 
 @posix
 def test_a_file_that_a_mirror_has_pinned_is_not_written_into(old, monkeypatch):
-    monkeypatch.setenv(launcher.MIRRORS, "{}")
+    monkeypatch.setenv("SUREFOOT_MIRRORS", "{}")
     os.link(old, pinned := old.with_name("pinned"))
     old.write_bytes(b"new")
     assert (on_disk(old), on_disk(pinned)) == (b"new", b"old")
@@ -479,7 +474,7 @@ def test_errors_are_plain_pythons(old):
 def test_what_is_left_alone(old):
     def is_plain(file):
         with file:
-            return type(file).__module__ == "_io" and not diverted
+            return type(file).__module__ == "_io" and not background.is_rewriting()
 
     assert is_plain(open(old, "wb", opener=os.open))  # noqa: SIM115
     assert is_plain(open(os.open(old, os.O_WRONLY), "wb"))  # noqa: SIM115

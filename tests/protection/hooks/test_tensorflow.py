@@ -1,5 +1,6 @@
 """TensorFlow's savers under protection."""
 
+import importlib
 import json
 import os
 import shutil
@@ -11,14 +12,12 @@ import threading
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import background, mounts
+from support import background, failpoints, mounts
 from support.compatibility import zip_exactly
 from support.managers import train
 from support.protected import files_in, held, names_in, seen_by_others, wait_until_tidy
 
 import surefoot
-from surefoot.protection.hooks.tensorflow import savers as tf_savers
-from surefoot.protection.session import session as protection
 
 v1 = tf.compat.v1
 pytestmark = pytest.mark.usefixtures("no_pauses")
@@ -74,7 +73,7 @@ def test_with_no_holder_the_files_are_stocks(tmp_path, monkeypatch, said):
                 saver = v1.train.Saver(sharded=sharded, save_relative_paths=True)
                 saver.save(session, str(folder / "v1" / f"m{sharded}"), global_step=3)
 
-    monkeypatch.setattr(tf_savers, "_write_through_memory", None)
+    failpoints.replace("save through memory", lambda *_: pytest.fail("needless"), monkeypatch)
     save_everything(tmp_path / "ours")
     for owner, name in [
         (TrackableSaver, "save"),
@@ -183,14 +182,14 @@ def test_the_other_ways_to_save(tmp_path):
 
 @portable
 def test_saving_through_memory_writes_the_same_files(tmp_path, monkeypatch):
-    def spy(stage, write):
+    def spy(real, stage, write):
         return real(
             stage, lambda prefix: folders.append(prefix.rpartition("/")[0]) or write(prefix)
         )
 
-    folders, real = [], tf_savers._write_through_memory
-    monkeypatch.setattr(tf_savers, "_write_through_memory", spy)
-    protection.unrenamable_folders.add(str(tmp_path / "memory"))
+    folders = []
+    failpoints.intercept("save through memory", spy, monkeypatch)
+    background.folders_that_refused_renames().add(str(tmp_path / "memory"))
     for folder in (tmp_path / "memory", tmp_path / "disk"):
         train(folder, 1)
         with tf.Graph().as_default(), v1.Session() as session:
@@ -199,7 +198,7 @@ def test_saving_through_memory_writes_the_same_files(tmp_path, monkeypatch):
     assert names_in(tmp_path / "memory") == names_in(tmp_path / "disk")
     for name in names_in(tmp_path / "disk")[1:]:
         assert (tmp_path / "memory" / name).read_bytes() == (tmp_path / "disk" / name).read_bytes()
-    in_memory = tf_savers._tf("lib.io._pywrap_file_io").GetChildren
+    in_memory = importlib.import_module("tensorflow.python.lib.io._pywrap_file_io").GetChildren
     assert len(folders) == (0 if tf.__version__.startswith("2.10.") else 2)
     assert not [name for folder in folders for name in in_memory(folder) if b"_temp" not in name]
 
@@ -227,14 +226,14 @@ def test_a_scanner_that_keeps_every_new_file_open(tmp_path, said):
         for saves in range(1, 50):
             weights.assign_add(tf.ones(2_000_000))
             manager.save()
-            if saves >= 3 and str(tmp_path) in protection.unrenamable_folders:
+            if saves >= 3 and str(tmp_path) in background.folders_that_refused_renames():
                 break
     finally:
         stop.set()
         scanner.join()
         for file in opened.values():
             file.close()
-    assert str(tmp_path) in protection.unrenamable_folders
+    assert str(tmp_path) in background.folders_that_refused_renames()
     wait_until_tidy(tmp_path)
     assert len(names_in(tmp_path)) == 3
     assert np.all(surefoot.load(tmp_path)["w/.ATTRIBUTES/VARIABLE_VALUE"] == saves)
@@ -473,8 +472,7 @@ def test_a_deleted_run_stays_deleted_for_the_next_process(tmp_path):
     with held(*files_in(tmp_path / "run")):
         tf.io.gfile.rmtree(str(tmp_path / "run"))
         assert not tf.io.gfile.exists(str(tmp_path / "run"))
-        background.forget_what_waits()
-        protection.recovered_folders.clear()
+        background.start_as_a_new_process()
         assert train(tmp_path / "run", 1) == 1
     wait_until_tidy(tmp_path)
     assert on_disk(tmp_path / "run") == 1
@@ -495,24 +493,21 @@ def test_deleting_a_folder_whose_records_are_being_read(tmp_path):
 
 PUBLISH_AND_DIE = """
 import itertools, os, shutil, signal, sys
-from surefoot.protection.stage import transaction
-from surefoot.storage import local
+from support import failpoints, toy_library
 
 source, target, last = sys.argv[1:]
 steps = itertools.count()
 
-def mortal(call):
-    def step(*arguments):
-        if next(steps) == int(last):
-            os.kill(os.getpid(), signal.SIGKILL)
-        return call(*arguments)
-    return step
+def step(*arguments):
+    if next(steps) == int(last):
+        os.kill(os.getpid(), signal.SIGKILL)
 
-for name in "open_new rename remove make_folder remove_folder flush_file flush_folder".split():
-    setattr(local.SYSTEM, name, mortal(getattr(local.SYSTEM, name)))
-with transaction.staged(target) as stage:
+changes = "open to write", "rename", "remove", "make folder", "remove folder"
+for point in (*changes, "flush file", "flush folder"):
+    failpoints.before(point, step)
+with toy_library.saving_files(target) as staged:
     for suffix in (".index", ".data-00000-of-00001"):
-        shutil.copy(source + suffix, stage.staged(stage.subject + suffix))
+        shutil.copy(source + suffix, staged(suffix))
 """
 
 
