@@ -1,6 +1,7 @@
 """Runs Python examples beside what their reader already has: `python manual.py FILE...`."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -46,6 +47,9 @@ def _names_for(code):
     names |= {"state": state, "run": surefoot.Run("runs/own"), "done": 0, "steps": 1000}
     names |= {"train_step": lambda *_: 0.5, "evaluate": lambda _: 0.9}
     names["loader"] = torch.utils.data.DataLoader(torch.ones(60, 2))
+    names["data"] = surefoot.Resumable(names["loader"])
+    if 'load("runs/a"' in code:  # The script at the top of its page has made this folder.
+        shutil.copytree("runs/digits", "runs/a")
     names["pairs"] = [(np.zeros((28, 28), np.float32), label) for label in range(600)]
     if "distributed=True" in code:
         store = torch.distributed.HashStore()
