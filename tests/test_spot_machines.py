@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -44,27 +45,29 @@ def submit(tmp_path):
         (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
         (tmp_path / name).chmod(0o755)
 
-    def run(code, node, launcher=""):
+    def run(code, launcher=""):
         (tmp_path / "train.py").write_text(WARN + code)
-        (tmp_path / node).mkdir()
+        node = tempfile.mkdtemp(dir=nodes)
         (batch,) = re.findall(r"(?ms)^```bash\n(.*?)^```", PAGE)
-        variables = {"TMPDIR": str(tmp_path / node), "SCRATCH": str(tmp_path / "scratch")}
+        variables = {"TMPDIR": node, "SCRATCH": str(tmp_path / "scratch")}
         variables |= {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
         words = ["bash", "-c", batch.replace("train.py", f"{launcher} train.py")]
         options = {"cwd": tmp_path, "env": os.environ | variables, "stdout": subprocess.PIPE}
         said = subprocess.run(words, text=True, check=False, **options).stdout
         return re.findall(r"(?m)^(?:step|scontrol) (.*)", said)
 
-    return run
+    # A loader's workers make sockets in TMPDIR, and a socket's path must be short.
+    with tempfile.TemporaryDirectory(dir="/tmp") as nodes:
+        yield run
 
 
 def test_a_trainer_at_its_time_limit_is_requeued_and_goes_on_from_that_step(submit):
-    assert submit(TRAINER, "first") == ["1", "2", "3", "requeue 7"]
-    assert submit(TRAINER, "second") == ["4", "5"]
+    assert submit(TRAINER) == ["1", "2", "3", "requeue 7"]
+    assert submit(TRAINER) == ["4", "5"]
 
 
 def test_a_job_that_fails_is_not_requeued(submit):
-    assert submit("print('step 1'); sys.exit(1)", "node") == ["1"]
+    assert submit("print('step 1'); sys.exit(1)") == ["1"]
 
 
 def test_a_job_under_torchrun_is_requeued_once_its_rank_has_ended(submit):
@@ -78,4 +81,4 @@ warn()
 time.sleep(60)
 """
     launcher = "-m torch.distributed.run --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0"
-    assert submit(code, "node", f"{launcher} --local-addr=127.0.0.1") == ["1", "requeue 7"]
+    assert submit(code, f"{launcher} --local-addr=127.0.0.1") == ["1", "requeue 7"]
