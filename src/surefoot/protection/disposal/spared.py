@@ -38,6 +38,8 @@ class Shelf:
             if not file_kinds.hard_link(os.path.join(folder, name), link):
                 delete_own(place)
                 return self.delete_if_empty()
+        for folder in (place, self._path):  # The files' other names are about to go.
+            session.disk.flush_folder(folder)
 
     def delete_if_empty(self) -> None:
         for folder in self._way:
