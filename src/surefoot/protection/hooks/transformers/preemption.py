@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from surefoot.protection import launcher, notice, patch, resume, sets
+from surefoot.protection import calls, launcher, notice, patch, resume, sets
 from surefoot.protection.hooks.transformers import checkpoints
 from surefoot.protection.patch import Call
 from surefoot.protection.session import session
@@ -98,7 +98,8 @@ def _overriding(owner: Any, **attributes: Any) -> Iterator[None]:
 
 
 def _warn_of_weights_alone(checkpoint: str) -> None:
-    if not Path(sets.readable(checkpoint), "scheduler.pt").exists():
+    schedule = os.path.abspath(os.path.join(sets.readable(checkpoint), "scheduler.pt"))
+    if not calls.load(checkpoint, lambda: session.disk.find(schedule)):
         session.report.warn(
             f"{quoted(checkpoint)} was saved under save_only_model, so the optimizer and the "
             "learning rate's schedule start over."
